@@ -1,0 +1,1 @@
+"""Runs diffusion transformers on a pool of worker processes. Nothing here imports ComfyUI."""

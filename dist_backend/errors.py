@@ -1,0 +1,23 @@
+"""The errors that users read. Each message names the cause and what to do about it."""
+
+
+class ParallelDiTError(RuntimeError):
+    """Base of every error that this package raises on purpose."""
+
+
+class InputError(ParallelDiTError):
+    """A setting, file or input that cannot be used. The workers are unharmed."""
+
+
+class WorkerError(ParallelDiTError):
+    """A worker raised, died or stalled."""
+
+
+class StallError(WorkerError):
+    """The workers stopped making progress and were ended."""
+
+
+def name_some(names: list[str], most: int = 4) -> str:
+    """`a, b, c, d and 7 more`: enough to recognise a list by, short enough to read."""
+    shown = ", ".join(names[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"

@@ -1,0 +1,147 @@
+"""The typed messages. Each travels with the id of the request that it belongs to.
+
+Every worker gets every request, in the same order, and answers it with one `Done`, `Stopped` or `Failed`.
+"""
+
+from dataclasses import dataclass, fields
+from typing import IO, Any, ClassVar
+
+from .frames import Blob, ProtocolError, pack_frame, read_frame
+from .values import decode, encode
+
+# The request id of messages that need no answer.
+NO_REPLY = 0
+
+
+@dataclass(frozen=True)
+class Message:
+    kinds: ClassVar[dict[str, type["Message"]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        Message.kinds[cls.__name__] = cls
+
+
+@dataclass(frozen=True)
+class Start(Message):
+    """Take your device. Rank 0 answers with the port of the rendezvous."""
+
+    devices: list[str]
+    # The parent's choices of TF32 and the like, from `precision.read`.
+    precision: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Join(Message):
+    port: int
+
+
+@dataclass(frozen=True)
+class SelfTest(Message):
+    """One small all-to-all, with its data checked."""
+
+
+@dataclass(frozen=True)
+class Examine(Message):
+    """Describe your device and kernels, and measure your link to each other worker."""
+
+
+@dataclass(frozen=True)
+class Load(Message):
+    model: str
+    path: str
+    stamp: str
+    storage_dtype: str
+    compute_dtype: str
+    kernel: str
+
+
+@dataclass(frozen=True)
+class Unload(Message):
+    model: str
+
+
+@dataclass(frozen=True)
+class Call(Message):
+    """Run a model's forward or another of its entry points. Rank 0 answers with the result."""
+
+    model: str
+    entry: str
+    inputs: dict[str, Any]
+    # Of the tensors held so far, the slots to keep; and new ones to hold.
+    keep: list[str]
+    hold: dict[str, Any]
+    cfg: int
+    ring: int
+    ulysses: int
+    kernel: str
+
+
+@dataclass(frozen=True)
+class Rest(Message):
+    """A run has ended: drop the held tensors and give back cached memory."""
+
+
+@dataclass(frozen=True)
+class Pause(Message):
+    """First half of a cancel: pass no more checkpoints, and answer `Paused` at once."""
+
+
+@dataclass(frozen=True)
+class Paused(Message):
+    passed: int
+
+
+@dataclass(frozen=True)
+class StopAfter(Message):
+    """Second half of a cancel: catch up with the furthest worker, then stop. No exchange is left half done."""
+
+    passed: int
+
+
+@dataclass(frozen=True)
+class Heartbeat(Message):
+    place: str
+    # Grows whenever the worker is getting somewhere.
+    progress: int
+    longest_stretch: float
+
+
+@dataclass(frozen=True)
+class Done(Message):
+    exchanges: int
+    value: Any
+    # The worker's entries in the pool's status, those that changed.
+    report: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Stopped(Message):
+    exchanges: int
+
+
+@dataclass(frozen=True)
+class Failed(Message):
+    exchanges: int
+    # "input", "memory", "device", "link" or "other".
+    kind: str
+    text: str
+    traceback: str
+    place: str
+
+
+Answer = Done | Stopped | Failed
+
+
+def pack_message(request: int, message: Message) -> list[Blob]:
+    blobs: list[Blob] = []
+    body = {field.name: encode(getattr(message, field.name), blobs) for field in fields(message)}
+    return pack_frame([request, type(message).__name__, body], blobs)
+
+
+def read_message(stream: IO[bytes]) -> tuple[int, Message]:
+    content, blobs = read_frame(stream)
+    try:
+        request, kind, body = content
+        return int(request), Message.kinds[kind](**{name: decode(value, blobs) for name, value in body.items()})
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError) as error:
+        raise ProtocolError(f"A message cannot be read: {error!r}") from error

@@ -1,0 +1,30 @@
+"""torch's process-wide precision switches, copied to the workers so that they round as their parent would."""
+
+from typing import Any
+
+import torch
+
+_MATMUL_SWITCHES = (
+    "allow_fp16_accumulation",
+    "allow_fp16_reduced_precision_reduction",
+    "allow_bf16_reduced_precision_reduction",
+)
+
+
+def read() -> dict[str, Any]:
+    switches: dict[str, Any] = {name: getattr(torch.backends.cuda.matmul, name) for name in _MATMUL_SWITCHES}
+    try:
+        switches["matmul_tf32"] = torch.backends.cuda.matmul.allow_tf32
+        switches["cudnn_tf32"] = torch.backends.cudnn.allow_tf32
+    except RuntimeError:
+        # From 2.9, torch refuses to read those once anybody has used the newer switches.
+        switches["matmul_tf32"] = torch.backends.cuda.matmul.fp32_precision == "tf32"
+        switches["cudnn_tf32"] = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+    return switches
+
+
+def apply(switches: dict[str, Any]) -> None:
+    for name in _MATMUL_SWITCHES:
+        setattr(torch.backends.cuda.matmul, name, switches[name])
+    torch.backends.cuda.matmul.allow_tf32 = switches["matmul_tf32"]
+    torch.backends.cudnn.allow_tf32 = switches["cudnn_tf32"]
