@@ -1,0 +1,106 @@
+"""Fused attention kernels behind one signature.
+
+A kernel takes q, k and v as `[batch, tokens, heads, dim]` and an optional additive bias that broadcasts to
+`[batch, heads, queries, keys]`. It returns the output, shaped like q, and the fp32 log-sum-exp of the scores
+as `[batch, queries, heads]`. With that, results over separate blocks of keys merge exactly.
+"""
+
+import importlib
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Partial = tuple[Tensor, Tensor]
+# The log-sum-exp over no keys. Finite, so that merging two empty results gives no NaN.
+_NO_KEYS = -1e30
+_BIAS_ALIGNMENT = 16
+
+
+class Kernel(Protocol):
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Partial: ...
+
+
+def merge(first: Partial, second: Partial) -> Partial:
+    """Attention over two blocks of keys, in fp32, from the attention over each."""
+    share = torch.sigmoid(second[1] - first[1]).unsqueeze(-1)
+    return torch.lerp(first[0].float(), second[0].float(), share), torch.logaddexp(first[1], second[1])
+
+
+def allowing_empty(kernel: Kernel) -> Kernel:
+    """Uneven splits can leave a worker no queries, keys or heads, which fused kernels reject."""
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Partial:
+        if q.numel() and k.numel():
+            return kernel(q, k, v, bias)
+        return torch.zeros_like(q), q.new_full(q.shape[:3], _NO_KEYS, dtype=torch.float32)
+
+    return attend
+
+
+def _heads_first(*tensors: Tensor) -> list[Tensor]:
+    return [tensor.transpose(1, 2) for tensor in tensors]
+
+
+def torch_cpu(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Partial:
+    out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*_heads_first(q, k, v), attn_mask=bias)
+    return out.transpose(1, 2), lse.transpose(1, 2).float()
+
+
+def torch_flash(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Partial:
+    out, lse, *_ = torch.ops.aten._scaled_dot_product_flash_attention(*_heads_first(q, k, v))
+    return out.transpose(1, 2), lse.transpose(1, 2)
+
+
+def torch_cudnn(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Partial:
+    if min(q.shape[1], k.shape[1]) == 1:
+        # cuDNN has no plan for a single token.
+        return torch_efficient(q, k, v)
+    out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(*_heads_first(q, k, v), None, True)
+    # Some versions of torch give the log-sum-exp a trailing dim of 1.
+    return out.transpose(1, 2), lse.flatten(2).transpose(1, 2)
+
+
+def torch_efficient(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Partial:
+    batch, queries, heads, _ = q.shape
+    keys = k.shape[1]
+    if bias is not None:
+        # The kernel wants aligned rows, and broadcasts only through strides of zero.
+        bias = F.pad(bias, (0, -keys % _BIAS_ALIGNMENT))[..., :keys].expand(batch, heads, queries, keys)
+    out, lse, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(*_heads_first(q, k, v), bias, True)
+    # Its log-sum-exp is padded to a multiple of 32 queries.
+    return out.transpose(1, 2), lse[..., :queries].transpose(1, 2)
+
+
+def _flash_attn(module: str) -> Kernel:
+    function = importlib.import_module(module).flash_attn_func
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Partial:
+        out, lse, *_ = function(q, k, v, return_attn_probs=True)
+        return out, lse.transpose(1, 2)
+
+    return attend
+
+
+def _sage() -> Kernel:
+    function = importlib.import_module("sageattention").sageattn
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Partial:
+        out, lse = function(q, k, v, tensor_layout="NHD", return_lse=True)
+        return out, lse.transpose(1, 2).float()
+
+    return attend
+
+
+# Each returns its kernel, or raises ImportError.
+LOADERS: dict[str, Callable[[], Kernel]] = {
+    "flash_attn_3": lambda: _flash_attn("flash_attn_interface"),
+    "flash_attn_2": lambda: _flash_attn("flash_attn"),
+    "sage": _sage,
+    "torch_flash": lambda: torch_flash,
+    "torch_cudnn": lambda: torch_cudnn,
+    "torch_efficient": lambda: torch_efficient,
+    "torch_cpu": lambda: torch_cpu,
+}

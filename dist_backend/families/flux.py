@@ -1,0 +1,157 @@
+"""Flux.1: dev, schnell, Kontext, and the variants with more input channels (Fill, Canny, Depth)."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from diffusers import FluxTransformer2DModel
+from torch import Tensor
+
+from ..errors import InputError
+from ..weights.header import Header
+from ..weights.keymap import Swapped, Target, under
+from .common import Supplied, from_patches, grid_positions, require_latent, require_text, to_patches
+from .record import Attention, Family, Packed, Tokens
+
+
+def _norms(source: str, query: str, key: str) -> dict[str, Target]:
+    # Older files call the gain `scale`.
+    names = (("query_norm", query), ("key_norm", key))
+    return {
+        f"{source}.{name}.{gain}": f"attn.{target}.weight" for name, target in names for gain in ("scale", "weight")
+    }
+
+
+_EMBEDDER = {"in_layer": "linear_1", "out_layer": "linear_2"}
+_DOUBLE_BLOCK = {
+    "img_mod.lin": "norm1.linear",
+    "txt_mod.lin": "norm1_context.linear",
+    "img_attn.qkv": ("attn.to_q", "attn.to_k", "attn.to_v"),
+    "txt_attn.qkv": ("attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj"),
+    "img_attn.proj": "attn.to_out.0",
+    "txt_attn.proj": "attn.to_add_out",
+    **_norms("img_attn.norm", "norm_q", "norm_k"),
+    **_norms("txt_attn.norm", "norm_added_q", "norm_added_k"),
+    **under("img_mlp", "ff.net", {"0": "0.proj"}),
+    **under("txt_mlp", "ff_context.net", {"0": "0.proj"}),
+}
+_SINGLE_BLOCK = {
+    "modulation.lin": "norm.linear",
+    "linear1": ("attn.to_q", "attn.to_k", "attn.to_v", "proj_mlp"),
+    "linear2": "proj_out",
+    **_norms("norm", "norm_q", "norm_k"),
+}
+KEYS = {
+    **under("double_blocks.*", "transformer_blocks.*", _DOUBLE_BLOCK),
+    **under("single_blocks.*", "single_transformer_blocks.*", _SINGLE_BLOCK),
+    **under("time_in", "embedders.timestep_embedder", _EMBEDDER),
+    **under("guidance_in", "embedders.guidance_embedder", _EMBEDDER),
+    **under("vector_in", "embedders.text_embedder", _EMBEDDER),
+    "img_in": "x_embedder",
+    "txt_in": "context_embedder",
+    "final_layer.linear": "proj_out",
+    "final_layer.adaLN_modulation.1": Swapped("norm_out.linear"),
+}
+
+
+class Flux(FluxTransformer2DModel):
+    def forward(
+        self,
+        patches: Tensor,
+        positions: Tensor,
+        text: Tensor,
+        timestep: Tensor,
+        pooled: Tensor,
+        guidance: Tensor | None,
+    ) -> tuple[Tensor]:
+        # diffusers would round the timestep to the model's dtype first, which in bf16 is a different picture.
+        embedders = self.embedders
+        embedding = embedders.timestep_embedder(embedders.time_proj(timestep * 1000).to(text.dtype))
+        if guidance is not None and self.config.guidance_embeds:
+            embedding = embedding + embedders.guidance_embedder(embedders.time_proj(guidance * 1000).to(text.dtype))
+        with self.time_text_embed.giving(embedding + embedders.text_embedder(pooled)):
+            text_positions = positions.new_zeros(text.shape[1], 3)
+            return super().forward(patches, text, pooled, timestep, positions[0], text_positions, return_dict=False)
+
+
+def build(header: Header) -> Flux:
+    width, channels = header.shape("img_in.weight")
+    model = Flux(
+        in_channels=channels,
+        out_channels=64,
+        num_layers=header.count("double_blocks"),
+        num_single_layers=header.count("single_blocks"),
+        num_attention_heads=width // 128,
+        joint_attention_dim=header.shape("txt_in.weight")[1],
+        pooled_projection_dim=header.shape("vector_in.in_layer.weight")[1],
+        guidance_embeds="guidance_in.in_layer.weight" in header.entries,
+    )
+    model.embedders, model.time_text_embed = model.time_text_embed, Supplied()
+    return model
+
+
+def _reference_origins(
+    references: Sequence[Tensor], method: str, grid: Sequence[int]
+) -> Iterator[tuple[int, int, int]]:
+    """Each reference image's index, top and left, the last two in latent cells."""
+    bottom = right = 0
+    for number, reference in enumerate(references, 1):
+        height, width = reference.shape[-2:]
+        if method == "index":
+            yield number, 0, 0
+        elif method == "uxo":
+            yield 0, 2 * grid[1] + bottom, 2 * grid[2] + right
+            bottom, right = bottom + height, right + width
+        elif method == "offset":
+            # Below or beside the earlier ones, whichever keeps the collage squarer.
+            top, left = (0, right) if height + bottom > width + right else (bottom, 0)
+            yield 1, top, left
+            bottom, right = max(bottom, top + height), max(right, left + width)
+        else:
+            raise InputError(
+                f"Parallel DiT does not support Flux's reference method {method} yet. Use offset, index or uxo."
+            )
+
+
+def pack(
+    model: Flux,
+    x: Tensor,
+    timestep: Tensor,
+    context: Tensor | None,
+    y: Tensor | None = None,
+    guidance: Tensor | None = None,
+    ref_latents: Sequence[Tensor] = (),
+    ref_latents_method: str = "offset",
+) -> Packed:
+    pictures = (x, *ref_latents)
+    for picture in pictures:
+        require_latent(picture, 4, model.config.in_channels // 4, "Flux")
+    patches, grids = zip(*(to_patches(picture.unsqueeze(2)) for picture in pictures), strict=True)
+    origins = [(0, 0, 0), *_reference_origins(ref_latents, ref_latents_method, grids[0])]
+    positions = [
+        grid_positions(grid, x.device) + torch.tensor([index, (top + 1) // 2, (left + 1) // 2], device=x.device)
+        for grid, (index, top, left) in zip(grids, origins, strict=True)
+    ]
+    pooled_width = model.config.pooled_projection_dim
+    inputs = {
+        "patches": Tokens(torch.cat(patches, dim=1), "image"),
+        "positions": Tokens(torch.cat(positions, dim=1), "image"),
+        "text": Tokens(require_text(context, model.config.joint_attention_dim, "Flux"), "text"),
+        "timestep": timestep,
+        "pooled": x.new_zeros(len(x), pooled_width) if y is None else y[:, :pooled_width],
+        "guidance": guidance,
+    }
+    length, shape = patches[0].shape[1], (1, *x.shape[2:])
+    return Packed(inputs, ("image",), lambda tokens: from_patches(tokens[:, :length], shape).squeeze(2))
+
+
+_JOINT = Attention(queries=("text", "image"), keys=("text", "image"))
+FAMILY = Family(
+    name="Flux.1",
+    markers=("double_blocks.0.img_attn.qkv.weight", "img_in.weight", "txt_in.weight", "vector_in.in_layer.weight"),
+    build=build,
+    keys=KEYS,
+    pack=pack,
+    split=("text", "image"),
+    stacks=("transformer_blocks", "single_transformer_blocks"),
+    attention={"transformer_blocks.*.attn": _JOINT, "single_transformer_blocks.*.attn": _JOINT},
+)

@@ -1,0 +1,71 @@
+"""What a model family declares. See docs/adding-a-family.md.
+
+A family's model is a function of tokens: apart from attention, each output token depends only on that token's
+own inputs, its position among them. So it can be run on any share of the tokens, and never learns that it is.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..weights.header import Header
+from ..weights.keymap import KeyMap
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """An input that has one entry along `dim` for each token of `stream`, or a single entry for all of them."""
+
+    tensor: Tensor
+    stream: str
+    dim: int = 1
+
+
+@dataclass(frozen=True)
+class Packed:
+    """One call, as the model's forward takes it."""
+
+    # `Tokens`, other tensors and plain values. Dim 0 of every tensor is the batch, or 1 for all rows.
+    inputs: dict[str, Any]
+    # The stream of each `[batch, tokens, channels]` tensor that the forward returns.
+    outputs: tuple[str, ...]
+    # From those tensors to what ComfyUI expects.
+    unpack: Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Attention:
+    """The streams that an attention module's queries and keys come from, in the order it concatenates them."""
+
+    queries: tuple[str, ...]
+    keys: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    # A file is of this family if it has all these weights.
+    markers: tuple[str, ...]
+    # Called on the meta device.
+    build: Callable[[Header], nn.Module]
+    keys: KeyMap
+    # (model, **ComfyUI's call) -> Packed
+    pack: Callable[..., Packed]
+    # The streams that workers share out. Each has the whole of any other.
+    split: tuple[str, ...]
+    # The lists of blocks, in the order they run.
+    stacks: tuple[str, ...]
+    # Every attention module that the forward uses, by name, with `*` for a block's number.
+    attention: Mapping[str, Attention]
+    # Methods of the model that ComfyUI calls before it samples. They run whole on each worker.
+    entry_points: tuple[str, ...] = ()
+    # Patterns of the parameters that ComfyUI keeps in fp32 whatever the model's dtype.
+    keep_fp32: Callable[[Any], tuple[str, ...]] = lambda model: ()
+
+    def __post_init__(self) -> None:
+        for name, site in self.attention.items():
+            for streams in (site.queries, site.keys):
+                if len({stream in self.split for stream in streams}) != 1:
+                    raise ValueError(f"{self.name}: {name} concatenates split and whole streams. Split them all.")

@@ -1,0 +1,137 @@
+"""Wan 2.1 and 2.2: text to video, image to video, first and last frame, and the 5B model."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from diffusers import WanTransformer3DModel
+from diffusers.models.transformers.transformer_flux import FluxPosEmbed
+from einops import rearrange
+from torch import Tensor, nn, zeros
+
+from ..weights.header import Header
+from ..weights.keymap import under
+from .common import Supplied, from_patches, grid_positions, require_latent, require_text, to_patches
+from .record import Attention, Family, Packed, Tokens
+
+_ATTENTION = {"q": "to_q", "k": "to_k", "v": "to_v", "o": "to_out.0"}
+_IMAGE_ATTENTION = {"k_img": "add_k_proj", "v_img": "add_v_proj", "norm_k_img": "norm_added_k"}
+_BLOCK = {
+    **under("self_attn", "attn1", _ATTENTION),
+    **under("cross_attn", "attn2", _ATTENTION | _IMAGE_ATTENTION),
+    "norm3": "norm2",
+    "ffn.0": "ffn.net.0.proj",
+    "ffn.2": "ffn.net.2",
+    "modulation": "scale_shift_table",
+}
+_IMAGE_EMBEDDER = {"0": "norm1", "1": "ff.net.0.proj", "3": "ff.net.2", "4": "norm2"}
+KEYS = {
+    **under("blocks.*", "blocks.*", _BLOCK),
+    **under("text_embedding", "condition_embedder.text_embedder", {"0": "linear_1", "2": "linear_2"}),
+    **under("time_embedding", "condition_embedder.time_embedder", {"0": "linear_1", "2": "linear_2"}),
+    **under("img_emb.proj", "condition_embedder.image_embedder", _IMAGE_EMBEDDER),
+    "img_emb.emb_pos": "image_positions",
+    "time_projection.1": "condition_embedder.time_proj",
+    "head.head": "proj_out",
+    "head.modulation": "scale_shift_table",
+}
+
+
+class PatchEmbedding(nn.Conv3d):
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input.float()).to(input.dtype)
+
+
+class ImageAndTextAttention:
+    """diffusers' processor assumes 512 text tokens and an image. With no image, ComfyUI reads the text twice."""
+
+    image_tokens: int | None = None
+
+    def __call__(self, attn: Any, hidden: Tensor, context: Tensor, *unused: None) -> Tensor:
+        def heads(tokens: Tensor) -> Tensor:
+            return tokens.unflatten(2, (attn.heads, -1)).transpose(1, 2)
+
+        image, text = context[:, : self.image_tokens], context[:, self.image_tokens :]
+        q = heads(attn.norm_q(attn.to_q(hidden)))
+        out = F.scaled_dot_product_attention(q, heads(attn.norm_k(attn.to_k(text))), heads(attn.to_v(text)))
+        out = out + F.scaled_dot_product_attention(
+            q, heads(attn.norm_added_k(attn.add_k_proj(image))), heads(attn.add_v_proj(image))
+        )
+        return attn.to_out[0](out.transpose(1, 2).flatten(2))
+
+
+class Wan(WanTransformer3DModel):
+    def forward(
+        self, patches: Tensor, positions: Tensor, timestep: Tensor, text: Tensor, image: Tensor | None
+    ) -> tuple[Tensor]:
+        if image is not None and self.image_positions is not None:
+            length = min(image.shape[1], self.image_positions.shape[1])
+            image = image[:, :length] + self.image_positions[:, :length]
+        self.image_attention.image_tokens = None if image is None else image.shape[1]
+        # diffusers wants a video. Any list of patches is one, a single patch high and wide.
+        video = rearrange(patches, "b n (c y x) -> b c n y x", y=2, x=2)
+        with self.rope.giving([table[None, :, None] for table in self.rope_tables(positions[0])]):
+            (out,) = super().forward(video, timestep, text, image, return_dict=False)
+        return (rearrange(out, "b c n y x -> b n (c y x)"),)
+
+
+def build(header: Header) -> Wan:
+    settings = header.settings()
+    width, channels = header.shape("patch_embedding.weight")[:2]
+    heads = settings.get("num_heads", width // 128)
+    reads_image = "img_emb.proj.0.bias" in header.entries
+    model = Wan(
+        num_attention_heads=heads,
+        attention_head_dim=width // heads,
+        in_channels=channels,
+        out_channels=header.shape("head.head.weight")[0] // 4,
+        text_dim=header.shape("text_embedding.0.weight")[1],
+        freq_dim=header.shape("time_embedding.0.weight")[1],
+        ffn_dim=header.shape("blocks.0.ffn.0.weight")[0],
+        num_layers=header.count("blocks"),
+        eps=settings.get("eps", 1e-6),
+        image_dim=header.shape("img_emb.proj.0.bias")[0] if reads_image else None,
+        added_kv_proj_dim=width if reads_image else None,
+    )
+    model.patch_embedding = PatchEmbedding(channels, width, (1, 2, 2), (1, 2, 2))
+    model.rope_tables = FluxPosEmbed(10000, [model.rope.t_dim, model.rope.h_dim, model.rope.w_dim])
+    model.rope = Supplied()
+    table = header.entries.get("img_emb.emb_pos")
+    model.image_positions = table and nn.Parameter(zeros(table.shape))
+    model.image_attention = ImageAndTextAttention()
+    for block in model.blocks if reads_image else ():
+        block.attn2.set_processor(model.image_attention)
+    return model
+
+
+def pack(model: Wan, x: Tensor, timestep: Tensor, context: Tensor | None, clip_fea: Tensor | None = None) -> Packed:
+    require_latent(x, 5, model.config.in_channels, "Wan")
+    patches, grid = to_patches(x)
+    timestep = timestep.reshape(len(x), -1)
+    if timestep.shape[1] > 1:
+        # The 5B model starts from an image by giving each frame its own timestep.
+        tokens = patches.shape[1]
+        timestep = timestep.repeat_interleave(-(-tokens // timestep.shape[1]), dim=1)[:, :tokens]
+    inputs = {
+        "patches": Tokens(patches, "video"),
+        "positions": Tokens(grid_positions(grid, x.device), "video"),
+        "timestep": Tokens(timestep, "video"),
+        "text": require_text(context, model.config.text_dim, "Wan"),
+        "image": clip_fea if model.config.image_dim else None,
+    }
+    return Packed(inputs, ("video",), lambda tokens: from_patches(tokens, x.shape))
+
+
+FAMILY = Family(
+    name="Wan",
+    markers=("head.modulation", "patch_embedding.weight"),
+    build=build,
+    keys=KEYS,
+    pack=pack,
+    split=("video",),
+    stacks=("blocks",),
+    attention={
+        "blocks.*.attn1": Attention(queries=("video",), keys=("video",)),
+        "blocks.*.attn2": Attention(queries=("video",), keys=("text",)),
+    },
+    keep_fp32=lambda model: ("patch_embedding.*",),
+)

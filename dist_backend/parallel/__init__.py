@@ -1,0 +1,1 @@
+"""How workers share a forward. Nothing here knows any one model."""

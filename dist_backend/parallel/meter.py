@@ -1,0 +1,41 @@
+"""What a worker sent during one request, and how long it waited on the others."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+class Meter:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.exchanges = 0
+        self.sent_bytes = 0
+        # Read by the heartbeat's thread.
+        self.is_waiting = False
+        self._host_seconds = 0.0
+        self._stream_waits: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
+
+    @contextmanager
+    def waiting(self, on_stream: bool = False) -> Iterator[None]:
+        """Time a wait. NCCL makes the GPU's stream wait and not the host, so that is timed with events."""
+        self.is_waiting = True
+        if on_stream:
+            before, after = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            before.record()
+            yield
+            after.record()
+            self._stream_waits.append((before, after))
+        else:
+            started = time.perf_counter()
+            yield
+            self._host_seconds += time.perf_counter() - started
+        # Left set by an exception, which tells the worker that the failure came from the link.
+        self.is_waiting = False
+
+    def wait_seconds(self) -> float:
+        """The device must have finished its work."""
+        return self._host_seconds + sum(before.elapsed_time(after) for before, after in self._stream_waits) / 1000

@@ -1,0 +1,1 @@
+"""Reading model files, and mapping their names onto diffusers' modules."""

@@ -1,0 +1,105 @@
+"""From a family's table of names to the rows of the file that fill each parameter.
+
+The result is row slices, not tensors, so that whatever else is laid out by row (quantisation scales,
+LoRA factors, shards) can follow the same map.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ..errors import name_some
+from .header import Header
+
+# Saved beside the weights by some of ComfyUI's own tools, and not part of the transformer.
+_NOT_WEIGHTS = ("model_sampling.",)
+
+
+@dataclass(frozen=True)
+class Swapped:
+    """A layer whose two halves of rows diffusers keeps in the other order."""
+
+    target: str
+
+
+# A module or parameter in the file -> its name in diffusers. Several names split a fused layer's rows in
+# order. One `*` stands for a block's number. The longest entry that matches wins; with none, the name stays.
+Target = str | tuple[str, ...] | Swapped
+KeyMap = Mapping[str, Target]
+
+
+@dataclass(frozen=True)
+class Rows:
+    source: str
+    start: int
+    stop: int
+
+
+def under(source: str, target: str, table: KeyMap) -> dict[str, Target]:
+    """`table` for the inside of a module that the file calls `source` and diffusers calls `target`."""
+    nested: dict[str, Target] = {source: target}
+    for name, inner in table.items():
+        if isinstance(inner, Swapped):
+            nested[f"{source}.{name}"] = Swapped(f"{target}.{inner.target}")
+        elif isinstance(inner, str):
+            nested[f"{source}.{name}"] = f"{target}.{inner}"
+        else:
+            nested[f"{source}.{name}"] = tuple(f"{target}.{part}" for part in inner)
+    return nested
+
+
+def rename(name: str, table: KeyMap) -> tuple[str, ...]:
+    """The parameters that the file's tensor `name` fills."""
+    return _look_up(name, table)[0]
+
+
+def _look_up(name: str, table: KeyMap) -> tuple[tuple[str, ...], bool]:
+    parts = name.split(".")
+    for length in range(len(parts), 0, -1):
+        head, rest = ".".join(parts[:length]), parts[length:]
+        number = re.search(r"(?<=\.)\d+(?=\.|$)", head)
+        starred = f"{head[: number.start()]}*{head[number.end() :]}" if number else head
+        target = table.get(head) or table.get(starred)
+        if target is not None:
+            targets = (
+                (target.target,) if isinstance(target, Swapped) else (target,) if isinstance(target, str) else target
+            )
+            names = (".".join([each.replace("*", number[0] if number else ""), *rest]) for each in targets)
+            return tuple(names), isinstance(target, Swapped)
+    return (name,), False
+
+
+def map_rows(header: Header, table: KeyMap, wanted: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[Rows, ...]]:
+    """For each parameter in `wanted` (name -> shape), the file's rows that make it up, in order.
+
+    Refuses a file unless its weights and the parameters match one to one.
+    """
+    rows: dict[str, tuple[Rows, ...]] = {}
+    left_over = []
+    for source, entry in header.entries.items():
+        targets, swapped = _look_up(source, table)
+        if any(target not in wanted or target in rows for target in targets):
+            if not source.startswith(_NOT_WEIGHTS):
+                left_over.append(source)
+            continue
+        expected = (sum(wanted[target][0] for target in targets), *wanted[targets[0]][1:])
+        if entry.shape != expected:
+            raise header.error(
+                f"has {source} of shape {list(entry.shape)}, where its other weights call for {list(expected)}. "
+                "This variant is not supported: use the stock loader."
+            )
+        start = 0
+        for target in targets:
+            stop = start + wanted[target][0]
+            middle = (start + stop) // 2
+            spans = ((middle, stop), (start, middle)) if swapped else ((start, stop),)
+            rows[target] = tuple(Rows(source, *span) for span in spans)
+            start = stop
+    if left_over:
+        raise header.error(
+            f"has weights that Parallel DiT has no place for: {name_some(left_over)}. "
+            "This variant is not supported: use the stock loader."
+        )
+    if missing := [name for name in wanted if name not in rows]:
+        raise header.error(f"has no weights for {name_some(missing)}. Use a complete file of a supported model.")
+    return rows
