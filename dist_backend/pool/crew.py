@@ -1,0 +1,152 @@
+"""One generation of worker processes. Every wait on them ends: with answers, an error, or their death."""
+
+import itertools
+import queue
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from ..errors import WorkerError
+from ..protocol import messages as m
+from . import diagnosis
+from .environment import worker_environment
+from .logs import WorkerLog, log
+from .process import WorkerProcess
+
+# Called often during a wait. It cancels the request by raising.
+Poll = Callable[[], None]
+
+_POLL_SECONDS = 0.05
+# How long the other ranks have to answer once one has failed.
+_FAILURE_GRACE = 2.5
+# How long workers have to stop after a cancel, unless their blocks are known to take longer.
+_CANCEL_GRACE = 10.0
+
+
+@dataclass
+class _Round:
+    """The answers to one request so far, in order of arrival."""
+
+    request: int
+    answers: dict[int, m.Answer] = field(default_factory=dict)
+    paused: dict[int, int] = field(default_factory=dict)
+
+    def failures(self) -> dict[int, m.Failed]:
+        return {rank: answer for rank, answer in self.answers.items() if isinstance(answer, m.Failed)}
+
+
+class Crew:
+    def __init__(self, devices: Sequence[str], peer_to_peer: bool, on_loss: Callable[[WorkerError], None]) -> None:
+        """`on_loss` is called, from another thread, if a worker dies."""
+        self.devices = tuple(devices)
+        self.alive = True
+        self.vitals = [diagnosis.Vitals(time.monotonic()) for _ in devices]
+        self.workers: list[WorkerProcess] = []
+        self._on_loss = on_loss
+        self._died: WorkerError | None = None
+        self._requests = itertools.count(m.NO_REPLY + 1)
+        self._inbox: queue.SimpleQueue[tuple[int, int, m.Message]] = queue.SimpleQueue()
+        self._progressed_at = time.monotonic()
+        worker_log = WorkerLog()
+        try:
+            for rank in range(len(devices)):
+                environment = worker_environment(self.devices, rank, peer_to_peer)
+                self.workers.append(WorkerProcess(rank, environment, worker_log, self._on_message, self._on_exit))
+        except OSError as error:
+            self.end()
+            raise WorkerError(f"A worker process could not be started: {error}. Free memory or processes.") from error
+
+    def end(self) -> None:
+        """Kill the workers, which hold nothing worth saving. Safe from any thread, any number of times."""
+        self.alive = False
+        for worker in self.workers:
+            worker.kill()
+        for worker in self.workers:
+            worker.wait()
+
+    def tell(self, message: m.Message, request: int = m.NO_REPLY) -> None:
+        pieces = m.pack_message(request, message)
+        for worker in self.workers:
+            worker.send(pieces)
+
+    def ask(self, message: m.Message, patience: float, poll: Poll) -> list[m.Done]:
+        """Every rank's answer. After an error or a cancel, `alive` says whether the workers were kept."""
+        this = _Round(next(self._requests))
+        self._progressed_at = time.monotonic()
+        self.tell(message, this.request)
+        while self.alive and len(this.answers) < len(self.workers) and not this.failures():
+            try:
+                poll()
+                self._collect(this)
+            except BaseException:
+                # ComfyUI's cancel is not an `Exception`, and nor is Ctrl+C.
+                self._cancel(this, message)
+                raise
+            if self._inbox.empty() and time.monotonic() - self._progressed_at > patience:
+                error = diagnosis.stall(self.vitals, self.devices, patience, time.monotonic())
+                self.end()
+                raise error
+        done = [answer for _, answer in sorted(this.answers.items()) if isinstance(answer, m.Done)]
+        if len(done) == len(self.devices):
+            return done
+        self._wind_down(this, _FAILURE_GRACE)
+        if this.failures() or self._died:
+            raise diagnosis.first_cause(this.failures(), self._died, self.devices)
+        raise WorkerError("The workers were released during this run. Queue the prompt again.")
+
+    def _cancel(self, this: _Round, message: m.Message) -> None:
+        if isinstance(message, m.Load | m.Call):
+            self._wind_down(this, max(_CANCEL_GRACE, 3 * max(each.longest_stretch for each in self.vitals)))
+            if not self.alive:
+                log.warning("Parallel DiT: the workers did not stop when cancelled, so they were killed.")
+        else:
+            self.end()
+
+    def _wind_down(self, this: _Round, grace: float) -> None:
+        """Stop every rank at one checkpoint. Keep the workers only if that leaves them certainly in step."""
+        in_step = False
+        try:
+            self.tell(m.Pause(), this.request)
+            deadline, told = time.monotonic() + grace, False
+            while self.alive and time.monotonic() < deadline and len(this.answers) < len(self.workers):
+                self._collect(this)
+                if not told and len(this.paused) == len(self.workers):
+                    self.tell(m.StopAfter(max(this.paused.values())), this.request)
+                    told = True
+            while not self._inbox.empty():
+                self._collect(this)
+            in_step = (
+                len(this.answers) == len(self.workers)
+                and len({answer.exchanges for answer in this.answers.values()}) == 1
+                and all(failure.kind in ("input", "other") for failure in this.failures().values())
+            )
+        finally:
+            if not in_step:
+                self.end()
+
+    def _collect(self, this: _Round) -> None:
+        try:
+            rank, request, message = self._inbox.get(timeout=_POLL_SECONDS)
+        except queue.Empty:
+            return
+        if request == this.request:
+            if isinstance(message, m.Paused):
+                this.paused[rank] = message.passed
+            elif isinstance(message, m.Answer):
+                this.answers[rank] = message
+
+    def _on_message(self, rank: int, request: int, message: m.Message) -> None:
+        vitals = self.vitals[rank]
+        vitals.heard_at = time.monotonic()
+        if not isinstance(message, m.Heartbeat):
+            self._inbox.put((rank, request, message))
+            return
+        if message.progress != vitals.progress:
+            self._progressed_at = vitals.heard_at
+        vitals.place, vitals.progress, vitals.longest_stretch = message.place, message.progress, message.longest_stretch
+
+    def _on_exit(self, rank: int, how: str, output: str) -> None:
+        if self.alive:
+            self._died = diagnosis.death(rank, self.devices, self.vitals[rank], how, output)
+            self._on_loss(self._died)
+        self.end()

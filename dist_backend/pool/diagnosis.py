@@ -1,0 +1,76 @@
+"""Turning what went wrong on the workers into one error: the first real cause, and what to do."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ..config import WATCHDOG_VARIABLE
+from ..errors import InputError, ParallelDiTError, StallError, WorkerError
+from ..protocol.messages import Failed
+
+_RESTART = "The next prompt starts the workers again."
+# No heartbeat for this long, or half the patience if that is less, means that the process is not running.
+_SILENT_SECONDS = 5.0
+
+
+@dataclass
+class Vitals:
+    """What the parent last heard from a worker."""
+
+    heard_at: float
+    place: str = "starting"
+    progress: int = -1
+    longest_stretch: float = 0.0
+
+
+class BrokenLinkError(WorkerError):
+    """An exchange failed and no worker had a better reason."""
+
+
+def _who(rank: int, devices: Sequence[str]) -> str:
+    return f"Worker rank {rank} ({devices[rank]})"
+
+
+def death(rank: int, devices: Sequence[str], vitals: Vitals, how: str, output: str) -> WorkerError:
+    last_words = f"\n\nIts last output:\n{output}" if output else ""
+    return WorkerError(f"{_who(rank, devices)} {how}. It was last {vitals.place}. {_RESTART}{last_words}")
+
+
+def first_cause(failures: Mapping[int, Failed], died: WorkerError | None, devices: Sequence[str]) -> ParallelDiTError:
+    """When one rank fails, its peers report a broken link. `failures` is in order of arrival."""
+    real = [rank for rank, failure in failures.items() if failure.kind != "link"]
+    if died and not real:
+        return died
+    rank = (real or list(failures))[0]
+    failure = failures[rank]
+    who, details = _who(rank, devices), f"\n\n{failure.traceback}"
+    if failure.kind == "input":
+        return InputError(failure.text)
+    if failure.kind == "memory":
+        return WorkerError(f"{who} ran out of memory while {failure.place}. {_memory_advice(failure.place)}{details}")
+    if failure.kind == "link":
+        advice = "Run `parallel-dit doctor` to check the links."
+        return BrokenLinkError(f"{who} lost its link while {failure.place}: {failure.text} {advice}{details}")
+    return WorkerError(f"{who} failed while {failure.place}: {failure.text}{details}")
+
+
+def _memory_advice(place: str) -> str:
+    if place.startswith("loading"):
+        return (
+            "Each worker holds the whole model: set devices to cards with room for it, free the other models, "
+            "or use a smaller one."
+        )
+    return (
+        "List more GPUs in devices, so that ulysses_degree or ring_degree is higher and each holds fewer tokens; "
+        "or lower the size, the length or the batch."
+    )
+
+
+def stall(vitals: Sequence[Vitals], devices: Sequence[str], patience: float, now: float) -> StallError:
+    lines = []
+    for rank, each in enumerate(vitals):
+        frozen = now - each.heard_at > min(_SILENT_SECONDS, patience / 2)
+        lines.append(f"{_who(rank, devices)} {'is frozen, and was last' if frozen else 'was'} {each.place}.")
+    return StallError(
+        f"No worker made progress for {patience:g} s, so all were ended. {' '.join(lines)} {_RESTART} If they were "
+        f"only slow, raise watchdog_seconds in the config, or {WATCHDOG_VARIABLE}."
+    )

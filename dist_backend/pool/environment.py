@@ -1,0 +1,39 @@
+"""The environment variables of a worker."""
+
+import os
+from collections.abc import Sequence
+
+from .. import system
+
+# Set for another launcher's processes, or making diffusers attend in a way that cannot be intercepted.
+_DROPPED = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "NCCL_COMM_ID", "DIFFUSERS_ATTN_BACKEND")
+_ALLOCATOR_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+
+
+def worker_environment(devices: Sequence[str], rank: int, peer_to_peer: bool) -> dict[str, str]:
+    """The parent's, corrected. CUDA_VISIBLE_DEVICES is kept, so that GPU numbers mean what they do in ComfyUI."""
+    environment = {name: value for name, value in os.environ.items() if name not in _DROPPED}
+    for name in _ALLOCATOR_SETTINGS:
+        # ComfyUI picks cudaMallocAsync for itself, and NCCL cannot share that memory between processes.
+        options = [option for option in environment.pop(name, "").split(",") if option and "backend:" not in option]
+        if options:
+            environment[name] = ",".join(options)
+    environment.setdefault("OMP_NUM_THREADS", str(max(1, system.usable_cores() // len(devices))))
+    environment |= {
+        "GLOO_SOCKET_IFNAME": system.loopback_interface(),
+        "NCCL_SOCKET_IFNAME": f"={system.loopback_interface()}",
+        # NCCL's status service takes a fixed port, which a second pool would want too.
+        "NCCL_RAS_ENABLE": "0",
+        "NCCL_IB_DISABLE": "1",
+        "HF_HUB_OFFLINE": "1",
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONIOENCODING": "utf-8",
+    }
+    if devices[rank] == "cpu":
+        environment["CUDA_VISIBLE_DEVICES"] = "-1"
+    elif devices.count(devices[rank]) > 1:
+        # Only tests put several ranks on one GPU. NCCL allows it from 2.30, and before that between "hosts".
+        environment |= {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_HOSTID": f"parallel-dit-{rank}"}
+    if not peer_to_peer:
+        environment["NCCL_P2P_DISABLE"] = "1"
+    return environment

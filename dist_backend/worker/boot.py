@@ -1,0 +1,26 @@
+"""The script that a worker process runs: `python boot.py RANK`.
+
+Not `multiprocessing`, whose spawn would import ComfyUI's main.py again. The pack's folder may have any name
+and must stay off `sys.path`, so the package is loaded by its location.
+"""
+
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+
+PACKAGE = "parallel_dit"
+
+
+def boot() -> None:
+    here = Path(__file__).resolve().parent
+    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here]
+    spec = importlib.util.spec_from_file_location(PACKAGE, here.parent / "__init__.py")
+    assert spec is not None and spec.loader is not None
+    sys.modules[PACKAGE] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[PACKAGE])
+    importlib.import_module(f"{PACKAGE}.worker.main").main(int(sys.argv[1]))
+
+
+if __name__ == "__main__":
+    boot()

@@ -1,0 +1,60 @@
+"""This worker's GPU or CPU: its memory, and keeping the host in step with it."""
+
+import gc
+import platform
+from collections import deque
+from typing import Any
+
+import torch
+
+from .. import system
+
+# Blocks that the host may queue ahead of the GPU: enough to keep it fed, few enough for a prompt cancel.
+_BLOCKS_AHEAD = 1
+
+
+class Device:
+    def __init__(self, name: str) -> None:
+        self.torch = torch.device(name)
+        self.is_gpu = self.torch.type == "cuda"
+        self._queued: deque[torch.cuda.Event] = deque()
+        if self.is_gpu:
+            torch.cuda.set_device(self.torch)
+            torch.cuda.init()
+
+    def keep_pace(self) -> None:
+        """Called before each block, so that a checkpoint reflects work done rather than work queued."""
+        if self.is_gpu:
+            self._queued.append(torch.cuda.current_stream().record_event())
+            while len(self._queued) > _BLOCKS_AHEAD:
+                self._queued.popleft().synchronize()
+
+    def finish(self) -> None:
+        if self.is_gpu:
+            torch.cuda.synchronize()
+
+    def reset_peak(self) -> int:
+        """Start measuring peak memory afresh, and return the bytes in use now."""
+        if self.is_gpu:
+            torch.cuda.reset_peak_memory_stats()
+            return torch.cuda.memory_allocated()
+        system.reset_peak_memory()
+        return system.resident_memory()[0]
+
+    def peak(self) -> int:
+        return torch.cuda.max_memory_allocated() if self.is_gpu else system.resident_memory()[1]
+
+    def give_back(self, collect: bool = False) -> None:
+        """Return cached memory to the system, where ComfyUI's VAE and text encoder can have it."""
+        if collect:
+            gc.collect()
+        if self.is_gpu:
+            torch.cuda.empty_cache()
+        system.return_freed_memory()
+
+    def describe(self) -> dict[str, Any]:
+        if not self.is_gpu:
+            name = f"{platform.machine()} CPU, {torch.get_num_threads()} thread(s)"
+            return {"name": name, "total_bytes": system.total_memory(), "free_bytes": None}
+        free, total = torch.cuda.mem_get_info()
+        return {"name": torch.cuda.get_device_name(), "total_bytes": total, "free_bytes": free}

@@ -1,0 +1,91 @@
+"""A loaded model, and running one call of it together with the other workers."""
+
+import functools
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..attention.choice import LOSSY, Kernels
+from ..attention.intercept import Intercept
+from ..errors import InputError
+from ..families.record import Attention, Family
+from ..parallel import sequence
+from ..parallel.layout import Layout, batch_size, stream_lengths
+from ..parallel.mesh import Mesh
+from ..protocol.messages import Call
+
+
+class _Whereabouts:
+    """Follows the forward through the family's attention modules.
+
+    An attention call that is missed, or made somewhere undeclared, would silently see only this worker's
+    tokens. Either is an error here.
+    """
+
+    def __init__(self, family: Family, module: nn.Module) -> None:
+        self._family = family
+        self.reset()
+        for pattern, site in family.attention.items():
+            for name, child in module.named_modules():
+                if name.count(".") == pattern.count(".") and fnmatchcase(name, pattern):
+                    child.register_forward_pre_hook(functools.partial(self._enter, site))
+                    child.register_forward_hook(functools.partial(self._leave, name))
+
+    def reset(self) -> None:
+        self._site: Attention | None = None
+        self._called = False
+
+    def site(self) -> Attention:
+        if self._site is None:
+            raise RuntimeError(f"{self._family.name} attends in a module that its record does not list.")
+        self._called = True
+        return self._site
+
+    def _enter(self, site: Attention, *unused: Any) -> None:
+        self._site, self._called = site, False
+
+    def _leave(self, name: str, *unused: Any) -> None:
+        if not self._called:
+            raise RuntimeError(f"{name} attended without scaled_dot_product_attention, so it cannot be split.")
+        self._site = None
+
+
+class LoadedModel:
+    def __init__(self, family: Family, module: nn.Module, kernels: Kernels, checkpoint: Callable[[str], None]) -> None:
+        self.family, self._module, self._kernels = family, module, kernels
+        self.weight_bytes = sum(tensor.nbytes for tensor in module.state_dict().values())
+        self._whereabouts = _Whereabouts(family, module)
+        blocks = [block for stack in family.stacks for block in module.get_submodule(stack).children()]
+        for number, block in enumerate(blocks, 1):
+            place = f"in block {number} of {len(blocks)}"
+            block.register_forward_pre_hook(lambda *unused, place=place: checkpoint(place))
+
+    def run(self, call: Call, inputs: dict[str, Any], mesh: Mesh) -> Any:
+        """The result on rank 0, and None elsewhere."""
+        exact = self._kernels.preferring("auto" if call.kernel in LOSSY else call.kernel)
+        if call.entry in self.family.entry_points:
+            with Intercept(lambda q, k, v, bias: exact(q, k, v, bias)[0]):
+                result = getattr(self._module, call.entry)(**inputs)
+            return result if mesh.world.rank == 0 else None
+        if call.entry != "forward":
+            raise InputError(f"{self.family.name} has no entry point {call.entry!r}. Call forward.")
+
+        packed = self.family.pack(self._module, **inputs)
+        batch, lengths = batch_size(packed.inputs), stream_lengths(packed.inputs)
+        layout = Layout(mesh.for_call(batch, call.cfg, call.ring, call.ulysses), batch, lengths, self.family.split)
+        wanted = self._kernels.preferring(call.kernel)
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+            site = self._whereabouts.site()
+            # A lossy kernel gains nothing over the few keys of a prompt, and Sage has given NaN there.
+            kernel = wanted if site.keys[0] in self.family.split else exact
+            return sequence.attend(layout, site, kernel, q, k, v, bias)
+
+        self._whereabouts.reset()
+        local = {name: layout.cut(value) for name, value in packed.inputs.items()}
+        with Intercept(attend):
+            outputs = self._module(**local)
+        whole = [layout.join(output, stream) for output, stream in zip(outputs, packed.outputs, strict=True)]
+        return packed.unpack(*whole) if mesh.world.rank == 0 else None

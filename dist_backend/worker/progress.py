@@ -1,0 +1,76 @@
+"""Where a worker is, whether it is getting anywhere, and where it must stop."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from ..protocol.messages import Heartbeat
+
+# The share of a core above which a worker counts as computing.
+_BUSY = 0.02
+
+
+class Stop(BaseException):
+    """Unwinds a cancelled request. Not an `Exception`, so that no library swallows it."""
+
+
+class Progress:
+    """Every rank passes the same checkpoints in a request, with the same exchanges between them.
+
+    So ranks that stop after the same number of checkpoints leave nothing in flight, and they can agree on that
+    number through the parent. A run that nobody cancels pays for no agreement at all.
+    """
+
+    def __init__(self) -> None:
+        self.place = "importing its libraries"
+        self.is_waiting: Callable[[], bool] = lambda: False
+        # Off while a GPU computes: a stuck CUDA call spins a core just as work would.
+        self.cpu_time_counts = True
+        self._changed = threading.Condition()
+        self._request = self._passed = self._progress = 0
+        self._paused: int | None = None
+        self._stop_after: int | None = None
+        self._last_checkpoint = time.monotonic()
+        self._longest_stretch = 0.0
+        self._sample = time.monotonic(), time.process_time()
+
+    def begin(self, request: int, place: str) -> None:
+        with self._changed:
+            self._request, self._passed, self.place = request, 0, place
+            self._progress += 1
+            self._last_checkpoint = time.monotonic()
+
+    def checkpoint(self, place: str) -> None:
+        with self._changed:
+            self._longest_stretch = max(self._longest_stretch, time.monotonic() - self._last_checkpoint)
+            if self._paused == self._request:
+                while self._stop_after is None:
+                    self._changed.wait()
+                if self._passed >= self._stop_after:
+                    raise Stop
+            self._passed += 1
+            self._progress += 1
+            self._last_checkpoint = time.monotonic()
+            self.place = place
+
+    def pause(self, request: int) -> int:
+        """Hold `request` at its next checkpoint, and say how many it has passed."""
+        with self._changed:
+            self._paused, self._stop_after = request, None
+            return self._passed if request == self._request else 0
+
+    def stop_after(self, passed: int) -> None:
+        with self._changed:
+            self._stop_after = passed
+            self._changed.notify_all()
+
+    def heartbeat(self) -> tuple[int, Heartbeat]:
+        """Burning CPU time outside a wait counts as progress, so a slow block or import is never cut short."""
+        with self._changed:
+            (then, used_then), self._sample = self._sample, (time.monotonic(), time.process_time())
+            busy = self._sample[1] - used_then > _BUSY * (self._sample[0] - then)
+            waiting = self.is_waiting()
+            if busy and self.cpu_time_counts and not waiting:
+                self._progress += 1
+            place = f"{self.place}, waiting for other workers" if waiting else self.place
+            return self._request, Heartbeat(place, self._progress, self._longest_stretch)

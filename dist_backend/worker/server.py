@@ -1,0 +1,162 @@
+"""What a worker does for each request."""
+
+import time
+import traceback
+from typing import Any
+
+import torch
+
+from ..attention.choice import Kernels, candidates
+from ..errors import InputError
+from ..families import all_families
+from ..parallel import links
+from ..parallel.mesh import Mesh, find_rendezvous, open_rendezvous
+from ..parallel.meter import Meter
+from ..protocol import messages as m
+from ..protocol import precision
+from ..protocol.values import Held, map_leaves
+from ..weights.header import read_header
+from .assembly import assemble
+from .channel import Channel
+from .device import Device
+from .model import LoadedModel
+from .progress import Progress, Stop
+
+# The head size of nearly every model. Kernels for it are checked with the load, and others at first use.
+_USUAL_HEAD_DIM = 128
+
+
+class Server:
+    # Set by `Start`, and the last by `Join`.
+    _device: Device
+    _kernels: Kernels
+    _mesh: Mesh
+
+    def __init__(self, rank: int, progress: Progress) -> None:
+        self._rank, self._progress = rank, progress
+        self._meter = Meter()
+        self._models: dict[str, LoadedModel] = {}
+        self._held: dict[str, torch.Tensor] = {}
+        self._report: dict[str, Any] = {}
+        self._handlers: dict[type, tuple[Any, str]] = {
+            m.Start: (self._start, "opening its device"),
+            m.Join: (self._join, "joining the other workers"),
+            m.SelfTest: (self._self_test, "testing the links"),
+            m.Examine: (self._examine, "measuring the links"),
+            m.Load: (self._load, "opening a model"),
+            m.Unload: (self._unload, "unloading a model"),
+            m.Call: (self._call, "starting a step"),
+            m.Rest: (self._rest, "freeing memory"),
+        }
+        progress.is_waiting = lambda: self._meter.is_waiting
+        all_families()
+
+    def answer(self, channel: Channel, request: int, message: m.Message) -> None:
+        handler, place = self._handlers[type(message)]
+        self._meter.reset()
+        self._progress.begin(request, place)
+        if request == m.NO_REPLY:
+            handler(message)
+        else:
+            self._report = {}
+            try:
+                with torch.no_grad():
+                    value = handler(message)
+                channel.send(request, m.Done(self._meter.exchanges, value, self._report))
+            except Stop:
+                channel.send(request, m.Stopped(self._meter.exchanges))
+            except Exception as error:
+                channel.send(request, self._failure(error))
+        self._meter.is_waiting = False
+        self._progress.place = "idle"
+
+    def _failure(self, error: Exception) -> m.Failed:
+        text = str(error)
+        if isinstance(error, InputError):
+            kind = "input"
+        else:
+            text = f"{type(error).__name__}: {text}"
+            if isinstance(error, torch.OutOfMemoryError | MemoryError) or _mentions(
+                text, "out of memory", "allocate memory"
+            ):
+                kind = "memory"
+            elif self._meter.is_waiting or isinstance(error, links.LinkError | torch.distributed.DistError):
+                kind = "link"
+            else:
+                kind = "device" if _mentions(text, "cuda error", "hip error", "cublas", "cudnn") else "other"
+        return m.Failed(self._meter.exchanges, kind, text, traceback.format_exc(), self._progress.place)
+
+    def _start(self, message: m.Start) -> int | None:
+        precision.apply(message.precision)
+        self._size = len(message.devices)
+        self._device = Device(message.devices[self._rank])
+        self._kernels = Kernels(self._device.torch)
+        self._store = open_rendezvous() if self._rank == 0 else None
+        return self._store and self._store.port
+
+    def _join(self, message: m.Join) -> None:
+        with self._meter.waiting():
+            store = self._store or find_rendezvous(message.port)
+            self._mesh = Mesh(store, self._rank, self._size, self._device.torch, self._meter)
+        self._progress.cpu_time_counts = not self._device.is_gpu
+
+    def _self_test(self, message: m.SelfTest) -> None:
+        if self._size > 1:
+            links.self_test(self._mesh.world, self._device.torch)
+
+    def _examine(self, message: m.Examine) -> dict[str, Any]:
+        device = self._device.torch
+        dtype = torch.float16 if self._device.is_gpu else torch.float32
+        names = candidates("sage", device, dtype, biased=False)
+        return self._device.describe() | {
+            "backend": self._mesh.backend,
+            "kernels": {name: self._kernels.problem(name, dtype, _USUAL_HEAD_DIM) for name in names},
+            "bandwidth": links.measure_bandwidth(self._mesh.world, device),
+        }
+
+    def _load(self, message: m.Load) -> None:
+        header = read_header(message.path)
+        storage, compute = getattr(torch, message.storage_dtype), getattr(torch, message.compute_dtype)
+        if header.stamp != message.stamp:
+            raise header.error("changed on disk after the loader read it. Queue the prompt again.")
+        self._kernels.choose(message.kernel, compute, _USUAL_HEAD_DIM)
+        family, module = assemble(header, storage, compute, self._device.torch, self._progress.checkpoint)
+        self._models[message.model] = model = LoadedModel(family, module, self._kernels, self._before_block)
+        self._device.give_back()
+        self._report = {"family": family.name, "weight_bytes": model.weight_bytes}
+
+    def _unload(self, message: m.Unload) -> None:
+        self._models.pop(message.model, None)
+        self._device.give_back(collect=True)
+
+    def _rest(self, message: m.Rest) -> None:
+        self._held = {}
+        self._device.give_back()
+
+    def _before_block(self, place: str) -> None:
+        self._device.keep_pace()
+        self._progress.checkpoint(place)
+
+    def _call(self, message: m.Call) -> Any:
+        started, resting = time.perf_counter(), self._device.reset_peak()
+        self._held = {slot: self._held[slot] for slot in message.keep} | map_leaves(self._here, message.hold)
+        result = self._models[message.model].run(message, map_leaves(self._here, message.inputs), self._mesh)
+        self._device.finish()
+        waited, peak = self._meter.wait_seconds(), self._device.peak()
+        self._report = {
+            "compute_seconds": time.perf_counter() - started - waited,
+            "wait_seconds": waited,
+            "sent_bytes": self._meter.sent_bytes,
+            "peak_bytes": peak,
+            "activation_bytes": peak - resting,
+        }
+        return result
+
+    def _here(self, value: Any) -> Any:
+        if isinstance(value, Held):
+            return self._held[value.slot]
+        return value.to(self._device.torch) if isinstance(value, torch.Tensor) else value
+
+
+def _mentions(text: str, *phrases: str) -> bool:
+    return any(phrase in text.lower() for phrase in phrases)
