@@ -1,0 +1,17 @@
+"""The ComfyUI side. Only this folder imports ComfyUI."""
+
+from comfy_api.latest import ComfyExtension, io
+
+from .bridge import host, routes
+from .config import ParallelDiTConfig
+from .loader import ParallelDiTLoader
+from .sampler import ParallelDiTSampler
+
+
+class ParallelDiTExtension(ComfyExtension):
+    async def on_load(self) -> None:
+        host.warn_if_unsupported()
+        routes.register()
+
+    async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        return [ParallelDiTConfig, ParallelDiTLoader, ParallelDiTSampler]

@@ -1,0 +1,50 @@
+"""What the bridge relies on inside ComfyUI, checked so that an update that moves it gives a clear message."""
+
+import importlib
+import logging
+
+from ...dist_backend.errors import InputError
+
+SUPPORTED = "0.27 to 0.33"
+
+_PATCHER_METHODS = (
+    "cleanup detach get_free_memory get_key_patches loaded_size model_size partially_load partially_unload "
+    "patch_model pre_run state_dict_for_saving unpatch_model"
+)
+_RELIED_ON = {
+    "comfy.model_base": "BaseModel.get_dtype_inference BaseModel.load_model_weights",
+    "comfy.model_detection": "model_config_from_unet",
+    "comfy.model_management": "get_torch_device sage_attention_enabled soft_empty_cache "
+    "throw_exception_if_processing_interrupted unet_dtype unet_manual_cast unet_offload_device",
+    "comfy.model_patcher": " ".join(f"ModelPatcher.{method}" for method in _PATCHER_METHODS.split()),
+    "comfy.supported_models_base": "BASE.get_model BASE.set_inference_dtype BASE.supported_inference_dtypes",
+    "comfy.utils": "calculate_parameters weight_dtype",
+}
+
+
+def moved(names: list[str]) -> InputError:
+    return InputError(
+        f"This ComfyUI lacks {', '.join(names)}, which Parallel DiT relies on. "
+        f"Update Parallel DiT, use ComfyUI {SUPPORTED}, or use the stock loader."
+    )
+
+
+def require_supported() -> None:
+    missing = []
+    for module, names in _RELIED_ON.items():
+        for name in names.split():
+            try:
+                found = importlib.import_module(module)
+                for part in name.split("."):
+                    found = getattr(found, part)
+            except (ImportError, AttributeError):
+                missing.append(f"{module}.{name}")
+    if missing:
+        raise moved(missing)
+
+
+def warn_if_unsupported() -> None:
+    try:
+        require_supported()
+    except InputError as error:
+        logging.warning("%s", error)

@@ -1,0 +1,46 @@
+import functools
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from comfyui_parallel_dit.dist_backend.pool import Pool
+from support.comfy import Server, find_comfyui
+from support.models import write_model
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+# The models are tiny and there are several processes to a core, so threads would only get in each other's way.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    missing = {
+        "comfyui": None if find_comfyui() else "no ComfyUI checkout: set COMFYUI_PATH",
+        "gpu": None if torch.cuda.is_available() else "no CUDA device",
+    }
+    for item in items:
+        for marker, reason in missing.items():
+            if reason and item.get_closest_marker(marker):
+                item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture(scope="session")
+def model_file(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    return functools.cache(lambda name: write_model(name, folder / f"{name}.safetensors"))
+
+
+@pytest.fixture(scope="module")
+def pool():
+    with Pool() as pool:
+        yield pool
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("comfyui"), "--preview-method", "latent2rgb") as server:
+        yield server

@@ -1,0 +1,148 @@
+"""A real ComfyUI server on loopback, with this pack and the tests' nodes installed."""
+
+import itertools
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import torch
+
+from .models import MODELS, write_model
+
+REPOSITORY = Path(__file__).resolve().parents[2]
+# A real user's folder may have dots and hyphens in its name.
+PACK_FOLDER = "ComfyUI-ParallelDiT.v1"
+
+
+def find_comfyui():
+    if os.environ.get("COMFYUI_PATH"):
+        places = [Path(os.environ["COMFYUI_PATH"])]
+    else:
+        places = [REPOSITORY.parent.parent, Path.home() / "comfy" / "ComfyUI"]
+    return next((place for place in places if (place / "comfy" / "model_patcher.py").is_file()), None)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"not within {seconds} s"
+        time.sleep(0.02)
+    return result
+
+
+class PromptError(Exception):
+    def __init__(self, event, details):
+        super().__init__(details.get("exception_message", event))
+        self.event, self.details = event, details
+
+
+class Server:
+    def __init__(self, folder, *flags, environment=None):
+        self.folder = Path(folder)
+        self.models = self.folder / "models" / "diffusion_models"
+        self._names = itertools.count()
+        for name in ("custom_nodes", "input", "output", "tmp", "models/diffusion_models", "models/loras"):
+            (self.folder / name).mkdir(parents=True, exist_ok=True)
+        (self.folder / "custom_nodes" / PACK_FOLDER).symlink_to(REPOSITORY)
+        (self.folder / "custom_nodes" / "test_nodes").symlink_to(Path(__file__).parent / "comfy_nodes")
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        command = [sys.executable, "main.py", "--cpu", "--disable-api-nodes", "--listen", "127.0.0.1"]
+        command += [
+            "--port",
+            str(self.port),
+            "--base-directory",
+            str(self.folder),
+            "--database-url",
+            "sqlite:///:memory:",
+        ]
+        with open(self.folder / "log", "w") as log:
+            self.process = subprocess.Popen(
+                [*command, *flags],
+                cwd=find_comfyui(),
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                env=os.environ | {"TMPDIR": str(self.folder / "tmp")} | (environment or {}),
+            )
+        try:
+            wait_until(self._is_up)
+        except BaseException:
+            self.stop()
+            raise
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.stop()
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+    def _is_up(self):
+        assert self.process.poll() is None, self.log()
+        try:
+            return self.request("/system_stats")
+        except OSError:
+            return False
+
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def request(self, path, body=None):
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{self.port}{path}", data, {"Content-Type": "application/json"}
+        )
+        try:
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as response:
+                return json.loads(response.read() or "null")
+        except urllib.error.HTTPError as error:
+            raise PromptError("rejected", {"exception_message": error.read().decode()}) from None
+
+    def status(self):
+        return self.request("/parallel_dit/status")
+
+    def pids(self):
+        return [worker["pid"] for worker in self.status()["workers"]]
+
+    def new_name(self):
+        return f"{next(self._names)}.pt"
+
+    def model_file(self, name):
+        """The file name of one of `MODELS`, written at first use. Other names pass through."""
+        if name not in MODELS:
+            return name
+        path = self.models / f"{name}.safetensors"
+        return (path if path.exists() else write_model(name, path)).name
+
+    def upload(self, value):
+        torch.save(value, self.folder / "input" / (name := self.new_name()))
+        return name
+
+    def download(self, name):
+        path = self.folder / "output" / name
+        value = torch.load(path, weights_only=True)
+        path.unlink()
+        return value
+
+    def queue(self, nodes, **extras):
+        return self.request("/prompt", {"prompt": nodes, **extras})["prompt_id"]
+
+    def finish(self, prompt):
+        status = wait_until(lambda: self.request(f"/history/{prompt}"), 300)[prompt]["status"]
+        if status["status_str"] != "success":
+            raise PromptError(*status["messages"][-1])
+
+    def ask(self, class_type, **inputs):
+        """What one of the tests' output nodes saves."""
+        name = self.new_name()
+        self.finish(self.queue({"1": {"class_type": class_type, "inputs": inputs | {"name": name}}}))
+        return self.download(name)

@@ -1,0 +1,122 @@
+"""A node pack that the tests install beside ours, in place of text encoders, VAEs and savers."""
+
+import importlib
+import json
+import os
+import sys
+from types import SimpleNamespace
+
+import comfy.model_detection
+import comfy.nested_tensor
+import folder_paths
+import torch
+
+
+def node(inputs, outputs=(), is_output=False):
+    def register(function):
+        NODE_CLASS_MAPPINGS[function.__name__] = type(
+            function.__name__,
+            (),
+            {
+                "INPUT_TYPES": classmethod(lambda cls: {"required": {name: (kind,) for name, kind in inputs.items()}}),
+                "RETURN_TYPES": outputs,
+                "OUTPUT_NODE": is_output,
+                "FUNCTION": "run",
+                "CATEGORY": "tests",
+                "run": staticmethod(function),
+            },
+        )
+        return function
+
+    return register
+
+
+NODE_CLASS_MAPPINGS = {}
+
+
+def put(name, value):
+    torch.save(value, os.path.join(folder_paths.get_output_directory(), name))
+    return ()
+
+
+def nested(tensors):
+    return tensors[0] if len(tensors) == 1 else comfy.nested_tensor.NestedTensor(tensors)
+
+
+@node({"name": "STRING"}, ("CONDITIONING", "CONDITIONING", "LATENT"))
+def TestInputs(name):
+    inputs = torch.load(os.path.join(folder_paths.get_input_directory(), name), weights_only=True)
+    for conditioning in (inputs["positive"], inputs["negative"]):
+        for _, extras in conditioning:
+            if torch.is_tensor(extras.get("clip_vision_output")):
+                extras["clip_vision_output"] = SimpleNamespace(penultimate_hidden_states=extras["clip_vision_output"])
+    latent = {"samples": nested(inputs["samples"])}
+    if inputs["mask"] is not None:
+        latent["noise_mask"] = nested(inputs["mask"])
+    return inputs["positive"], inputs["negative"], latent
+
+
+@node({"latent": "LATENT", "name": "STRING"}, is_output=True)
+def TestSave(latent, name):
+    samples = latent["samples"]
+    return put(name, list(samples.unbind()) if samples.is_nested else [samples])
+
+
+@node({"config": "STRING", "name": "STRING"}, is_output=True)
+def TestLayout(config, name):
+    """The names and shapes of the weights of ComfyUI's class for this config."""
+    model_config = comfy.model_detection.model_config_from_unet_config(json.loads(config))
+    model_config.set_inference_dtype(torch.float32, None)
+    model = model_config.get_model({}, "", device=torch.device("meta"))
+    return put(name, {key: list(value.shape) for key, value in model.diffusion_model.state_dict().items()})
+
+
+@node({"model": "MODEL", "name": "STRING"}, ("MODEL",))
+def TestRecord(model, name):
+    """Save the stock model's last call, as the bridge would have sent it, and what it returned."""
+    bridge = next(module for module in list(sys.modules) if module.endswith(".nodes.bridge"))
+    crossing = importlib.import_module(f"{bridge}.crossing")
+    rules, inner = crossing.CROSSINGS[type(model.model.model_config).__name__], model.model.diffusion_model
+    texts = []
+
+    def preprocess(text, **options):
+        texts.append(({"text": text, **options}, type(inner).preprocess_text_embeds(inner, text, **options)))
+        return texts[-1][1]
+
+    def record(executor, *args, **kwargs):
+        changing, constant = rules.prepare(inner, crossing.named_arguments(inner._forward)(*args, **kwargs))
+        inputs, calls = changing | constant, []
+        if texts:
+            # The processed text is large. Keep the calls that made it.
+            calls = [next(call for call, made in texts if torch.equal(made[0], row)) for row in inputs.pop("context")]
+        output = executor(*args, **kwargs)
+        put(name, {"inputs": inputs, "texts": calls, "output": output})
+        return output
+
+    model = model.clone()
+    model.add_wrapper("diffusion_model", record)
+    if rules.entry_points:
+        model.add_object_patch("diffusion_model.preprocess_text_embeds", preprocess)
+    return (model,)
+
+
+@node({"model": "MODEL", "kind": "STRING"}, ("MODEL",))
+def TestThirdPartyPatch(model, kind):
+    model = model.clone()
+    if kind == "option":
+        model.model_options["transformer_options"]["someones_option"] = 3
+    elif kind == "patch":
+        model.set_model_patch(lambda arguments: arguments, "someones_patch")
+    else:
+        model.add_object_patch("diffusion_model.blocks.0.forward", lambda *args, **kwargs: None)
+    return (model,)
+
+
+@node({"model": "MODEL", "name": "STRING"}, is_output=True)
+def TestWeightsHeld(model, name):
+    return put(name, sum(each.nbytes for each in model.model.diffusion_model.state_dict().values() if not each.is_meta))
+
+
+# Stands in for an update of ComfyUI that moves something.
+if os.environ.get("TEST_REMOVE_FROM_COMFY"):
+    delattr(comfy.model_detection, os.environ["TEST_REMOVE_FROM_COMFY"])

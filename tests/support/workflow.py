@@ -1,0 +1,56 @@
+"""API workflows, built once and run with either loader."""
+
+from .cases import CASES
+
+STOCK = None
+SAMPLING = {"steps": 3, "cfg": 3.0, "sampler_name": "euler", "scheduler": "simple"}
+
+
+class Workflow:
+    """`config` is `STOCK` for `UNETLoader`, or the inputs of `ParallelDiTConfig`; `{}` connects no config."""
+
+    def __init__(self, server, case, config, file=None):
+        self.server, self.config, self.nodes = server, config, {}
+        case = CASES[case] if isinstance(case, str) else case
+        self.model = self.load(file or case.model)
+        inputs = self.add("TestInputs", name=server.upload(case.inputs()))[0]
+        self.positive, self.negative, self.latent = ([inputs, output] for output in range(3))
+
+    def add(self, class_type, **inputs):
+        self.nodes[node := str(len(self.nodes) + 1)] = {"class_type": class_type, "inputs": inputs}
+        return [node, 0]
+
+    def load(self, model):
+        inputs = {"unet_name": self.server.model_file(model), "weight_dtype": "default"}
+        if self.config:
+            inputs["config"] = self.add("ParallelDiTConfig", **({"devices": "cpu"} | self.config))
+        return self.add("UNETLoader" if self.config is STOCK else "ParallelDiTLoader", **inputs)
+
+    def patch(self, class_type, **inputs):
+        self.model = self.add(class_type, model=self.model, **inputs)
+        return self
+
+    def sample(self, class_type="KSampler", **changes):
+        seed = {} if class_type == "KSamplerAdvanced" else {"seed": 5, "denoise": 1.0}
+        links = {"model": self.model, "positive": self.positive, "negative": self.negative, "latent_image": self.latent}
+        self.latent = self.add(class_type, **(links | SAMPLING | seed | changes))
+        return self
+
+    def queue(self, **extras):
+        self.name = self.server.new_name()
+        self.add("TestSave", latent=self.latent, name=self.name)
+        self.prompt = self.server.queue(self.nodes, **extras)
+        return self
+
+    def result(self):
+        self.server.finish(self.prompt)
+        return self.server.download(self.name)
+
+    def run(self):
+        return self.queue().result()
+
+
+def record(server, case):
+    name = server.new_name()
+    Workflow(server, case, STOCK).patch("TestRecord", name=name).sample().run()
+    return server.download(name)

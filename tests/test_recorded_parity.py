@@ -1,0 +1,18 @@
+"""Real workers against what ComfyUI's stock model returned. Needs no ComfyUI."""
+
+import pytest
+
+from comfyui_parallel_dit.dist_backend.config import ParallelConfig
+from comfyui_parallel_dit.dist_backend.plan import make_plan
+from comfyui_parallel_dit.dist_backend.pool import ModelSpec
+from support import recordings
+from support.cases import CASES, SPLITS, TOLERANCE, distance
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("split", SPLITS)
+def test_workers_return_what_the_stock_model_returned(pool, model_file, split, case):
+    recording = recordings.load(case)
+    plan = make_plan(ParallelConfig("cpu", **SPLITS[split]))
+    ours = recordings.replay(pool, ModelSpec.of(model_file(CASES[case].model)), plan, recording)
+    assert distance(ours, recording["output"]) < TOLERANCE
