@@ -7,6 +7,8 @@ import re
 import signal
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 from typing import IO, Any
 
@@ -59,6 +61,13 @@ def widen_pipe(pipe: IO[bytes]) -> None:
 
         with contextlib.suppress(OSError):
             fcntl.fcntl(pipe.fileno(), fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+
+
+def main_thread_cpu_seconds() -> float:
+    """Where it can, this leaves out the other threads: gloo's use a little CPU even when nothing is happening."""
+    if sys.platform == "linux":
+        return time.clock_gettime(time.pthread_getcpuclockid(threading.main_thread().ident or 0))
+    return time.process_time()
 
 
 def describe_exit(code: int) -> str:

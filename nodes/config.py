@@ -39,7 +39,8 @@ class ParallelDiTConfig(io.ComfyNode):
                     "devices",
                     default=default.devices,
                     optional=True,
-                    tooltip="auto: every visible GPU, or the CPU if there is none. 0,2,3 or 0-3: those GPUs. cpu: CPU workers.",
+                    tooltip="auto: every visible GPU, or the CPU if there is none. 0,2,3 or 0-3: those GPUs. "
+                    "cpu: CPU workers.",
                 ),
                 io.Int.Input(
                     "ulysses_degree",
@@ -47,7 +48,8 @@ class ParallelDiTConfig(io.ComfyNode):
                     min=0,
                     max=MAX_WORKERS,
                     optional=True,
-                    tooltip="Workers that split the tokens and exchange heads. 0 takes the devices that the other settings leave.",
+                    tooltip="Workers that split the tokens and exchange heads. "
+                    "0 takes the devices that the other settings leave.",
                 ),
                 io.Int.Input(
                     "ring_degree",
@@ -55,13 +57,15 @@ class ParallelDiTConfig(io.ComfyNode):
                     min=1,
                     max=MAX_WORKERS,
                     optional=True,
-                    tooltip="Workers that split the tokens and pass keys and values round. Multiplies with ulysses_degree.",
+                    tooltip="Workers that split the tokens and pass keys and values round. "
+                    "Multiplies with ulysses_degree.",
                 ),
                 io.Boolean.Input(
                     "use_cfg_parallel",
                     default=default.use_cfg_parallel,
                     optional=True,
-                    tooltip="Runs the prompt and the negative prompt on two groups of workers. At CFG 1 both share the tokens.",
+                    tooltip="Runs the prompt and the negative prompt on two groups of workers. "
+                    "At CFG 1 both share the tokens.",
                 ),
                 io.Combo.Input(
                     "attention_kernel",
@@ -69,7 +73,8 @@ class ParallelDiTConfig(io.ComfyNode):
                     default=default.attention_kernel,
                     optional=True,
                     advanced=True,
-                    tooltip="auto takes the fastest exact kernel, or sage if ComfyUI was started with it. sage is faster, but lossy.",
+                    tooltip="auto takes the fastest exact kernel, or sage if ComfyUI was started with it. "
+                    "sage is faster, but lossy.",
                 ),
                 io.Float.Input(
                     "watchdog_seconds",

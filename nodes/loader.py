@@ -19,7 +19,8 @@ class ParallelDiTLoader(io.ComfyNode):
             node_id="ParallelDiTLoader",
             display_name="Load Diffusion Model (Parallel DiT)",
             category=CATEGORY,
-            description="Takes the place of Load Diffusion Model. The model runs on several GPUs at once, with the same result.",
+            description="Takes the place of Load Diffusion Model. "
+            "The model runs on several GPUs at once, with the same result.",
             inputs=[
                 io.Combo.Input(
                     "unet_name",

@@ -18,7 +18,8 @@ class ParallelDiTSampler(io.ComfyNode):
             node_id="ParallelDiTSampler",
             display_name="KSampler (Parallel DiT)",
             category=CATEGORY,
-            description="KSampler, with several variations in one batch. Variation i is what KSampler gives for seed + i.",
+            description="KSampler, with several variations in one batch. "
+            "Variation i is what KSampler gives for seed + i.",
             inputs=[
                 io.Model.Input("model", tooltip="Usually from the Parallel DiT loader."),
                 io.Int.Input(

@@ -5,8 +5,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+from comfyui_parallel_dit.benchmarks.checkout import find_comfyui
 from comfyui_parallel_dit.dist_backend.pool import Pool
-from support.comfy import Server, find_comfyui
+from support.comfy import Server
 from support.models import write_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)

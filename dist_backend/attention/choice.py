@@ -39,6 +39,8 @@ def check(name: str, kernel: Kernel, device: torch.device, dtype: torch.dtype, d
     """Raise unless `kernel` gives the right output and log-sum-exp on a small, awkwardly sized input."""
     generator = torch.Generator().manual_seed(0)
     q, k, v = (torch.randn(2, tokens, 3, dim, generator=generator).to(dtype) for tokens in (37, 53, 53))
+    # Ulysses hands over tensors whose tokens come first in memory.
+    q, k, v = (tensor.transpose(0, 1).contiguous().transpose(0, 1) for tensor in (q, k, v))
     bias = torch.randn(2, 1, 1, 53, generator=generator).to(dtype) if biased else None
     scores = torch.einsum("bqhd,bkhd->bhqk", q.double(), k.double()) / dim**0.5 + (0 if bias is None else bias)
     expected = torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), v.double()), scores.logsumexp(-1).transpose(1, 2)
@@ -58,7 +60,7 @@ class Kernels:
     """A worker's kernels: chosen and checked once for each kind of call."""
 
     def __init__(self, device: torch.device, loaders: Mapping[str, Callable[[], Kernel]] = LOADERS) -> None:
-        self._device = device
+        self.device = device
         self._loaders = loaders
         self._chosen: dict[tuple[str, torch.dtype, int, bool], Kernel] = {}
 
@@ -71,11 +73,9 @@ class Kernels:
     def choose(self, preference: str, dtype: torch.dtype, dim: int, biased: bool = False) -> Kernel:
         key = (preference, dtype, dim, biased)
         if key not in self._chosen:
-            names = candidates(preference, self._device, dtype, biased)
+            names = candidates(preference, self.device, dtype, biased)
             if preference in LOADERS and preference not in names and not biased:
-                log.warning(
-                    "%s cannot run %s on %s. Using another kernel.", preference, dtype_name(dtype), self._device
-                )
+                log.warning("%s cannot run %s on %s. Using another kernel.", preference, dtype_name(dtype), self.device)
             self._chosen[key] = self.first_sound(names, preference, dtype, dim, biased)
         return self._chosen[key]
 
@@ -88,14 +88,14 @@ class Kernels:
             if problem != "not installed" or name == preference:
                 log.warning("Not using the attention kernel %s: %s. Trying the next.", name, problem)
         raise ParallelDiTError(
-            f"No fused attention kernel works for {dtype_name(dtype)} on {self._device} (tried {', '.join(names)}). "
+            f"No fused attention kernel works for {dtype_name(dtype)} on {self.device} (tried {', '.join(names)}). "
             "Update torch and the GPU driver, or start ComfyUI with --fp16-unet or --fp32-unet."
         )
 
     def problem(self, name: str, dtype: torch.dtype, dim: int, biased: bool = False) -> str | None:
         """Why the kernel cannot be used, or None."""
         try:
-            check(name, self._loaders[name](), self._device, dtype, dim, biased)
+            check(name, self._loaders[name](), self.device, dtype, dim, biased)
         except ModuleNotFoundError:
             return "not installed"
         except torch.OutOfMemoryError:

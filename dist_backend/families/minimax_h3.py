@@ -46,13 +46,13 @@ _CLEAN = {"video": 0.999, "audio": 1.0}
 class Modulation(nn.Module):
     """diffusers' layer without its SiLU, which pruned files have folded into their table."""
 
-    def __init__(self, linear: nn.Linear, output_like: nn.Module) -> None:
+    def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
         self.linear = linear
-        self.dtype = lambda: output_like.weight.dtype
 
-    def forward(self, time: Tensor) -> tuple[Tensor, ...]:
-        return self.linear(time).to(self.dtype()).view(len(time) * len(_TAGS), -1).chunk(6, dim=-1)
+    def forward(self, time_and_dtype: tuple[Tensor, torch.dtype]) -> tuple[Tensor, ...]:
+        time, dtype = time_and_dtype
+        return self.linear(time).to(dtype).view(len(time) * len(_TAGS), -1).chunk(6, dim=-1)
 
 
 class MiniMaxH3(MiniMaxH3Transformer3DModel):
@@ -78,7 +78,7 @@ class MiniMaxH3(MiniMaxH3Transformer3DModel):
         time, rope, rows = self.embed_times(times, text.dtype), self.rope(positions), time_rows * len(_TAGS) + tags
         hidden = torch.cat([text, self.audio_proj_in(audio).to(text.dtype), self.proj_in(video).to(text.dtype)], dim=1)
         for block in self.transformer_blocks:
-            hidden = block(hidden, time, rows, rope)
+            hidden = block(hidden, (time, text.dtype), rows, rope)
         shift, scale = self.norm_out.linear(time).chunk(2, dim=-1)
         hidden = torch.addcmul(shift[time_rows], self.norm_out.norm(hidden), (1 + scale)[time_rows]).float()
         _, audio, video = hidden.split([text.shape[1], audio.shape[1], video.shape[1]], dim=1)
@@ -112,7 +112,7 @@ def build(header: Header) -> MiniMaxH3:
     if table:
         model.time_embedder = None
     for block in model.transformer_blocks:
-        block.adaln_proj = Modulation(block.adaln_proj.linear, output_like=block.norm1)
+        block.adaln_proj = Modulation(block.adaln_proj.linear)
     return model
 
 

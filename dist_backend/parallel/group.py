@@ -65,6 +65,11 @@ class Group:
         """Sizes for an exchange that involves one other rank."""
         return [count if other == rank % self.size else 0 for other in range(self.size)]
 
+    def meet(self, device: torch.device) -> None:
+        """Hold this rank's device until every rank has got here."""
+        if self.size > 1:
+            self.all_gather(torch.zeros(1, dtype=torch.uint8, device=device))
+
     def all_gather(self, tensor: Tensor) -> Tensor:
         """Every rank's `tensor`, stacked. They must have the same shape."""
         sizes = [tensor.numel()] * self.size

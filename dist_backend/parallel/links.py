@@ -39,9 +39,10 @@ def measure_bandwidth(world: Group, device: torch.device) -> list[float | None]:
         sizes = [0] * world.size if peer is None else world.only(peer, _PROBE_BYTES)
         times = []
         for _ in range(_PROBE_ROUNDS):
-            world.all_gather(probe[:1]).cpu()
-            started = time.perf_counter()
             # Reading one byte back waits for the GPU.
+            world.meet(device)
+            probe[:1].cpu()
+            started = time.perf_counter()
             world.exchange(probe[: sum(sizes)], sizes, sizes).wait()[:1].cpu()
             times.append(time.perf_counter() - started)
         if peer is not None:

@@ -57,7 +57,8 @@ class Mesh:
         self._through_host = device.type == "cuda" and self.backend == "gloo"
         if self._through_host and size > 1:
             log.warning(
-                "This torch has no NCCL, so the GPUs talk through host memory. That is much slower: Linux or WSL has it."
+                "This torch has no NCCL, so the GPUs talk through host memory. "
+                "That is much slower: Linux or WSL has it."
             )
         self._meter = meter
         self._arrangements: dict[tuple[int, int, int], Axes] = {}
@@ -74,9 +75,13 @@ class Mesh:
             names = ("rows", "ring", "ulysses")
             with self._meter.waiting():
                 mesh = init_device_mesh("cuda" if self.backend == "nccl" else "cpu", shape, mesh_dim_names=names)
-            groups = [Group(mesh.get_group(name), self._meter, self._through_host) for name in names]
-            self._arrangements[shape] = Axes(self.world, *groups)
+            self._arrangements[shape] = Axes(self.world, *(self._patient(mesh.get_group(name)) for name in names))
         return self._arrangements[shape]
+
+    def _patient(self, group: dist.ProcessGroup) -> Group:
+        # A mesh's groups do not inherit the world's timeout. The function has a public name only in later torches.
+        (getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout)(_NEVER, group)
+        return Group(group, self._meter, self._through_host)
 
     def for_call(self, batch: int, cfg: int, ring: int, ulysses: int) -> Axes:
         """CFG workers take their own batch rows if the rows divide evenly. If not, they join the sequence split."""

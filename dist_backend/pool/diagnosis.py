@@ -54,7 +54,7 @@ def first_cause(failures: Mapping[int, Failed], died: WorkerError | None, device
 
 
 def _memory_advice(place: str) -> str:
-    if place.startswith("loading"):
+    if place.startswith(("loading", "opening")):
         return (
             "Each worker holds the whole model: set devices to cards with room for it, free the other models, "
             "or use a smaller one."

@@ -7,9 +7,12 @@ LoRA factors, shards) can follow the same map.
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 from ..errors import name_some
 from .header import Header
+
+T = TypeVar("T")
 
 # Saved beside the weights by some of ComfyUI's own tools, and not part of the transformer.
 _NOT_WEIGHTS = ("model_sampling.",)
@@ -51,6 +54,12 @@ def under(source: str, target: str, table: KeyMap) -> dict[str, Target]:
 def rename(name: str, table: KeyMap) -> tuple[str, ...]:
     """The parameters that the file's tensor `name` fills."""
     return _look_up(name, table)[0]
+
+
+def in_file_layout(parameters: Mapping[str, T], table: KeyMap) -> dict[str, T]:
+    """diffusers' parameters under their names in a file, for a table that only renames."""
+    backwards = {target: source for source, target in table.items() if isinstance(target, str)}
+    return {rename(name, backwards)[0]: value for name, value in parameters.items()}
 
 
 def _look_up(name: str, table: KeyMap) -> tuple[tuple[str, ...], bool]:

@@ -1,9 +1,11 @@
 """From a file to a model on this worker's device."""
 
+import functools
 from collections.abc import Callable
 from fnmatch import fnmatchcase
 
 import torch
+from diffusers.models.activations import GELU
 from torch import nn
 
 from ..errors import InputError
@@ -43,4 +45,12 @@ def assemble(
         keep = any(fnmatchcase(name, pattern) for pattern in precise)
         weights[name] = weight.float() if keep else weight.to(storage).to(compute)
     module.requires_grad_(False).eval().load_state_dict(weights, assign=True)
+    _activate_in_place(module)
     return family, module
+
+
+def _activate_in_place(module: nn.Module) -> None:
+    """A feed-forward's hidden layer is the largest tensor of a step. diffusers' GELU makes a second one."""
+    for layer in module.modules():
+        if isinstance(layer, GELU):
+            layer.gelu = functools.partial(torch.ops.aten.gelu_, approximate=layer.approximate)

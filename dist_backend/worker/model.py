@@ -12,6 +12,7 @@ from ..attention.intercept import Intercept
 from ..errors import InputError
 from ..families.record import Attention, Family
 from ..parallel import sequence
+from ..parallel.group import Group
 from ..parallel.layout import Layout, batch_size, stream_lengths
 from ..parallel.mesh import Mesh
 from ..protocol.messages import Call
@@ -55,12 +56,22 @@ class _Whereabouts:
 class LoadedModel:
     def __init__(self, family: Family, module: nn.Module, kernels: Kernels, checkpoint: Callable[[str], None]) -> None:
         self.family, self._module, self._kernels = family, module, kernels
+        self._checkpoint = checkpoint
+        self._rows: Group | None = None
         self.weight_bytes = sum(tensor.nbytes for tensor in module.state_dict().values())
         self._whereabouts = _Whereabouts(family, module)
         blocks = [block for stack in family.stacks for block in module.get_submodule(stack).children()]
         for number, block in enumerate(blocks, 1):
-            place = f"in block {number} of {len(blocks)}"
-            block.register_forward_pre_hook(lambda *unused, place=place: checkpoint(place))
+            block.register_forward_pre_hook(
+                functools.partial(self._before_block, f"in block {number} of {len(blocks)}")
+            )
+
+    def _before_block(self, place: str, *unused: Any) -> None:
+        # CFG groups need nothing from each other until the end. But a cancel lets the slowest rank catch up with
+        # the fastest, so none may get far ahead. The step takes as long as the slowest group anyway.
+        if self._rows is not None:
+            self._rows.meet(self._kernels.device)
+        self._checkpoint(place)
 
     def run(self, call: Call, inputs: dict[str, Any], mesh: Mesh) -> Any:
         """The result on rank 0, and None elsewhere."""
@@ -84,6 +95,7 @@ class LoadedModel:
             return sequence.attend(layout, site, kernel, q, k, v, bias)
 
         self._whereabouts.reset()
+        self._rows = layout.axes.rows
         local = {name: layout.cut(value) for name, value in packed.inputs.items()}
         with Intercept(attend):
             outputs = self._module(**local)

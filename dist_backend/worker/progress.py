@@ -5,9 +5,10 @@ import time
 from collections.abc import Callable
 
 from ..protocol.messages import Heartbeat
+from ..system import main_thread_cpu_seconds
 
 # The share of a core above which a worker counts as computing.
-_BUSY = 0.02
+_BUSY = 0.05
 
 
 class Stop(BaseException):
@@ -32,7 +33,7 @@ class Progress:
         self._stop_after: int | None = None
         self._last_checkpoint = time.monotonic()
         self._longest_stretch = 0.0
-        self._sample = time.monotonic(), time.process_time()
+        self._sample = time.monotonic(), main_thread_cpu_seconds()
 
     def begin(self, request: int, place: str) -> None:
         with self._changed:
@@ -67,7 +68,7 @@ class Progress:
     def heartbeat(self) -> tuple[int, Heartbeat]:
         """Burning CPU time outside a wait counts as progress, so a slow block or import is never cut short."""
         with self._changed:
-            (then, used_then), self._sample = self._sample, (time.monotonic(), time.process_time())
+            (then, used_then), self._sample = self._sample, (time.monotonic(), main_thread_cpu_seconds())
             busy = self._sample[1] - used_then > _BUSY * (self._sample[0] - then)
             waiting = self.is_waiting()
             if busy and self.cpu_time_counts and not waiting:

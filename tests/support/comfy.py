@@ -13,19 +13,13 @@ from pathlib import Path
 
 import torch
 
+from comfyui_parallel_dit.benchmarks.checkout import find_comfyui
+
 from .models import MODELS, write_model
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 # A real user's folder may have dots and hyphens in its name.
 PACK_FOLDER = "ComfyUI-ParallelDiT.v1"
-
-
-def find_comfyui():
-    if os.environ.get("COMFYUI_PATH"):
-        places = [Path(os.environ["COMFYUI_PATH"])]
-    else:
-        places = [REPOSITORY.parent.parent, Path.home() / "comfy" / "ComfyUI"]
-    return next((place for place in places if (place / "comfy" / "model_patcher.py").is_file()), None)
 
 
 def wait_until(condition, seconds=120):

@@ -12,6 +12,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
+from comfyui_parallel_dit.dist_backend.weights.header import Entry, Header
+
 RECORDED = Path(__file__).parents[1] / "recorded"
 
 
@@ -148,3 +150,9 @@ def metadata(settings):
 def write_model(name, path, tensors=None):
     save_file(weights(name) if tensors is None else tensors, path, metadata(MODELS[name].settings) or None)
     return path
+
+
+def header_of(shapes, metadata=None):
+    """The header of a file that need not exist."""
+    entries = {name: Entry("F32", tuple(shape), 4 * math.prod(shape)) for name, shape in shapes.items()}
+    return Header("model.safetensors", "", "", entries, metadata or {})

@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 
 from comfyui_parallel_dit.dist_backend.protocol.values import map_leaves
 
+from .cases import TOLERANCE
 from .models import RECORDED
 
 MARK = "tensor:"
@@ -32,6 +33,18 @@ def load(name):
             lambda value: file.get_tensor(value).clone() if str(value).startswith(MARK) else value,
             json.loads(file.metadata()["tree"]),
         )
+
+
+def differences(new, old, path=""):
+    """Where two recordings differ by more than rounding."""
+    if isinstance(old, dict) and new.keys() == old.keys():
+        return [found for key in old for found in differences(new[key], old[key], f"{path}/{key}")]
+    if isinstance(old, list) and len(new) == len(old):
+        return [found for i, each in enumerate(old) for found in differences(new[i], each, f"{path}/{i}")]
+    if torch.is_tensor(old):
+        same = new.shape == old.shape and (new - old).abs().max() <= TOLERANCE * old.abs().max()
+        return [] if same else [path]
+    return [] if new == old else [path]
 
 
 def replay(pool, model, plan, recording):

@@ -1,6 +1,10 @@
 """API workflows, built once and run with either loader."""
 
-from .cases import CASES
+import pytest
+
+from comfyui_parallel_dit.benchmarks.checkout import find_comfyui
+
+from .cases import CASES, distance
 
 STOCK = None
 SAMPLING = {"steps": 3, "cfg": 3.0, "sampler_name": "euler", "scheduler": "simple"}
@@ -53,4 +57,11 @@ class Workflow:
 def record(server, case):
     name = server.new_name()
     Workflow(server, case, STOCK).patch("TestRecord", name=name).sample().run()
-    return server.download(name)
+    recording = server.download(name)
+    recording["bf16_distance"] = distance(recording.pop("in_bf16"), recording["output"])
+    return recording
+
+
+def skip_unless_host_has(model):
+    if model.startswith("minimax") and not (find_comfyui() / "comfy" / "ldm" / "minimax").is_dir():
+        pytest.skip("this ComfyUI is older than MiniMax H3")

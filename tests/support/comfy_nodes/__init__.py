@@ -10,6 +10,7 @@ import comfy.model_detection
 import comfy.nested_tensor
 import folder_paths
 import torch
+from server import PromptServer
 
 
 def node(inputs, outputs=(), is_output=False):
@@ -71,6 +72,24 @@ def TestLayout(config, name):
     return put(name, {key: list(value.shape) for key, value in model.diffusion_model.state_dict().items()})
 
 
+def in_bf16(model, x, timestep, *args, **kwargs):
+    """The same call as ComfyUI makes it when it computes in bf16: all is cast but the timesteps."""
+
+    def cast(value):
+        if isinstance(value, list):
+            return [cast(each) for each in value]
+        return value.bfloat16() if torch.is_tensor(value) and value.is_floating_point() else value
+
+    layers = [layer for layer in model.modules() if getattr(layer, "comfy_cast_weights", None) is False]
+    for layer in layers:
+        layer.comfy_cast_weights = True
+    kwargs = {name: value if name == "a_timestep" else cast(value) for name, value in kwargs.items()}
+    output = model._forward(cast(x), timestep, *map(cast, args), **kwargs)
+    for layer in layers:
+        layer.comfy_cast_weights = False
+    return output
+
+
 @node({"model": "MODEL", "name": "STRING"}, ("MODEL",))
 def TestRecord(model, name):
     """Save the stock model's last call, as the bridge would have sent it, and what it returned."""
@@ -90,7 +109,7 @@ def TestRecord(model, name):
             # The processed text is large. Keep the calls that made it.
             calls = [next(call for call, made in texts if torch.equal(made[0], row)) for row in inputs.pop("context")]
         output = executor(*args, **kwargs)
-        put(name, {"inputs": inputs, "texts": calls, "output": output})
+        put(name, {"inputs": inputs, "texts": calls, "output": output, "in_bf16": in_bf16(inner, *args, **kwargs)})
         return output
 
     model = model.clone()
@@ -115,6 +134,17 @@ def TestThirdPartyPatch(model, kind):
 @node({"model": "MODEL", "name": "STRING"}, is_output=True)
 def TestWeightsHeld(model, name):
     return put(name, sum(each.nbytes for each in model.model.diffusion_model.state_dict().values() if not each.is_meta))
+
+
+@node({"name": "STRING"}, is_output=True)
+def TestModules(name):
+    return put(name, list(sys.modules))
+
+
+@PromptServer.instance.routes.post("/test/exec")
+async def restart_in_place(request):
+    """How ComfyUI-Manager restarts the server. What is run matters less than that the pid stays."""
+    os.execv(sys.executable, [sys.executable, "-c", "import time; time.sleep(60)"])
 
 
 # Stands in for an update of ComfyUI that moves something.

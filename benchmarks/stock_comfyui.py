@@ -1,0 +1,37 @@
+"""The contender "stock ComfyUI" of `parallel-dit bench`: the model that `UNETLoader` would load."""
+
+import sys
+
+import torch
+
+from comfyui_parallel_dit.benchmarks.checkout import find_comfyui
+from comfyui_parallel_dit.dist_backend.bench.rival import ABSENT, Forward, Setup, serve
+
+_DTYPE_FLAGS = {"float32": "--fp32-unet", "bfloat16": "--bf16-unet"}
+
+
+def load(setup: Setup) -> Forward:
+    comfyui = find_comfyui()
+    if comfyui is None:
+        sys.exit(ABSENT)
+    sys.path.insert(0, str(comfyui))
+    # With --cpu, ComfyUI defaults to a slower attention than it uses on GPUs. Give it its best.
+    sys.argv[1:] = ["--use-pytorch-cross-attention", _DTYPE_FLAGS[setup.job.dtype]]
+    sys.argv += ["--cpu"] if setup.device == "cpu" else []
+    import comfy.options
+
+    comfy.options.enable_args_parsing()
+    import comfy.model_management
+    import comfy.sd
+
+    patcher = comfy.sd.load_diffusion_model(setup.path)
+    comfy.model_management.load_models_gpu([patcher], force_full_load=True)
+
+    def forward(latent: torch.Tensor, timestep: torch.Tensor, text: torch.Tensor) -> torch.Tensor:
+        return patcher.model.diffusion_model(latent, timestep, text, transformer_options={})
+
+    return forward
+
+
+if __name__ == "__main__":
+    serve(load)

@@ -1,0 +1,1 @@
+"""The measurements of `parallel-dit bench`. See docs/benchmarks.md."""

@@ -1,0 +1,127 @@
+"""The things that are timed. Each takes one step when asked."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Protocol
+
+import psutil
+import torch
+
+from .. import system
+from ..errors import ParallelDiTError
+from ..plan import Plan
+from ..pool import ModelSpec, Pool
+from ..pool.environment import worker_environment
+from ..protocol import messages
+from ..protocol.frames import write_frame
+from .job import Job
+from .rival import ABSENT, Setup
+
+
+@dataclass(frozen=True)
+class Step:
+    output: torch.Tensor
+    # The most of any one worker. Unknown for a rival on GPUs.
+    sent_bytes: int | None
+    peak_bytes: int
+    # How many forwards this was.
+    count: int = 1
+
+
+class Contender(Protocol):
+    def step(self) -> Step: ...
+
+
+class NotInstalled(Exception):
+    pass
+
+
+class Ours:
+    """Timed from the parent, so sending the latent and fetching the result are included."""
+
+    def __init__(self, pool: Pool, plan: Plan, job: Job, path: Path) -> None:
+        self._pool, self._plan, self._model = pool, plan, ModelSpec.of(path, job.torch_dtype)
+        self._inputs = job.inputs()
+
+    def step(self) -> Step:
+        latent, timestep, text = self._inputs
+        output = self._pool.call(self._model, self._plan, {"x": latent, "timestep": timestep}, {"context": text})
+        return Step(output, self.most("sent_bytes"), self.most("peak_bytes"))
+
+    def most(self, figure: str) -> int:
+        return max(worker[figure] for worker in self._pool.status()["workers"])
+
+
+class Independent:
+    """Separate one-worker pools, each taking a whole step at the same moment: the most that the machine can do."""
+
+    def __init__(self, each: Sequence[Contender]) -> None:
+        self._each = each
+
+    def step(self) -> Step:
+        with ThreadPoolExecutor(len(self._each)) as threads:
+            steps = list(threads.map(lambda contender: contender.step(), self._each))
+        return Step(steps[0].output, 0, max(step.peak_bytes for step in steps), len(steps))
+
+
+class Rival:
+    def __init__(self, command: Sequence[str], devices: Sequence[str], job: Job, path: Path) -> None:
+        self._devices = devices
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._processes = []
+        for rank, device in enumerate(devices):
+            setup = Setup(job, str(path), device, rank, len(devices), f"{path}.rendezvous")
+            self._processes.append(
+                subprocess.Popen(
+                    [sys.executable, *command, json.dumps(asdict(setup))],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=self._log,
+                    cwd=path.parent,
+                    env=worker_environment(devices, rank, peer_to_peer=True),
+                )
+            )
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.kill()
+            process.communicate()
+        self._log.close()
+
+    def step(self) -> Step:
+        before = _loopback_bytes()
+        try:
+            for process in self._processes:
+                assert process.stdin is not None
+                write_frame(process.stdin, messages.pack_message(1, messages.Rest()))
+            answers = [messages.read_message(process.stdout)[1] for process in self._processes if process.stdout]
+        except (EOFError, BrokenPipeError):
+            raise self._failure() from None
+        done = [answer for answer in answers if isinstance(answer, messages.Done)]
+        sent = None
+        if len(done) == 1:
+            sent = 0
+        elif self._devices[0] == "cpu":
+            sent = (_loopback_bytes() - before) // len(done)
+        return Step(done[0].value, sent, max(answer.report["peak_bytes"] for answer in done))
+
+    def _failure(self) -> Exception:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            if self._processes[0].wait(10) == ABSENT:
+                return NotInstalled()
+        self._log.seek(0)
+        return ParallelDiTError(
+            f"A rival failed. Its last output:\n{self._log.read().decode(errors='replace')[-3000:]}"
+        )
+
+
+def _loopback_bytes() -> int:
+    counters = psutil.net_io_counters(pernic=True).get(system.loopback_interface())
+    return counters.bytes_sent if counters else 0

@@ -1,0 +1,79 @@
+"""A rival's process. `python -m ...rival diffusers|cache-dit SETUP` serves those two; `serve` suits any other.
+
+Rivals stay out of our workers' processes, because cache-dit patches diffusers' classes.
+"""
+
+import json
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+from .. import system
+from ..families.wan import KEYS
+from ..protocol.frames import write_frame
+from ..protocol.messages import Done, pack_message, read_message
+from ..weights.keymap import rename
+from ..worker.device import Device
+from .job import Job
+
+# The exit code of a rival that is not installed.
+ABSENT = 77
+Forward = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Setup:
+    job: Job
+    path: str
+    device: str
+    rank: int
+    size: int
+    rendezvous: str
+
+
+def serve(load: Callable[[Setup], Forward]) -> None:
+    """Answer each message on stdin with one step's result. The setup is the last argument, as JSON."""
+    incoming, outgoing = system.take_standard_streams()
+    fields = json.loads(sys.argv[-1])
+    setup = Setup(**fields | {"job": Job(**fields["job"])})
+    device = Device(setup.device)
+    forward, inputs = load(setup), setup.job.inputs(setup.device)
+    while incoming.peek(1):  # type: ignore[attr-defined]
+        request, _ = read_message(incoming)
+        device.reset_peak()
+        with torch.inference_mode():
+            output = forward(*inputs).cpu()
+        write_frame(outgoing, pack_message(request, Done(0, output, {"peak_bytes": device.peak()})))
+
+
+def _diffusers_model(setup: Setup) -> torch.nn.Module:
+    model = setup.job.plain_model()
+    model.load_state_dict({rename(name, KEYS)[0]: weight for name, weight in load_file(setup.path).items()})
+    for name, parameter in model.named_parameters():
+        if not any(kept in name.split(".") for kept in model._keep_in_fp32_modules):
+            parameter.data = parameter.data.to(setup.job.torch_dtype)
+    return model.to(setup.device).eval()
+
+
+def _forward(model: torch.nn.Module) -> Forward:
+    return lambda latent, timestep, text: model(latent, timestep, text, return_dict=False)[0]
+
+
+def _cache_dit(setup: Setup) -> Forward:
+    try:
+        import cache_dit
+    except ModuleNotFoundError:
+        sys.exit(ABSENT)
+    backend = "gloo" if setup.device == "cpu" else "nccl"
+    dist.init_process_group(backend, store=dist.FileStore(setup.rendezvous), rank=setup.rank, world_size=setup.size)
+    model = _diffusers_model(setup)
+    cache_dit.enable_cache(model, parallelism_config=cache_dit.ParallelismConfig(ulysses_size=setup.size))
+    return _forward(model)
+
+
+if __name__ == "__main__":
+    serve(_cache_dit if sys.argv[1] == "cache-dit" else lambda setup: _forward(_diffusers_model(setup)))

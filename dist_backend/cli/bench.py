@@ -1,0 +1,79 @@
+"""`parallel-dit bench`."""
+
+import json
+import os
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..bench.job import JOBS
+from ..bench.memory import measure_memory
+from ..bench.speed import measure_speed
+from ..config import ParallelConfig
+from ..plan import make_plan
+from .table import megabytes, print_table
+
+
+def run(arguments: Namespace) -> int:
+    devices = make_plan(ParallelConfig(arguments.devices)).devices
+    on_cpu = devices[0] == "cpu"
+    if on_cpu:
+        # One core stands in for one GPU, for every contender.
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
+        # Huge pages, for every contender too: page faults are a cost that GPUs lack, and a noisy one.
+        os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
+    speed_job, memory_job = JOBS[arguments.size or ("reference" if on_cpu else "real")]
+    results: dict[str, Any] = {"devices": devices, "torch": torch.__version__}
+    if arguments.json:
+        # Fail now rather than after the measuring.
+        arguments.json.touch()
+    with tempfile.TemporaryDirectory(prefix="parallel-dit-bench-") as folder:
+        if arguments.only != "memory":
+            results["speed"] = measure_speed(speed_job, devices, arguments.rounds, Path(folder))
+            _print_speed(results["speed"], devices)
+        if arguments.only != "speed":
+            results["memory"] = measure_memory(memory_job, devices, Path(folder))
+            _print_memory(results["memory"])
+    if arguments.json:
+        arguments.json.write_text(json.dumps(results, indent=1) + "\n")
+    return 0
+
+
+def _print_speed(speed: dict[str, Any], devices: tuple[str, ...]) -> None:
+    print(f"{speed['job']}\nOn {', '.join(devices)}; medians of {speed['rounds']} round(s)\n")
+    print_table(
+        ("", "s/step", "speed-up", "sent/worker", "peak/worker", "difference"),
+        *(
+            (
+                name,
+                f"{row['seconds']:.2f}",
+                f"{row['speed_up']:.2f}",
+                megabytes(row["sent_bytes"]),
+                megabytes(row["peak_bytes"]),
+                f"{row['difference']:.0e}",
+            )
+            for name, row in speed["rows"].items()
+        ),
+    )
+    print()
+    for target in speed["targets"]:
+        verdict = "met" if target["ratio"] >= target["at_least"] else "MISSED"
+        print(f"  {target['of']} / {target['against']}: {target['ratio']:.3f} (target {target['at_least']}, {verdict})")
+    for name in speed["absent"]:
+        print(f"  {name} was not found, so it was left out. See docs/benchmarks.md.")
+    print()
+
+
+def _print_memory(memory: dict[str, Any]) -> None:
+    print(f"Activation memory per worker\n{memory['job']}\n")
+    print_table(
+        ("", *(f"{tokens:,} tokens" for tokens in memory["tokens"]), "growth"),
+        *(
+            (name, megabytes(short), megabytes(long), f"{long / short:.1f}x" if short else "-")
+            for name, (short, long) in memory["rows"].items()
+        ),
+    )

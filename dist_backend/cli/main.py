@@ -1,0 +1,51 @@
+"""Parsing the command line. Each command's module is imported only when it runs."""
+
+import argparse
+import importlib
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..errors import ParallelDiTError
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="parallel-dit", description="One picture or video on several GPUs at once.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str, devices: str) -> argparse.ArgumentParser:
+        each = commands.add_parser(name, help=summary, description=summary)
+        each.add_argument("--devices", default=devices, help=f"auto, cpu, or GPU numbers (default: {devices})")
+        each.add_argument("--verbose", action="store_true", help="show what the pool and the workers log")
+        return each
+
+    demo = command("demo", "Draw the same picture on one worker and on two, and compare them.", "cpu")
+    demo.add_argument("--output", type=Path, default=Path("parallel-dit-demo"), help="the folder for the pictures")
+    demo.add_argument("--seed", type=int, default=0)
+    demo.add_argument("--steps", type=_count, default=20)
+    bench = command("bench", "Measure speed against rivals, and memory by degree.", "auto")
+    bench.add_argument("--only", choices=("speed", "memory"))
+    bench.add_argument("--size", choices=("reference", "real", "tiny"), help="default: real on GPUs, else reference")
+    bench.add_argument("--rounds", type=_count, default=7, help="timed steps for each contender (default: 7)")
+    bench.add_argument("--json", type=Path, help="also write the figures to this file")
+    command("doctor", "Check the devices, kernels and links, and say what to change.", "auto")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    logging.basicConfig(format="%(message)s", level=logging.INFO if arguments.verbose else logging.WARNING)
+    try:
+        return importlib.import_module(f"{__package__}.{arguments.command}").run(arguments)
+    except (ParallelDiTError, OSError) as error:
+        print(f"parallel-dit: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

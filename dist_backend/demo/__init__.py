@@ -1,0 +1,1 @@
+"""A small trained model, for `parallel-dit demo`."""

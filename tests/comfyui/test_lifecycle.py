@@ -1,0 +1,182 @@
+"""The workers' life beside a real server: starting, cancelling, freeing and ending."""
+
+import os
+import re
+import signal
+import time
+
+import psutil
+import pytest
+
+from support.cases import TOLERANCE, distance
+from support.comfy import PACK_FOLDER, PromptError, Server, wait_until
+from support.faults import Faults, wait_for_exit
+from support.models import weights, write_model
+from support.workflow import STOCK, Workflow
+
+pytestmark = pytest.mark.comfyui
+
+TWO = {"ulysses_degree": 2}
+
+
+@pytest.fixture(scope="module")
+def faults(tmp_path_factory):
+    return Faults(tmp_path_factory.mktemp("faults"))
+
+
+@pytest.fixture(scope="module")
+def own_server(tmp_path_factory, faults):
+    with Server(tmp_path_factory.mktemp("lifecycle"), environment=faults.environment) as server:
+        yield server
+
+
+@pytest.fixture
+def server(own_server, faults):
+    faults.clear()
+    return own_server
+
+
+def is_right(server):
+    # Ours last: ComfyUI drops a loader's output when a prompt does without it.
+    stock, ours = (Workflow(server, "flux_dev", config).sample().run() for config in (STOCK, TWO))
+    return distance(ours, stock) < TOLERANCE
+
+
+def test_starting_comfyui_starts_no_worker_and_loads_no_diffusers(tmp_path):
+    with Server(tmp_path) as server:
+        assert server.status()["state"] == "stopped"
+        assert psutil.Process(server.process.pid).children() == []
+        assert re.search(rf"seconds: .*{re.escape(PACK_FOLDER)}", server.log())
+        assert "diffusers" not in server.ask("TestModules")
+
+
+def test_comfyui_holds_no_weights_and_later_prompts_reload_nothing(server):
+    assert is_right(server)
+    workers, loads = server.pids(), server.log().count("Parallel DiT: loaded")
+    flow = Workflow(server, "flux_dev", TWO).sample(seed=99)
+    flow.add("TestWeightsHeld", model=flow.model, name="held")
+    flow.run()
+    assert server.download("held") == 0
+    assert (server.pids(), server.log().count("Parallel DiT: loaded")) == (workers, loads)
+    status = server.status()
+    assert (status["state"], status["plan"]["ulysses"], status["models"][0]["family"]) == ("idle", 2, "Flux.1")
+    for rank, worker in enumerate(status["workers"]):
+        assert (worker["rank"], worker["device"]) == (rank, "cpu")
+        assert worker["weight_bytes"] > 0 and worker["compute_seconds"] > 0 and worker["wait_seconds"] > 0
+    assert len(re.findall(r"\[Parallel DiT rank \d\] Attention kernel", server.log())) == server.log().count(
+        "started in"
+    )
+
+
+def test_comfyui_batches_the_two_prompts_for_cfg_parallel(server):
+    Workflow(server, "flux_dev", {"use_cfg_parallel": True}).sample().run()
+    assert server.status()["workers"][0]["sent_bytes"] == 4, "a byte a block, and no tokens"
+
+
+def test_cancel_stops_inside_a_step_and_keeps_the_weights(server, faults):
+    assert is_right(server)
+    workers = server.pids()
+    faults.set("spin", "block", rank=None, seconds=2)
+    flow = Workflow(server, "flux_dev", TWO).sample().queue()
+    faults.wait()
+    assert server.status()["state"] == "running"
+    started = time.monotonic()
+    server.request("/interrupt", {})
+    with pytest.raises(PromptError, match="execution_interrupted"):
+        flow.result()
+    assert time.monotonic() - started < 2 + 2, "the step has four blocks"
+    assert server.status()["models"]
+    faults.clear()
+    assert is_right(server)
+    assert server.pids() == workers
+
+
+@pytest.mark.parametrize(
+    ("do", "config", "message"),
+    [
+        ("raise", TWO, r"rank 1 \(cpu\) failed.*a bug in a block.*Traceback"),
+        ("kill", TWO, r"rank 1 \(cpu\) was killed"),
+        ("freeze", TWO | {"watchdog_seconds": 2}, r"for 2 s.*rank 1 \(cpu\) is frozen"),
+    ],
+)
+def test_a_workers_failure_reaches_the_user_and_the_queue_goes_on(server, faults, do, config, message):
+    assert is_right(server)
+    faults.set(do, "block")
+    with pytest.raises(PromptError, match=f"(?s){message}"):
+        Workflow(server, "flux_dev", config).sample().run()
+    faults.clear()
+    assert is_right(server)
+
+
+def test_unloading_models_gives_the_weights_back_and_keeps_the_workers(server):
+    assert is_right(server)
+    workers = server.status()["workers"]
+    before = [psutil.Process(worker["pid"]).memory_info().rss for worker in workers]
+    server.request("/free", {"unload_models": True})
+    for worker, was in zip(workers, before, strict=True):
+        process, left = psutil.Process(worker["pid"]), was - 0.9 * worker["weight_bytes"]
+        wait_until(lambda process=process, left=left: process.memory_info().rss < left, 10)
+    assert server.status()["models"] == []
+    assert is_right(server)
+    assert server.pids() == [worker["pid"] for worker in workers]
+
+
+@pytest.mark.parametrize(
+    ("route", "body"), [("/free", {"unload_models": True, "free_memory": True}), ("/parallel_dit/release", {})]
+)
+def test_freeing_everything_ends_the_workers(server, route, body):
+    assert is_right(server)
+    workers = server.pids()
+    server.request(route, body)
+    wait_for_exit(workers, 15)
+    assert server.status()["state"] == "stopped"
+    assert is_right(server)
+
+
+def test_a_replaced_file_is_used_by_the_very_same_prompt(server):
+    flow = Workflow(server, "flux_dev", TWO, write_model("flux_dev", server.models / "mine.safetensors").name).sample()
+    before = flow.run()
+    write_model("flux_dev", server.models / "mine.safetensors", weights("flux_dev", "retrained"))
+    flow.prompt = server.queue(flow.nodes)
+    after = flow.result()
+    assert distance(after, before) > 0.1
+    assert [model["name"] for model in server.status()["models"]].count("mine.safetensors") == 1
+    assert distance(after, Workflow(server, "flux_dev", STOCK, "mine.safetensors").sample().run()) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("ending", "fault"), [("SIGINT", None), ("SIGKILL", "hang"), ("SIGKILL", "freeze"), ("exec", "hang")]
+)
+def test_nothing_outlives_comfyui(tmp_path, server, faults, ending, fault):
+    with Server(tmp_path, environment=faults.environment) as doomed:
+        faults.set(fault, fault and "load")
+        flow = Workflow(doomed, "flux_dev", TWO).sample().queue()
+        if fault:
+            faults.wait()
+        else:
+            flow.result()
+            assert is_right(server), "a second server works beside it"
+        workers = doomed.pids()
+        if ending == "exec":
+            with pytest.raises(OSError):
+                doomed.request("/test/exec", {})
+        else:
+            os.kill(doomed.process.pid, getattr(signal, ending))
+        wait_for_exit(workers)
+        assert ending != "exec" or doomed.process.poll() is None
+        assert [path for path in (tmp_path / "tmp").rglob("*") if not path.is_dir()] == []
+
+
+def test_moved_internals_are_named_and_comfyui_still_starts(tmp_path):
+    with (
+        Server(tmp_path, environment={"TEST_REMOVE_FROM_COMFY": "model_config_from_unet"}) as server,
+        pytest.raises(PromptError, match=r"lacks comfy.model_detection.model_config_from_unet.*Update Parallel DiT"),
+    ):
+        Workflow(server, "flux_dev", TWO).sample().run()
+
+
+def test_comfyuis_dtype_flag_holds(tmp_path):
+    with Server(tmp_path, "--bf16-unet") as server:
+        # An fp32 file, so that rounding it to bf16 shows.
+        ours, stock = (Workflow(server, "wan_t2v", config).sample().run() for config in ({"ulysses_degree": 1}, STOCK))
+    assert distance(ours, stock) < TOLERANCE

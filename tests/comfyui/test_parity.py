@@ -1,0 +1,58 @@
+"""A real server's `/prompt`, with the stock loader and with ours."""
+
+import functools
+import json
+
+import pytest
+
+from support import recordings
+from support.cases import CASES, SPLITS, TOLERANCE, distance
+from support.models import MODELS, RECORDED
+from support.workflow import STOCK, Workflow, record, skip_unless_host_has
+
+pytestmark = pytest.mark.comfyui
+
+
+@pytest.fixture(scope="module")
+def stock(server):
+    return functools.cache(lambda case: Workflow(server, case, STOCK).sample().run())
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("split", SPLITS)
+def test_the_latent_is_the_stock_loaders(server, stock, split, case):
+    skip_unless_host_has(CASES[case].model)
+    assert distance(Workflow(server, case, SPLITS[split]).sample().run(), stock(case)) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    "case", ["wan_t2v", "wan21_i2v", "wan22_5b", "flux_dev", "flux_kontext", "minimax_keyframes", "ltx23_i2v"]
+)
+@pytest.mark.parametrize(("dtype", "name"), [("bf16", "bfloat16"), ("fp16", "float16")])
+def test_half_precision_is_about_as_close_to_fp32_as_stocks(server, stock, dtype, name, case):
+    skip_unless_host_has(CASES[case].model)
+
+    def error(config):
+        # On a CPU, --bf16-unet only stores bf16. This node makes ComfyUI compute in it too.
+        ours = Workflow(server, case, config).patch("ModelComputeDtype", dtype=dtype).sample().run()
+        return distance(ours, stock(case))
+
+    allowed = 1.5 * error(STOCK)
+    assert error(SPLITS["ulysses2_ring2"]) <= allowed
+    assert name in [model["dtype"] for model in server.status()["models"]]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_recorded_layouts_are_still_comfyuis(server, name):
+    skip_unless_host_has(name)
+    layout = server.ask("TestLayout", config=json.dumps(MODELS[name].config))
+    assert layout == json.loads((RECORDED / f"{name}.json").read_text())
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_recorded_calls_are_still_true(server, case):
+    skip_unless_host_has(CASES[case].model)
+    new, old = record(server, case), recordings.load(case)
+    # Rounding errors in bf16 differ from one processor to another.
+    assert new.pop("bf16_distance") == pytest.approx(old.pop("bf16_distance"), rel=0.5)
+    assert recordings.differences(new, old) == []

@@ -1,0 +1,166 @@
+"""What cannot be done is refused quickly and by name, and the queue goes on."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from support.cases import CASES, TOLERANCE, distance
+from support.comfy import PromptError
+from support.models import seeded, weights, write_model
+from support.workflow import STOCK, Workflow
+
+pytestmark = pytest.mark.comfyui
+
+TWO = {"ulysses_degree": 2}
+
+
+@pytest.fixture(scope="module")
+def right(server):
+    return Workflow(server, "wan_t2v", STOCK).sample().run()
+
+
+@pytest.fixture
+def refused(server, right):
+    """Checks that a workflow fails with a message, that the next one is right, and that the workers were kept."""
+
+    def run_a_good_prompt():
+        assert distance(Workflow(server, "wan_t2v", TWO).sample().run(), right) < TOLERANCE
+
+    def check(flow, message):
+        run_a_good_prompt()
+        workers = server.pids()
+        with pytest.raises(PromptError, match=message):
+            flow.sample().run()
+        run_a_good_prompt()
+        assert server.pids() == workers
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"devices": "63"}, "GPU 63 does not exist.*Set devices to"),
+        ({"devices": "first two"}, "'first' is not a GPU number.*such as 0,1"),
+        ({"ulysses_degree": 8, "ring_degree": 8}, "makes 64 worker.*limit on the CPU is 16"),
+        ({"fsdp_degree": 2}, "does not support fsdp_degree"),
+        ({"ulysses": 2}, "has no input ulysses. Its inputs are devices, ulysses_degree"),
+    ],
+)
+def test_a_bad_config(server, refused, config, message):
+    refused(Workflow(server, "wan_t2v", config), message)
+
+
+def truncated(path):
+    path.write_bytes(write_model("wan_t2v", path).read_bytes()[:-1000])
+
+
+def changed(**changes):
+    def write(path):
+        tensors = weights("wan_t2v") | changes
+        write_model("wan_t2v", path, {name: tensor for name, tensor in tensors.items() if tensor is not None})
+
+    return write
+
+
+BAD_FILES = {
+    "truncated": (truncated, "truncated.safetensors is truncated: its last 1,000 bytes.*Download"),
+    "page": (lambda path: path.write_text("<!DOCTYPE html><html>Log in</html>"), "page.safetensors .* a web page"),
+    "other": (lambda path: save_file({"a": torch.ones(2)}, path), "other.safetensors is not a diffusion model.*Wan"),
+    "vace": (
+        changed(**{"vace_patch_embedding.weight": torch.ones(256, 96, 1, 2, 2)}),
+        "is a WAN21_Vace model.*stock loader",
+    ),
+    "fp8": (
+        changed(**{"head.head.weight": torch.ones(64, 256).to(torch.float8_e4m3fn)}),
+        "fp8.safetensors is quantised",
+    ),
+    "extra": (changed(**{"blocks.0.adapter.weight": torch.ones(3)}), "no place for: blocks.0.adapter.weight"),
+    "gap": (changed(**{"blocks.1.ffn.2.bias": None}), "gap.safetensors has no weights for blocks.1.ffn"),
+}
+
+
+@pytest.mark.parametrize("name", BAD_FILES)
+def test_a_bad_file(server, refused, name):
+    write, message = BAD_FILES[name]
+    write(server.models / f"{name}.safetensors")
+    refused(Workflow(server, "wan_t2v", TWO, file=f"{name}.safetensors"), message)
+
+
+def test_a_file_outside_the_model_folders(server, refused):
+    path = write_model("wan_t2v", server.folder / "outside.safetensors")
+    for name in ("../../outside.safetensors", str(path)):
+        refused(Workflow(server, "wan_t2v", TWO, file=name), "not in list")
+
+
+def test_a_weight_dtype_other_than_default(server, refused):
+    flow = Workflow(server, "wan_t2v", TWO)
+    flow.nodes[flow.model[0]]["inputs"]["weight_dtype"] = "fp8_e4m3fn"
+    refused(flow, "weight_dtype fp8_e4m3fn")
+
+
+ROPE = {f"{what}_{axis}": 1.5 for what in ("scale", "shift") for axis in "xyt"}
+SKIP = {
+    "double_layers": "0",
+    "single_layers": "",
+    "scale": 3.0,
+    "start_percent": 0.0,
+    "end_percent": 1.0,
+    "rescaling_scale": 0.0,
+}
+LORA = {"lora_name": "lora.safetensors", "strength_model": 1.0}
+
+
+@pytest.mark.parametrize(
+    ("node", "inputs", "message"),
+    [
+        ("LoraLoaderModelOnly", LORA, "a LoRA .*blocks.0.self_attn.q"),
+        ("LoraLoaderBypassModelOnly", LORA, "bypass LoRA"),
+        ("ScaleROPE", ROPE, r"rope_options \(from ScaleROPE\)"),
+        ("SkipLayerGuidanceDiT", SKIP, "patches_replace.*SkipLayerGuidanceDiT"),
+        ("TorchCompileModel", {"backend": "inductor"}, "TorchCompileModel"),
+        ("TestThirdPartyPatch", {"kind": "option"}, "the option someones_option"),
+        ("TestThirdPartyPatch", {"kind": "patch"}, "someones_patch"),
+        ("TestThirdPartyPatch", {"kind": "object"}, "diffusion_model.blocks.0.forward"),
+    ],
+)
+def test_a_node_that_reaches_inside_the_model(server, refused, node, inputs, message):
+    layer = "diffusion_model.blocks.0.self_attn.q"
+    lora = {f"{layer}.lora_A.weight": seeded("a", 2, 256), f"{layer}.lora_B.weight": seeded("b", 256, 2)}
+    save_file(lora, server.folder / "models" / "loras" / "lora.safetensors")
+    refused(Workflow(server, "wan_t2v", TWO).patch(node, **inputs), message)
+
+
+@pytest.mark.parametrize("ours", ["model1", "model2"])
+def test_a_model_merge(server, refused, ours):
+    flow = Workflow(server, "wan_t2v", TWO)
+    stock = flow.add("UNETLoader", unet_name=server.model_file("wan_t2v"), weight_dtype="default")
+    flow.model = flow.add("ModelMergeSimple", **({"model1": stock, "model2": stock} | {ours: flow.model}), ratio=0.5)
+    refused(flow, "model merge")
+
+
+@pytest.mark.parametrize(
+    ("case", "changes", "message"),
+    [
+        ("wan_t2v", {"extras": {"time_dim_concat": seeded("more", 1, 16, 1, 9, 14)}}, "the input time_dim_concat"),
+        ("wan_t2v", {"text_width": 768}, r"prompt is of shape \[2, 5, 768\].*4096 wide.*text encoder"),
+        ("flux_dev", {"shapes": ((1, 4, 8, 8),)}, r"latent has shape \[2, 4, 8, 8\].*16 channels"),
+        (
+            "flux_kontext",
+            {"extras": CASES["flux_kontext"].extras | {"reference_latents_method": "index_timestep_zero"}},
+            "reference method index_timestep_zero",
+        ),
+        ("ltx23_i2v", {"extras": {"keyframe_idxs": torch.zeros(1, 3, 35, 2)}}, "keyframe_idxs .from LTXVAddGuide"),
+    ],
+)
+def test_conditioning_that_cannot_be_used(server, refused, case, changes, message):
+    refused(Workflow(server, replace(CASES[case], **changes), TWO), message)
+
+
+def test_a_refusal_starts_no_worker(server):
+    server.request("/parallel_dit/release", {})
+    with pytest.raises(PromptError, match="someones_patch"):
+        Workflow(server, "wan_t2v", TWO).patch("TestThirdPartyPatch", kind="patch").sample().run()
+    assert server.status()["state"] == "stopped"

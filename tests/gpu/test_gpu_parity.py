@@ -1,0 +1,85 @@
+"""The recorded parity on real GPUs over NCCL, with each installed kernel. One GPU is enough: ranks then share it."""
+
+import pytest
+import torch
+
+from comfyui_parallel_dit.dist_backend.attention.choice import LOSSY, Kernels, candidates
+from comfyui_parallel_dit.dist_backend.config import ParallelConfig
+from comfyui_parallel_dit.dist_backend.errors import WorkerError
+from comfyui_parallel_dit.dist_backend.plan import Plan, make_plan
+from comfyui_parallel_dit.dist_backend.pool import ModelSpec
+from support import recordings
+from support.cases import CASES, SPLITS, TOLERANCE, distance
+
+pytestmark = pytest.mark.gpu
+
+KERNELS = ["torch_flash", "torch_cudnn", "torch_efficient", "flash_attn_2", "flash_attn_3", "sage"]
+# Heads of 128, which every kernel takes.
+WIDE_HEADS = ["wan_t2v", "wan21_i2v", "wan22_5b", "flux_dev", "flux_kontext", "flux_one_token"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def true_fp32():
+    """The recordings were made in true fp32, and cuDNN would use TF32 for Wan's patch embedding."""
+    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    yield
+    torch.backends.cudnn.allow_tf32 = before
+
+
+@pytest.fixture(scope="module")
+def plan_for(pool):
+    refused = {}
+
+    def plan_for(split, kernel="auto"):
+        degrees, gpus = make_plan(ParallelConfig("cpu", **SPLITS[split])), torch.cuda.device_count()
+        devices = tuple(f"cuda:{rank % gpus}" for rank in range(len(degrees.devices)))
+        plan = Plan(devices, degrees.ulysses, degrees.ring, degrees.cfg, kernel)
+        if len(devices) > gpus and devices not in refused:
+            try:
+                pool.examine(plan)
+                refused[devices] = False
+            except WorkerError as error:
+                if "Duplicate GPU" not in str(error) and "same GPU" not in str(error):
+                    raise
+                refused[devices] = True
+        if refused.get(devices):
+            pytest.skip("this NCCL does not allow several ranks on one GPU")
+        return plan
+
+    return plan_for
+
+
+def require(kernel):
+    device = torch.device("cuda:0")
+    if kernel not in candidates(kernel, device, torch.bfloat16, biased=False):
+        pytest.skip(f"{kernel} does not suit this GPU")
+    problem = Kernels(device).problem(kernel, torch.bfloat16, 128)
+    if problem == "not installed":
+        pytest.skip(f"{kernel} is not installed")
+    assert problem is None
+
+
+def error(pool, model_file, case, plan, dtype):
+    recording = recordings.load(case)
+    ours = recordings.replay(pool, ModelSpec.of(model_file(CASES[case].model), dtype), plan, recording)
+    return distance(ours, recording["output"])
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("split", SPLITS)
+def test_fp32_matches_the_stock_model(pool, model_file, plan_for, split, case):
+    assert error(pool, model_file, case, plan_for(split), torch.float32) < TOLERANCE
+
+
+@pytest.mark.parametrize("case", WIDE_HEADS)
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("split", SPLITS)
+def test_bf16_is_about_as_close_to_fp32_as_stocks(pool, model_file, plan_for, split, kernel, case):
+    require(kernel)
+    allowed = (4 if kernel in LOSSY else 1.5) * recordings.load(case)["bf16_distance"]
+    assert error(pool, model_file, case, plan_for(split, kernel), torch.bfloat16) < allowed
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_bias_selects_a_kernel_that_takes_one(dtype):
+    assert Kernels(torch.device("cuda:0")).problem("torch_efficient", dtype, 64, biased=True) is None

@@ -1,0 +1,84 @@
+"""One rank of `test_sequence.py`: `python attention_ranks.py RANK SIZE STORE` prints its findings as JSON."""
+
+import itertools
+import json
+import sys
+import weakref
+
+import torch
+import torch.distributed as dist
+
+from comfyui_parallel_dit.dist_backend.attention.kernels import allowing_empty, torch_cpu
+from comfyui_parallel_dit.dist_backend.families.record import Attention, Tokens
+from comfyui_parallel_dit.dist_backend.parallel.group import Group
+from comfyui_parallel_dit.dist_backend.parallel.layout import Layout
+from comfyui_parallel_dit.dist_backend.parallel.mesh import Axes, Mesh
+from comfyui_parallel_dit.dist_backend.parallel.meter import Meter
+from comfyui_parallel_dit.dist_backend.parallel.ring import ring_attention
+from comfyui_parallel_dit.dist_backend.parallel.sequence import attend
+
+SITES = [
+    Attention(("a",), ("a",)),
+    Attention(("b", "a"), ("b", "a")),
+    Attention(("b",), ("a",)),
+    Attention(("whole",), ("a",)),
+    Attention(("a",), ("whole",)),
+]
+
+
+def worst_error(axes):
+    """Against attention written out in fp64, over sizes from one token and one head up."""
+    torch.manual_seed(0)
+    worst = 0.0
+    for site, tokens, heads in itertools.product(SITES, (1, 2, 3, 7, 13), (1, 3, 5)):
+        lengths = {"a": tokens, "b": 2, "whole": 3}
+        layout = Layout(axes, 2, lengths, split=("a", "b"))
+        whole = [
+            {name: torch.randn(2, lengths[name], heads, 8) * 2 for name in streams}
+            for streams in (site.queries, site.keys, site.keys)
+        ]
+        local = [[layout.cut(Tokens(tensor, name)) for name, tensor in each.items()] for each in whole]
+        out = attend(layout, site, allowing_empty(torch_cpu), *(torch.cat(each, 1) for each in local), None)
+        parts = out.flatten(2).split([part.shape[1] for part in local[0]], 1)
+        joined = [layout.join(part, name) for part, name in zip(parts, site.queries, strict=True)]
+        if axes.world.rank == 0:
+            q, k, v = (torch.cat(list(each.values()), 1).double().transpose(1, 2) for each in whole)
+            expected = ((q @ k.mT / 8**0.5).softmax(-1) @ v).transpose(1, 2).flatten(2)
+            worst = max(worst, float((torch.cat(joined, 1) - expected).abs().nan_to_num(torch.inf).max()))
+    return worst
+
+
+def watch_ring(group):
+    """At each kernel call: the foreign key and value tokens in memory, and whether more are on their way."""
+    received, transfers, seen = [], [], []
+    real = group.exchange
+
+    def exchange(*arguments):
+        transfer = real(*arguments)
+        received.append(weakref.ref(transfer.incoming))
+        transfers.append(weakref.ref(transfer))
+        return transfer
+
+    def kernel(q, k, v):
+        held = sum(buffer().numel() for buffer in received if buffer() is not None) // (2 * 8)
+        seen.append([held, any(each() is not None and each().work is not None for each in transfers)])
+        return torch_cpu(q, k, v)
+
+    group.exchange = exchange
+    own = torch.randn(1, 10, 1, 8)
+    ring_attention(group, own, own, own, [10] * group.size, kernel)
+    return seen
+
+
+if __name__ == "__main__":
+    rank, size, meter = int(sys.argv[1]), int(sys.argv[2]), Meter()
+    mesh = Mesh(dist.FileStore(sys.argv[3]), rank, size, torch.device("cpu"), meter)
+    shapes = [
+        shape for shape in itertools.product((1, 2), range(1, 7), range(1, 7)) if shape[0] * shape[1] * shape[2] == size
+    ]
+    errors = {str(shape): worst_error(mesh.arranged(*shape)) for shape in shapes}
+    flat, staged = mesh.arranged(1, 1, size), Group(dist.group.WORLD, meter, through_host=True)
+    errors["through the host"] = worst_error(Axes(staged, flat.rows, flat.ring, staged))
+    print(json.dumps({"errors": errors, "ring": watch_ring(mesh.arranged(1, size, 1).ring)}))
+    dist.barrier()
+    dist.destroy_process_group()

@@ -1,0 +1,64 @@
+"""Makes a real worker misbehave on cue, from outside the product. Python runs this at start-up. See `faults.py`."""
+
+import ctypes
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+
+def spin(seconds):
+    until = time.monotonic() + seconds
+    while time.monotonic() < until:
+        pass
+
+
+def fail():
+    raise ZeroDivisionError("a bug in a block")
+
+
+def cue(moment, rank):
+    path = Path(os.environ["TEST_FAULT"])
+    fault = json.loads(path.read_text()) if path.exists() else {}
+    if fault.get("at") != moment or fault["rank"] not in (None, rank):
+        return None
+    if fault["unless"] and os.environ.get(fault["unless"]):
+        return None
+    path.with_suffix(".reached").touch()
+    return {
+        "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+        "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+        "segfault": lambda: ctypes.string_at(0),
+        "oom": lambda: sys.modules["torch"].empty(2**50),
+        "raise": fail,
+        "hang": lambda: time.sleep(3600),
+        "spin": lambda: spin(fault["seconds"]),
+        "corrupt": lambda: "corrupt",
+    }[fault["do"]]()
+
+
+def install(rank):
+    cue("start", rank)
+    import safetensors
+    import torch
+
+    def before_module(module, arguments):
+        if type(module).__name__.endswith("Block"):
+            cue("block", rank)
+
+    def all_to_all_single(output, input, *args, real=torch.distributed.all_to_all_single, **kwargs):
+        return real(output, input + 1 if cue("exchange", rank) == "corrupt" else input, *args, **kwargs)
+
+    def safe_open(*args, real=safetensors.safe_open, **kwargs):
+        cue("load", rank)
+        return real(*args, **kwargs)
+
+    torch.nn.modules.module.register_module_forward_pre_hook(before_module)
+    torch.distributed.all_to_all_single = all_to_all_single
+    safetensors.safe_open = safe_open
+
+
+if len(sys.orig_argv) > 2 and sys.orig_argv[-2].endswith("boot.py"):
+    install(int(sys.orig_argv[-1]))

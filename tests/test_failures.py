@@ -1,0 +1,197 @@
+"""Real workers that die, freeze, fail or are cancelled. Every wait ends, and the next call is right."""
+
+import logging
+import os
+import signal
+import threading
+import time
+from dataclasses import replace
+
+import pytest
+
+from comfyui_parallel_dit.dist_backend.errors import InputError, StallError, WorkerError
+from comfyui_parallel_dit.dist_backend.plan import Plan
+from comfyui_parallel_dit.dist_backend.pool import ModelSpec, Pool
+from support import recordings
+from support.cases import TOLERANCE, distance
+from support.faults import Faults, wait_for_exit
+
+TWO = Plan(("cpu", "cpu"), ulysses=2)
+IMPATIENT = replace(TWO, patience=2)
+
+
+class Cancelled(BaseException):
+    """Like ComfyUI's, not an `Exception`."""
+
+
+class Rig:
+    def __init__(self, folder, model_file):
+        self.faults, self.cancel = Faults(folder), lambda: False
+        self.pool = Pool(self._poll)
+        self.model, self.recording = ModelSpec.of(model_file("flux_dev")), recordings.load("flux_dev")
+
+    def _poll(self):
+        if self.cancel():
+            raise Cancelled
+
+    def call(self, plan=TWO):
+        return recordings.replay(self.pool, self.model, plan, self.recording)
+
+    def works(self, plan=TWO):
+        self.faults.clear()
+        self.cancel = lambda: False
+        assert distance(self.call(plan), self.recording["output"]) < TOLERANCE
+        return self.pids()
+
+    def pids(self):
+        return [worker["pid"] for worker in self.pool.status()["workers"]]
+
+
+@pytest.fixture(scope="module")
+def rig(tmp_path_factory, model_file):
+    rig = Rig(tmp_path_factory.mktemp("faults"), model_file)
+    with pytest.MonkeyPatch.context() as patch, rig.pool:
+        for name, value in rig.faults.environment.items():
+            patch.setenv(name, value)
+        yield rig
+
+
+@pytest.mark.parametrize(
+    ("do", "at", "message"),
+    [
+        ("kill", "start", "was killed by SIGKILL"),
+        ("kill", "load", "was killed by SIGKILL"),
+        ("kill", "exchange", "was killed by SIGKILL"),
+        ("segfault", "block", "was ended by SIGSEGV.*Fatal Python error"),
+        ("oom", "load", "ran out of memory.*holds the whole model.*devices"),
+        ("oom", "block", "ran out of memory.*ulysses_degree"),
+        ("raise", "block", "ZeroDivisionError: a bug in a block.*Traceback.*in fail"),
+    ],
+)
+def test_a_failed_worker_is_named_within_five_seconds(rig, do, at, message):
+    workers = rig.works()
+    if at == "start":
+        rig.pool.release()
+    elif at == "load":
+        rig.pool.unload(rig.model)
+    rig.faults.set(do, at)
+    with pytest.raises(WorkerError, match=rf"(?s)^Worker rank 1 \(cpu\) .*{message}") as error:
+        rig.call()
+    assert rig.faults.seconds_since() < 5
+    assert rig.pool.status()["last_error"] == str(error.value)
+    wait_for_exit(workers)
+    rig.works()
+
+
+def test_a_worker_that_dies_idle_is_reported_and_replaced(rig):
+    workers = rig.works()
+    os.kill(workers[1], signal.SIGKILL)
+    wait_for_exit(workers)
+    status = rig.pool.status()
+    assert status["state"] == "stopped"
+    assert "rank 1 (cpu) was killed by SIGKILL" in status["last_error"]
+    rig.works()
+
+
+@pytest.mark.parametrize(
+    ("do", "at", "whereabouts"),
+    [("freeze", "block", r"rank 1 \(cpu\) is frozen"), ("hang", "exchange", r"rank 1 \(cpu\) was in block 1 of 4\.")],
+)
+def test_the_watchdog_ends_a_stall_and_says_who_was_where(rig, do, at, whereabouts):
+    # Each arrangement adds gloo threads that tick over, which must not pass for work.
+    for plan in (replace(TWO, ulysses=1, ring=2), replace(TWO, ulysses=1, cfg=2), TWO):
+        workers = rig.works(plan)
+    rig.faults.set(do, at)
+    with pytest.raises(
+        StallError, match=rf"rank 0 \(cpu\) was in block 1 of 4, waiting.*{whereabouts}.*watchdog_seconds"
+    ):
+        rig.call(IMPATIENT)
+    wait_for_exit(workers)
+    rig.works()
+
+
+def test_the_watchdog_leaves_slow_work_alone(rig):
+    workers = rig.works()
+    rig.faults.set("spin", "block", seconds=2.5)
+    assert distance(rig.call(replace(TWO, patience=1.5)), rig.recording["output"]) < TOLERANCE
+    assert rig.pids() == workers
+
+
+@pytest.mark.parametrize("plan", [TWO, replace(TWO, ulysses=1, ring=2), replace(TWO, ulysses=1, cfg=2)], ids=str)
+def test_a_cancel_stops_all_ranks_inside_the_step_and_keeps_the_weights(rig, plan):
+    workers = rig.works(plan)
+    # Only one rank is slow, so under CFG parallel the other could run blocks ahead.
+    rig.faults.set("spin", "block", seconds=1.5)
+    rig.cancel = rig.faults.reached
+    started = time.monotonic()
+    with pytest.raises(Cancelled):
+        rig.call(plan)
+    assert time.monotonic() - started < 2 * 1.5 + 1, "the step has four blocks"
+    assert rig.pool.holds(rig.model)
+    assert rig.works(plan) == workers
+
+
+def test_a_cancel_during_a_load_keeps_the_workers(rig):
+    workers = rig.works()
+    rig.pool.unload(rig.model)
+    rig.faults.set("spin", "load", seconds=1)
+    rig.cancel = rig.faults.reached
+    with pytest.raises(Cancelled):
+        rig.call()
+    assert not rig.pool.holds(rig.model)
+    assert rig.works() == workers
+
+
+def test_workers_that_ignore_a_cancel_are_killed(rig):
+    workers = rig.works()
+    rig.faults.set("hang", "exchange")
+    rig.cancel = rig.faults.reached
+    with pytest.raises(Cancelled):
+        rig.call()
+    wait_for_exit(workers)
+    rig.works()
+
+
+def test_bad_input_keeps_the_workers(rig):
+    workers = rig.works()
+    inputs = rig.recording["inputs"]
+    with pytest.raises(InputError, match="reads tokens 64 wide"):
+        rig.pool.call(rig.model, TWO, inputs | {"context": inputs["context"][..., :5]})
+    with pytest.raises(WorkerError, match=r"(?s)unexpected keyword argument 'surprise'.*Traceback"):
+        rig.pool.call(rig.model, TWO, inputs | {"surprise": 1})
+    with pytest.raises(InputError, match="no entry point 'state_dict'"):
+        rig.pool.call(rig.model, TWO, {}, entry="state_dict")
+    assert rig.works() == workers
+
+
+def test_status_answers_during_a_step_and_release_ends_it(rig):
+    workers = rig.works()
+    rig.faults.set("hang", "block")
+    seen = []
+
+    def look_then_release():
+        rig.faults.wait()
+        seen.append(rig.pool.status()["state"])
+        rig.pool.release()
+
+    (thread := threading.Thread(target=look_then_release)).start()
+    with pytest.raises(WorkerError, match="released during this run"):
+        rig.call()
+    thread.join()
+    assert seen == ["running"]
+    wait_for_exit(workers)
+
+
+@pytest.mark.parametrize("do", ["hang", "corrupt"])
+def test_a_failed_link_test_is_retried_without_peer_to_peer(rig, caplog, do):
+    rig.faults.set(do, "exchange", unless="NCCL_P2P_DISABLE")
+    with Pool() as pool, caplog.at_level(logging.WARNING):
+        ours = recordings.replay(pool, rig.model, replace(TWO, patience=12), rig.recording)
+    assert distance(ours, rig.recording["output"]) < TOLERANCE
+    assert "without peer-to-peer" in caplog.text
+
+
+def test_links_that_never_work_give_an_error(rig):
+    rig.faults.set("corrupt", "exchange")
+    with Pool() as pool, pytest.raises(WorkerError, match=r"(?s)cannot exchange data.*from rank 1 arrived changed"):
+        pool.load(rig.model, TWO)

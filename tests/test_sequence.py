@@ -1,0 +1,62 @@
+"""Split attention on six real processes, in every arrangement of them."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from comfyui_parallel_dit.dist_backend.errors import InputError
+from comfyui_parallel_dit.dist_backend.families.record import Tokens
+from comfyui_parallel_dit.dist_backend.parallel.layout import stream_lengths
+from comfyui_parallel_dit.dist_backend.pool.environment import worker_environment
+
+RANKS = 6
+
+
+@pytest.fixture(scope="module")
+def findings(tmp_path_factory):
+    script, store = Path(__file__).parent / "support" / "attention_ranks.py", tmp_path_factory.mktemp("ranks") / "store"
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, script, str(rank), str(RANKS), store],
+            stdout=subprocess.PIPE,
+            env=worker_environment(["cpu"] * RANKS, rank, peer_to_peer=True),
+        )
+        for rank in range(RANKS)
+    ]
+    try:
+        return [json.loads(rank.communicate(timeout=300)[0].splitlines()[-1]) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def test_attention_is_exact_with_fewer_tokens_or_heads_than_workers_and_at_prime_lengths(findings):
+    errors = findings[0]["errors"]
+    assert len(errors) == 7
+    assert all(0 < error < 2e-5 for error in errors.values()), errors
+
+
+def test_ring_holds_one_block_besides_its_own(findings):
+    assert {max(held for held, _ in rank["ring"]) for rank in findings} == {10}
+
+
+def test_ring_computes_while_the_next_block_travels(findings):
+    lap = [True] * (RANKS - 1) + [False]
+    assert all([travelling for _, travelling in rank["ring"]] == lap * 2 for rank in findings)
+
+
+def tokens(count):
+    return Tokens(torch.zeros(1, 1).expand(1, count), "video")
+
+
+@pytest.mark.parametrize(
+    ("counts", "message"),
+    [((5, 1, 7), "video 1 and 5 and 7 tokens"), ((0,), "not empty"), ((10**9,), "limit is 4,000,000")],
+)
+def test_impossible_token_counts_are_refused(counts, message):
+    with pytest.raises(InputError, match=message):
+        stream_lengths(dict(enumerate(map(tokens, counts))))
