@@ -191,6 +191,13 @@ def test_a_failed_link_test_is_retried_without_peer_to_peer(rig, caplog, do):
     assert "without peer-to-peer" in caplog.text
 
 
+def test_a_missing_library_says_what_to_install(rig, tmp_path, monkeypatch):
+    (tmp_path / "diffusers.py").write_text("raise ImportError('no diffusers here')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with Pool() as pool, pytest.raises(WorkerError, match=r"(?s)no diffusers here.*pip install -r requirements.txt"):
+        pool.load(rig.model, Plan(("cpu",)))
+
+
 def test_links_that_never_work_give_an_error(rig):
     rig.faults.set("corrupt", "exchange")
     with Pool() as pool, pytest.raises(WorkerError, match=r"(?s)cannot exchange data.*from rank 1 arrived changed"):

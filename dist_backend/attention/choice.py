@@ -47,7 +47,7 @@ def check(name: str, kernel: Kernel, device: torch.device, dtype: torch.dtype, d
     got = kernel(q.to(device), k.to(device), v.to(device), None if bias is None else bias.to(device))
     tolerance = _LOSSY_TOLERANCE if name in LOSSY else _TOLERANCE[dtype]
     # An error in the log-sum-exp is a relative error in a block's weight, so it is not scaled.
-    scales = expected[0].abs().max(), 1.0
+    scales = float(expected[0].abs().max()), 1.0
     for what, ours, right, scale in zip(("output", "log-sum-exp"), got, expected, scales, strict=True):
         if ours.shape != right.shape:
             raise ValueError(f"its {what} has shape {list(ours.shape)}, not {list(right.shape)}")

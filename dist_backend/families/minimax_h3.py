@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..weights.header import Header
-from ..weights.keymap import Swapped, under
+from ..weights.keymap import KeyMap, Swapped, under
 from .common import from_patches, require_latent, require_text, to_patches
 from .record import Attention, Family, Packed, Tokens
 
-_BLOCK = {
+_BLOCK: KeyMap = {
     "attn.qkv_proj": ("attn.to_q", "attn.to_k", "attn.to_v"),
     "attn.q_norm": "attn.norm_q",
     "attn.k_norm": "attn.norm_k",

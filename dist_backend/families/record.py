@@ -1,4 +1,4 @@
-"""What a model family declares. See docs/adding-a-family.md.
+"""What a model family declares. See docs/contributing.md.
 
 A family's model is a function of tokens: apart from attention, each output token depends only on that token's
 own inputs, its position among them. So it can be run on any share of the tokens, and never learns that it is.

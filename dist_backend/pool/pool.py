@@ -185,9 +185,10 @@ class Pool:
     def _drop_unwanted(self) -> None:
         while self._unwanted and self._lock.acquire(blocking=False):
             try:
-                model, generation = self._unwanted.pop(), self._living()
-                if generation and generation.models.pop(model, None):
-                    generation.crew.tell(m.Unload(model.key))
+                while self._unwanted:
+                    model, generation = self._unwanted.pop(), self._living()
+                    if generation and generation.models.pop(model, None):
+                        generation.crew.tell(m.Unload(model.key))
             finally:
                 self._lock.release()
 

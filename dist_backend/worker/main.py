@@ -2,10 +2,15 @@
 
 import faulthandler
 import logging
+import sys
 
 from .. import system
 from .channel import Channel
 from .progress import Progress
+
+# diffusers imports these if it finds them. A worker needs none, they add seconds to its start, and an old one
+# that some other node pack installed can make diffusers fail to import.
+_HIDDEN = ("peft", "torchvision", "transformers")
 
 
 def main(rank: int) -> None:
@@ -16,8 +21,13 @@ def main(rank: int) -> None:
     progress = Progress()
     channel = Channel(*system.take_standard_streams(), progress)
 
-    from .server import Server
+    sys.modules.update(dict.fromkeys(_HIDDEN))  # type: ignore[arg-type]
+    try:
+        from .server import Server
 
-    server = Server(rank, progress)
+        server = Server(rank, progress)
+    except (ImportError, RuntimeError) as error:
+        # diffusers wraps its import errors in RuntimeError.
+        sys.exit(f"{error}\nInstall the pack's requirements: {sys.executable} -m pip install -r requirements.txt")
     while True:
         server.answer(channel, *channel.next_request())

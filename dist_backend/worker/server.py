@@ -92,7 +92,7 @@ class Server:
         self._device = Device(message.devices[self._rank])
         self._kernels = Kernels(self._device.torch)
         self._store = open_rendezvous() if self._rank == 0 else None
-        return self._store and self._store.port
+        return None if self._store is None else self._store.port
 
     def _join(self, message: m.Join) -> None:
         with self._meter.waiting():

@@ -58,7 +58,11 @@ class RemoteModel:
         _unload_if_unused(self.spec)
         # Between prompts, only "Free model and node cache" drops the last model. In a prompt, another is coming.
         if not _OPEN and not PromptServer.instance.prompt_queue.currently_running:
-            threading.Thread(target=POOL.release_if_unused, daemon=True).start()
+            release_if_unused()
+
+
+def release_if_unused() -> None:
+    threading.Thread(target=POOL.release_if_unused, daemon=True).start()
 
 
 def _unload_if_unused(spec: ModelSpec) -> None:

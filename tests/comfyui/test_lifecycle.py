@@ -133,6 +133,14 @@ def test_freeing_everything_ends_the_workers(server, route, body):
     assert is_right(server)
 
 
+def test_freeing_everything_also_ends_workers_whose_model_has_gone(server):
+    assert is_right(server)
+    workers = server.pids()
+    Workflow(server, "flux_dev", STOCK).sample().run()
+    server.request("/api/free", {"free_memory": True})
+    wait_for_exit(workers, 15)
+
+
 def test_a_replaced_file_is_used_by_the_very_same_prompt(server):
     flow = Workflow(server, "flux_dev", TWO, write_model("flux_dev", server.models / "mine.safetensors").name).sample()
     before = flow.run()

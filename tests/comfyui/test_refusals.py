@@ -21,6 +21,13 @@ def right(server):
     return Workflow(server, "wan_t2v", STOCK).sample().run()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def lora_file(server):
+    layer = "diffusion_model.blocks.0.self_attn.q"
+    lora = {f"{layer}.lora_A.weight": seeded("a", 2, 256), f"{layer}.lora_B.weight": seeded("b", 256, 2)}
+    save_file(lora, server.folder / "models" / "loras" / "lora.safetensors")
+
+
 @pytest.fixture
 def refused(server, right):
     """Checks that a workflow fails with a message, that the next one is right, and that the workers were kept."""
@@ -127,10 +134,16 @@ LORA = {"lora_name": "lora.safetensors", "strength_model": 1.0}
     ],
 )
 def test_a_node_that_reaches_inside_the_model(server, refused, node, inputs, message):
-    layer = "diffusion_model.blocks.0.self_attn.q"
-    lora = {f"{layer}.lora_A.weight": seeded("a", 2, 256), f"{layer}.lora_B.weight": seeded("b", 256, 2)}
-    save_file(lora, server.folder / "models" / "loras" / "lora.safetensors")
     refused(Workflow(server, "wan_t2v", TWO).patch(node, **inputs), message)
+
+
+def test_a_hook_lora(server, refused):
+    flow = Workflow(server, "wan_t2v", TWO)
+    hooks = flow.add("CreateHookLoraModelOnly", **LORA)
+    flow.positive = flow.add(
+        "ConditioningSetProperties", cond_NEW=flow.positive, strength=1.0, set_cond_area="default", hooks=hooks
+    )
+    refused(flow, "a hook LoRA")
 
 
 @pytest.mark.parametrize("ours", ["model1", "model2"])
@@ -151,6 +164,11 @@ def test_a_model_merge(server, refused, ours):
             "flux_kontext",
             {"extras": CASES["flux_kontext"].extras | {"reference_latents_method": "index_timestep_zero"}},
             "reference method index_timestep_zero",
+        ),
+        (
+            "flux_dev",
+            {"extras": {"attention_mask": torch.zeros(1, 8, 8), "attention_mask_img_shape": (1, 1)}},
+            "the input attention_mask",
         ),
         ("ltx23_i2v", {"extras": {"keyframe_idxs": torch.zeros(1, 3, 35, 2)}}, "keyframe_idxs .from LTXVAddGuide"),
     ],
