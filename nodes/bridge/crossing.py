@@ -52,6 +52,8 @@ class Crossing:
     entry_points: tuple[str, ...] = ()
     # What `translate` uses of the model.
     helpers: tuple[str, ...] = ()
+    # The oldest ComfyUI that is known to compute this model as the workers do, if some older one does not.
+    since: tuple[int, int] | None = None
 
     def prepare(self, model: Any, arguments: Fields) -> tuple[Fields, Fields]:
         """The inputs that change at each step, and those that do not."""
@@ -159,6 +161,8 @@ CROSSINGS = {
         fields=("a_timestep", "frame_rate", "attention_mask"),
         spent=("denoise_mask", "audio_denoise_mask"),
         translate=_ltx_inputs,
+        # In 0.27 the audio reads the video before, and not after, the video has read the audio.
+        since=(0, 33),
         entry_points=("preprocess_text_embeds",),
     ),
 }

@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import re
 
 from ...dist_backend.errors import InputError
 
@@ -12,6 +13,7 @@ _PATCHER_METHODS = (
     "patch_model pre_run state_dict_for_saving unpatch_model"
 )
 _RELIED_ON = {
+    "comfyui_version": "__version__",
     "comfy.model_base": "BaseModel.get_dtype_inference BaseModel.load_model_weights",
     "comfy.model_detection": "model_config_from_unet",
     "comfy.model_management": "get_torch_device sage_attention_enabled soft_empty_cache "
@@ -27,6 +29,15 @@ def moved(names: list[str]) -> InputError:
         f"This ComfyUI lacks {', '.join(names)}, which Parallel DiT relies on. "
         f"Update Parallel DiT, use ComfyUI {SUPPORTED}, or use the stock loader."
     )
+
+
+def require_version(least: tuple[int, int], model: str) -> None:
+    version = importlib.import_module("comfyui_version").__version__
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < least:
+        raise InputError(
+            f"ComfyUI {version} may compute {model} differently from Parallel DiT, which follows ComfyUI "
+            f"{least[0]}.{least[1]}. Update ComfyUI, or use the stock loader."
+        )
 
 
 def require_supported() -> None:

@@ -33,6 +33,9 @@ def load_weightless(path: str, config: ParallelConfig) -> RemotePatcher:
         for name, entry in header.entries.items()
     }
     model_config = _detect(header, outline)
+    crossing = CROSSINGS[type(model_config).__name__]
+    if crossing.since:
+        host.require_version(crossing.since, type(model_config).__name__)
     parameters, device = comfy.utils.calculate_parameters(outline), management.get_torch_device()
     allowed = list(model_config.supported_inference_dtypes)
     storage = management.unet_dtype(
@@ -47,7 +50,6 @@ def load_weightless(path: str, config: ParallelConfig) -> RemotePatcher:
     # ComfyUI keeps this much free on its own GPU, where only one worker's share of the tokens will be.
     model.memory_usage_factor *= (str(device) in plan.devices) / len(plan.devices)
 
-    crossing = CROSSINGS[type(model_config).__name__]
     inner = model.diffusion_model
     if missing := [
         name for name in ("_forward", *crossing.entry_points, *crossing.helpers) if not hasattr(inner, name)

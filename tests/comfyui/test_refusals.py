@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from support.cases import CASES, TOLERANCE, distance
 from support.comfy import PromptError
 from support.models import seeded, weights, write_model
-from support.workflow import STOCK, Workflow
+from support.workflow import STOCK, Workflow, host_is_old, skip_unless_host_has
 
 pytestmark = pytest.mark.comfyui
 
@@ -174,7 +174,14 @@ def test_a_model_merge(server, refused, ours):
     ],
 )
 def test_conditioning_that_cannot_be_used(server, refused, case, changes, message):
+    skip_unless_host_has(case)
     refused(Workflow(server, replace(CASES[case], **changes), TWO), message)
+
+
+def test_ltx_on_a_comfyui_that_computes_it_differently(server, refused):
+    if not host_is_old():
+        pytest.skip("needs a ComfyUI older than 0.33")
+    refused(Workflow(server, "ltx23_i2v", TWO), "may compute LTXAV differently.*Update ComfyUI")
 
 
 def test_a_refusal_starts_no_worker(server):

@@ -118,6 +118,7 @@ def test_a_graph_of_stock_nodes_gives_the_stock_result(server, graph):
 
 @pytest.mark.parametrize("case", ["flux_dev", "ltx23_i2v"])
 def test_each_variation_is_what_ksampler_gives_for_its_seed(server, case):
+    skip_unless_host_has(case)
     sampler = {"sampler_name": "euler_ancestral"}
     ours = Workflow(server, case, CFG).sample("ParallelDiTSampler", seed=8, variations=3, **sampler).run()
     singles = [Workflow(server, case, STOCK).sample(seed=seed, **sampler).run() for seed in (8, 9, 10)]

@@ -1,5 +1,7 @@
 """API workflows, built once and run with either loader."""
 
+import re
+
 import pytest
 
 from comfyui_parallel_dit.benchmarks.checkout import find_comfyui
@@ -62,6 +64,13 @@ def record(server, case):
     return recording
 
 
+def host_is_old():
+    version = re.search(
+        r"(\d+)\.(\d+)", (find_comfyui() / "comfyui_version.py").read_text().partition("__version__")[2]
+    )
+    return (int(version[1]), int(version[2])) < (0, 33)
+
+
 def skip_unless_host_has(model):
-    if model.startswith("minimax") and not (find_comfyui() / "comfy" / "ldm" / "minimax").is_dir():
-        pytest.skip("this ComfyUI is older than MiniMax H3")
+    if model.startswith(("minimax", "ltx")) and host_is_old():
+        pytest.skip("MiniMax H3 and LTX-2.3 need ComfyUI 0.33")
