@@ -170,6 +170,7 @@ def test_nothing_outlives_comfyui(tmp_path, server, faults, ending, fault):
                 doomed.request("/test/exec", {})
         else:
             os.kill(doomed.process.pid, getattr(signal, ending))
+            doomed.process.wait(60)
         wait_for_exit(workers)
         assert ending != "exec" or doomed.process.poll() is None
         assert [path for path in (tmp_path / "tmp").rglob("*") if not path.is_dir()] == []

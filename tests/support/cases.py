@@ -39,7 +39,8 @@ def all_but_first_frame(*shape, first=0.0):
 VIDEO = (1, 16, 5, 9, 14)
 FROM_IMAGE = {"concat_latent_image": seeded("image", *VIDEO), "concat_mask": all_but_first_frame(1, 1, *VIDEO[2:])}
 PICTURE = (1, 16, 9, 14)
-POOLED = {"pooled_output": seeded("pooled", 1, 32), "guidance": 2.7}
+# 2,000 is exact in bf16. Rounding any other guidance would dwarf every other error in the bf16 tests.
+POOLED = {"pooled_output": seeded("pooled", 1, 32), "guidance": 2.0}
 REFERENCES = POOLED | {"reference_latents": [seeded("reference", 1, 16, *size) for size in ((6, 7), (3, 10), (9, 4))]}
 MINIMAX = ((1, 24, 7, 9, 10), (1, 32, 2, 11))
 KEYFRAMES = {

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -60,6 +61,8 @@ class Server:
             self.process = subprocess.Popen(
                 [*command, *flags],
                 cwd=find_comfyui(),
+                # A shell's background jobs inherit an ignored Ctrl+C.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 env=os.environ | {"TMPDIR": str(self.folder / "tmp")} | (environment or {}),
