@@ -1,10 +1,8 @@
 """Activation memory per worker, by degree and by length."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from tqdm import tqdm
 
@@ -25,8 +23,7 @@ def measure_memory(job: Job, devices: tuple[str, ...], folder: Path) -> dict[str
             plans[f"Ulysses {count}"] = Plan(available[:count], ulysses=count)
             plans[f"ring {count}"] = Plan(available[:count], ring=count)
     rows: dict[str, list[int]] = {}
-    # Otherwise glibc keeps freed tensors, and the resident size shows its habits rather than ours.
-    with mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="65536"), Pool() as pool:
+    with Pool() as pool:
         for name, plan in tqdm(plans.items(), "memory", leave=False):
             Ours(pool, plan, job, path).step()
             rows[name] = []

@@ -36,6 +36,8 @@ def run(arguments: Namespace) -> int:
             results["speed"] = measure_speed(speed_job, devices, arguments.rounds, Path(folder))
             _print_speed(results["speed"], devices)
         if arguments.only != "speed":
+            # Otherwise glibc keeps freed tensors, and a worker's resident size shows its habits rather than ours.
+            os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
             results["memory"] = measure_memory(memory_job, devices, Path(folder))
             _print_memory(results["memory"])
     if arguments.json:
