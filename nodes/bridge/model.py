@@ -63,7 +63,6 @@ def load_weightless(path: str, config: ParallelConfig) -> RemotePatcher:
 
 
 def _detect(header: Header, outline: dict[str, torch.Tensor]) -> Any:
-    header.settings()
     try:
         model_config = comfy.model_detection.model_config_from_unet(outline, "", metadata=header.metadata)
     except Exception:
@@ -75,6 +74,8 @@ def _detect(header: Header, outline: dict[str, torch.Tensor]) -> Any:
         raise header.error(f"is a {name} model, and Parallel DiT supports only {_SUPPORTED}. Use the stock loader.")
     header.require_unquantised()
     if model_config is None:
+        # An unreadable config in the header also stops detection, and has a better message.
+        header.settings()
         raise header.error(
             f"is not a diffusion model that Parallel DiT knows: it supports {_SUPPORTED}, in their original layouts. "
             "Check the file, or use the stock loader."
