@@ -10,7 +10,7 @@ from comfyui_parallel_dit.dist_backend.bench.rival import ABSENT, Forward, Setup
 _DTYPE_FLAGS = {"float32": "--fp32-unet", "bfloat16": "--bf16-unet"}
 
 
-def load(setup: Setup) -> Forward:
+def start_comfyui(setup: Setup) -> None:
     comfyui = find_comfyui()
     if comfyui is None:
         sys.exit(ABSENT)
@@ -21,6 +21,10 @@ def load(setup: Setup) -> Forward:
     import comfy.options
 
     comfy.options.enable_args_parsing()
+
+
+def load(setup: Setup) -> Forward:
+    start_comfyui(setup)
     import comfy.model_management
     import comfy.sd
 

@@ -10,6 +10,8 @@ from .errors import InputError
 from .limits import MAX_WORKERS
 
 KERNELS = ("auto", "flash_attn_3", "flash_attn_2", "sage", "torch")
+OFFLOADS = ("none", "model", "sequential")
+MEMORY_VARIABLE = "PARALLEL_DIT_MEMORY_GB"
 WATCHDOG_VARIABLE = "PARALLEL_DIT_WATCHDOG_SECONDS"
 DEFAULT_WATCHDOG_SECONDS = 120.0
 
@@ -24,30 +26,43 @@ class ParallelConfig:
     use_cfg_parallel: bool = False
     attention_kernel: str = "auto"
     watchdog_seconds: float = 0
+    fsdp_degree: int = 1
+    offload: str = "none"
 
     def __post_init__(self) -> None:
         parse_devices(self.devices)
-        for name, least in (("ulysses_degree", 0), ("ring_degree", 1)):
+        for name, least in (("ulysses_degree", 0), ("ring_degree", 1), ("fsdp_degree", 1)):
             value = getattr(self, name)
             if type(value) is not int or not least <= value <= MAX_WORKERS:
                 raise InputError(f"{name} is {value!r}. Set it to a whole number from {least} to {MAX_WORKERS}.")
         if self.attention_kernel not in KERNELS:
             raise InputError(f"attention_kernel is {self.attention_kernel!r}. Choose one of {', '.join(KERNELS)}.")
+        if self.offload not in OFFLOADS:
+            raise InputError(f"offload is {self.offload!r}. Choose one of {', '.join(OFFLOADS)}.")
         if not 0 <= self.watchdog_seconds < math.inf:
             raise InputError(f"watchdog_seconds is {self.watchdog_seconds}. Set it above 0, or to 0 for the default.")
 
     def patience(self) -> float:
         """Seconds without progress after which the workers are ended."""
-        if self.watchdog_seconds:
-            return self.watchdog_seconds
-        text = os.environ.get(WATCHDOG_VARIABLE, "").strip()
-        try:
-            seconds = float(text or DEFAULT_WATCHDOG_SECONDS)
-        except ValueError:
-            seconds = math.nan
-        if not 0 < seconds < math.inf:
-            raise InputError(f"{WATCHDOG_VARIABLE} is {text!r}. Set it to a number of seconds above 0, or unset it.")
-        return seconds
+        return self.watchdog_seconds or _number_from(WATCHDOG_VARIABLE, "seconds") or DEFAULT_WATCHDOG_SECONDS
+
+
+def memory_limit() -> float:
+    """The most bytes that a worker plans to use on its device."""
+    return (_number_from(MEMORY_VARIABLE, "gigabytes") or math.inf) * 1e9
+
+
+def _number_from(variable: str, unit: str) -> float | None:
+    text = os.environ.get(variable, "").strip()
+    if not text:
+        return None
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not 0 < number < math.inf:
+        raise InputError(f"{variable} is {text!r}. Set it to a number of {unit} above 0, or unset it.")
+    return number
 
 
 def parse_devices(text: str) -> str | tuple[int, ...]:

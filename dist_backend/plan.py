@@ -1,8 +1,9 @@
 """A config made concrete for this machine: which devices, and how they share the work."""
 
+import math
 from dataclasses import dataclass
 
-from .config import DEFAULT_WATCHDOG_SECONDS, ParallelConfig, parse_devices
+from .config import DEFAULT_WATCHDOG_SECONDS, ParallelConfig, memory_limit, parse_devices
 from .errors import InputError
 from .limits import MAX_CPU_WORKERS
 
@@ -15,13 +16,23 @@ class Plan:
     cfg: int = 1
     kernel: str = "auto"
     patience: float = DEFAULT_WATCHDOG_SECONDS
+    fsdp: int = 1
+    offload: str = "none"
 
     def __post_init__(self) -> None:
         if self.ulysses * self.ring * self.cfg != len(self.devices):
             raise InputError(f"{self} does not give each device one worker. Use make_plan to choose degrees that do.")
+        workers = len(self.devices)
+        if workers % self.fsdp:
+            divisors = tuple(each for each in range(1, workers + 1) if workers % each == 0)
+            raise InputError(
+                f"fsdp_degree is {self.fsdp}, which does not divide the {workers} worker(s) that the other settings "
+                f"make. Set it to one of {_listed(divisors)}."
+            )
 
     def __str__(self) -> str:
-        return f"Ulysses {self.ulysses} x ring {self.ring} x CFG {self.cfg} on {', '.join(self.devices)}"
+        weights = f", FSDP {self.fsdp}" * (self.fsdp > 1) + f", {self.offload} offload" * (self.offload != "none")
+        return f"Ulysses {self.ulysses} x ring {self.ring} x CFG {self.cfg} on {', '.join(self.devices)}{weights}"
 
 
 def make_plan(config: ParallelConfig, gpus: int | None = None) -> Plan:
@@ -34,7 +45,7 @@ def make_plan(config: ParallelConfig, gpus: int | None = None) -> Plan:
     cfg = 2 if config.use_cfg_parallel else 1
     others = config.ring_degree * cfg
     if wanted == "cpu" or (wanted == "auto" and gpus == 0):
-        ulysses = config.ulysses_degree or (2 if others == 1 else 1)
+        ulysses = config.ulysses_degree or max(2, math.lcm(others, config.fsdp_degree)) // others
         if ulysses * others > MAX_CPU_WORKERS:
             raise InputError(
                 f"{_product(ulysses, config)}, but the limit on the CPU is {MAX_CPU_WORKERS}. Lower the degrees."
@@ -47,7 +58,10 @@ def make_plan(config: ParallelConfig, gpus: int | None = None) -> Plan:
         if ulysses * others != len(numbers):
             raise InputError(_misfit(ulysses, config, numbers))
         devices = tuple(f"cuda:{number}" for number in numbers)
-    return Plan(devices, ulysses, config.ring_degree, cfg, config.attention_kernel, config.patience())
+    # So that a bad value is reported with the other settings.
+    memory_limit()
+    others_asked = config.attention_kernel, config.patience(), config.fsdp_degree, config.offload
+    return Plan(devices, ulysses, config.ring_degree, cfg, *others_asked)
 
 
 def _check_gpus_exist(numbers: tuple[int, ...], gpus: int) -> None:

@@ -3,6 +3,7 @@
 from comfy_api.latest import ComfyExtension, io
 
 from .bridge import host, routes
+from .checkpoint_loader import ParallelDiTCheckpointLoader
 from .config import ParallelDiTConfig
 from .loader import ParallelDiTLoader
 from .sampler import ParallelDiTSampler
@@ -14,4 +15,4 @@ class ParallelDiTExtension(ComfyExtension):
         routes.register()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [ParallelDiTConfig, ParallelDiTLoader, ParallelDiTSampler]
+        return [ParallelDiTConfig, ParallelDiTLoader, ParallelDiTCheckpointLoader, ParallelDiTSampler]

@@ -3,7 +3,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..dist_backend.config import DEFAULT_WATCHDOG_SECONDS, KERNELS, WATCHDOG_VARIABLE, ParallelConfig
+from ..dist_backend.config import DEFAULT_WATCHDOG_SECONDS, KERNELS, OFFLOADS, WATCHDOG_VARIABLE, ParallelConfig
 from ..dist_backend.errors import InputError
 from ..dist_backend.limits import MAX_WORKERS
 from ..dist_backend.plan import make_plan
@@ -19,8 +19,6 @@ _NOT_YET = {
     "num_pipeline_patch": 0,
     "attn_layer_num_for_pp": "",
     "warmup_steps": 1,
-    "fsdp_degree": 1,
-    "offload": "none",
 }
 
 
@@ -86,6 +84,23 @@ class ParallelDiTConfig(io.ComfyNode):
                     advanced=True,
                     tooltip=f"Workers that make no progress for this long are ended. 0 means {WATCHDOG_VARIABLE}, "
                     f"or else {DEFAULT_WATCHDOG_SECONDS:g}.",
+                ),
+                io.Int.Input(
+                    "fsdp_degree",
+                    default=default.fsdp_degree,
+                    min=1,
+                    max=MAX_WORKERS,
+                    optional=True,
+                    tooltip="Workers that each weight is spread over. It must divide the number of workers. "
+                    "At 1, weights are sharded only if they do not fit.",
+                ),
+                io.Combo.Input(
+                    "offload",
+                    options=list(OFFLOADS),
+                    default=default.offload,
+                    optional=True,
+                    tooltip="model: the weights leave the GPUs after each run. sequential: each block is fetched as "
+                    "it is needed. none: only what does not fit is offloaded.",
                 ),
             ],
             outputs=[Config.Output(display_name="config")],

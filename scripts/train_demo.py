@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 
 from comfyui_parallel_dit.dist_backend.demo import scene
 from comfyui_parallel_dit.dist_backend.families.wan import KEYS
-from comfyui_parallel_dit.dist_backend.weights.keymap import in_file_layout
+from comfyui_parallel_dit.dist_backend.weights.keymap import renamed
 
 HEADS = 4
 BATCH = 16
@@ -111,7 +111,7 @@ def train(steps: int) -> WanTransformer3DModel:
 
 def save(model: WanTransformer3DModel, path: str) -> None:
     """Write the model in the layout of Wan's own files."""
-    weights = {name: weight.half() for name, weight in in_file_layout(model.state_dict(), KEYS).items()}
+    weights = {name: weight.half() for name, weight in renamed(model.state_dict(), KEYS).items()}
     overrides = {"num_heads": HEADS, "text_dim": len(scene.WORDS)}
     save_file(weights, path, metadata={"config": json.dumps({"transformer": overrides})})
 

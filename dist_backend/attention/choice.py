@@ -13,6 +13,8 @@ from .kernels import LOADERS, Kernel, Partial, allowing_empty
 log = logging.getLogger(__name__)
 
 LOSSY = ("sage",)
+# The head size of nearly every model. Kernels for it are checked with the load, and others at first use.
+USUAL_HEAD_DIM = 128
 _TORCH_ON_GPU = ("torch_flash", "torch_cudnn", "torch_efficient")
 # Largest error in a check, over the largest value. Rounding stays well below these; a wrong kernel is far above.
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 3e-2}

@@ -24,6 +24,9 @@ from ..protocol.frames import write_frame
 from .job import Job
 from .rival import ABSENT, Setup
 
+# The scripts that import ComfyUI, which the backend never does. A wheel has none.
+IN_CHECKOUT = Path(__file__).resolve().parents[2] / "benchmarks"
+
 
 @dataclass(frozen=True)
 class Step:
@@ -47,8 +50,11 @@ class Ours:
     """Timed from the parent, so sending the latent and fetching the result are included."""
 
     def __init__(self, pool: Pool, plan: Plan, job: Job, path: Path) -> None:
-        self._pool, self._plan, self._model = pool, plan, ModelSpec.of(path, job.torch_dtype)
+        self._pool, self._plan, self._model = pool, plan, ModelSpec.of(path, job.torch_dtype, fast=True)
         self._inputs = job.inputs()
+
+    def load(self) -> None:
+        self._pool.load(self._model, self._plan)
 
     def step(self) -> Step:
         latent, timestep, text = self._inputs
@@ -88,6 +94,7 @@ class Rival:
                     env=worker_environment(devices, rank, peer_to_peer=True),
                 )
             )
+        self.pid = self._processes[0].pid
 
     def close(self) -> None:
         for process in self._processes:

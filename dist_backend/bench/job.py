@@ -1,17 +1,28 @@
 """The step that is measured: one forward of a Wan-shaped model with random weights."""
 
+import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from diffusers import WanTransformer3DModel
 from safetensors.torch import save_file
 
 from ..families.wan import KEYS
-from ..weights.keymap import in_file_layout
+from ..weights.keymap import renamed
 
 TEXT_WIDTH = 4096
+# ComfyUI's mark, and comfy-kitchen's layout with its arguments.
+_QUANTISED: dict[str, tuple[dict[str, Any], str, dict[str, Any]]] = {
+    "fp8": ({"format": "float8_e4m3fn"}, "TensorCoreFP8Layout", {}),
+    "int8": (
+        {"format": "int8_tensorwise", "convrot": True},
+        "TensorWiseINT8Layout",
+        {"convrot": True, "per_channel": True},
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -41,11 +52,42 @@ class Job:
     def plain_model(self) -> WanTransformer3DModel:
         return WanTransformer3DModel(num_attention_heads=self.heads, ffn_dim=self.feed_forward, num_layers=self.blocks)
 
-    def write_model(self, path: Path) -> Path:
+    def _shapes(self) -> dict[str, torch.Size]:
+        with torch.device("meta"):
+            parameters = self.plain_model().state_dict()
+        return {name: weight.shape for name, weight in renamed(parameters, KEYS).items()}
+
+    def _block_matrices(self) -> dict[str, torch.Size]:
+        return {name: shape for name, shape in self._shapes().items() if name.startswith("blocks.") and len(shape) == 2}
+
+    @property
+    def block_bytes(self) -> int:
+        values = sum(shape.numel() for name, shape in self._shapes().items() if name.startswith("blocks.0."))
+        return values * self.torch_dtype.itemsize
+
+    def write_model(self, path: Path, quantised: str | None = None) -> Path:
+        """`quantised` is a key of `_QUANTISED`, for the blocks' matrices."""
         torch.manual_seed(0)
-        weights = in_file_layout(self.plain_model().state_dict(), KEYS)
-        save_file({name: weight.to(self.torch_dtype) for name, weight in weights.items()}, path)
+        weights = renamed(self.plain_model().state_dict(), KEYS)
+        tensors = {name: weight.to(self.torch_dtype) for name, weight in weights.items()}
+        if quantised:
+            from comfy_kitchen.tensor import QuantizedTensor
+
+            mark, layout, options = _QUANTISED[quantised]
+            for name in self._block_matrices():
+                tensors |= QuantizedTensor.from_float(weights[name], layout, **options).state_dict(name)
+                tensors[name.replace(".weight", ".comfy_quant")] = torch.tensor(list(json.dumps(mark).encode())).byte()
+        save_file(tensors, path)
         return path
+
+    def lora(self, rank: int) -> dict[str, torch.Tensor]:
+        """On every matrix of every block."""
+        tensors = {}
+        for name, (rows, columns) in self._block_matrices().items():
+            layer = f"diffusion_model.{name.removesuffix('.weight')}"
+            tensors[f"{layer}.lora_A.weight"] = torch.randn(rank, columns, dtype=torch.bfloat16) / columns
+            tensors[f"{layer}.lora_B.weight"] = torch.randn(rows, rank, dtype=torch.bfloat16)
+        return tensors
 
     def inputs(self, device: str = "cpu") -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """The latent, the timestep and the text."""
@@ -64,4 +106,10 @@ JOBS = {
     "real": (Job(12, 8960, 30, (21, 30, 52), dtype="bfloat16"), Job(12, 8960, 2, (4, 30, 52), dtype="bfloat16")),
     # Only shows that the benchmark runs.
     "tiny": (Job(2, 256, 1, (1, 8, 8), text_tokens=8), Job(2, 256, 1, (1, 8, 8), text_tokens=8)),
+}
+WEIGHT_JOBS = {
+    # A file of 2.2 GB.
+    "reference": Job(10, 7680, 16, (4, 32, 32)),
+    "real": JOBS["real"][0],
+    "tiny": Job(2, 256, 2, (1, 8, 8), text_tokens=8),
 }

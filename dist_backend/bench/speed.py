@@ -2,7 +2,6 @@
 
 import contextlib
 import statistics
-import time
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +10,13 @@ from tqdm import tqdm
 from ..plan import Plan
 from ..pool import Pool
 from . import rival
-from .contenders import Contender, Independent, NotInstalled, Ours, Rival, Step
+from .contenders import IN_CHECKOUT, Contender, Independent, NotInstalled, Ours, Rival, Step
 from .job import Job
+from .turns import ratio, time_steps
 
 ONE, LIMIT, ULYSSES, RING = "one worker", "limit", "Ulysses", "ring"
 CACHE_DIT, DIFFUSERS, STOCK = "cache-dit", "plain diffusers", "stock ComfyUI"
-# In a checkout only: it imports ComfyUI, which the backend never does.
-_STOCK_SCRIPT = Path(__file__).resolve().parents[2] / "benchmarks" / "stock_comfyui.py"
+_STOCK_SCRIPT = IN_CHECKOUT / "stock_comfyui.py"
 
 
 def measure_speed(job: Job, devices: tuple[str, ...], rounds: int, folder: Path) -> dict[str, Any]:
@@ -31,20 +30,14 @@ def measure_speed(job: Job, devices: tuple[str, ...], rounds: int, folder: Path)
                 last[name] = contenders[name].step()
             except NotInstalled:
                 absent.append(name)
-        seconds: dict[str, list[float]] = {name: [] for name in last}
-        # Every other round runs backwards, so that a drift in the machine's speed favours nobody.
-        turns = [name for index in range(rounds) for name in list(seconds)[:: -1 if index % 2 else 1]]
-        for name in tqdm(turns, "timing", leave=False):
-            started = time.perf_counter()
-            last[name] = contenders[name].step()
-            seconds[name].append((time.perf_counter() - started) / last[name].count)
+        seconds, last = time_steps({name: contenders[name] for name in last}, rounds, "timing")
 
     reference = last[ONE].output.float()
     rows = {
         name: {
             "seconds": statistics.median(times),
             "all_seconds": times,
-            "speed_up": _ratio(seconds[ONE], times),
+            "speed_up": ratio(seconds[ONE], times),
             "sent_bytes": last[name].sent_bytes,
             "peak_bytes": last[name].peak_bytes,
             "difference": float((last[name].output.float() - reference).abs().max() / reference.abs().max()),
@@ -72,15 +65,10 @@ def _contenders(stack: contextlib.ExitStack, job: Job, devices: tuple[str, ...],
     return contenders
 
 
-def _ratio(baseline: list[float], times: list[float]) -> float:
-    """How many times as fast as the baseline: the median over the rounds, each compared within itself."""
-    return statistics.median(theirs / ours for theirs, ours in zip(baseline, times, strict=True))
-
-
 def _targets(seconds: dict[str, list[float]]) -> list[dict[str, Any]]:
     wanted = [(ULYSSES, LIMIT, 0.95), (ULYSSES, CACHE_DIT, 1.0), (ONE, DIFFUSERS, 0.97), (ONE, STOCK, 0.97)]
     return [
-        {"of": ours, "against": theirs, "at_least": least, "ratio": _ratio(seconds[theirs], seconds[ours])}
+        {"of": ours, "against": theirs, "at_least": least, "ratio": ratio(seconds[theirs], seconds[ours])}
         for ours, theirs, least in wanted
         if ours in seconds and theirs in seconds
     ]

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from ..bench.job import JOBS
+from ..bench.job import JOBS, WEIGHT_JOBS
 from ..bench.memory import measure_memory
 from ..bench.speed import measure_speed
+from ..bench.weights import measure_weights
 from ..config import ParallelConfig
 from ..plan import make_plan
 from .table import megabytes, print_table
@@ -26,16 +27,20 @@ def run(arguments: Namespace) -> int:
         torch.set_num_threads(1)
         # Huge pages, for every contender too: page faults are a cost that GPUs lack, and a noisy one.
         os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
-    speed_job, memory_job = JOBS[arguments.size or ("reference" if on_cpu else "real")]
+    size = arguments.size or ("reference" if on_cpu else "real")
+    speed_job, memory_job = JOBS[size]
     results: dict[str, Any] = {"devices": devices, "torch": torch.__version__}
     if arguments.json:
         # Fail now rather than after the measuring.
         arguments.json.touch()
     with tempfile.TemporaryDirectory(prefix="parallel-dit-bench-") as folder:
-        if arguments.only != "memory":
-            results["speed"] = measure_speed(speed_job, devices, arguments.rounds, Path(folder))
+        if arguments.only in (None, "speed"):
+            results["speed"] = measure_speed(speed_job, devices, arguments.rounds or 7, Path(folder))
             _print_speed(results["speed"], devices)
-        if arguments.only != "speed":
+        if arguments.only in (None, "weights"):
+            results["weights"] = measure_weights(WEIGHT_JOBS[size], devices, arguments.rounds or 3, Path(folder))
+            _print_figures("Weights", results["weights"])
+        if arguments.only in (None, "memory"):
             # Otherwise glibc keeps freed tensors, and a worker's resident size shows its habits rather than ours.
             os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
             results["memory"] = measure_memory(memory_job, devices, Path(folder))
@@ -67,6 +72,18 @@ def _print_speed(speed: dict[str, Any], devices: tuple[str, ...]) -> None:
         print(f"  {target['of']} / {target['against']}: {target['ratio']:.3f} (target {target['at_least']}, {verdict})")
     for name in speed["absent"]:
         print(f"  {name} was not found, so it was left out. See docs/benchmarks.md.")
+    print()
+
+
+def _print_figures(title: str, section: dict[str, Any]) -> None:
+    def verdict(figure: dict[str, Any]) -> str:
+        most = figure["at_most"]
+        return "" if most is None else f"at most {most}, {'met' if figure['value'] <= most else 'MISSED'}"
+
+    print(f"{title}\n{section['job']}\n")
+    print_table(*((each["name"], f"{each['value']:.3f}", verdict(each), each["detail"]) for each in section["figures"]))
+    for name in section["absent"]:
+        print(f"  What needs {name} was left out. See docs/benchmarks.md.")
     print()
 
 

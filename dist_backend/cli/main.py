@@ -30,10 +30,10 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--output", type=Path, default=Path("parallel-dit-demo"), help="the folder for the pictures")
     demo.add_argument("--seed", type=int, default=0)
     demo.add_argument("--steps", type=_count, default=20)
-    bench = command("bench", "Measure speed against rivals, and memory by degree.", "auto")
-    bench.add_argument("--only", choices=("speed", "memory"))
+    bench = command("bench", "Measure speed against rivals, memory by degree, and the cost of sharding.", "auto")
+    bench.add_argument("--only", choices=("speed", "memory", "weights"))
     bench.add_argument("--size", choices=("reference", "real", "tiny"), help="default: real on GPUs, else reference")
-    bench.add_argument("--rounds", type=_count, default=7, help="timed steps for each contender (default: 7)")
+    bench.add_argument("--rounds", type=_count, help="timed steps for each contender (default: 7, or 3 for long ones)")
     bench.add_argument("--json", type=Path, help="also write the figures to this file")
     command("doctor", "Check the devices, kernels and links, and say what to change.", "auto")
     return parser

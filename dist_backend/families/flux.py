@@ -9,6 +9,7 @@ from torch import Tensor
 from ..errors import InputError
 from ..weights.header import Header
 from ..weights.keymap import Swapped, Target, under
+from ..weights.relayout import DiffusersLayout
 from .common import Supplied, from_patches, grid_positions, require_latent, require_text, to_patches
 from .record import Attention, Family, Packed, Tokens
 
@@ -124,7 +125,7 @@ def pack(
 ) -> Packed:
     pictures = (x, *ref_latents)
     for picture in pictures:
-        require_latent(picture, 4, model.config.in_channels // 4, "Flux")
+        require_latent(picture, 4, model.x_embedder.in_features // 4, "Flux")
     patches, grids = zip(*(to_patches(picture.unsqueeze(2)) for picture in pictures), strict=True)
     origins = [(0, 0, 0), *_reference_origins(ref_latents, ref_latents_method, grids[0])]
     positions = [
@@ -154,4 +155,9 @@ FAMILY = Family(
     split=("text", "image"),
     stacks=("transformer_blocks", "single_transformer_blocks"),
     attention={"transformer_blocks.*.attn": _JOINT, "single_transformer_blocks.*.attn": _JOINT},
+    diffusers=DiffusersLayout(
+        markers=("x_embedder.weight", "time_text_embed.text_embedder.linear_1.weight"),
+        moved={"time_text_embed": "embedders"},
+        fixed={"attention_head_dim": 128, "axes_dims_rope": [16, 56, 56], "patch_size": 1},
+    ),
 )

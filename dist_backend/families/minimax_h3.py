@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..weights.header import Header
-from ..weights.keymap import KeyMap, Swapped, under
+from ..weights.keymap import KeyMap, under
 from .common import from_patches, require_latent, require_text, to_patches
 from .record import Attention, Family, Packed, Tokens
 
@@ -19,7 +19,7 @@ _BLOCK: KeyMap = {
     "attn.q_norm": "attn.norm_q",
     "attn.k_norm": "attn.norm_k",
     "attn.out_proj": "attn.to_out.0",
-    "mlp.fc1": Swapped("ff.net.0.proj"),
+    "mlp.fc1": "ff.net.0.proj",
     "mlp.fc2": "ff.net.2",
 }
 KEYS = {
@@ -53,6 +53,18 @@ class Modulation(nn.Module):
     def forward(self, time_and_dtype: tuple[Tensor, torch.dtype]) -> tuple[Tensor, ...]:
         time, dtype = time_and_dtype
         return self.linear(time).to(dtype).view(len(time) * len(_TAGS), -1).chunk(6, dim=-1)
+
+
+class GateFirst(nn.Module):
+    """diffusers' SwiGLU has the gate in the second half of its rows, and the files have it in the first."""
+
+    def __init__(self, proj: nn.Linear) -> None:
+        super().__init__()
+        self.proj = proj
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        gate, value = self.proj(hidden).chunk(2, dim=-1)
+        return F.silu(gate).mul_(value)
 
 
 class MiniMaxH3(MiniMaxH3Transformer3DModel):
@@ -113,6 +125,8 @@ def build(header: Header) -> MiniMaxH3:
         model.time_embedder = None
     for block in model.transformer_blocks:
         block.adaln_proj = Modulation(block.adaln_proj.linear)
+    for block in (*model.transformer_blocks, *model.token_refiner.refiner_blocks):
+        block.ff.net[0] = GateFirst(block.ff.net[0].proj)
     return model
 
 

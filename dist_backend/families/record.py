@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..weights.header import Header
 from ..weights.keymap import KeyMap
+from ..weights.relayout import DiffusersLayout
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,8 @@ class Family:
     entry_points: tuple[str, ...] = ()
     # Patterns of the parameters that ComfyUI keeps in fp32 whatever the model's dtype.
     keep_fp32: Callable[[Any], tuple[str, ...]] = lambda model: ()
+    # How to read the model as diffusers saves it, if that is supported.
+    diffusers: DiffusersLayout | None = None
 
     def __post_init__(self) -> None:
         for name, site in self.attention.items():

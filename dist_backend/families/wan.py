@@ -10,6 +10,7 @@ from torch import Tensor, nn, zeros
 
 from ..weights.header import Header
 from ..weights.keymap import under
+from ..weights.relayout import DiffusersLayout
 from .common import Supplied, from_patches, grid_positions, require_latent, require_text, to_patches
 from .record import Attention, Family, Packed, Tokens
 
@@ -134,4 +135,10 @@ FAMILY = Family(
         "blocks.*.attn2": Attention(queries=("video",), keys=("text",)),
     },
     keep_fp32=lambda model: ("patch_embedding.*",),
+    diffusers=DiffusersLayout(
+        markers=("patch_embedding.weight", "condition_embedder.time_proj.weight"),
+        moved={"condition_embedder.image_embedder.pos_embed": "image_positions"},
+        fixed={"attention_head_dim": 128, "patch_size": [1, 2, 2]},
+        carried=("eps", "text_dim", "freq_dim"),
+    ),
 )

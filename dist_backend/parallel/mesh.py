@@ -1,14 +1,18 @@
 """The one owner of the process groups."""
 
 import datetime
+import functools
 import logging
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from .fsdp import ShardedBuffer
 from .group import Group
 from .meter import Meter
 
@@ -60,7 +64,8 @@ class Mesh:
                 "This torch has no NCCL, so the GPUs talk through host memory. "
                 "That is much slower: Linux or WSL has it."
             )
-        self._meter = meter
+        self._meter, self._device = meter, device
+        self._shardings: dict[int, DeviceMesh] = {}
         self._arrangements: dict[tuple[int, int, int], Axes] = {}
         dist.init_process_group(self.backend, store=store, rank=rank, world_size=size, timeout=_NEVER)
         assert dist.group.WORLD is not None
@@ -77,6 +82,21 @@ class Mesh:
                 mesh = init_device_mesh("cuda" if self.backend == "nccl" else "cpu", shape, mesh_dim_names=names)
             self._arrangements[shape] = Axes(self.world, *(self._patient(mesh.get_group(name)) for name in names))
         return self._arrangements[shape]
+
+    def sharding(self, shards: int) -> Callable[[int], ShardedBuffer]:
+        """Makes buffers that are spread over each run of `shards` neighbouring workers.
+
+        This is a second view of the same workers. It has groups of its own, so that attention never queues behind
+        the next block's weights.
+        """
+        if shards not in self._shardings:
+            self._meter.exchanges += 1
+            ranks = torch.arange(self.world.size).view(-1, shards)
+            with self._meter.waiting():
+                groups: Any = [dist.new_subgroups_by_enumeration(each.tolist(), _NEVER)[0] for each in (ranks.T, ranks)]
+            names = ("replicate", "shard")
+            self._shardings[shards] = DeviceMesh.from_group(groups, self._device.type, ranks, mesh_dim_names=names)
+        return functools.partial(ShardedBuffer, mesh=self._shardings[shards], device=self._device, meter=self._meter)
 
     def _patient(self, group: dist.ProcessGroup) -> Group:
         # A mesh's groups do not inherit the world's timeout. The function has a public name only in later torches.

@@ -95,12 +95,12 @@ class Crew:
         raise WorkerError("The workers were released during this run. Queue the prompt again.")
 
     def _cancel(self, this: _Round, message: m.Message) -> None:
-        if isinstance(message, m.Load | m.Call):
-            self._wind_down(this, max(_CANCEL_GRACE, 3 * max(each.longest_stretch for each in self.vitals)))
-            if not self.alive:
-                log.warning("Parallel DiT: the workers did not stop when cancelled, so they were killed.")
-        else:
+        if isinstance(message, m.Start | m.Join | m.SelfTest | m.Examine):
             self.end()
+            return
+        self._wind_down(this, max(_CANCEL_GRACE, 3 * max(each.longest_stretch for each in self.vitals)))
+        if not self.alive:
+            log.warning("Parallel DiT: the workers did not stop when cancelled, so they were killed.")
 
     def _wind_down(self, this: _Round, grace: float) -> None:
         """Stop every rank at one checkpoint. Keep the workers only if that leaves them certainly in step."""

@@ -55,13 +55,10 @@ def first_cause(failures: Mapping[int, Failed], died: WorkerError | None, device
 
 def _memory_advice(place: str) -> str:
     if place.startswith(("loading", "opening")):
-        return (
-            "Each worker holds the whole model: set devices to cards with room for it, free the other models, "
-            "or use a smaller one."
-        )
+        return "Raise fsdp_degree so that the workers share the weights, or set offload to sequential."
     return (
         "List more GPUs in devices, so that ulysses_degree or ring_degree is higher and each holds fewer tokens; "
-        "or lower the size, the length or the batch."
+        "make room with fsdp_degree or offload; or lower the size, the length or the batch."
     )
 
 

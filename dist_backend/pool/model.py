@@ -5,8 +5,9 @@ from pathlib import Path
 
 import torch
 
-from ..protocol.values import dtype_name
-from ..weights.header import read_header
+from ..weights.files import read_header
+from ..weights.formats import FORMATS, require_known
+from ..weights.packed import INTEGER_FORMATS
 
 
 @dataclass(frozen=True)
@@ -17,14 +18,22 @@ class ModelSpec:
     stamp: str
     storage_dtype: torch.dtype
     compute_dtype: torch.dtype
+    # The quantised formats whose kernels may round a layer's input too, where the device has them.
+    fast: tuple[str, ...] = ()
+    # comfy-kitchen may use its Triton kernels.
+    triton: bool = False
 
     @classmethod
-    def of(cls, path: str | Path, dtype: torch.dtype = torch.float32) -> "ModelSpec":
-        """Checks the file's header, so that a bad file is refused before any worker starts."""
+    def of(cls, path: str | Path, dtype: torch.dtype = torch.float32, fast: bool = False) -> "ModelSpec":
+        """Checks the file's header, so that a bad file is refused before any worker starts.
+
+        With `fast`, quantised layers use the kernels that ComfyUI would on this machine.
+        """
         header = read_header(str(Path(path).resolve()))
-        header.require_unquantised()
-        return cls(header.path, header.stamp, dtype, dtype)
+        require_known(header)
+        formats = tuple(FORMATS) if torch.cuda.is_available() else INTEGER_FORMATS
+        return cls(header.path, header.stamp, dtype, dtype, formats if fast else ())
 
     @property
     def key(self) -> str:
-        return f"{self.path}|{self.stamp}|{dtype_name(self.storage_dtype)}|{dtype_name(self.compute_dtype)}"
+        return repr(self)

@@ -2,22 +2,22 @@
 
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
 from ..errors import ParallelDiTError, StallError, WorkerError
 from ..plan import Plan
 from ..protocol import messages as m
 from ..protocol import precision
-from ..protocol.values import dtype_name
+from ..weights.patches import Patches
 from .constants import Constants
 from .crew import Crew, Poll
 from .diagnosis import BrokenLinkError
 from .logs import log
 from .model import ModelSpec
+from .models import MakeRoom, Models
 
 # NCCL takes a few seconds to connect eight GPUs. Broken peer-to-peer never does.
 _SELF_TEST_SECONDS = 45.0
@@ -29,7 +29,7 @@ class _Generation:
     """A crew and what it holds. All of it goes when the crew does."""
 
     crew: Crew
-    models: dict[ModelSpec, dict[str, Any]] = field(default_factory=dict)
+    models: Models
     constants: Constants = field(default_factory=Constants)
     last_step: dict[int, dict[str, Any]] = field(default_factory=dict)
 
@@ -38,16 +38,20 @@ def _never_cancel() -> None:
     pass
 
 
+def _make_no_room(devices: Sequence[str], wanted: int) -> None:
+    pass
+
+
 class Pool:
-    """Requests run one at a time. `status`, `unload`, `rest` and `release` never wait for one.
+    """Requests run one at a time. `status`, `unload`, `vacate`, `rest` and `release` never wait for one.
 
     `poll` is called about twenty times a second during a request. If it raises, the request is cancelled and
-    the exception passes on.
+    the exception passes on. `make_room` is called before a run, for this process to free its own device memory.
     """
 
-    def __init__(self, poll: Poll = _never_cancel) -> None:
+    def __init__(self, poll: Poll = _never_cancel, make_room: MakeRoom = _make_no_room) -> None:
         self.peer_to_peer = True
-        self._poll = poll
+        self._poll, self._make_room = poll, make_room
         self._lock = threading.Lock()
         self._generation: _Generation | None = None
         self._plan: Plan | None = None
@@ -68,14 +72,17 @@ class Pool:
         inputs: Mapping[str, Any],
         constants: Mapping[str, Any] | None = None,
         entry: str = "forward",
+        patches: Patches | None = None,
     ) -> Any:
         """Run the model, starting workers and loading it as needed. The result is on the CPU.
 
         `constants` are inputs too: those likely to come again before `rest`, which are then not sent again.
+        `patches` are all the model's LoRAs. Pass the same object for as long as they are the same.
         """
         with self._working(plan) as generation:
-            self._load(generation, model, plan)
             self._activity = "running"
+            everything = {**inputs, **(constants or {})} if entry == "forward" else None
+            generation.models.prepare(model, plan, patches or {}, everything)
             try:
                 held, keep, hold = generation.constants.replace(dict(constants or {}))
                 call = m.Call(
@@ -88,9 +95,9 @@ class Pool:
             generation.last_step = {rank: answer.report for rank, answer in enumerate(answers)}
             return answers[0].value
 
-    def load(self, model: ModelSpec, plan: Plan) -> None:
+    def load(self, model: ModelSpec, plan: Plan, patches: Patches | None = None) -> None:
         with self._working(plan) as generation:
-            self._load(generation, model, plan)
+            generation.models.prepare(model, plan, patches or {}, None)
 
     def examine(self, plan: Plan) -> list[dict[str, Any]]:
         """Each worker's device, usable kernels and bandwidth to the others."""
@@ -104,21 +111,28 @@ class Pool:
 
     def rest(self) -> None:
         """End a run. On return, its constants, its scratch memory and any unloaded models have been freed."""
-        if self._lock.acquire(blocking=False):
-            try:
-                if self._plan and (generation := self._living()):
-                    generation.constants.forget()
-                    generation.crew.ask(m.Rest(), self._plan.patience, _never_cancel)
-            except WorkerError as error:
-                # The workers are gone, and their memory with them. The run's own outcome should stand.
-                self._on_loss(error)
-            finally:
-                self._lock.release()
-            self._drop_unwanted()
+        with self._if_idle() as idle:
+            for generation, plan in idle:
+                generation.constants.forget()
+                generation.models.rest(plan.patience)
+                generation.crew.ask(m.Rest(), plan.patience, _never_cancel)
+
+    def vacate(self, wanted: float) -> int:
+        """Free `wanted` bytes on each device, by taking off the least recently used models. Returns the bytes freed."""
+        before = self.weight_bytes()
+        with self._if_idle() as idle:
+            for generation, plan in idle:
+                generation.models.vacate(wanted, plan.patience)
+        return before - self.weight_bytes()
 
     def holds(self, model: ModelSpec) -> bool:
         generation = self._living()
-        return generation is not None and model in generation.models
+        return generation is not None and model in generation.models.specs
+
+    def weight_bytes(self, device: str | None = None) -> int:
+        """On one worker's device, or 0 if `device` has no worker."""
+        generation = self._living()
+        return generation.models.weight_bytes if generation and device in (None, *generation.crew.devices) else 0
 
     def release(self) -> None:
         """Stop the workers. The next request starts them again, and one under way fails."""
@@ -130,16 +144,15 @@ class Pool:
         """Stop the workers unless they hold a model once the request under way, if any, has ended."""
         with self._lock:
             generation = self._living()
-            if generation and all(model in self._unwanted for model in generation.models):
+            if generation and all(model in self._unwanted for model in generation.models.specs):
                 self.release()
         self._drop_unwanted()
 
     def status(self) -> dict[str, Any]:
         generation, plan = self._living(), self._plan
-        models = generation.models.copy() if generation else {}
         workers = []
         if generation:
-            crew, weights = generation.crew, sum(report["weight_bytes"] for report in models.values())
+            crew, weights = generation.crew, generation.models.weight_bytes
             for rank, worker in enumerate(crew.workers):
                 identity = {
                     "rank": rank,
@@ -148,13 +161,11 @@ class Pool:
                     "place": crew.vitals[rank].place,
                 }
                 workers.append(identity | {"weight_bytes": weights} | generation.last_step.get(rank, _NO_STEP_YET))
+        activity = "loading" if generation and generation.models.is_loading else self._activity
         return {
-            "state": (self._activity or "idle") if generation else "stopped",
+            "state": (activity or "idle") if generation else "stopped",
             "plan": asdict(plan) if plan and generation else None,
-            "models": [
-                {"name": Path(model.path).name, "dtype": dtype_name(model.compute_dtype), **report}
-                for model, report in models.items()
-            ],
+            "models": generation.models.describe() if generation else [],
             "workers": workers,
             "last_error": self._last_error,
         }
@@ -182,13 +193,29 @@ class Pool:
         finally:
             self._drop_unwanted()
 
+    @contextmanager
+    def _if_idle(self) -> Iterator[list[tuple[_Generation, Plan]]]:
+        """The workers and their plan, or an empty list if there are none or they are busy. For freeing memory."""
+        if not self._lock.acquire(blocking=False):
+            yield []
+            return
+        try:
+            generation = self._living()
+            yield [(generation, self._plan)] if generation and self._plan else []
+        except WorkerError as error:
+            # The workers are gone, and their memory with them. The caller's own outcome should stand.
+            self._on_loss(error)
+        finally:
+            self._lock.release()
+        self._drop_unwanted()
+
     def _drop_unwanted(self) -> None:
         while self._unwanted and self._lock.acquire(blocking=False):
             try:
                 while self._unwanted:
                     model, generation = self._unwanted.pop(), self._living()
-                    if generation and generation.models.pop(model, None):
-                        generation.crew.tell(m.Unload(model.key))
+                    if generation and model in generation.models.specs:
+                        generation.models.unload(model)
             finally:
                 self._lock.release()
 
@@ -196,7 +223,7 @@ class Pool:
         self.release()
         self._activity, started = "starting", time.monotonic()
         crew = Crew(plan.devices, self.peer_to_peer, self._on_loss)
-        self._generation = generation = _Generation(crew)
+        self._generation = generation = _Generation(crew, Models(crew, self._poll, self._make_room))
         try:
             port = crew.ask(m.Start(list(plan.devices), precision.read()), plan.patience, self._poll)[0].value
             crew.ask(m.Join(port), plan.patience, self._poll)
@@ -230,25 +257,6 @@ class Pool:
             )
             return False
         return True
-
-    def _load(self, generation: _Generation, model: ModelSpec, plan: Plan) -> None:
-        if model in generation.models:
-            return
-        self._activity, started = "loading", time.monotonic()
-        for replaced in [old for old in generation.models if old.path == model.path and old.stamp != model.stamp]:
-            del generation.models[replaced]
-            generation.crew.tell(m.Unload(replaced.key))
-        dtypes = dtype_name(model.storage_dtype), dtype_name(model.compute_dtype)
-        try:
-            load = m.Load(model.key, model.path, model.stamp, *dtypes, plan.kernel)
-            generation.models[model] = generation.crew.ask(load, plan.patience, self._poll)[0].report
-        except BaseException:
-            # Some ranks may have finished.
-            generation.crew.tell(m.Unload(model.key))
-            raise
-        log.info(
-            "Parallel DiT: loaded %s as %s in %.1f s", Path(model.path).name, dtypes[1], time.monotonic() - started
-        )
 
     def _on_loss(self, error: WorkerError) -> None:
         self._last_error = str(error)

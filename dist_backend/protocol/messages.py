@@ -47,12 +47,69 @@ class Examine(Message):
 
 @dataclass(frozen=True)
 class Load(Message):
+    """Build the model from its header, with no weights yet. Answers with its family and its `Footprint`."""
+
     model: str
     path: str
     stamp: str
     storage_dtype: str
     compute_dtype: str
+    fast: list[str]
+    triton: bool
     kernel: str
+
+
+@dataclass(frozen=True)
+class Hold(Message):
+    """Tensors, by slot, for a `Repatch` to refer to."""
+
+    model: str
+    tensors: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Repatch(Message):
+    """All the patches that the model has from the next `Place` on, and the slots that they use."""
+
+    model: str
+    patches: dict[str, list[dict[str, Any]]]
+    slots: list[str]
+
+
+@dataclass(frozen=True)
+class Count(Message):
+    """How many tokens a forward with these inputs has, over all its batch rows."""
+
+    model: str
+    inputs: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Survey(Message):
+    """How many more bytes your device can take."""
+
+
+@dataclass(frozen=True)
+class Gauge(Message):
+    """How fast weights reach your device from the other workers, and from this model's file."""
+
+    model: str
+
+
+@dataclass(frozen=True)
+class Place(Message):
+    """Put the weights on the device, as a `Placement` says. Answers with the bytes that they take."""
+
+    model: str
+    shards: int
+    kept: float
+
+
+@dataclass(frozen=True)
+class Evict(Message):
+    """Take the weights off the device, and keep the rest of the model."""
+
+    model: str
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from typing import Any
 from ..errors import InputError
 from .frames import Blob, check_size
 
-_DTYPES = ("float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
+_FLOATS = ("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
+_DTYPES = (*_FLOATS, "int64", "int32", "int16", "int8", "uint8", "bool")
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Reading model files, and mapping their names onto diffusers' modules."""
+"""Model files: their containers, their quantised formats, and the LoRAs that change them."""

@@ -1,7 +1,7 @@
 """From a family's table of names to the rows of the file that fill each parameter.
 
-The result is row slices, not tensors, so that whatever else is laid out by row (quantisation scales,
-LoRA factors, shards) can follow the same map.
+The result is row slices, not tensors. A fused layer stays whole, as in the file, so its quantisation scales and
+its LoRAs need no cutting.
 """
 
 import re
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from ..errors import name_some
+from .formats import round_up
 from .header import Header
 
 T = TypeVar("T")
@@ -56,10 +57,29 @@ def rename(name: str, table: KeyMap) -> tuple[str, ...]:
     return _look_up(name, table)[0]
 
 
-def in_file_layout(parameters: Mapping[str, T], table: KeyMap) -> dict[str, T]:
+def in_file_layout(parameters: Mapping[str, T], table: KeyMap) -> dict[str, tuple[list[T | None], bool]]:
+    """For each tensor of a file, diffusers' parameters that make it up, in order, and whether its halves swap."""
+    backwards = {name: source for source, target in table.items() for name in _names(target)}
+    layout = {}
+    for name, value in parameters.items():
+        (source,) = rename(name, backwards)
+        targets, swapped = _look_up(source, table)
+        if name in targets:
+            layout[source] = [parameters.get(target) for target in targets], swapped
+        else:
+            # It keeps its name, and so is found to be left over.
+            layout[name] = [value], False
+    return layout
+
+
+def renamed(parameters: Mapping[str, T], table: KeyMap) -> dict[str, T]:
     """diffusers' parameters under their names in a file, for a table that only renames."""
-    backwards = {target: source for source, target in table.items() if isinstance(target, str)}
-    return {rename(name, backwards)[0]: value for name, value in parameters.items()}
+    layout = in_file_layout({name: name for name in parameters}, table)
+    return {source: parameters[name] for source, (names, _) in layout.items() for name in names if name}
+
+
+def _names(target: Target) -> tuple[str, ...]:
+    return (target.target,) if isinstance(target, Swapped) else (target,) if isinstance(target, str) else target
 
 
 def _look_up(name: str, table: KeyMap) -> tuple[tuple[str, ...], bool]:
@@ -70,10 +90,7 @@ def _look_up(name: str, table: KeyMap) -> tuple[tuple[str, ...], bool]:
         starred = f"{head[: number.start()]}*{head[number.end() :]}" if number else head
         target = table.get(head) or table.get(starred)
         if target is not None:
-            targets = (
-                (target.target,) if isinstance(target, Swapped) else (target,) if isinstance(target, str) else target
-            )
-            names = (".".join([each.replace("*", number[0] if number else ""), *rest]) for each in targets)
+            names = (".".join([each.replace("*", number[0] if number else ""), *rest]) for each in _names(target))
             return tuple(names), isinstance(target, Swapped)
     return (name,), False
 
@@ -92,7 +109,7 @@ def map_rows(header: Header, table: KeyMap, wanted: Mapping[str, tuple[int, ...]
                 left_over.append(source)
             continue
         expected = (sum(wanted[target][0] for target in targets), *wanted[targets[0]][1:])
-        if entry.shape != expected:
+        if entry.shape != tuple(round_up(side, entry.padding) for side in expected):
             raise header.error(
                 f"has {source} of shape {list(entry.shape)}, where its other weights call for {list(expected)}. "
                 "This variant is not supported: use the stock loader."

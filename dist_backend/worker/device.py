@@ -5,12 +5,15 @@ import platform
 from collections import deque
 from typing import Any
 
+import psutil
 import torch
 
 from .. import system
 
 # Blocks that the host may queue ahead of the GPU: enough to keep it fed, few enough for a prompt cancel.
 _BLOCKS_AHEAD = 1
+# Left free on a GPU for NCCL, cuBLAS and the gaps between allocations.
+_RESERVED_BYTES = 800 * 2**20
 
 
 class Device:
@@ -51,6 +54,12 @@ class Device:
         if self.is_gpu:
             torch.cuda.empty_cache()
         system.return_freed_memory()
+
+    def free_bytes(self, workers: int) -> int:
+        if not self.is_gpu:
+            return psutil.virtual_memory().available // workers
+        cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        return torch.cuda.mem_get_info()[0] + cached - _RESERVED_BYTES
 
     def describe(self) -> dict[str, Any]:
         if not self.is_gpu:

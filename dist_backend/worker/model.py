@@ -9,13 +9,17 @@ from torch import Tensor, nn
 
 from ..attention.choice import LOSSY, Kernels
 from ..attention.intercept import Intercept
-from ..errors import InputError
+from ..errors import InputError, name_some
 from ..families.record import Attention, Family
 from ..parallel import sequence
 from ..parallel.group import Group
 from ..parallel.layout import Layout, batch_size, stream_lengths
 from ..parallel.mesh import Mesh
 from ..protocol.messages import Call
+from ..storage.layer import Part
+from ..storage.residence import Residence
+from ..weights.keymap import rename
+from ..weights.patches import Patch
 
 
 class _Whereabouts:
@@ -54,16 +58,23 @@ class _Whereabouts:
 
 
 class LoadedModel:
-    def __init__(self, family: Family, module: nn.Module, kernels: Kernels, checkpoint: Callable[[str], None]) -> None:
-        self.family, self._module, self._kernels = family, module, kernels
+    def __init__(
+        self,
+        family: Family,
+        module: nn.Module,
+        residence: Residence,
+        kernels: Kernels,
+        checkpoint: Callable[[str], None],
+    ) -> None:
+        self.family, self._module, self.residence, self._kernels = family, module, residence, kernels
         self._checkpoint = checkpoint
         self._rows: Group | None = None
-        self.weight_bytes = sum(tensor.nbytes for tensor in module.state_dict().values())
+        self._fused = {each.fused for each in module.modules() if isinstance(each, Part)}
         self._whereabouts = _Whereabouts(family, module)
         blocks = [block for stack in family.stacks for block in module.get_submodule(stack).children()]
         for number, block in enumerate(blocks, 1):
             block.register_forward_pre_hook(
-                functools.partial(self._before_block, f"in block {number} of {len(blocks)}")
+                functools.partial(self._before_block, f"in block {number} of {len(blocks)}"), prepend=True
             )
 
     def _before_block(self, place: str, *unused: Any) -> None:
@@ -73,8 +84,28 @@ class LoadedModel:
             self._rows.meet(self._kernels.device)
         self._checkpoint(place)
 
+    def set_patches(self, patches: dict[str, list[dict[str, Any]]], slots: list[str]) -> None:
+        # ComfyUI's name for a weight may not be the file's, but both lead to the same parameter.
+        keys = self.family.keys
+        in_file = {rename(name, keys): name for name in (*self.residence.layers, *self.residence.small)}
+        if unknown := [name for name in patches if rename(name, keys) not in in_file]:
+            raise InputError(f"A LoRA patches {name_some(unknown)}, which this {self.family.name} model lacks.")
+        named = {in_file[rename(name, keys)]: [Patch(**each) for each in listed] for name, listed in patches.items()}
+        self.residence.set_patches(named, slots)
+
+    def count_tokens(self, inputs: dict[str, Any]) -> int:
+        packed = self.family.pack(self._module, **inputs)
+        return batch_size(packed.inputs) * sum(stream_lengths(packed.inputs).values())
+
+    def settle(self) -> None:
+        """Let go of whatever a cancelled or failed call left behind."""
+        self.residence.settle()
+        for fused in self._fused:
+            fused.forget()
+
     def run(self, call: Call, inputs: dict[str, Any], mesh: Mesh) -> Any:
         """The result on rank 0, and None elsewhere."""
+        self.settle()
         exact = self._kernels.preferring("auto" if call.kernel in LOSSY else call.kernel)
         if call.entry in self.family.entry_points:
             with Intercept(lambda q, k, v, bias: exact(q, k, v, bias)[0]):

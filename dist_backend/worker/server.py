@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..attention.choice import Kernels, candidates
+from ..attention.choice import USUAL_HEAD_DIM, Kernels, candidates
 from ..errors import InputError
 from ..families import all_families
 from ..parallel import links
@@ -15,27 +15,22 @@ from ..parallel.meter import Meter
 from ..protocol import messages as m
 from ..protocol import precision
 from ..protocol.values import Held, map_leaves
-from ..weights.header import read_header
-from .assembly import assemble
 from .channel import Channel
 from .device import Device
-from .model import LoadedModel
+from .library import Library
 from .progress import Progress, Stop
-
-# The head size of nearly every model. Kernels for it are checked with the load, and others at first use.
-_USUAL_HEAD_DIM = 128
 
 
 class Server:
-    # Set by `Start`, and the last by `Join`.
+    # Set by `Start`, and the last two by `Join`.
     _device: Device
     _kernels: Kernels
     _mesh: Mesh
+    _library: Library
 
     def __init__(self, rank: int, progress: Progress) -> None:
         self._rank, self._progress = rank, progress
         self._meter = Meter()
-        self._models: dict[str, LoadedModel] = {}
         self._held: dict[str, torch.Tensor] = {}
         self._report: dict[str, Any] = {}
         self._handlers: dict[type, tuple[Any, str]] = {
@@ -43,8 +38,7 @@ class Server:
             m.Join: (self._join, "joining the other workers"),
             m.SelfTest: (self._self_test, "testing the links"),
             m.Examine: (self._examine, "measuring the links"),
-            m.Load: (self._load, "opening a model"),
-            m.Unload: (self._unload, "unloading a model"),
+            m.Count: (self._count, "reading the inputs"),
             m.Call: (self._call, "starting a step"),
             m.Rest: (self._rest, "freeing memory"),
         }
@@ -99,6 +93,8 @@ class Server:
             store = self._store or find_rendezvous(message.port)
             self._mesh = Mesh(store, self._rank, self._size, self._device.torch, self._meter)
         self._progress.cpu_time_counts = not self._device.is_gpu
+        self._library = Library(self._device, self._kernels, self._mesh, self._progress)
+        self._handlers |= self._library.handlers()
 
     def _self_test(self, message: m.SelfTest) -> None:
         if self._size > 1:
@@ -110,37 +106,22 @@ class Server:
         names = candidates("sage", device, dtype, biased=False)
         return self._device.describe() | {
             "backend": self._mesh.backend,
-            "kernels": {name: self._kernels.problem(name, dtype, _USUAL_HEAD_DIM) for name in names},
+            "kernels": {name: self._kernels.problem(name, dtype, USUAL_HEAD_DIM) for name in names},
             "bandwidth": links.measure_bandwidth(self._mesh.world, device),
         }
 
-    def _load(self, message: m.Load) -> None:
-        header = read_header(message.path)
-        storage, compute = getattr(torch, message.storage_dtype), getattr(torch, message.compute_dtype)
-        if header.stamp != message.stamp:
-            raise header.error("changed on disk after the loader read it. Queue the prompt again.")
-        self._kernels.choose(message.kernel, compute, _USUAL_HEAD_DIM)
-        family, module = assemble(header, storage, compute, self._device.torch, self._progress.checkpoint)
-        self._models[message.model] = model = LoadedModel(family, module, self._kernels, self._before_block)
-        self._device.give_back()
-        self._report = {"family": family.name, "weight_bytes": model.weight_bytes}
-
-    def _unload(self, message: m.Unload) -> None:
-        self._models.pop(message.model, None)
-        self._device.give_back(collect=True)
-
     def _rest(self, message: m.Rest) -> None:
         self._held = {}
+        self._library.settle()
         self._device.give_back()
 
-    def _before_block(self, place: str) -> None:
-        self._device.keep_pace()
-        self._progress.checkpoint(place)
+    def _count(self, message: m.Count) -> int:
+        return self._library[message.model].count_tokens(message.inputs)
 
     def _call(self, message: m.Call) -> Any:
         started, resting = time.perf_counter(), self._device.reset_peak()
         self._held = {slot: self._held[slot] for slot in message.keep} | map_leaves(self._here, message.hold)
-        result = self._models[message.model].run(message, map_leaves(self._here, message.inputs), self._mesh)
+        result = self._library[message.model].run(message, map_leaves(self._here, message.inputs), self._mesh)
         self._device.finish()
         waited, peak = self._meter.wait_seconds(), self._device.peak()
         self._report = {

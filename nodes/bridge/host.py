@@ -14,13 +14,17 @@ _PATCHER_METHODS = (
 )
 _RELIED_ON = {
     "comfyui_version": "__version__",
+    "comfy.cli_args": "PerformanceFeature.Fp8MatrixMultiplication",
     "comfy.model_base": "BaseModel.get_dtype_inference BaseModel.load_model_weights",
     "comfy.model_detection": "model_config_from_unet",
-    "comfy.model_management": "get_torch_device sage_attention_enabled soft_empty_cache "
+    "comfy.model_management": "LoadedModel.model_load current_loaded_models free_memory get_torch_device "
+    "minimum_inference_memory sage_attention_enabled soft_empty_cache supports_fp8_compute supports_mxfp8_compute "
+    "supports_nvfp4_compute "
     "throw_exception_if_processing_interrupted unet_dtype unet_manual_cast unet_offload_device",
     "comfy.model_patcher": " ".join(f"ModelPatcher.{method}" for method in _PATCHER_METHODS.split()),
+    "comfy.sd": "load_checkpoint_guess_config",
     "comfy.supported_models_base": "BASE.get_model BASE.set_inference_dtype BASE.supported_inference_dtypes",
-    "comfy.utils": "calculate_parameters weight_dtype",
+    "comfy.utils": "calculate_parameters swap_scale_shift weight_dtype",
 }
 
 

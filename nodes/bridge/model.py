@@ -1,65 +1,79 @@
 """Building ComfyUI's own model from a file's header alone, with its forward sent to the workers."""
 
 import logging
+import re
 import weakref
 from dataclasses import replace
 from typing import Any
 
 import comfy.model_detection
 import comfy.model_management as management
-import comfy.utils
 import torch
 
 from ...dist_backend.config import ParallelConfig
+from ...dist_backend.errors import name_some
+from ...dist_backend.families import in_original_layout
 from ...dist_backend.plan import make_plan
 from ...dist_backend.pool import ModelSpec
-from ...dist_backend.weights.header import Header, read_header
-from . import host
+from ...dist_backend.weights.files import read_header
+from ...dist_backend.weights.formats import require_known
+from ...dist_backend.weights.header import Header
+from . import host, lora, precision
 from .crossing import CROSSINGS, Crossing, named_arguments
 from .patcher import RemotePatcher
-from .remote import RemoteModel, refusal
+from .remote import RemoteModel
 
-_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _SUPPORTED = "Wan 2.1 and 2.2, Flux.1, MiniMax H3 and LTX-2.3"
 
 
-def load_weightless(path: str, config: ParallelConfig) -> RemotePatcher:
+def load_weightless(path: str, config: ParallelConfig, weight_dtype: str = "default") -> RemotePatcher:
     if config.attention_kernel == "auto" and management.sage_attention_enabled():
         config = replace(config, attention_kernel="sage")
     plan = make_plan(config)
-    header = read_header(path)
+    header = in_original_layout(read_header(path))
+    # ComfyUI is shown a quantised weight as the matrix that it stands for.
     outline = {
-        name: torch.empty(entry.shape, dtype=_DTYPES.get(entry.dtype, torch.uint8), device="meta")
-        for name, entry in header.entries.items()
+        name: torch.empty(weight.shape, dtype=torch.bfloat16 if weight.format else weight.data.dtype, device="meta")
+        for name, weight in header.entries.items()
     }
     model_config = _detect(header, outline)
     crossing = CROSSINGS[type(model_config).__name__]
     if crossing.since:
         host.require_version(crossing.since, type(model_config).__name__)
-    parameters, device = comfy.utils.calculate_parameters(outline), management.get_torch_device()
-    allowed = list(model_config.supported_inference_dtypes)
-    storage = management.unet_dtype(
-        model_params=parameters, supported_dtypes=allowed, weight_dtype=comfy.utils.weight_dtype(outline)
-    )
-    if storage not in (torch.float32, torch.bfloat16, torch.float16):
-        raise refusal([f"weights in {storage}, which one of ComfyUI's --*-unet flags asks for,"])
-    model_config.set_inference_dtype(storage, management.unet_manual_cast(storage, device, allowed))
+    storage = precision.set_dtypes(model_config, header, outline, weight_dtype)
     model = model_config.get_model(outline, "", device=torch.device("meta"))
-    model.load_model_weights(outline, "", assign=True)
+    _give_shapes(model, header, outline)
     model.device = management.unet_offload_device()
-    # ComfyUI keeps this much free on its own GPU, where only one worker's share of the tokens will be.
-    model.memory_usage_factor *= (str(device) in plan.devices) / len(plan.devices)
+    # The activations are on the workers, and the pool makes room for them.
+    model.memory_usage_factor = 0
 
     inner = model.diffusion_model
     if missing := [
         name for name in ("_forward", *crossing.entry_points, *crossing.helpers) if not hasattr(inner, name)
     ]:
         raise host.moved([f"{type(inner).__name__}.{name}" for name in missing])
-    model.parallel_dit = remote = RemoteModel(ModelSpec(path, header.stamp, storage, model.get_dtype_inference()), plan)
-    model.parallel_dit_parameters = parameters
+    fast = precision.fast_formats(header, weight_dtype)
+    triton = header.is_quantised and precision.uses_triton()
+    spec = ModelSpec(path, header.stamp, storage, model.get_dtype_inference(), fast, triton)
+    model.parallel_dit = remote = RemoteModel(spec, plan, lora.patchable(inner))
     weakref.finalize(model, remote.close).atexit = False
     _redirect(inner, crossing, remote)
-    return RemotePatcher(model, load_device=device, offload_device=management.unet_offload_device())
+    return RemotePatcher(model, management.get_torch_device(), management.unet_offload_device())
+
+
+def _give_shapes(model: Any, header: Header, outline: dict[str, torch.Tensor]) -> None:
+    """LoRA loaders match their keys against the model's state dict, which may be empty until something is loaded."""
+    layers = dict(model.diffusion_model.named_modules())
+    for name, weight in header.entries.items():
+        if weight.padding > 1 and isinstance(layer := layers.get(name.removesuffix(".weight")), torch.nn.Linear):
+            outline[name] = outline[name][: layer.out_features, : layer.in_features]
+    try:
+        model.load_model_weights(outline, "", assign=True)
+    except RuntimeError as error:
+        names = re.findall(r"size mismatch for (\S+):", str(error)) or [repr(error)]
+        raise header.error(
+            f"has weights of the wrong shape for its model: {name_some(names)}. Use a complete file of it."
+        ) from None
 
 
 def _detect(header: Header, outline: dict[str, torch.Tensor]) -> Any:
@@ -72,12 +86,12 @@ def _detect(header: Header, outline: dict[str, torch.Tensor]) -> Any:
     name = type(model_config).__name__
     if model_config is not None and name not in CROSSINGS:
         raise header.error(f"is a {name} model, and Parallel DiT supports only {_SUPPORTED}. Use the stock loader.")
-    header.require_unquantised()
+    require_known(header)
     if model_config is None:
         # An unreadable config in the header also stops detection, and has a better message.
         header.settings()
         raise header.error(
-            f"is not a diffusion model that Parallel DiT knows: it supports {_SUPPORTED}, in their original layouts. "
+            f"is not a diffusion model that Parallel DiT knows: it supports {_SUPPORTED}. "
             "Check the file, or use the stock loader."
         )
     return model_config

@@ -12,8 +12,11 @@ from ...dist_backend.errors import InputError
 from ...dist_backend.plan import Plan
 from ...dist_backend.pool import ModelSpec, Pool
 from ...dist_backend.protocol.values import map_leaves
+from ...dist_backend.weights.patches import Patches
+from .memory import Tenants, make_room
 
-POOL = Pool(poll=lambda: comfy.model_management.throw_exception_if_processing_interrupted())
+POOL = Pool(lambda: comfy.model_management.throw_exception_if_processing_interrupted(), make_room)
+_TENANTS = Tenants(POOL)
 _OPEN: set["RemoteModel"] = set()
 
 
@@ -27,9 +30,12 @@ def refusal(things: list[str]) -> InputError:
 class RemoteModel:
     """Shared by a loader's MODEL and all its clones. The workers load the file at its first call."""
 
-    def __init__(self, spec: ModelSpec, plan: Plan) -> None:
-        self.spec, self.plan = spec, plan
-        # What the clone in use asks for that cannot be done.
+    def __init__(self, spec: ModelSpec, plan: Plan, shapes: dict[str, tuple[int, ...]]) -> None:
+        self.spec, self.plan, self.shapes = spec, plan, shapes
+        self._as_loaded = spec
+        # The clone in use: its patches, its `patches_uuid`, and what it asks for that cannot be done.
+        self.patches: Patches = {}
+        self.patches_uuid: object = None
         self.unsupported: list[str] = []
         _OPEN.add(self)
 
@@ -39,18 +45,16 @@ class RemoteModel:
 
     def call(self, entry: str, inputs: dict[str, Any], constants: dict[str, Any], device: torch.device) -> Any:
         self.check()
-        return map_leaves(lambda tensor: tensor.to(device), POOL.call(self.spec, self.plan, inputs, constants, entry))
+        _TENANTS.announce(self.plan.devices)
+        result = POOL.call(self.spec, self.plan, inputs, constants, entry, self.patches)
+        return map_leaves(lambda tensor: tensor.to(device), result)
 
-    def compute_in(self, dtype: torch.dtype) -> None:
-        if dtype != self.spec.compute_dtype:
-            earlier, self.spec = self.spec, replace(self.spec, compute_dtype=dtype)
+    def compute_in(self, dtype: torch.dtype, force_cast: bool) -> None:
+        """With `force_cast`, as after `ModelComputeDtype`, ComfyUI unpacks quantised weights to multiply by them."""
+        wanted = replace(self._as_loaded, compute_dtype=dtype, fast=() if force_cast else self._as_loaded.fast)
+        if wanted != self.spec:
+            earlier, self.spec = self.spec, wanted
             _unload_if_unused(earlier)
-
-    def offload(self) -> None:
-        """Free the workers' copy now. The file is its resting place, and the page cache makes the way back short."""
-        if POOL.holds(self.spec):
-            POOL.unload(self.spec)
-            POOL.rest()
 
     def close(self) -> None:
         """Runs in a finalizer, so on any thread, and must not block."""

@@ -1,0 +1,35 @@
+"""Timing contenders in turns, so that they meet the same machine."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping
+
+from tqdm import tqdm
+
+from .contenders import Contender, Step
+
+
+def turns(names: Iterable[str], rounds: int, title: str) -> Iterable[str]:
+    """Every other round runs backwards, so that a drift in the machine's speed favours nobody."""
+    order = list(names)
+    return tqdm([name for index in range(rounds) for name in order[:: -1 if index % 2 else 1]], title, leave=False)
+
+
+def time_steps(
+    contenders: Mapping[str, Contender], rounds: int, title: str, prepare: Callable[[str], None] | None = None
+) -> tuple[dict[str, list[float]], dict[str, Step]]:
+    """Each one's seconds a step in every round, and its last step. `prepare` runs before a turn, and is not timed."""
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    last = {}
+    for name in turns(contenders, rounds, title):
+        if prepare:
+            prepare(name)
+        started = time.perf_counter()
+        last[name] = contenders[name].step()
+        seconds[name].append((time.perf_counter() - started) / last[name].count)
+    return seconds, last
+
+
+def ratio(numerators: list[float], denominators: list[float]) -> float:
+    """The median over the rounds, each compared within itself."""
+    return statistics.median(above / below for above, below in zip(numerators, denominators, strict=True))

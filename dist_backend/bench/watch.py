@@ -1,0 +1,37 @@
+"""Other processes' memory, seen from outside."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import psutil
+
+_SAMPLE_SECONDS = 0.01
+
+
+def proportional_size(pid: int) -> int:
+    """PSS: resident bytes, with each shared page divided among its sharers. Only Linux has it; elsewhere, USS."""
+    info = psutil.Process(pid).memory_full_info()
+    return getattr(info, "pss", info.uss)
+
+
+@contextmanager
+def watching(pids: Sequence[int]) -> Iterator[list[int]]:
+    """The largest size of each process, once the block has ended."""
+    peaks, done = [0] * len(pids), threading.Event()
+
+    def sample() -> None:
+        peaks[:] = [max(peak, proportional_size(pid)) for peak, pid in zip(peaks, pids, strict=True)]
+
+    def keep_sampling() -> None:
+        while not done.wait(_SAMPLE_SECONDS):
+            sample()
+
+    thread = threading.Thread(target=keep_sampling, daemon=True)
+    thread.start()
+    try:
+        yield peaks
+    finally:
+        done.set()
+        thread.join()
+    sample()

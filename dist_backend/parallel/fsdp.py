@@ -1,0 +1,85 @@
+"""A buffer of bytes that torch's FSDP2 keeps in shards and gathers when asked."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from .meter import Meter
+
+# FSDP in torch 2.8 takes no integer parameter. It only ever copies these, which keeps every bit.
+_CARRIER = torch.float32
+_ALIGNMENT = 512
+
+
+class ShardedBuffer:
+    def __init__(self, size: int, mesh: DeviceMesh, device: torch.device, meter: Meter) -> None:
+        """`mesh` has the axes `replicate` and `shard`, as HSDP wants."""
+        from torch.distributed.fsdp import fully_shard
+
+        self._shards, self._meter, self._on_stream = mesh.size(1), meter, device.type == "cuda"
+        share, rank = -(-size // (self._shards * _ALIGNMENT)) * _ALIGNMENT, mesh.get_local_rank("shard")
+        self.span = range(rank * share, (rank + 1) * share)
+        words = torch.empty(share * self._shards // _CARRIER.itemsize, dtype=_CARRIER, device="meta")
+        holder = nn.Module()
+        holder.words = nn.Parameter(words, requires_grad=False)
+        self._module: Any = fully_shard(holder, mesh=mesh)
+        holder.to_empty(device=device)
+        if dist.get_backend(mesh.get_group("shard")) == "gloo" and hasattr(self._module, "set_custom_all_gather"):
+            self._module.set_custom_all_gather(_GatherInPlace())
+        self._share = self._module.words.to_local().detach().view(torch.uint8)
+        self._gathering: Any = None
+        self.free()
+
+    def share(self) -> Tensor:
+        if not self._share.untyped_storage().nbytes():
+            self._share.untyped_storage().resize_(len(self.span))
+        return self._share
+
+    def free(self) -> None:
+        # FSDP holds the tensor, so its memory is taken from under it, as FSDP does with gathered ones.
+        self._share.untyped_storage().resize_(0)
+
+    def request(self) -> None:
+        self._meter.exchanges += 1
+        self._meter.sent_bytes += len(self.span) * (self._shards - 1)
+        self._gathering = self._module.unshard(async_op=True)
+
+    def open(self) -> Tensor:
+        self._wait()
+        return self._module.words.detach().view(torch.uint8)
+
+    def close(self) -> None:
+        self._wait()
+        self._module.reshard()
+
+    def _wait(self) -> None:
+        gathering, self._gathering = self._gathering, None
+        if gathering is not None:
+            with self._meter.waiting(self._on_stream):
+                gathering.wait()
+
+
+class _GatherInPlace:
+    """gloo's own all-gather passes through one more copy of the block."""
+
+    def allocate(self, size: tuple[int, ...], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, async_op: bool) -> Any:
+        # FSDP has already put this rank's share in its place in the output.
+        shares = enumerate(output_tensor.chunk(group.size()))
+        return _Together([dist.broadcast(share, group=group, group_src=rank, async_op=True) for rank, share in shares])
+
+
+class _Together(dist.Work):
+    def __init__(self, works: list[Any]) -> None:
+        super().__init__()
+        self._works = works
+
+    def wait(self, timeout: Any = None) -> bool:
+        while self._works:
+            self._works.pop().wait()
+        return True

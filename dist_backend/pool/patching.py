@@ -1,0 +1,51 @@
+"""Telling the workers of a model's patches. A tensor that they already hold is not sent again."""
+
+import itertools
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from ..protocol import messages as m
+from ..protocol.values import Held
+from ..weights.patches import Patches
+
+_MESSAGE_BYTES = 128 * 2**20
+
+
+class SentPatches:
+    def __init__(self, model: str) -> None:
+        self._model = model
+        # None while the workers may differ from each other.
+        self.current: Patches | None = {}
+        # By identity. Holding the tensor keeps its id from being reused.
+        self._held: dict[int, tuple[Held, Tensor]] = {}
+        self._slots = itertools.count()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for _, tensor in self._held.values())
+
+    def has(self, patches: Patches) -> bool:
+        return patches is self.current or (self.current == {} and not patches)
+
+    def change_to(self, patches: Patches) -> Iterator[m.Message]:
+        """The messages to send. The change counts as made only when the last has been answered."""
+        earlier, self._held, self.current = self._held, {}, None
+        held, batch, size = {}, {}, 0
+        for tensor in (each for listed in patches.values() for patch in listed for each in patch.tensors.values()):
+            if id(tensor) in earlier:
+                held[id(tensor)] = earlier[id(tensor)]
+            elif id(tensor) not in held:
+                held[id(tensor)] = (slot := Held(str(next(self._slots)))), tensor
+                batch[slot.slot], size = tensor, size + tensor.nbytes
+                if size > _MESSAGE_BYTES:
+                    yield m.Hold(self._model, batch)
+                    batch, size = {}, 0
+        if batch:
+            yield m.Hold(self._model, batch)
+        plain = {
+            name: [vars(patch.with_tensors(lambda tensor: held[id(tensor)][0])) for patch in listed]
+            for name, listed in patches.items()
+        }
+        yield m.Repatch(self._model, plain, [slot.slot for slot, _ in held.values()])
+        self._held, self.current = held, patches

@@ -1,0 +1,77 @@
+"""Recipes for the tensors that a worker keeps. Each can write any range of its own bytes, at any time.
+
+A weight is always made afresh from the file and its patches, never from an earlier result, so it cannot drift.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..protocol.values import Held
+from ..weights.header import Stored
+from ..weights.patches import Patch, apply
+from ..weights.reader import as_bytes, read_into, read_tensor
+
+# Of fp32, converted and patched at a time.
+_CHUNK_BYTES = 16 * 2**20
+
+
+@dataclass(frozen=True)
+class Item:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    # (flat uint8 target, the first byte wanted)
+    write: Callable[[Tensor, int], None]
+    # Two items of one name have the same bytes if this is equal.
+    version: Any = ()
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def verbatim(stored: Stored) -> Item:
+    return Item(stored.shape, stored.dtype, lambda target, start: read_into(target, stored.extents, start))
+
+
+def from_host(tensor: Tensor) -> Item:
+    def write(target: Tensor, start: int) -> None:
+        part = as_bytes(tensor)[start : start + len(target)]
+        target.copy_(part.pin_memory() if target.is_cuda else part, non_blocking=True)
+
+    return Item(tuple(tensor.shape), tensor.dtype, write)
+
+
+def resolved(patches: Sequence[Patch], held: Mapping[str, Tensor]) -> list[Patch]:
+    def find(reference: Held) -> Tensor:
+        return held[reference.slot]
+
+    return [patch.with_tensors(find) for patch in patches]
+
+
+def converted(
+    stored: Stored, through: torch.dtype, dtype: torch.dtype, patches: Sequence[Patch], held: Mapping[str, Tensor]
+) -> Item:
+    """The tensor rounded to `through`, patched, and kept as `dtype`."""
+    if stored.dtype == through == dtype and not patches:
+        return verbatim(stored)
+    count, row_values = stored.shape[0], math.prod(stored.shape[1:])
+    row_bytes, rowwise = row_values * dtype.itemsize, all(patch.is_rowwise for patch in patches)
+
+    def write(target: Tensor, start: int) -> None:
+        stop, changes = start + len(target), resolved(patches, held)
+        wanted = range(start // row_bytes, -(-stop // row_bytes))
+        step = max(1, _CHUNK_BYTES // (4 * row_values))
+        for rows in [wanted[at : at + step] for at in range(0, len(wanted), step)] if rowwise else [range(count)]:
+            values = read_tensor(stored, target.device, rows).to(through)
+            for patch in filter(None, [patch.within(rows) for patch in changes] if rowwise else changes):
+                values = apply(values.float(), patch)
+            first = rows.start * row_bytes
+            low, high = max(start, first), min(stop, rows.stop * row_bytes)
+            target[low - start : high - start] = as_bytes(values.to(through).to(dtype))[low - first : high - first]
+
+    return Item(stored.shape, dtype, write, tuple(patches))

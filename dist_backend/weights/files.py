@@ -1,0 +1,39 @@
+"""Opening a model by its path, whatever the container. Only headers and quantisation marks are read."""
+
+import hashlib
+import os
+from pathlib import Path
+
+from .folder import read_folder
+from .formats import recognise
+from .gguf_file import MAGIC, read_gguf
+from .header import Contents, Header, file_error, stamp_of
+from .safetensors_file import read_safetensors
+
+PREFIXES = ("model.diffusion_model.", "model.model.", "net.", "model.")
+
+
+def file_stamp(path: str) -> str:
+    """Changes when the file, or a model's file in the folder, does."""
+    if not os.path.isdir(path):
+        return stamp_of(os.stat(path))
+    files = sorted(each for each in Path(path).iterdir() if each.suffix in (".json", ".safetensors") and each.exists())
+    return hashlib.sha256(repr([(each.name, stamp_of(each.stat())) for each in files]).encode()).hexdigest()[:32]
+
+
+def read_header(path: str) -> Header:
+    try:
+        contents = _read_contents(path)
+    except OSError as error:
+        raise file_error(path, f"cannot be read: {error.strerror}. Check the file and its permissions.") from None
+    prefix = next((p for p in PREFIXES if sum(key.startswith(p) for key in contents.weights) > 5), "")
+    inside = {key.removeprefix(prefix): weight for key, weight in contents.weights.items() if key.startswith(prefix)}
+    return recognise(Header(path, contents.stamp, inside, contents.metadata), prefix)
+
+
+def _read_contents(path: str) -> Contents:
+    if os.path.isdir(path):
+        return read_folder(path, file_stamp(path))
+    with open(path, "rb") as file:
+        is_gguf = file.read(len(MAGIC)) == MAGIC
+    return read_gguf(path) if is_gguf else read_safetensors(path)

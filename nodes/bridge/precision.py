@@ -1,0 +1,57 @@
+"""The dtypes and the quantised kernels that ComfyUI would choose for a file."""
+
+import sys
+from typing import Any
+
+import comfy.model_management as management
+import comfy.utils
+import torch
+from comfy.cli_args import PerformanceFeature, args
+
+from ...dist_backend.weights.header import FP8, Header
+from ...dist_backend.weights.packed import INTEGER_FORMATS, PLAIN_FP8
+from .remote import refusal
+
+COMPUTE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+WEIGHT_DTYPES = {
+    "default": None,
+    "fp8_e4m3fn": torch.float8_e4m3fn,
+    "fp8_e4m3fn_fast": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
+
+
+def set_dtypes(model_config: Any, header: Header, outline: dict[str, torch.Tensor], weight_dtype: str) -> torch.dtype:
+    """Tell ComfyUI's config its dtypes, and return the one for storing the weights."""
+    allowed = list(model_config.supported_inference_dtypes)
+    storage = WEIGHT_DTYPES[weight_dtype] or management.unet_dtype(
+        model_params=comfy.utils.calculate_parameters(outline),
+        supported_dtypes=allowed,
+        weight_dtype=None if header.is_quantised else comfy.utils.weight_dtype(outline),
+    )
+    if storage not in (*COMPUTE_DTYPES, *FP8):
+        raise refusal([f"weights in {storage}, which one of ComfyUI's --*-unet flags asks for,"])
+    cast = management.unet_manual_cast(None if header.is_quantised else storage, management.get_torch_device(), allowed)
+    model_config.set_inference_dtype(storage, cast)
+    return storage
+
+
+def fast_formats(header: Header, weight_dtype: str) -> tuple[str, ...]:
+    device = management.get_torch_device()
+    has_fp8 = management.supports_fp8_compute(device)
+    if header.is_quantised:
+        native = {
+            "float8_e4m3fn": has_fp8,
+            "mxfp8": management.supports_mxfp8_compute(device),
+            "nvfp4": management.supports_nvfp4_compute(device),
+        }
+        present = {weight.format for weight in header.entries.values()}
+        return tuple(name for name in (*INTEGER_FORMATS, *filter(native.get, native)) if name in present)
+    asked = weight_dtype.endswith("_fast") or PerformanceFeature.Fp8MatrixMultiplication in args.fast
+    return (PLAIN_FP8,) if has_fp8 and asked else ()
+
+
+def uses_triton() -> bool:
+    kitchen = sys.modules.get("comfy_kitchen")
+    backend = kitchen.list_backends().get("triton", {}) if kitchen else {}
+    return bool(backend.get("available") and not backend.get("disabled"))

@@ -1,0 +1,54 @@
+from typing import Any
+
+import folder_paths
+from comfy_api.latest import io
+
+from ..dist_backend.config import ParallelConfig
+from ..dist_backend.weights.files import file_stamp
+from .bridge import host
+from .config import CATEGORY, Config
+
+_FOLDER = "checkpoints"
+
+
+class ParallelDiTCheckpointLoader(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="ParallelDiTCheckpointLoader",
+            display_name="Load Checkpoint (Parallel DiT)",
+            category=CATEGORY,
+            description="Takes the place of Load Checkpoint. The model runs on several GPUs at once, "
+            "and the text encoder and the VAE load as they always do.",
+            inputs=[
+                io.Combo.Input(
+                    "ckpt_name",
+                    options=folder_paths.get_filename_list(_FOLDER),
+                    tooltip="A safetensors checkpoint of Wan, Flux.1, MiniMax H3 or LTX-2.3.",
+                ),
+                Config.Input("config", optional=True, tooltip="Which GPUs to use, and how. Without it, all of them."),
+            ],
+            outputs=[io.Model.Output(), io.Clip.Output(), io.Vae.Output()],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, ckpt_name: str | None = None, **others: Any) -> str | None:
+        """Runs the node again when the file is replaced."""
+        path = folder_paths.get_full_path(_FOLDER, ckpt_name) if isinstance(ckpt_name, str) else None
+        return path and file_stamp(path)
+
+    @classmethod
+    def execute(cls, ckpt_name: str, config: ParallelConfig | None = None) -> io.NodeOutput:
+        host.require_supported()
+        import comfy.sd
+
+        from .bridge.model import load_weightless
+
+        path = folder_paths.get_full_path_or_raise(_FOLDER, ckpt_name)
+        # First, so that a pickle is refused before ComfyUI opens it.
+        model = load_weightless(path, config or ParallelConfig())
+        # ComfyUI maps the file, and reads only the parts that it is asked for.
+        _, clip, vae, _ = comfy.sd.load_checkpoint_guess_config(
+            path, output_model=False, embedding_directory=folder_paths.get_folder_paths("embeddings")
+        )
+        return io.NodeOutput(model, clip, vae)
