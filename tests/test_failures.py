@@ -63,7 +63,7 @@ def rig(tmp_path_factory, model_file):
         ("kill", "load", "was killed by SIGKILL"),
         ("kill", "exchange", "was killed by SIGKILL"),
         ("segfault", "block", "was ended by SIGSEGV.*Fatal Python error"),
-        ("oom", "load", "ran out of memory.*holds the whole model.*devices"),
+        ("oom", "load", "ran out of memory.*fsdp_degree.*offload"),
         ("oom", "block", "ran out of memory.*ulysses_degree"),
         ("raise", "block", "ZeroDivisionError: a bug in a block.*Traceback.*in fail"),
     ],

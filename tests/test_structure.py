@@ -10,22 +10,23 @@ import torch
 
 from comfyui_parallel_dit.dist_backend.attention.choice import Kernels
 from comfyui_parallel_dit.dist_backend.protocol.messages import Call
-from comfyui_parallel_dit.dist_backend.weights.header import read_header
-from comfyui_parallel_dit.dist_backend.worker.assembly import assemble
+from comfyui_parallel_dit.dist_backend.weights.files import read_header
+from comfyui_parallel_dit.dist_backend.worker.assembly import Precision, assemble
 from comfyui_parallel_dit.dist_backend.worker.model import LoadedModel
 from support import recordings
 
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted([*(ROOT / "dist_backend").rglob("*.py"), *(ROOT / "nodes").rglob("*.py")])
-SHARED = {"errors", "limits", "config", "plan", "system"}
+SHARED = {"errors", "limits", "config", "plan", "placement", "system"}
 # What each part may import, besides itself and `SHARED`.
 ALLOWED = {
-    "nodes": {"pool", "protocol", "weights"},
+    "nodes": {"pool", "protocol", "weights", "families"},
     "cli": {"pool", "bench", "demo"},
     "bench": {"pool", "protocol", "families", "weights", "worker"},
     "demo": {"pool"},
     "pool": {"protocol", "weights"},
-    "worker": {"protocol", "parallel", "attention", "families", "weights"},
+    "worker": {"protocol", "parallel", "attention", "families", "weights", "storage"},
+    "storage": {"protocol", "weights"},
     "parallel": {"attention", "families"},
     "attention": {"protocol"},
     "families": {"weights"},
@@ -66,11 +67,11 @@ def test_imports_point_one_way_and_nothing_is_unpickled(path):
 
 def run_alone(model_file, change):
     cpu, alone = torch.device("cpu"), SimpleNamespace(rank=0, size=1, meet=lambda device: None)
-    family, module = assemble(
-        read_header(str(model_file("wan_t2v"))), torch.float32, torch.float32, cpu, lambda place: None
-    )
+    header = read_header(str(model_file("wan_t2v")))
+    family, module, residence = assemble(header, Precision(torch.float32, torch.float32), cpu)
+    residence.place(1, None, 1.0, lambda place: None)
     axes = SimpleNamespace(world=alone, rows=alone, sequence_size=1, sequence_rank=0)
-    model = LoadedModel(change(family, module) or family, module, Kernels(cpu), lambda place: None)
+    model = LoadedModel(change(family, module) or family, module, residence, Kernels(cpu), lambda place: None)
     call = Call("", "forward", {}, [], {}, 1, 1, 1, "auto")
     model.run(call, recordings.load("wan_t2v")["inputs"], SimpleNamespace(world=alone, for_call=lambda *degrees: axes))
 

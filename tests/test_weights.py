@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from safetensors.torch import save
 
 from comfyui_parallel_dit.dist_backend.errors import InputError
-from comfyui_parallel_dit.dist_backend.weights.header import read_header
+from comfyui_parallel_dit.dist_backend.weights.files import read_header
 from comfyui_parallel_dit.dist_backend.weights.keymap import Rows, Swapped, map_rows, under
-from comfyui_parallel_dit.dist_backend.worker.assembly import assemble, outline
+from comfyui_parallel_dit.dist_backend.worker.assembly import Precision, assemble, outline
 from support.models import TINY_LTX, header_of, metadata, weights
 
 GOOD = save({"a.weight": torch.ones(2, 3), "b": torch.ones(4, dtype=torch.bfloat16)}, {"config": "{}"})
@@ -45,7 +45,7 @@ def with_header(table, data=b""):
         (b"\n<!doctype html><title>Sign in</title>", "a web page"),
         (pickle.dumps({"state_dict": {}}), "a pickle"),
         (b"PK\x03\x04" + bytes(40), "a pickle"),
-        (b"GGUF\x03" + bytes(40), "GGUF"),
+        (b"GGUF\x09" + bytes(40), "damaged GGUF"),
         ((2**62).to_bytes(8, "little") + b"{}", "over the limit"),
         (with_header({"a": {"dtype": "F32", "shape": [2**40], "data_offsets": [0, 4]}}, bytes(4)), "damaged header"),
     ],
@@ -81,14 +81,14 @@ def test_any_bytes_give_a_sound_header_or_a_refusal(read, content):
     except InputError as error:
         assert str(error).startswith("model.safetensors ")
     else:
-        assert all(0 <= entry.size <= len(content) for entry in header.entries.values())
+        assert all(0 <= entry.data.size <= len(content) for entry in header.entries.values())
 
 
 @pytest.mark.parametrize("prefix", ["", "model.diffusion_model.", "model.model.", "net.", "model."])
 def test_the_prefix_is_found_and_other_parts_of_a_checkpoint_are_left_out(read, prefix):
     tensors = {f"{prefix}layer{number}": torch.ones(1) for number in range(6)}
     header = read(save(tensors | ({"vae.weight": torch.ones(1)} if prefix else {})))
-    assert (header.prefix, sorted(header.entries)) == (prefix, [f"layer{number}" for number in range(6)])
+    assert sorted(header.entries) == [f"layer{number}" for number in range(6)]
 
 
 def test_fused_rows_are_split_and_halves_swapped():
@@ -114,7 +114,7 @@ def shapes(name):
         ("wan_t2v", {"text_embedding.0.weight": None}, None, "lacks the weight text_embedding.0.weight"),
         ("wan_t2v", {"blocks.1.ffn.2.weight": (256, 8)}, None, r"blocks.1.ffn.2.weight of shape \[256, 8\]"),
         ("wan_t2v", {"ref_conv.weight": (256, 16, 2, 2)}, None, "no place for: ref_conv.weight"),
-        ("wan_t2v", {"blocks.0.ffn.0.scale_weight": ()}, None, "is quantised"),
+        ("wan_t2v", {"blocks.0.ffn.0.scale_weight": ()}, None, "no place for: blocks.0.ffn.0.scale_weight"),
         ("wan_t2v", {}, {"num_heads": 0}, "sizes that no Wan model has"),
         ("ltx23", {}, TINY_LTX | {"rope_type": "interleaved"}, "rope_type = interleaved.*LTX-2.3 has split"),
     ],
@@ -128,7 +128,9 @@ def test_weights_that_do_not_fit_are_refused_by_name(name, changes, settings, me
 @pytest.mark.parametrize("name", ["wan21_flf", "flux_dev", "minimax_pruned", "minimax_full", "ltx23"])
 def test_no_tensor_is_left_unloaded(model_file, name):
     header = read_header(str(model_file(name)))
-    _, module = assemble(header, torch.bfloat16, torch.bfloat16, torch.device("cpu"), lambda place: None)
-    tensors = [*module.parameters(), *module.buffers()]
-    assert not any(tensor.is_meta for tensor in tensors)
+    _, module, residence = assemble(header, Precision(torch.bfloat16, torch.bfloat16), torch.device("cpu"))
+    residence.place(1, None, 1.0, lambda place: None)
+    small = [getattr(each.owner, each.attribute) for each in residence.small.values()]
+    tensors = [*small, *(layer.tensors["data"] for layer in residence.layers.values())]
+    assert not any(tensor.is_meta for tensor in (*tensors, *module.parameters(), *module.buffers()))
     assert sum(tensor.numel() for tensor in tensors) == sum(tensor.numel() for tensor in weights(name).values())

@@ -116,7 +116,7 @@ def test_unloading_models_gives_the_weights_back_and_keeps_the_workers(server):
     for worker, was in zip(workers, before, strict=True):
         process, left = psutil.Process(worker["pid"]), was - 0.9 * worker["weight_bytes"]
         wait_until(lambda process=process, left=left: process.memory_info().rss < left, 10)
-    assert server.status()["models"] == []
+    assert wait_until(lambda: all(model["weight_bytes"] == 0 for model in server.status()["models"]), 10)
     assert is_right(server)
     assert server.pids() == [worker["pid"] for worker in workers]
 

@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from support.cases import CASES, TOLERANCE, distance
 from support.comfy import PromptError
 from support.models import seeded, weights, write_model
+from support.quantised import mark
 from support.workflow import STOCK, Workflow, host_is_old, skip_unless_host_has
 
 pytestmark = pytest.mark.comfyui
@@ -52,7 +53,8 @@ def refused(server, right):
         ({"devices": "63"}, "GPU 63 does not exist.*Set devices to"),
         ({"devices": "first two"}, "'first' is not a GPU number.*such as 0,1"),
         ({"ulysses_degree": 8, "ring_degree": 8}, "makes 64 worker.*limit on the CPU is 16"),
-        ({"fsdp_degree": 2}, "does not support fsdp_degree"),
+        ({"ulysses_degree": 2, "fsdp_degree": 3}, "fsdp_degree is 3, .* the 2 worker.*one of 1,2"),
+        ({"tensor_parallel_degree": 2}, "does not support tensor_parallel_degree"),
         ({"ulysses": 2}, "has no input ulysses. Its inputs are devices, ulysses_degree"),
     ],
 )
@@ -80,10 +82,19 @@ BAD_FILES = {
         changed(**{"vace_patch_embedding.weight": torch.ones(256, 96, 1, 2, 2)}),
         "is a WAN21_Vace model.*stock loader",
     ),
-    "fp8": (
-        changed(**{"head.head.weight": torch.ones(64, 256).to(torch.float8_e4m3fn)}),
-        "fp8.safetensors is quantised",
+    "pointer": (
+        lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\n"),
+        "pointer.safetensors .* a Git LFS pointer",
     ),
+    "novel": (
+        changed(**{"blocks.0.ffn.0.comfy_quant": mark({"format": "fp3"})}),
+        "novel.safetensors quantises blocks.0.ffn.0 as 'fp3'.*It knows float8_e4m3fn",
+    ),
+    "unscaled": (
+        changed(**{"blocks.0.ffn.0.comfy_quant": mark({"format": "float8_e4m3fn"})}),
+        "unscaled.safetensors .* lacks its scale blocks.0.ffn.0.weight_scale",
+    ),
+    "narrow": (changed(**{"blocks.1.ffn.2.weight": torch.ones(256, 8)}), "narrow.safetensors .*blocks.1.ffn.2.weight"),
     "extra": (changed(**{"blocks.0.adapter.weight": torch.ones(3)}), "no place for: blocks.0.adapter.weight"),
     "gap": (changed(**{"blocks.1.ffn.2.bias": None}), "gap.safetensors has no weights for blocks.1.ffn"),
 }
@@ -102,10 +113,13 @@ def test_a_file_outside_the_model_folders(server, refused):
         refused(Workflow(server, "wan_t2v", TWO, file=name), "not in list")
 
 
-def test_a_weight_dtype_other_than_default(server, refused):
-    flow = Workflow(server, "wan_t2v", TWO)
-    flow.nodes[flow.model[0]]["inputs"]["weight_dtype"] = "fp8_e4m3fn"
-    refused(flow, "weight_dtype fp8_e4m3fn")
+@pytest.mark.parametrize("folder", ["diffusion_models", "checkpoints"])
+def test_a_pickle(server, refused, folder):
+    torch.save({"state_dict": weights("wan_t2v")}, server.folder / "models" / folder / "old.ckpt")
+    flow = Workflow(server, "wan_t2v", TWO, file="old.ckpt")
+    if folder == "checkpoints":
+        flow.model = flow.add("ParallelDiTCheckpointLoader", ckpt_name="old.ckpt")
+    refused(flow, "old.ckpt .* a pickle, which can run code")
 
 
 ROPE = {f"{what}_{axis}": 1.5 for what in ("scale", "shift") for axis in "xyt"}
@@ -123,7 +137,6 @@ LORA = {"lora_name": "lora.safetensors", "strength_model": 1.0}
 @pytest.mark.parametrize(
     ("node", "inputs", "message"),
     [
-        ("LoraLoaderModelOnly", LORA, "a LoRA .*blocks.0.self_attn.q"),
         ("LoraLoaderBypassModelOnly", LORA, "bypass LoRA"),
         ("ScaleROPE", ROPE, r"rope_options \(from ScaleROPE\)"),
         ("SkipLayerGuidanceDiT", SKIP, "patches_replace.*SkipLayerGuidanceDiT"),

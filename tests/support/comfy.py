@@ -13,6 +13,7 @@ import urllib.request
 from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
 
 from comfyui_parallel_dit.benchmarks.checkout import find_comfyui
 
@@ -21,6 +22,7 @@ from .models import MODELS, write_model
 REPOSITORY = Path(__file__).resolve().parents[2]
 # A real user's folder may have dots and hyphens in its name.
 PACK_FOLDER = "ComfyUI-ParallelDiT.v1"
+MODEL_FOLDERS = ("diffusion_models", "loras", "checkpoints")
 
 
 def wait_until(condition, seconds=120):
@@ -42,7 +44,7 @@ class Server:
         self.folder = Path(folder)
         self.models = self.folder / "models" / "diffusion_models"
         self._names = itertools.count()
-        for name in ("custom_nodes", "input", "output", "tmp", "models/diffusion_models", "models/loras"):
+        for name in ("custom_nodes", "input", "output", "tmp", *(f"models/{each}" for each in MODEL_FOLDERS)):
             (self.folder / name).mkdir(parents=True, exist_ok=True)
         (self.folder / "custom_nodes" / PACK_FOLDER).symlink_to(REPOSITORY)
         (self.folder / "custom_nodes" / "test_nodes").symlink_to(Path(__file__).parent / "comfy_nodes")
@@ -119,6 +121,10 @@ class Server:
             return name
         path = self.models / f"{name}.safetensors"
         return (path if path.exists() else write_model(name, path)).name
+
+    def lora_file(self, tensors):
+        save_file(tensors, self.folder / "models" / "loras" / (name := f"{next(self._names)}.safetensors"))
+        return name
 
     def upload(self, value):
         torch.save(value, self.folder / "input" / (name := self.new_name()))

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from comfyui_parallel_dit.dist_backend.weights.header import Entry, Header
+from comfyui_parallel_dit.dist_backend.weights.header import Header, Stored, Weight
 
 RECORDED = Path(__file__).parents[1] / "recorded"
 
@@ -154,5 +154,5 @@ def write_model(name, path, tensors=None):
 
 def header_of(shapes, metadata=None):
     """The header of a file that need not exist."""
-    entries = {name: Entry("F32", tuple(shape), 4 * math.prod(shape)) for name, shape in shapes.items()}
-    return Header("model.safetensors", "", "", entries, metadata or {})
+    entries = {name: Weight.plain(Stored(torch.float32, tuple(shape))) for name, shape in shapes.items()}
+    return Header("model.safetensors", "", entries, metadata or {})

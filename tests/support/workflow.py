@@ -15,10 +15,10 @@ SAMPLING = {"steps": 3, "cfg": 3.0, "sampler_name": "euler", "scheduler": "simpl
 class Workflow:
     """`config` is `STOCK` for `UNETLoader`, or the inputs of `ParallelDiTConfig`; `{}` connects no config."""
 
-    def __init__(self, server, case, config, file=None):
+    def __init__(self, server, case, config, file=None, weight_dtype="default"):
         self.server, self.config, self.nodes = server, config, {}
         case = CASES[case] if isinstance(case, str) else case
-        self.model = self.load(file or case.model)
+        self.model = self.load(file or case.model, weight_dtype)
         inputs = self.add("TestInputs", name=server.upload(case.inputs()))[0]
         self.positive, self.negative, self.latent = ([inputs, output] for output in range(3))
 
@@ -26,14 +26,21 @@ class Workflow:
         self.nodes[node := str(len(self.nodes) + 1)] = {"class_type": class_type, "inputs": inputs}
         return [node, 0]
 
-    def load(self, model):
-        inputs = {"unet_name": self.server.model_file(model), "weight_dtype": "default"}
+    def load(self, model, weight_dtype="default"):
+        inputs = {"unet_name": self.server.model_file(model), "weight_dtype": weight_dtype}
         if self.config:
             inputs["config"] = self.add("ParallelDiTConfig", **({"devices": "cpu"} | self.config))
         return self.add("UNETLoader" if self.config is STOCK else "ParallelDiTLoader", **inputs)
 
     def patch(self, class_type, **inputs):
         self.model = self.add(class_type, model=self.model, **inputs)
+        return self
+
+    def lora(self, tensors, strength=1.0):
+        """`tensors` are a LoRA's, or the name that `Server.lora_file` gave it. None adds no node."""
+        if tensors is not None:
+            name = tensors if isinstance(tensors, str) else self.server.lora_file(tensors)
+            self.patch("LoraLoaderModelOnly", lora_name=name, strength_model=strength)
         return self
 
     def sample(self, class_type="KSampler", **changes):

@@ -7,6 +7,7 @@ import sys
 from types import SimpleNamespace
 
 import comfy.model_detection
+import comfy.model_management
 import comfy.nested_tensor
 import folder_paths
 import torch
@@ -134,6 +135,38 @@ def TestThirdPartyPatch(model, kind):
 @node({"model": "MODEL", "name": "STRING"}, is_output=True)
 def TestWeightsHeld(model, name):
     return put(name, sum(each.nbytes for each in model.model.diffusion_model.state_dict().values() if not each.is_meta))
+
+
+@node({"latent": "LATENT", "action": "STRING", "name": "STRING"}, ("LATENT",))
+def TestMemory(latent, action, name):
+    """Between two samplers: act as one side does when it is short of memory, and save what each side then has."""
+    management, cpu = comfy.model_management, torch.device("cpu")
+    bridge = next(module for module in list(sys.modules) if module.endswith(".nodes.bridge"))
+    memory, pool = (importlib.import_module(f"{bridge}.{each}") for each in ("memory", "remote"))
+    if action == "comfyui needs a little":
+        # RAM's free bytes change from moment to moment, so the shortfall is put as `free_memory` would put it.
+        next(each for each in management.current_loaded_models if type(each.model) is memory.Tenant).model_unload(1)
+    elif action == "comfyui needs everything":
+        management.free_memory(1e15, cpu)
+    else:
+        memory.make_room(["cpu"], 10**15)
+    own = [type(each.model).__name__ for each in management.loaded_models() if not isinstance(each, memory.Weightless)]
+    put(name, (own, [each["name"] for each in pool.POOL.status()["models"] if each["weight_bytes"]]))
+    return (latent,)
+
+
+@node({"name": "STRING"}, is_output=True)
+def TestVaeLayout(name):
+    from comfy.ldm.wan.vae import WanVAE
+
+    with torch.device("meta"):
+        vae = WanVAE(dim=16, z_dim=16, temperal_downsample=[False, True, True])
+    return put(name, {key: list(value.shape) for key, value in vae.state_dict().items()})
+
+
+@node({"image": "IMAGE"}, ("LATENT",))
+def TestAsLatent(image):
+    return ({"samples": image},)
 
 
 @node({"name": "STRING"}, is_output=True)

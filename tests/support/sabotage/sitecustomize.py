@@ -1,5 +1,6 @@
 """Makes a real worker misbehave on cue, from outside the product. Python runs this at start-up. See `faults.py`."""
 
+import builtins
 import ctypes
 import json
 import os
@@ -41,7 +42,6 @@ def cue(moment, rank):
 
 def install(rank):
     cue("start", rank)
-    import safetensors
     import torch
 
     def before_module(module, arguments):
@@ -51,13 +51,14 @@ def install(rank):
     def all_to_all_single(output, input, *args, real=torch.distributed.all_to_all_single, **kwargs):
         return real(output, input + 1 if cue("exchange", rank) == "corrupt" else input, *args, **kwargs)
 
-    def safe_open(*args, real=safetensors.safe_open, **kwargs):
-        cue("load", rank)
+    def open_file(*args, real=builtins.open, **kwargs):
+        if sys._getframe(1).f_code.co_filename.endswith("reader.py"):
+            cue("load", rank)
         return real(*args, **kwargs)
 
     torch.nn.modules.module.register_module_forward_pre_hook(before_module)
     torch.distributed.all_to_all_single = all_to_all_single
-    safetensors.safe_open = safe_open
+    builtins.open = open_file
 
 
 if len(sys.orig_argv) > 2 and sys.orig_argv[-2].endswith("boot.py"):

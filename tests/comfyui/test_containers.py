@@ -1,0 +1,85 @@
+"""diffusers' folders, GGUF files in the list, and all-in-one checkpoints."""
+
+import shutil
+
+import pytest
+from safetensors.torch import save_file
+
+from support.cases import TOLERANCE, distance
+from support.comfy import PromptError
+from support.folders import write_flux_folder, write_wan_folder
+from support.loras import flux_in_diffusers_names, lora
+from support.models import weight
+from support.quantised import quantise, write_quantised
+from support.workflow import STOCK, Workflow
+
+pytestmark = pytest.mark.comfyui
+
+SHARDED = {"ulysses_degree": 2, "fsdp_degree": 2}
+
+
+@pytest.fixture(scope="module")
+def flux(server):
+    """A pipeline's sharded transformer, and the same weights in one file, which stock can read."""
+    whole = write_flux_folder(server.folder / "flux_whole", "1GB") / "diffusion_pytorch_model.safetensors"
+    shutil.copy(whole, server.models / "flux_diffusers.safetensors")
+    for part in ("transformer", "text_encoder"):
+        write_flux_folder(server.models / "flux_pipeline" / part, "3MB")
+    (server.models / "flux_pipeline" / "model_index.json").write_text("{}")
+    return "flux_pipeline/transformer", "flux_diffusers.safetensors"
+
+
+def test_a_flux_folder_with_loras_in_either_naming(server, flux):
+    loras = [server.lora_file(each) for each in (lora("flux_dev"), flux_in_diffusers_names())]
+
+    def run(config, file):
+        return Workflow(server, "flux_dev", config, file).lora(loras[0]).lora(loras[1]).sample().run()
+
+    stock, shard = run(STOCK, flux[1]), next((server.models / flux[0]).glob("*-00002-of-*"))
+    for file in (*flux, f"{flux[0]}/{shard.name}"):
+        assert distance(run(SHARDED, file), stock) < TOLERANCE
+
+
+def test_a_wan_folder_is_the_model_of_its_single_file(server):
+    write_wan_folder(server.models / "wan_folder")
+    ours = Workflow(server, "wan21_flf", SHARDED, "wan_folder").sample().run()
+    assert distance(ours, Workflow(server, "wan21_flf", STOCK).sample().run()) < TOLERANCE
+
+
+def test_a_folder_that_lacks_a_shard(server):
+    shard = next(write_wan_folder(server.models / "wan_partial").glob("*-00002-of-*"))
+    shard.unlink()
+    with pytest.raises(PromptError, match=f"wan_partial lacks the shard {shard.name}.*Download"):
+        Workflow(server, "wan21_flf", SHARDED, "wan_partial").sample().run()
+
+
+def test_our_list_has_gguf_files_and_folders_and_stocks_is_unchanged(server, flux):
+    write_quantised("flux_dev", "Q8_0", server.models / "listed.gguf")
+
+    def listed(node):
+        kind, options = (server.request(f"/object_info/{node}")[node]["input"]["required"]["unet_name"] + [{}])[:2]
+        return set(options.get("options", kind))
+
+    extra = listed("ParallelDiTLoader") - listed("UNETLoader")
+    assert {"listed.gguf", flux[0]} <= extra
+    assert "flux_pipeline/text_encoder" not in extra
+    assert listed("UNETLoader") <= listed("ParallelDiTLoader")
+
+
+def test_a_quantised_checkpoint_gives_stocks_picture_through_its_own_vae(server):
+    tensors = {f"model.diffusion_model.{name}": each for name, each in quantise("wan_t2v", "legacy_fp8")[0].items()}
+    tensors |= {f"vae.{name}": weight(name, shape) for name, shape in server.ask("TestVaeLayout").items()}
+    save_file(tensors, server.folder / "models" / "checkpoints" / "all_in_one.safetensors")
+
+    def picture(loader):
+        flow = Workflow(server, "wan_t2v", STOCK)
+        config = {"config": flow.add("ParallelDiTConfig", devices="cpu", **SHARDED)} if "DiT" in loader else {}
+        flow.model = flow.add(loader, ckpt_name="all_in_one.safetensors", **config)
+        image = flow.sample().add("VAEDecode", samples=flow.latent, vae=[flow.model[0], 2])
+        flow.latent = flow.add("TestAsLatent", image=image)
+        return flow.run()
+
+    stock = picture("CheckpointLoaderSimple")
+    assert stock[0].std() > 0.01
+    assert distance(picture("ParallelDiTCheckpointLoader"), stock) < TOLERANCE
+    assert server.status()["models"][-1]["name"] == "all_in_one.safetensors"

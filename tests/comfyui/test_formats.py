@@ -1,0 +1,126 @@
+"""Every format, whole and sharded, with a LoRA and without, against the stock loader."""
+
+import functools
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from support.cases import CASES, TOLERANCE, distance
+from support.comfy import Server
+from support.loras import lora
+from support.models import write_model
+from support.quantised import GGUF, PLAIN, ROUNDS_INPUTS, SAFETENSORS, quantise, write_quantised
+from support.workflow import STOCK, Workflow, host_is_old, skip_unless_host_has
+
+pytestmark = pytest.mark.comfyui
+
+WHOLE, SHARDED = {"ulysses_degree": 2}, {"ulysses_degree": 2, "fsdp_degree": 2}
+FAMILIES = ["wan21_i2v", "minimax_keyframes", "ltx23_i2v"]
+
+
+class Files:
+    """A quantised file, and a plain one with the weights that it stands for."""
+
+    def __init__(self, server, case, kind):
+        if kind == "w4a8" and host_is_old():
+            pytest.skip("w4a8 needs ComfyUI 0.33")
+        self.server, self.case, model = server, case, CASES[case].model
+        self.quantised = f"{model}_{kind}.{'gguf' if kind in GGUF else 'safetensors'}"
+        self.plain = f"{model}_{kind}_unpacked.safetensors"
+        write_model(model, server.models / self.plain, write_quantised(model, kind, server.models / self.quantised))
+        self.lora = server.lora_file(lora(model))
+        self.stock = functools.cache(lambda file, lora: self.run(STOCK, file, lora))
+
+    def run(self, config, file, lora=None):
+        # One call: more steps would only blur the difference between rounding and a mistake.
+        return Workflow(self.server, self.case, config, file).lora(lora).sample(steps=1, cfg=1.0).run()
+
+
+@pytest.fixture(scope="module")
+def files(server):
+    return functools.cache(lambda case, kind: Files(server, case, kind))
+
+
+def check(files, kind, config, lora):
+    ours = files.run(config, files.quantised, lora)
+    if "offload" not in config:
+        assert files.server.status()["models"][-1]["fsdp"] == config.get("fsdp_degree", 1)
+    exact = files.stock(files.plain, lora)
+    if kind in ROUNDS_INPUTS:
+        # Each rounding of an input tips one way or the other with the order of a sum, so stock's error is the bound.
+        allowed = 1.5 * distance(files.stock(files.quantised, lora), exact)
+    else:
+        allowed = TOLERANCE
+        # Stock reads no GGUF, and rounds a patched quantised weight again at random. Then `exact` is the only oracle.
+        if kind not in GGUF and (lora is None or kind in PLAIN):
+            assert distance(ours, files.stock(files.quantised, lora)) < TOLERANCE
+    assert distance(ours, exact) < allowed
+    if lora:
+        assert distance(files.stock(files.plain, None), exact) > allowed, "a dropped LoRA would pass"
+
+
+@pytest.mark.parametrize("patched", [False, True], ids=["", "lora"])
+@pytest.mark.parametrize("config", [WHOLE, SHARDED], ids=["whole", "sharded"])
+@pytest.mark.parametrize("kind", [*SAFETENSORS, *GGUF])
+def test_each_format(files, kind, config, patched):
+    each = files("flux_dev", kind)
+    check(each, kind, config, each.lora if patched else None)
+
+
+@pytest.mark.parametrize("kind", ["legacy_fp8", "int8", "mxfp8", "Q8_0"])
+@pytest.mark.parametrize("case", FAMILIES)
+def test_each_family_quantised_and_sharded_with_a_lora(files, case, kind):
+    skip_unless_host_has(case)
+    check(files(case, kind), kind, SHARDED, files(case, kind).lora)
+
+
+@pytest.mark.parametrize("offload", ["model", "sequential"])
+@pytest.mark.parametrize("config", [WHOLE, SHARDED], ids=["whole", "sharded"])
+@pytest.mark.parametrize("kind", ["nvfp4", "int8_convrot", "Q4_K"])
+def test_offloaded_with_a_lora(files, kind, config, offload):
+    check(files("flux_dev", kind), kind, config | {"offload": offload}, files("flux_dev", kind).lora)
+
+
+@pytest.mark.parametrize("kind", ROUNDS_INPUTS)
+def test_one_dropped_scale_is_outside_the_bound(server, files, kind):
+    each = files("flux_dev", kind)
+    tensors = {name: tensor.clone() for name, tensor in load_file(server.models / each.quantised).items()}
+    name = next(name for name in tensors if name.startswith("single_blocks.1.linear2.weight_s"))
+    tensors[name] = torch.ones_like(tensors[name])
+    save_file(tensors, server.models / f"dropped_{kind}.safetensors")
+    exact = each.stock(each.plain, None)
+    allowed = 1.5 * distance(each.stock(each.quantised, None), exact)
+    assert distance(each.run(SHARDED, f"dropped_{kind}.safetensors"), exact) > allowed
+
+
+@pytest.mark.parametrize("weight_dtype", ["fp8_e4m3fn", "fp8_e4m3fn_fast", "fp8_e5m2"])
+# Not MiniMax H3: stock itself fails on it.
+@pytest.mark.parametrize("case", ["flux_dev", "wan21_i2v", "ltx23_i2v"])
+def test_weight_dtype_rounds_what_stock_rounds(server, case, weight_dtype):
+    skip_unless_host_has(case)
+    ours, stock = (Workflow(server, case, each, weight_dtype=weight_dtype).sample().run() for each in (SHARDED, STOCK))
+    assert distance(ours, stock) < TOLERANCE
+
+
+def test_weight_dtype_on_a_file_that_is_quantised_already(server, files):
+    file = files("flux_dev", "fp8").quantised
+    ours, stock = (Workflow(server, "flux_dev", each, file, "fp8_e4m3fn").sample().run() for each in (SHARDED, STOCK))
+    assert distance(ours, stock) < TOLERANCE
+
+
+def test_fp8_kernels_are_used_where_stock_uses_them(tmp_path):
+    """With this flag stock multiplies in fp8 on the CPU too, through the calls that it makes on a GPU."""
+    with Server(tmp_path, "--supports-fp8-compute") as server:
+        for kind, weight_dtype in (("fp8", "default"), ("plain_e4m3fn", "fp8_e4m3fn_fast")):
+            tensors, _, plain = quantise("flux_dev", kind)
+            for name, each in ((kind, tensors), (f"{kind}_unpacked", plain)):
+                write_model("flux_dev", server.models / f"{name}.safetensors", each)
+
+            def run(config, name, weight_dtype=weight_dtype):
+                flow = Workflow(server, "flux_dev", config, f"{name}.safetensors", weight_dtype)
+                return flow.sample(steps=1, cfg=1.0).run()
+
+            exact = run(STOCK, f"{kind}_unpacked", "default")
+            ours, stocks = (distance(run(config, kind), exact) for config in (SHARDED, STOCK))
+            assert 100 * TOLERANCE < stocks / 1.5 < ours < 1.5 * stocks
