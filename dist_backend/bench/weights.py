@@ -1,6 +1,7 @@
 """What sharding, offload and quantised files cost, in memory and in time."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -89,7 +90,7 @@ def _sharding(job: Job, devices: tuple[str, ...], rounds: int, path: Path) -> li
     ]
 
 
-def against_offload(job: dict[str, Any], devices: list[str], rounds: int, path: str) -> Figure:
+def against_offload(job: dict[str, Any], devices: Sequence[str], rounds: int, path: str) -> Figure:
     plan = Plan(tuple(devices), len(devices))
     plans = {"sharded": replace(plan, fsdp=len(devices)), "offloaded": replace(plan, offload="sequential")}
     with Pool() as pool:

@@ -25,7 +25,8 @@ class ShardedBuffer:
         words = torch.empty(share * self._shards // _CARRIER.itemsize, dtype=_CARRIER, device="meta")
         holder = nn.Module()
         holder.words = nn.Parameter(words, requires_grad=False)
-        self._module: Any = fully_shard(holder, mesh=mesh)
+        fully_shard(holder, mesh=mesh)
+        self._module: Any = holder
         holder.to_empty(device=device)
         if dist.get_backend(mesh.get_group("shard")) == "gloo" and hasattr(self._module, "set_custom_all_gather"):
             self._module.set_custom_all_gather(_GatherInPlace())

@@ -1,5 +1,7 @@
 """The recorded parity on real GPUs over NCCL, with each installed kernel. One GPU is enough: ranks then share it."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -10,6 +12,8 @@ from comfyui_parallel_dit.dist_backend.plan import Plan, make_plan
 from comfyui_parallel_dit.dist_backend.pool import ModelSpec
 from support import recordings
 from support.cases import CASES, SPLITS, TOLERANCE, distance
+from support.models import write_model
+from support.quantised import GGUF, SAFETENSORS, write_quantised
 
 pytestmark = pytest.mark.gpu
 
@@ -78,6 +82,32 @@ def test_bf16_is_about_as_close_to_fp32_as_stocks(pool, model_file, plan_for, sp
     require(kernel)
     allowed = (4 if kernel in LOSSY else 1.5) * recordings.load(case)["bf16_distance"]
     assert error(pool, model_file, case, plan_for(split, kernel), torch.bfloat16) < allowed
+
+
+@pytest.mark.parametrize("kind", [*SAFETENSORS, *GGUF])
+def test_each_format_unpacks_to_its_weights_wherever_they_are(pool, plan_for, tmp_path, kind):
+    plain = write_model("flux_dev", tmp_path / "plain", write_quantised("flux_dev", kind, tmp_path / "quantised"))
+    plan, recording = plan_for("ulysses2"), recordings.load("flux_dev")
+    exact = recordings.replay(pool, ModelSpec.of(plain), plan, recording)
+    for fsdp, offload in ((1, "none"), (2, "none"), (1, "sequential"), (2, "sequential")):
+        placed = replace(plan, fsdp=fsdp, offload=offload)
+        assert (
+            distance(recordings.replay(pool, ModelSpec.of(tmp_path / "quantised"), placed, recording), exact)
+            < TOLERANCE
+        )
+
+
+@pytest.mark.parametrize("kind", SAFETENSORS)
+def test_each_fast_kernel_errs_about_as_much_as_rounding_the_weights_did(pool, plan_for, tmp_path, kind):
+    write_quantised("flux_dev", kind, path := tmp_path / "quantised")
+    plan, recording = plan_for("one_worker"), recordings.load("flux_dev")
+    fast, unpacked = (
+        distance(
+            recordings.replay(pool, ModelSpec.of(path, torch.bfloat16, fast), plan, recording), recording["output"]
+        )
+        for fast in (True, False)
+    )
+    assert fast < 3 * unpacked
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
