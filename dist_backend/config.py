@@ -2,18 +2,27 @@
 
 import math
 import os
-import re
-import unicodedata
 from dataclasses import dataclass
 
 from .errors import InputError
-from .limits import MAX_WORKERS
+from .limits import MAX_PATCHES, MAX_STEPS, MAX_WORKERS
+from .typed import parse_block_counts, parse_devices
 
 KERNELS = ("auto", "flash_attn_3", "flash_attn_2", "sage", "torch")
 OFFLOADS = ("none", "model", "sequential")
 MEMORY_VARIABLE = "PARALLEL_DIT_MEMORY_GB"
 WATCHDOG_VARIABLE = "PARALLEL_DIT_WATCHDOG_SECONDS"
 DEFAULT_WATCHDOG_SECONDS = 120.0
+RANGES = {
+    "ulysses_degree": (0, MAX_WORKERS),
+    "ring_degree": (1, MAX_WORKERS),
+    "fsdp_degree": (1, MAX_WORKERS),
+    "data_parallel_degree": (1, MAX_WORKERS),
+    "tensor_parallel_degree": (1, MAX_WORKERS),
+    "pipefusion_parallel_degree": (1, MAX_WORKERS),
+    "num_pipeline_patch": (0, MAX_PATCHES),
+    "warmup_steps": (1, MAX_STEPS),
+}
 
 
 @dataclass(frozen=True)
@@ -28,19 +37,33 @@ class ParallelConfig:
     watchdog_seconds: float = 0
     fsdp_degree: int = 1
     offload: str = "none"
+    data_parallel_degree: int = 1
+    tensor_parallel_degree: int = 1
+    pipefusion_parallel_degree: int = 1
+    num_pipeline_patch: int = 0
+    attn_layer_num_for_pp: str = ""
+    warmup_steps: int = 1
 
     def __post_init__(self) -> None:
         parse_devices(self.devices)
-        for name, least in (("ulysses_degree", 0), ("ring_degree", 1), ("fsdp_degree", 1)):
+        for name, (least, most) in RANGES.items():
             value = getattr(self, name)
-            if type(value) is not int or not least <= value <= MAX_WORKERS:
-                raise InputError(f"{name} is {value!r}. Set it to a whole number from {least} to {MAX_WORKERS}.")
+            if type(value) is not int or not least <= value <= most:
+                raise InputError(f"{name} is {value!r}. Set it to a whole number from {least} to {most}.")
+        if type(self.use_cfg_parallel) is not bool:
+            raise InputError(f"use_cfg_parallel is {self.use_cfg_parallel!r}. Set it to true or false.")
+        counts, stages = parse_block_counts(self.attn_layer_num_for_pp), self.pipefusion_parallel_degree
+        if counts and len(counts) != stages:
+            raise InputError(
+                f"attn_layer_num_for_pp lists {len(counts)} stage(s), but pipefusion_parallel_degree is {stages}. "
+                f"Set pipefusion_parallel_degree to {len(counts)}, or leave attn_layer_num_for_pp empty."
+            )
         if self.attention_kernel not in KERNELS:
             raise InputError(f"attention_kernel is {self.attention_kernel!r}. Choose one of {', '.join(KERNELS)}.")
         if self.offload not in OFFLOADS:
             raise InputError(f"offload is {self.offload!r}. Choose one of {', '.join(OFFLOADS)}.")
-        if not 0 <= self.watchdog_seconds < math.inf:
-            raise InputError(f"watchdog_seconds is {self.watchdog_seconds}. Set it above 0, or to 0 for the default.")
+        if not isinstance(seconds := self.watchdog_seconds, int | float) or not 0 <= seconds < math.inf:
+            raise InputError(f"watchdog_seconds is {seconds!r}. Set it above 0, or to 0 for the default.")
 
     def patience(self) -> float:
         """Seconds without progress after which the workers are ended."""
@@ -63,36 +86,3 @@ def _number_from(variable: str, unit: str) -> float | None:
     if not 0 < number < math.inf:
         raise InputError(f"{variable} is {text!r}. Set it to a number of {unit} above 0, or unset it.")
     return number
-
-
-def parse_devices(text: str) -> str | tuple[int, ...]:
-    """`"auto"`, `"cpu"`, or the GPU numbers, from any usual way of typing them."""
-    plain = "".join(c for c in unicodedata.normalize("NFKC", str(text)) if unicodedata.category(c) != "Cf")
-    plain = re.sub("[\"'\u2018\u2019\u201c\u201d()\\[\\]]", " ", plain).strip().lower()
-    if plain in ("", "auto", "all"):
-        return "auto"
-    if plain == "cpu":
-        return "cpu"
-
-    def refuse(why: str) -> InputError:
-        return InputError(f"devices is {text!r:.80}: {why}. Write auto, cpu, or GPU numbers such as 0,1 or 0-3.")
-
-    plain = re.sub(r"(?:cuda|gpu) ?:? ?(?=[0-9])", " ", " ".join(plain.split()))
-    plain = re.sub(" *[-\u2013\u2014\u2212] *", "-", plain)
-    numbers: list[int] = []
-    for item in filter(None, re.split("[ ,;\u3001]+", plain)):
-        match = re.fullmatch(r"([0-9]{1,4})(?:-([0-9]{1,4}))?", item)
-        if not match:
-            raise refuse(f"{item!r:.30} is not a GPU number")
-        first, last = int(match[1]), int(match[2] or match[1])
-        if last < first:
-            raise refuse(f"the range {item} runs backwards")
-        numbers += range(first, last + 1)
-        if len(numbers) > MAX_WORKERS:
-            raise refuse(f"that is more than the limit of {MAX_WORKERS} workers")
-    if not numbers:
-        raise refuse("it names no GPU")
-    for number in numbers:
-        if numbers.count(number) > 1:
-            raise refuse(f"GPU {number} is listed twice")
-    return tuple(numbers)

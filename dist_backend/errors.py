@@ -17,6 +17,10 @@ class StallError(WorkerError):
     """The workers stopped making progress and were ended."""
 
 
+class OutOfMemoryError(WorkerError):
+    """A worker ran out of memory."""
+
+
 def name_some(names: list[str], most: int = 4) -> str:
     """`a, b, c, d and 7 more`: enough to recognise a list by, short enough to read."""
     shown = ", ".join(names[:most])

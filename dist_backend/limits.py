@@ -9,3 +9,6 @@ MAX_MESSAGE_HEADER_BYTES = 16 * 2**20
 MAX_MESSAGE_BYTES = 4 * 2**30
 # Per batch row. A minute of 1080p Wan video is 2 million.
 MAX_TOKENS = 4_000_000
+# ComfyUI's own bound.
+MAX_STEPS = 10_000
+MAX_PATCHES = 1024

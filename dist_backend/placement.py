@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .plan import Plan
+from .plan import Plan, divisors
 
 
 @dataclass(frozen=True)
@@ -60,10 +60,10 @@ def asked_for(plan: Plan) -> Placement:
 
 def choose(plan: Plan, footprint: Footprint, room: int, measure: Callable[[], Speeds]) -> Placement:
     """What was asked for if it fits in `room` bytes, and otherwise the fastest that does. A degree above 1 is kept."""
-    asked, workers = asked_for(plan), len(plan.devices)
-    if not asked.kept or asked.bytes_needed(footprint) <= room:
+    asked = asked_for(plan)
+    if not asked.kept or not footprint.movable or asked.bytes_needed(footprint) <= room:
         return asked
-    degrees = [plan.fsdp] if plan.fsdp > 1 else [each for each in range(1, workers + 1) if workers % each == 0]
+    degrees = [plan.fsdp] if plan.fsdp > 1 else divisors(plan.replicas)
     options = [_most_kept(shards, footprint, room) for shards in degrees]
     # If none fits, the smallest is still worth trying: the room is an estimate.
     options = [each for each in options if each.bytes_needed(footprint) <= room] or options[:1]

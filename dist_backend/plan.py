@@ -1,11 +1,17 @@
 """A config made concrete for this machine: which devices, and how they share the work."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .config import DEFAULT_WATCHDOG_SECONDS, ParallelConfig, memory_limit, parse_devices
+from .config import DEFAULT_WATCHDOG_SECONDS, ParallelConfig, memory_limit
 from .errors import InputError
 from .limits import MAX_CPU_WORKERS
+from .typed import parse_block_counts, parse_devices
+
+
+def divisors(number: int) -> list[int]:
+    return [each for each in range(1, number + 1) if number % each == 0]
 
 
 @dataclass(frozen=True)
@@ -18,21 +24,43 @@ class Plan:
     patience: float = DEFAULT_WATCHDOG_SECONDS
     fsdp: int = 1
     offload: str = "none"
+    data: int = 1
+    tensor: int = 1
+    stages: int = 1
+    # PipeFusion's patches (0 for one a stage), blocks in each stage (none to balance them), and exact first steps.
+    patches: int = 0
+    stage_blocks: tuple[int, ...] = ()
+    warmup: int = 1
+    # The planner may use the `ulysses` workers in any way, or leave some idle.
+    automatic: bool = False
 
     def __post_init__(self) -> None:
-        if self.ulysses * self.ring * self.cfg != len(self.devices):
+        workers, parts = len(self.devices), self.tensor * self.stages
+        if self.replicas * parts != workers:
             raise InputError(f"{self} does not give each device one worker. Use make_plan to choose degrees that do.")
-        workers = len(self.devices)
-        if workers % self.fsdp:
-            divisors = tuple(each for each in range(1, workers + 1) if workers % each == 0)
+        if self.replicas % self.fsdp:
+            who = "the other settings make" if parts == 1 else f"hold the same one of the model's {parts} parts"
             raise InputError(
-                f"fsdp_degree is {self.fsdp}, which does not divide the {workers} worker(s) that the other settings "
-                f"make. Set it to one of {_listed(divisors)}."
+                f"fsdp_degree is {self.fsdp}, which does not divide the {self.replicas} worker(s) that {who}. "
+                f"Set it to one of {_listed(divisors(self.replicas))}."
             )
 
+    @property
+    def replicas(self) -> int:
+        """How many workers compute with the same weights."""
+        return self.ulysses * self.ring * self.cfg * self.data
+
+    @property
+    def most_at_once(self) -> int:
+        """How many separate samplings can run side by side."""
+        return self.data * (self.ulysses if self.automatic else 1)
+
     def __str__(self) -> str:
+        first = f"{'automatic' if self.automatic and self.ulysses > 1 else 'Ulysses'} {self.ulysses}"
+        more = (("data", self.data), ("tensor", self.tensor), ("PipeFusion", self.stages))
+        degrees = "".join(f" x {name} {degree}" for name, degree in more if degree > 1)
         weights = f", FSDP {self.fsdp}" * (self.fsdp > 1) + f", {self.offload} offload" * (self.offload != "none")
-        return f"Ulysses {self.ulysses} x ring {self.ring} x CFG {self.cfg} on {', '.join(self.devices)}{weights}"
+        return f"{first} x ring {self.ring} x CFG {self.cfg}{degrees} on {', '.join(self.devices)}{weights}"
 
 
 def make_plan(config: ParallelConfig, gpus: int | None = None) -> Plan:
@@ -41,11 +69,10 @@ def make_plan(config: ParallelConfig, gpus: int | None = None) -> Plan:
         import torch
 
         gpus = torch.cuda.device_count()
-    wanted = parse_devices(config.devices)
-    cfg = 2 if config.use_cfg_parallel else 1
-    others = config.ring_degree * cfg
+    wanted, others = parse_devices(config.devices), math.prod(_other_degrees(config).values())
     if wanted == "cpu" or (wanted == "auto" and gpus == 0):
-        ulysses = config.ulysses_degree or max(2, math.lcm(others, config.fsdp_degree)) // others
+        replicas = others // (config.tensor_parallel_degree * config.pipefusion_parallel_degree)
+        ulysses = config.ulysses_degree or max(math.lcm(replicas, config.fsdp_degree) // replicas, 2 // others)
         if ulysses * others > MAX_CPU_WORKERS:
             raise InputError(
                 f"{_product(ulysses, config)}, but the limit on the CPU is {MAX_CPU_WORKERS}. Lower the degrees."
@@ -60,8 +87,23 @@ def make_plan(config: ParallelConfig, gpus: int | None = None) -> Plan:
         devices = tuple(f"cuda:{number}" for number in numbers)
     # So that a bad value is reported with the other settings.
     memory_limit()
-    others_asked = config.attention_kernel, config.patience(), config.fsdp_degree, config.offload
-    return Plan(devices, ulysses, config.ring_degree, cfg, *others_asked)
+    return Plan(
+        devices,
+        ulysses,
+        ring=config.ring_degree,
+        cfg=2 if config.use_cfg_parallel else 1,
+        kernel=config.attention_kernel,
+        patience=config.patience(),
+        fsdp=config.fsdp_degree,
+        offload=config.offload,
+        data=config.data_parallel_degree,
+        tensor=config.tensor_parallel_degree,
+        stages=config.pipefusion_parallel_degree,
+        patches=config.num_pipeline_patch,
+        stage_blocks=parse_block_counts(config.attn_layer_num_for_pp),
+        warmup=config.warmup_steps,
+        automatic=config.ulysses_degree == 0,
+    )
 
 
 def _check_gpus_exist(numbers: tuple[int, ...], gpus: int) -> None:
@@ -75,22 +117,31 @@ def _check_gpus_exist(numbers: tuple[int, ...], gpus: int) -> None:
             )
 
 
+def _other_degrees(config: ParallelConfig) -> dict[str, int]:
+    """Those above 1, by the name of the setting."""
+    names = ("ring_degree", "data_parallel_degree", "tensor_parallel_degree", "pipefusion_parallel_degree")
+    degrees = {name: getattr(config, name) for name in names} | {"use_cfg_parallel": 1 + config.use_cfg_parallel}
+    return {name: degree for name, degree in degrees.items() if degree > 1}
+
+
 def _product(ulysses: int, config: ParallelConfig) -> str:
-    cfg = " x 2 for CFG parallel" if config.use_cfg_parallel else ""
-    workers = ulysses * config.ring_degree * (2 if cfg else 1)
-    return f"ulysses_degree {ulysses} x ring_degree {config.ring_degree}{cfg} makes {workers} worker(s)"
+    degrees = {"ulysses_degree": ulysses} | _other_degrees(config)
+    terms = ("2 for CFG parallel" if "cfg" in name else f"{name} {degree}" for name, degree in degrees.items())
+    return f"{' x '.join(terms)} makes {math.prod(degrees.values())} worker(s)"
 
 
 def _misfit(ulysses: int, config: ParallelConfig, numbers: tuple[int, ...]) -> str:
-    others = config.ring_degree * (2 if config.use_cfg_parallel else 1)
+    degrees = _other_degrees(config)
+    others = math.prod(degrees.values())
     if len(numbers) % others == 0:
         remedy = f"Set ulysses_degree to {len(numbers) // others}"
     else:
-        remedy = f"Set ulysses_degree to {len(numbers)}, ring_degree to 1 and use_cfg_parallel to false"
+        resets = (f"{name} to {'false' if 'cfg' in name else 1}" for name in degrees)
+        remedy = f"Set ulysses_degree to {len(numbers)} and {' and '.join(resets)}"
     if ulysses * others < len(numbers):
         remedy += f", or devices to {_listed(numbers[: ulysses * others])}"
     return f"{_product(ulysses, config)}, but devices gives {len(numbers)} GPU(s) ({_listed(numbers)}). {remedy}."
 
 
-def _listed(numbers: tuple[int, ...]) -> str:
+def _listed(numbers: Sequence[int]) -> str:
     return ",".join(map(str, numbers))

@@ -9,6 +9,9 @@ from pathlib import Path
 
 from ..errors import ParallelDiTError
 
+# The benchmarks, in the order that they run.
+SECTIONS = ("speed", "weights", "parts", "planner", "vae", "memory")
+
 
 def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
@@ -30,11 +33,20 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--output", type=Path, default=Path("parallel-dit-demo"), help="the folder for the pictures")
     demo.add_argument("--seed", type=int, default=0)
     demo.add_argument("--steps", type=_count, default=20)
-    bench = command("bench", "Measure speed against rivals, memory by degree, and the cost of sharding.", "auto")
-    bench.add_argument("--only", choices=("speed", "memory", "weights"))
+    bench = command("bench", "Measure speed and memory against rivals, stock ComfyUI and the targets.", "auto")
+    bench.add_argument("--only", choices=SECTIONS, nargs="+")
     bench.add_argument("--size", choices=("reference", "real", "tiny"), help="default: real on GPUs, else reference")
     bench.add_argument("--rounds", type=_count, help="timed steps for each contender (default: 7, or 3 for long ones)")
     bench.add_argument("--json", type=Path, help="also write the figures to this file")
+    plan = command("plan", "Show how a model would be split at a size, and the alternatives.", "auto")
+    plan.add_argument("model", type=Path, help="a model's file or folder; only its header is read")
+    plan.add_argument("--width", type=_count, default=1024)
+    plan.add_argument("--height", type=_count, default=1024)
+    plan.add_argument("--frames", type=_count, default=1)
+    plan.add_argument("--batch", type=_count, default=1, help="rows in a call: 2 for one picture with CFG above 1")
+    plan.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="default: bfloat16 on GPUs")
+    plan.add_argument("--config", type=Path, help="a config in JSON")
+    plan.add_argument("--save-config", type=Path, help="write the config in use to this file")
     command("doctor", "Check the devices, kernels and links, and say what to change.", "auto")
     return parser
 

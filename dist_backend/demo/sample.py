@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from ..plan import Plan
-from ..pool import ModelSpec, Pool
+from ..pool import Job, ModelSpec, Pool
 from . import scene
 
 WEIGHTS = Path(__file__).with_name("house.safetensors")
@@ -34,9 +34,9 @@ def sample(
     latent = torch.randn(len(prompts), *scene.LATENT_SHAPE, generator=torch.Generator().manual_seed(seed))
     even = torch.linspace(1, 0, steps + 1)
     sigmas = _SHIFT * even / (1 + (_SHIFT - 1) * even)
-    for sigma, change in zip(sigmas, sigmas.diff(), strict=False):
+    for step, (sigma, change) in enumerate(zip(sigmas, sigmas.diff(), strict=False)):
         inputs = {"x": scene.with_places(torch.cat([latent, latent])), "timestep": (sigma * 1000).expand(len(text))}
-        wanted, plain = pool.call(model, plan, inputs, {"context": text}).chunk(2)
+        wanted, plain = pool.call_each(model, plan, [Job(inputs, {"context": text}, "prompts", step)])[0].chunk(2)
         latent = latent + change * torch.lerp(plain, wanted, _CFG)
         on_step()
     pool.rest()

@@ -48,6 +48,10 @@ def from_patches(tokens: Tensor, shape: Sequence[int]) -> Tensor:
     return latent[..., :height, :width]
 
 
+def patch_count(width: int, height: int, side: int) -> int:
+    return -(-width // side) * -(-height // side)
+
+
 def grid_positions(grid: Sequence[int], device: torch.device) -> Tensor:
     """`[1, tokens, 3]`: each token's frame, row and column."""
     return torch.cartesian_prod(*(torch.arange(size, dtype=torch.float32, device=device) for size in grid))[None]

@@ -10,8 +10,8 @@ from ..errors import InputError
 from ..weights.header import Header
 from ..weights.keymap import Swapped, Target, under
 from ..weights.relayout import DiffusersLayout
-from .common import Supplied, from_patches, grid_positions, require_latent, require_text, to_patches
-from .record import Attention, Family, Packed, Tokens
+from .common import Supplied, from_patches, grid_positions, patch_count, require_latent, require_text, to_patches
+from .record import Attention, Family, Inner, Packed, Tokens, attention_heads, feed_forward
 
 
 def _norms(source: str, query: str, key: str) -> dict[str, Target]:
@@ -153,7 +153,21 @@ FAMILY = Family(
     keys=KEYS,
     pack=pack,
     split=("text", "image"),
-    stacks=("transformer_blocks", "single_transformer_blocks"),
+    stacks={
+        "transformer_blocks": (
+            attention_heads("attn"),
+            feed_forward("ff", "image"),
+            feed_forward("ff_context", "text"),
+            Inner(("norm1.linear", "norm1_context.linear")),
+        ),
+        "single_transformer_blocks": (
+            attention_heads("attn", taker="proj_out"),
+            Inner(("proj_mlp",), ("proj_out",), ("text", "image")),
+            Inner(("norm.linear",)),
+        ),
+    },
+    carried=("encoder_hidden_states", "hidden_states"),
+    lengths=lambda model, width, height, frames: {"image": patch_count(width, height, 16), "text": 256},
     attention={"transformer_blocks.*.attn": _JOINT, "single_transformer_blocks.*.attn": _JOINT},
     diffusers=DiffusersLayout(
         markers=("x_embedder.weight", "time_text_embed.text_embedder.linear_1.weight"),

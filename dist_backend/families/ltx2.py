@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from ..errors import InputError
 from ..weights.header import Header
 from ..weights.keymap import under
-from .common import require_latent, require_text
+from .common import patch_count, require_latent, require_text
 from .ltx2_model import LTX2, Block
-from .record import Attention, Family, Packed, Tokens
+from .record import Attention, Family, Packed, Tokens, attention_heads, feed_forward
 
 _SITES = {
     "attn1": Attention(queries=("video",), keys=("video",)),
@@ -154,7 +154,7 @@ def pack(
         streams["audio"] = (rearrange(x[1], "b c t bins -> b t (c bins)"), places)
     times = [each.reshape(len(video), -1) * config.timestep_scale_multiplier for each in timestep]
     gate_scale = config.cross_attn_timestep_scale_multiplier / config.timestep_scale_multiplier
-    inputs: dict[str, object] = {"text": text, "text_bias": bias}
+    inputs: dict[str, object] = {"text": Tokens(text, "text"), "text_bias": bias}
     for index, (name, (tokens, places)) in enumerate(streams.items()):
         inputs[name] = Tokens(tokens, name)
         inputs[f"{name}_places"] = Tokens(places, name, dim=2)
@@ -180,7 +180,19 @@ FAMILY = Family(
     pack=pack,
     # The audio is a few hundred tokens: computing it on every worker is cheaper than exchanging it.
     split=("video",),
-    stacks=("transformer_blocks",),
+    stacks={
+        "transformer_blocks": (
+            *(attention_heads(name, by_head=("query_rotary_emb", "key_rotary_emb")) for name in _SITES),
+            feed_forward("ff", "video"),
+            feed_forward("audio_ff", "audio"),
+        )
+    },
+    carried=("video", "audio"),
+    lengths=lambda model, width, height, frames: {
+        "video": (frames + 7) // 8 * patch_count(width, height, 32),
+        "audio": frames,
+        "text": 1024,
+    },
     attention={f"transformer_blocks.*.{name}": site for name, site in _SITES.items()},
     entry_points=("preprocess_text_embeds",),
 )

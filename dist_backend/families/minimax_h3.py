@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from ..errors import InputError
 from ..weights.header import Header
 from ..weights.keymap import KeyMap, under
-from .common import from_patches, require_latent, require_text, to_patches
-from .record import Attention, Family, Packed, Tokens
+from .common import from_patches, patch_count, require_latent, require_text, to_patches
+from .record import Attention, Family, Inner, Packed, Tokens, attention_heads, feed_forward
 
 _BLOCK: KeyMap = {
     "attn.qkv_proj": ("attn.to_q", "attn.to_k", "attn.to_v"),
@@ -193,6 +193,12 @@ def pack(
     return Packed(inputs, ("video", "audio"), unpack)
 
 
+def lengths(model: MiniMaxH3, width: int, height: int, frames: int) -> dict[str, int]:
+    # 17 frames make 5 latent ones. A second is 24 frames, and 40 tokens of each audio channel.
+    video = (2 + 5 * ((frames + 11) // 17)) * patch_count(width, height, 32)
+    return {"text": 256, "audio": 2 * frames * 40 // 24, "video": video}
+
+
 FAMILY = Family(
     name="MiniMax H3",
     markers=("video_patch_proj.weight", "audio_patch_proj.weight"),
@@ -200,7 +206,15 @@ FAMILY = Family(
     keys=KEYS,
     pack=pack,
     split=STREAMS,
-    stacks=("transformer_blocks",),
+    stacks={
+        "transformer_blocks": (
+            attention_heads("attn"),
+            feed_forward("ff", *STREAMS, gated=True),
+            Inner(("adaln_proj.linear",)),
+        )
+    },
+    carried=("hidden_states",),
+    lengths=lengths,
     attention={"transformer_blocks.*.attn": Attention(queries=STREAMS, keys=STREAMS)},
     entry_points=("preprocess_text_embeds",),
     keep_fp32=keep_fp32,

@@ -45,6 +45,31 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class Inner:
+    """A dimension inside a block that tensor parallel shares out. Layers that the block lacks are passed over."""
+
+    # The layers whose outputs have it, and those whose inputs do. With no taker, the output is put together again.
+    makers: tuple[str, ...]
+    takers: tuple[str, ...] = ()
+    # The streams whose tokens go through a feed-forward.
+    streams: tuple[str, ...] = ()
+    # A maker's output is two halves that each have it.
+    gated: bool = False
+    # The module whose heads these are, and its arguments that are tables with the heads at dim 1.
+    attention: str | None = None
+    by_head: tuple[str, ...] = ()
+
+
+def attention_heads(name: str, taker: str | None = None, by_head: tuple[str, ...] = ()) -> Inner:
+    makers = tuple(f"{name}.{layer}" for part in "qkv" for layer in (f"to_{part}", f"add_{part}_proj"))
+    return Inner(makers, (taker or f"{name}.to_out.0", f"{name}.to_add_out"), attention=name, by_head=by_head)
+
+
+def feed_forward(name: str, *streams: str, gated: bool = False) -> Inner:
+    return Inner((f"{name}.net.0.proj",), (f"{name}.net.2",), streams, gated)
+
+
+@dataclass(frozen=True)
 class Family:
     name: str
     # A file is of this family if it has all these weights.
@@ -56,8 +81,12 @@ class Family:
     pack: Callable[..., Packed]
     # The streams that workers share out. Each has the whole of any other.
     split: tuple[str, ...]
-    # The lists of blocks, in the order they run.
-    stacks: tuple[str, ...]
+    # The lists of blocks, in the order they run, each with its blocks' inner dimensions.
+    stacks: Mapping[str, tuple[Inner, ...]]
+    # The arguments of a block that it returns changed, in the order that it returns them.
+    carried: tuple[str, ...]
+    # (model, width, height, frames) -> the tokens in each stream, for `parallel-dit plan`.
+    lengths: Callable[[Any, int, int, int], dict[str, int]]
     # Every attention module that the forward uses, by name, with `*` for a block's number.
     attention: Mapping[str, Attention]
     # Methods of the model that ComfyUI calls before it samples. They run whole on each worker.

@@ -11,8 +11,8 @@ from torch import Tensor, nn, zeros
 from ..weights.header import Header
 from ..weights.keymap import under
 from ..weights.relayout import DiffusersLayout
-from .common import Supplied, from_patches, grid_positions, require_latent, require_text, to_patches
-from .record import Attention, Family, Packed, Tokens
+from .common import Supplied, from_patches, grid_positions, patch_count, require_latent, require_text, to_patches
+from .record import Attention, Family, Packed, Tokens, attention_heads, feed_forward
 
 _ATTENTION = {"q": "to_q", "k": "to_k", "v": "to_v", "o": "to_out.0"}
 _IMAGE_ATTENTION = {"k_img": "add_k_proj", "v_img": "add_v_proj", "norm_k_img": "norm_added_k"}
@@ -116,10 +116,15 @@ def pack(model: Wan, x: Tensor, timestep: Tensor, context: Tensor | None, clip_f
         "patches": Tokens(patches, "video"),
         "positions": Tokens(grid_positions(grid, x.device), "video"),
         "timestep": Tokens(timestep, "video"),
-        "text": require_text(context, model.config.text_dim, "Wan"),
+        "text": Tokens(require_text(context, model.config.text_dim, "Wan"), "text"),
         "image": clip_fea if model.config.image_dim else None,
     }
     return Packed(inputs, ("video",), lambda tokens: from_patches(tokens, x.shape))
+
+
+def lengths(model: Wan, width: int, height: int, frames: int) -> dict[str, int]:
+    side = 32 if model.config.out_channels == 48 else 16
+    return {"video": (frames + 3) // 4 * patch_count(width, height, side), "text": 512}
 
 
 FAMILY = Family(
@@ -129,7 +134,9 @@ FAMILY = Family(
     keys=KEYS,
     pack=pack,
     split=("video",),
-    stacks=("blocks",),
+    stacks={"blocks": (attention_heads("attn1"), attention_heads("attn2"), feed_forward("ffn", "video"))},
+    carried=("hidden_states",),
+    lengths=lengths,
     attention={
         "blocks.*.attn1": Attention(queries=("video",), keys=("video",)),
         "blocks.*.attn2": Attention(queries=("video",), keys=("text",)),

@@ -23,14 +23,14 @@ class ShardedBuffer:
         share, rank = -(-size // (self._shards * _ALIGNMENT)) * _ALIGNMENT, mesh.get_local_rank("shard")
         self.span = range(rank * share, (rank + 1) * share)
         words = torch.empty(share * self._shards // _CARRIER.itemsize, dtype=_CARRIER, device="meta")
-        holder = nn.Module()
+        holder: Any = nn.Module()
         holder.words = nn.Parameter(words, requires_grad=False)
         fully_shard(holder, mesh=mesh)
         self._module: Any = holder
         holder.to_empty(device=device)
-        if dist.get_backend(mesh.get_group("shard")) == "gloo" and hasattr(self._module, "set_custom_all_gather"):
-            self._module.set_custom_all_gather(_GatherInPlace())
-        self._share = self._module.words.to_local().detach().view(torch.uint8)
+        if dist.get_backend(mesh.get_group("shard")) == "gloo" and hasattr(holder, "set_custom_all_gather"):
+            holder.set_custom_all_gather(_GatherInPlace())
+        self._share = holder.get_parameter("words").to_local().detach().view(torch.uint8)
         self._gathering: Any = None
         self.free()
 

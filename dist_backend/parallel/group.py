@@ -1,7 +1,7 @@
-"""Some workers, and the one way in which they talk: an uneven all-to-all of bytes.
+"""Some workers, and how they talk: an uneven all-to-all of bytes, and a sum.
 
-Ulysses, ring and gathering are all written with it. It is the one collective that both NCCL and gloo do at
-uneven sizes, so the CPU tests exercise every exchange that a GPU makes.
+Ulysses, ring, pipelines and gathering are all written with the first. It is the one collective that both NCCL and
+gloo do at uneven sizes, so the CPU tests exercise every exchange that a GPU makes.
 """
 
 from collections.abc import Sequence
@@ -28,24 +28,28 @@ class Transfer:
 
     def wait(self) -> Tensor:
         """What arrived, flat, in the order of the senders' ranks."""
-        with self.meter.waiting(on_stream=self.incoming.is_cuda):
-            self.work.wait()
+        if self.work is not None:
+            with self.meter.waiting(on_stream=self.incoming.is_cuda):
+                self.work.wait()
         self.work = self.outgoing = None
         return self.incoming.to(self.device, non_blocking=True)
 
 
 class Group:
-    def __init__(self, process_group: dist.ProcessGroup, meter: Meter, through_host: bool = False) -> None:
-        """`through_host` stages tensors in pinned memory, for GPUs joined by gloo."""
+    def __init__(self, process_group: dist.ProcessGroup | None, meter: Meter, through_host: bool = False) -> None:
+        """With no process group it is this worker alone. `through_host` is for GPUs that are joined by gloo."""
         self._group = process_group
         self._meter = meter
         self._through_host = through_host
-        self.rank: int = dist.get_rank(process_group)
-        self.size: int = dist.get_world_size(process_group)
+        self.rank: int = dist.get_rank(process_group) if process_group else 0
+        self.size: int = dist.get_world_size(process_group) if process_group else 1
+        self._mesh: Any = None
 
     def exchange(self, flat: Tensor, send: Sequence[int], receive: Sequence[int]) -> Transfer:
         """Start sending the next `send[i]` elements of `flat` to each rank i, and receiving `receive[i]` from it."""
         device, width = flat.device, flat.element_size()
+        if self._group is None:
+            return Transfer(None, None, flat, device, self._meter)
         if self._through_host:
             flat = torch.empty(flat.shape, dtype=flat.dtype, pin_memory=flat.is_cuda).copy_(flat)
         incoming = torch.empty(sum(receive), dtype=flat.dtype, device=flat.device, pin_memory=flat.device != device)
@@ -74,6 +78,17 @@ class Group:
         """Every rank's `tensor`, stacked. They must have the same shape."""
         sizes = [tensor.numel()] * self.size
         return self.exchange(tensor.flatten().repeat(self.size), sizes, sizes).wait().view(self.size, *tensor.shape)
+
+    def total(self, part: Tensor) -> Tensor:
+        """The sum of every rank's `part`."""
+        from torch.distributed.tensor import DeviceMesh, DTensor, Partial
+
+        assert self._group is not None
+        self._mesh = self._mesh or DeviceMesh.from_group(self._group, part.device.type)
+        self._meter.exchanges += 1
+        self._meter.sent_bytes += 2 * part.nbytes * (self.size - 1) // self.size
+        with self._meter.waiting(on_stream=part.is_cuda):
+            return DTensor.from_local(part.contiguous(), self._mesh, [Partial()], run_check=False).full_tensor()
 
 
 def _as_bytes(flat: Tensor) -> Tensor:

@@ -3,14 +3,13 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..errors import InputError
 from ..families.record import Tokens
 from ..limits import MAX_TOKENS
+from ..shares import end_to_end, scatter, select, spans
 from .mesh import Axes
-from .shares import shares, take
 
 
 def batch_size(inputs: Mapping[str, Any]) -> int:
@@ -38,29 +37,49 @@ def stream_lengths(inputs: Mapping[str, Any]) -> dict[str, int]:
 
 
 class Layout:
-    """A stream with fewer tokens than workers leaves some with none, and diffusers' layers fail on empty tensors.
+    """Each split stream is cut into PipeFusion's patches, and each patch among the sequence ranks.
 
-    Such a worker carries a copy of the stream's first token as a stand-in. Attention leaves the stand-in out
-    and `join` drops it, so it touches no result.
+    That can leave a worker no token of a stream, and diffusers' layers fail on empty tensors. Such a worker carries
+    a copy of the stream's first token as a stand-in. Attention leaves it out and `join` drops it.
     """
 
-    def __init__(self, axes: Axes, batch: int, lengths: Mapping[str, int], split: Collection[str]) -> None:
-        self.axes = axes
-        self.lengths = lengths
-        self._batch = batch
-        self._rows = shares(batch, axes.rows.size)
-        self._counts = {name: shares(length, axes.sequence_size) for name, length in lengths.items() if name in split}
+    def __init__(
+        self,
+        axes: Axes,
+        batch: int,
+        lengths: Mapping[str, int],
+        split: Collection[str],
+        patches: int = 1,
+        patch: int | None = None,
+    ) -> None:
+        """It covers one `patch`, or all of them."""
+        self.axes, self.lengths, self.patch = axes, lengths, patch
+        self._batch, self._patches = batch, patches
+        self._rows = spans(range(batch), axes.rows.size)
+        self._pieces = {
+            name: [spans(each, axes.sequence_size) for each in spans(range(length), patches)]
+            for name, length in lengths.items()
+            if name in split
+        }
 
     def is_split(self, streams: tuple[str, ...]) -> bool:
-        return self.axes.sequence_size > 1 and streams[0] in self._counts
+        return self.axes.sequence_size * self._patches > 1 and streams[0] in self._pieces
 
-    def counts(self, streams: tuple[str, ...]) -> list[int]:
+    def counts(self, streams: tuple[str, ...], all_patches: bool = False) -> list[int]:
         """Each sequence rank's real tokens in these split streams together."""
-        return [sum(counts) for counts in zip(*(self._counts[stream] for stream in streams), strict=True)]
+        return [
+            sum(len(span) for stream in streams for span in self._spans(stream, rank, all_patches))
+            for rank in range(self.axes.sequence_size)
+        ]
+
+    def places(self, streams: tuple[str, ...], ranks: range) -> list[range]:
+        """Where this patch's tokens are among all the tokens that those sequence ranks have, laid end to end."""
+        counts = [len(span) for rank in ranks for stream in streams for span in self._spans(stream, rank, True)]
+        return end_to_end(counts)[self.patch :: self._patches]
 
     def real_tokens(self, streams: tuple[str, ...]) -> list[bool] | None:
         """Which of this worker's tokens are real, or None if all are."""
-        counts = [self._counts[stream][self.axes.sequence_rank] for stream in streams]
+        counts = [sum(map(len, self._spans(stream, self.axes.sequence_rank))) for stream in streams]
         return None if all(counts) else [count > 0 for count in counts for _ in range(max(count, 1))]
 
     def cut(self, value: Any) -> Any:
@@ -69,23 +88,33 @@ class Layout:
         if not isinstance(tensor, Tensor):
             return value
         if len(tensor) == self._batch:
-            tensor = take(tensor, 0, self._rows, self.axes.rows.rank)
-        if isinstance(value, Tokens) and value.stream in self._counts and tensor.shape[value.dim] > 1:
-            counts, rank = self._counts[value.stream], self.axes.sequence_rank
-            tensor = take(tensor, value.dim, counts, rank) if counts[rank] else tensor.narrow(value.dim, 0, 1)
+            tensor = select(tensor, 0, [self._rows[self.axes.rows.rank]])
+        if isinstance(value, Tokens) and value.stream in self._pieces and tensor.shape[value.dim] > 1:
+            real = [span for span in self._spans(value.stream, self.axes.sequence_rank) if span]
+            tensor = select(tensor, value.dim, real or [range(1)])
         return tensor
 
-    def join(self, local: Tensor, stream: str) -> Tensor | None:
-        """The whole `[batch, tokens, channels]` output on rank 0, and None elsewhere."""
-        world, parts = self.axes.world, self.axes.sequence_size
-        if world.size == 1:
+    def join(self, local: Tensor, stream: str, whole: Tensor | None = None, everywhere: bool = False) -> Tensor | None:
+        """The `[batch, tokens, channels]` output, on the team's first worker or on all. A patch goes into `whole`."""
+        team, channels = self.axes.team, local.shape[2]
+        if team.size == 1 and self.patch is None:
             return local
-        counts = self._counts.get(stream) or [self.lengths[stream], *[0] * (parts - 1)]
-        shapes = [(rows, count, local.shape[2]) for rows in self._rows for count in counts]
-        sizes = [rows * count * channels for rows, count, channels in shapes]
-        real = local[:, : counts[self.axes.sequence_rank]].reshape(-1)
-        flat = world.exchange(real, world.only(0, len(real)), sizes if world.rank == 0 else [0] * world.size).wait()
-        if world.rank != 0:
-            return None
-        pieces = [piece.view(shape) for piece, shape in zip(flat.split(sizes), shapes, strict=True)]
-        return torch.cat([torch.cat(pieces[at : at + parts], dim=1) for at in range(0, len(pieces), parts)])
+        held = [(rows, self._spans(stream, rank)) for rows in self._rows for rank in range(self.axes.sequence_size)]
+        sizes = [len(rows) * sum(map(len, tokens)) * channels for rows, tokens in held]
+        real = local[:, : sum(map(len, held[team.rank][1]))].reshape(-1)
+        if everywhere:
+            flat = team.exchange(real.repeat(team.size), [len(real)] * team.size, sizes).wait()
+        else:
+            flat = team.exchange(real, team.only(0, len(real)), [0] * team.size if team.rank else sizes).wait()
+            if team.rank:
+                return None
+        whole = local.new_zeros(self._batch, self.lengths[stream], channels) if whole is None else whole
+        for piece, (rows, tokens) in zip(flat.split(sizes), held, strict=True):
+            scatter(whole[rows.start : rows.stop], 1, tokens, piece.view(len(rows), sum(map(len, tokens)), channels))
+        return whole
+
+    def _spans(self, stream: str, rank: int, all_patches: bool = False) -> list[range]:
+        if stream not in self._pieces:
+            return [range(0 if rank else self.lengths[stream])]
+        pieces = self._pieces[stream]
+        return [each[rank] for each in (pieces if all_patches or self.patch is None else [pieces[self.patch]])]

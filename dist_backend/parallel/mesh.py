@@ -3,6 +3,7 @@
 import datetime
 import functools
 import logging
+import math
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,11 +11,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
+from ..cost import Split
 from .fsdp import ShardedBuffer
 from .group import Group
 from .meter import Meter
+from .pipeline import Stage
 
 log = logging.getLogger(__name__)
 
@@ -25,13 +28,21 @@ _NEVER = datetime.timedelta(days=7)
 
 @dataclass(frozen=True)
 class Axes:
-    """One arrangement of the workers. A world rank is `(rows * ring + ring) * ulysses + ulysses`."""
+    """This worker's place in one arrangement. From the outside in: stage, team, rows, ring, Ulysses, tensor.
 
-    world: Group
+    The axes that talk the most are innermost, so that they join neighbouring GPUs.
+    """
+
+    # The workers that share one sampling's rows and tokens, and which sampling it is.
+    team: Group
+    team_number: int
     rows: Group
     ring: Group
-    # Innermost, so that it joins neighbouring GPUs: it talks the most.
     ulysses: Group
+    # Across teams and rows, which otherwise exchange nothing until the end.
+    abreast: Group
+    # It answers for its team.
+    leads: bool
 
     @property
     def sequence_size(self) -> int:
@@ -54,7 +65,10 @@ def find_rendezvous(port: int) -> dist.TCPStore:
 
 
 class Mesh:
-    """Joins the other workers, and arranges them in whatever shape a call asks for."""
+    """Joins the other workers, and arranges them in whatever shape a call asks for.
+
+    Every worker must ask for the same things in the same order, because making a group is a collective.
+    """
 
     def __init__(self, store: dist.Store, rank: int, size: int, device: torch.device, meter: Meter) -> None:
         self.backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
@@ -64,45 +78,71 @@ class Mesh:
                 "This torch has no NCCL, so the GPUs talk through host memory. "
                 "That is much slower: Linux or WSL has it."
             )
-        self._meter, self._device = meter, device
-        self._shardings: dict[int, DeviceMesh] = {}
-        self._arrangements: dict[tuple[int, int, int], Axes] = {}
+        self.meter, self._device = meter, device
+        self._shardings: dict[tuple[int, int], DeviceMesh] = {}
+        self._groups: dict[str, Any] = {}
         dist.init_process_group(self.backend, store=store, rank=rank, world_size=size, timeout=_NEVER)
         assert dist.group.WORLD is not None
-        self.world = Group(dist.group.WORLD, meter, self._through_host)
+        self.world = Group(dist.group.WORLD if size > 1 else None, meter, self._through_host)
 
-    def arranged(self, rows: int, ring: int, ulysses: int) -> Axes:
-        """Every worker must ask for the same shapes in the same order."""
-        shape = (rows, ring, ulysses)
-        if shape not in self._arrangements:
-            # Making groups is a collective too: if only some ranks get through it, the pool is unusable.
-            self._meter.exchanges += 1
-            names = ("rows", "ring", "ulysses")
-            with self._meter.waiting():
-                mesh = init_device_mesh("cuda" if self.backend == "nccl" else "cpu", shape, mesh_dim_names=names)
-            self._arrangements[shape] = Axes(self.world, *(self._patient(mesh.get_group(name)) for name in names))
-        return self._arrangements[shape]
+    def arranged(self, split: Split, stages: int = 1, tensor: int = 1) -> Axes | None:
+        """None for a worker that is left idle."""
+        shape = (stages, split.teams, split.rows, split.ring, split.ulysses, tensor)
+        ranks = torch.arange(math.prod(shape)).view(shape)
+        team, rows, ring, ulysses, abreast = (
+            self._along(ranks, *dims) for dims in ((2, 3, 4), (2,), (3,), (4,), (1, 2))
+        )
+        if self.world.rank >= ranks.numel():
+            return None
+        stage, number, *others = (ranks == self.world.rank).nonzero()[0].tolist()
+        return Axes(team, number, rows, ring, ulysses, abreast, leads=not stage and not any(others))
 
-    def sharding(self, shards: int) -> Callable[[int], ShardedBuffer]:
-        """Makes buffers that are spread over each run of `shards` neighbouring workers.
+    def neighbours(self, count: int) -> Group:
+        """This worker's run of `count`."""
+        return self._along(torch.arange(self.world.size).view(-1, count), 1)
+
+    def stage(self, stages: int) -> Stage | None:
+        """This worker's, if there are several."""
+        if stages == 1:
+            return None
+        ranks = torch.arange(self.world.size).view(stages, -1)
+        # Groups of their own, so that what is sent on never queues behind what is awaited.
+        pairs = [self._join(ranks[[at, (at + 1) % stages]].T, f"stage {at}") for at in range(stages)]
+        number = self.world.rank // ranks.shape[1]
+        return Stage(number, stages, *(Group(pairs[at], self.meter, self._through_host) for at in (number - 1, number)))
+
+    def sharding(self, shards: int, tensor: int = 1) -> Callable[[int], ShardedBuffer]:
+        """Makes buffers that are spread over each run of `shards` workers with the same weights.
 
         This is a second view of the same workers. It has groups of its own, so that attention never queues behind
         the next block's weights.
         """
-        if shards not in self._shardings:
-            self._meter.exchanges += 1
-            ranks = torch.arange(self.world.size).view(-1, shards)
-            with self._meter.waiting():
-                groups: Any = [dist.new_subgroups_by_enumeration(each.tolist(), _NEVER)[0] for each in (ranks.T, ranks)]
-            names = ("replicate", "shard")
-            self._shardings[shards] = DeviceMesh.from_group(groups, self._device.type, ranks, mesh_dim_names=names)
-        return functools.partial(ShardedBuffer, mesh=self._shardings[shards], device=self._device, meter=self._meter)
+        if (shards, tensor) not in self._shardings:
+            ranks = torch.arange(self.world.size).view(-1, shards, tensor)
+            groups = [self._join(ranks.movedim(dim, -1).flatten(0, 1), "weights") for dim in (0, 1)]
+            self._shardings[shards, tensor] = DeviceMesh.from_group(
+                [group for group in groups if group],
+                self._device.type,
+                ranks[..., self.world.rank % tensor],
+                mesh_dim_names=("replicate", "shard"),
+            )
+        return functools.partial(
+            ShardedBuffer, mesh=self._shardings[shards, tensor], device=self._device, meter=self.meter
+        )
 
-    def _patient(self, group: dist.ProcessGroup) -> Group:
-        # A mesh's groups do not inherit the world's timeout. The function has a public name only in later torches.
-        (getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout)(_NEVER, group)
-        return Group(group, self._meter, self._through_host)
+    def _along(self, ranks: torch.Tensor, *dims: int) -> Group:
+        size = math.prod(ranks.shape[dim] for dim in dims)
+        if size == self.world.size:
+            return self.world
+        members = ranks.movedim(dims, tuple(range(-len(dims), 0))).reshape(-1, size)
+        return Group(self._join(members, "activations") if size > 1 else None, self.meter, self._through_host)
 
-    def for_call(self, batch: int, cfg: int, ring: int, ulysses: int) -> Axes:
-        """CFG workers take their own batch rows if the rows divide evenly. If not, they join the sequence split."""
-        return self.arranged(cfg, ring, ulysses) if batch % cfg == 0 else self.arranged(1, ring, cfg * ulysses)
+    def _join(self, members: torch.Tensor, purpose: str) -> dist.ProcessGroup | None:
+        """Each row of `members` is a group. Returns this worker's, if it has one."""
+        key = f"{purpose} {members.tolist()}"
+        if key not in self._groups:
+            # If only some ranks get through this, the pool is unusable.
+            self.meter.exchanges += 1
+            with self.meter.waiting():
+                self._groups[key] = dist.new_subgroups_by_enumeration(members.tolist(), _NEVER)[0]
+        return self._groups[key]

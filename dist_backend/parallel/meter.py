@@ -13,6 +13,8 @@ class Meter:
 
     def reset(self) -> None:
         self.exchanges = 0
+        # Whether every worker should end the request with the same count.
+        self.is_comparable = True
         self.sent_bytes = 0
         # Read by the heartbeat's thread.
         self.is_waiting = False

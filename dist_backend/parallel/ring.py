@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 
 from ..attention.kernels import Kernel, Partial, merge
+from ..shares import shares, take
 from .group import Group
-from .shares import shares, take
 
 
 def ring_attention(group: Group, q: Tensor, k: Tensor, v: Tensor, key_counts: Sequence[int], kernel: Kernel) -> Tensor:

@@ -9,43 +9,56 @@ from ..attention.kernels import Kernel, Partial, merge
 from ..families.record import Attention
 from .group import Group
 from .layout import Layout
+from .pipeline import StaleKeys
 from .ring import ring_attention
 from .ulysses import ulysses_attention
 
 
 def attend(
-    layout: Layout, site: Attention, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None
+    layout: Layout,
+    site: Attention,
+    kernel: Kernel,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    stale: StaleKeys | None = None,
 ) -> Tensor:
-    """This worker's rows of the attention that one worker would compute."""
+    """This worker's rows of the attention that one worker would compute. `stale` has the other patches' keys."""
     if not layout.is_split(site.keys):
         return kernel(q, k, v, bias)[0]
     if bias is not None:
         raise NotImplementedError("An attention bias over split keys is not supported.")
     if (real := layout.real_tokens(site.keys)) is not None:
         k, v = k[:, real], v[:, real]
-    if not layout.is_split(site.queries):
-        # Every worker has all the queries, so only their results need to travel, never the keys.
-        partial = kernel(q, k, v)
-        for group in (layout.axes.ulysses, layout.axes.ring):
-            partial = _merge_across(group, partial)
-        return partial[0].to(q.dtype)
-    if (real := layout.real_tokens(site.queries)) is None:
-        return _ulysses_around_ring(layout, site, kernel, q, k, v)
-    out = torch.zeros_like(q)
-    out[:, real] = _ulysses_around_ring(layout, site, kernel, q[:, real], k, v)
-    return out
-
-
-def _ulysses_around_ring(layout: Layout, site: Attention, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     ring, ulysses = layout.axes.ring, layout.axes.ulysses
 
-    def by_ring_rank(streams: tuple[str, ...]) -> list[list[int]]:
-        counts = layout.counts(streams)
+    def with_stale(k: Tensor, v: Tensor, first: int, ranks: int) -> tuple[Tensor, Tensor]:
+        if stale is None:
+            return k, v
+        return stale.refresh(
+            k, v, None if layout.patch is None else layout.places(site.keys, range(first, first + ranks))
+        )
+
+    if not layout.is_split(site.queries):
+        # Every worker has all the queries, so only their results need to travel, never the keys.
+        partial = kernel(q, *with_stale(k, v, layout.axes.sequence_rank, 1))
+        return _merge_across(ring, _merge_across(ulysses, partial))[0].to(q.dtype)
+
+    def by_ring_rank(counts: list[int]) -> list[list[int]]:
         return [counts[at : at + ulysses.size] for at in range(0, len(counts), ulysses.size)]
 
-    queries, keys = by_ring_rank(site.queries), by_ring_rank(site.keys)
-    inner = functools.partial(ring_attention, ring, key_counts=[sum(counts) for counts in keys], kernel=kernel)
-    return ulysses_attention(ulysses, q, k, v, queries[ring.rank], keys[ring.rank], inner)
+    def round_the_ring(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        # Stale keys are kept on this side of Ulysses, so that they are never sent again.
+        counts = [sum(each) for each in by_ring_rank(layout.counts(site.keys, all_patches=True))]
+        return ring_attention(ring, q, *with_stale(k, v, ring.rank * ulysses.size, ulysses.size), counts, kernel)
+
+    queries, keys = (by_ring_rank(layout.counts(streams))[ring.rank] for streams in (site.queries, site.keys))
+    if (real := layout.real_tokens(site.queries)) is None:
+        return ulysses_attention(ulysses, q, k, v, queries, keys, round_the_ring)
+    out = torch.zeros_like(q)
+    out[:, real] = ulysses_attention(ulysses, q[:, real], k, v, queries, keys, round_the_ring)
+    return out
 
 
 def _merge_across(group: Group, partial: Partial) -> Partial:

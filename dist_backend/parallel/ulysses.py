@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from ..shares import shares
 from .group import Group, Transfer
-from .shares import shares
 
 
 def ulysses_attention(

@@ -1,6 +1,7 @@
 """The parent's side: starting workers, asking them things, and never waiting for ever."""
 
+from .jobs import Course, CourseCall, Job
 from .model import ModelSpec
 from .pool import Pool
 
-__all__ = ["ModelSpec", "Pool"]
+__all__ = ["Course", "CourseCall", "Job", "ModelSpec", "Pool"]

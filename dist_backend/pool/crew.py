@@ -15,6 +15,7 @@ from .process import WorkerProcess
 
 # Called often during a wait. It cancels the request by raising.
 Poll = Callable[[], None]
+OnStep = Callable[[m.Stepped], None]
 
 _POLL_SECONDS = 0.05
 # How long the other ranks have to answer once one has failed.
@@ -28,6 +29,7 @@ class _Round:
     """The answers to one request so far, in order of arrival."""
 
     request: int
+    on_step: OnStep | None
     answers: dict[int, m.Answer] = field(default_factory=dict)
     paused: dict[int, int] = field(default_factory=dict)
 
@@ -69,9 +71,9 @@ class Crew:
         for worker in self.workers:
             worker.send(pieces)
 
-    def ask(self, message: m.Message, patience: float, poll: Poll) -> list[m.Done]:
+    def ask(self, message: m.Message, patience: float, poll: Poll, on_step: OnStep | None = None) -> list[m.Done]:
         """Every rank's answer. After an error or a cancel, `alive` says whether the workers were kept."""
-        this = _Round(next(self._requests))
+        this = _Round(next(self._requests), on_step)
         self._progressed_at = time.monotonic()
         self.tell(message, this.request)
         while self.alive and len(this.answers) < len(self.workers) and not this.failures():
@@ -104,21 +106,23 @@ class Crew:
 
     def _wind_down(self, this: _Round, grace: float) -> None:
         """Stop every rank at one checkpoint. Keep the workers only if that leaves them certainly in step."""
-        in_step = False
+        in_step, this.on_step = False, None
         try:
             self.tell(m.Pause(), this.request)
             deadline, told = time.monotonic() + grace, False
             while self.alive and time.monotonic() < deadline and len(this.answers) < len(self.workers):
                 self._collect(this)
                 if not told and len(this.paused) == len(self.workers):
-                    self.tell(m.StopAfter(max(this.paused.values())), this.request)
+                    self.tell(m.StopAfter([passed for _, passed in sorted(this.paused.items())]), this.request)
                     told = True
             while not self._inbox.empty():
                 self._collect(this)
             in_step = (
                 len(this.answers) == len(self.workers)
-                and len({answer.exchanges for answer in this.answers.values()}) == 1
-                and all(failure.kind in ("input", "other") for failure in this.failures().values())
+                and len({answer.exchanges for answer in this.answers.values()} - {None}) <= 1
+                and all(
+                    each.kind in ("input", "other") and each.exchanges is not None for each in this.failures().values()
+                )
             )
         finally:
             if not in_step:
@@ -132,6 +136,8 @@ class Crew:
         if request == this.request:
             if isinstance(message, m.Paused):
                 this.paused[rank] = message.passed
+            elif isinstance(message, m.Stepped) and this.on_step:
+                this.on_step(message)
             elif isinstance(message, m.Answer):
                 this.answers[rank] = message
 

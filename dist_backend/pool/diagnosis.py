@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ..config import WATCHDOG_VARIABLE
-from ..errors import InputError, ParallelDiTError, StallError, WorkerError
+from ..errors import InputError, OutOfMemoryError, ParallelDiTError, StallError, WorkerError
 from ..protocol.messages import Failed
 
 _RESTART = "The next prompt starts the workers again."
@@ -46,7 +46,9 @@ def first_cause(failures: Mapping[int, Failed], died: WorkerError | None, device
     if failure.kind == "input":
         return InputError(failure.text)
     if failure.kind == "memory":
-        return WorkerError(f"{who} ran out of memory while {failure.place}. {_memory_advice(failure.place)}{details}")
+        return OutOfMemoryError(
+            f"{who} ran out of memory while {failure.place}. {_memory_advice(failure.place)}{details}"
+        )
     if failure.kind == "link":
         advice = "Run `parallel-dit doctor` to check the links."
         return BrokenLinkError(f"{who} lost its link while {failure.place}: {failure.text} {advice}{details}")
@@ -54,6 +56,8 @@ def first_cause(failures: Mapping[int, Failed], died: WorkerError | None, device
 
 
 def _memory_advice(place: str) -> str:
+    if "VAE" in place:
+        return "Use the tiled VAE nodes with a smaller tile_size, or list more GPUs in devices."
     if place.startswith(("loading", "opening")):
         return "Raise fsdp_degree so that the workers share the weights, or set offload to sequential."
     return (

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from ..weights.files import read_header
+from ..weights.files import read_header, read_part
 from ..weights.formats import FORMATS, require_known
 from ..weights.packed import INTEGER_FORMATS
 
@@ -22,6 +22,8 @@ class ModelSpec:
     fast: tuple[str, ...] = ()
     # comfy-kitchen may use its Triton kernels.
     triton: bool = False
+    # Set for a VAE: the prefix of its weights in the file, which may be empty.
+    vae: str | None = None
 
     @classmethod
     def of(cls, path: str | Path, dtype: torch.dtype = torch.float32, fast: bool = False) -> "ModelSpec":
@@ -33,6 +35,11 @@ class ModelSpec:
         require_known(header)
         formats = tuple(FORMATS) if torch.cuda.is_available() else INTEGER_FORMATS
         return cls(header.path, header.stamp, dtype, dtype, formats if fast else ())
+
+    @classmethod
+    def of_vae(cls, path: str | Path, dtype: torch.dtype = torch.float32, prefix: str = "") -> "ModelSpec":
+        header = read_part(str(Path(path).resolve()), prefix)
+        return cls(header.path, header.stamp, dtype, dtype, vae=prefix)
 
     @property
     def key(self) -> str:

@@ -1,17 +1,18 @@
 """The models that one crew has: loading them, fitting them on the devices, and choosing which must leave."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import psutil
-import torch
 
+from ..cost import Anatomy, Term
 from ..placement import Footprint, Placement, Speeds, asked_for, choose
 from ..plan import Plan
 from ..protocol import messages as m
-from ..protocol.values import dtype_name, map_leaves
+from ..protocol.values import dtype_name
 from ..weights.header import short_name
 from ..weights.patches import Patches
 from .crew import Crew, Poll
@@ -27,26 +28,36 @@ _DISK_BYTES_A_SECOND = 1e9
 
 
 @dataclass
-class _Model:
+class Model:
+    spec: ModelSpec
+    # How tensor parallel and PipeFusion have divided it.
+    parts: tuple[Any, ...]
     family: str
     footprint: Footprint
+    anatomy: Anatomy | None
     patches: SentPatches
     # None while it is off the devices, or only partly on them.
     placement: Placement | None = None
+    # The last one that the log was told of.
+    announced: Placement | None = None
     # On the fullest device.
     weight_bytes: int = 0
     # The plan that the placement was chosen for, in this run.
     plan: Plan | None = None
-    # This run's calls, by their shapes, and the most tokens that a worker has in any of them.
-    shapes: set[str] = field(default_factory=set)
-    tokens: int = 0
+    # The most bytes that this run's activations need, or until its first forward the last run's.
+    activations: int = 0
+    is_sized: bool = False
+    # The bytes that the placement leaves for them.
+    room: int = 0
+    # Differs each time that the model is loaded.
+    identity: object = field(default_factory=object)
 
 
 class Models:
     def __init__(self, crew: Crew, poll: Poll, make_room: MakeRoom) -> None:
         self._crew, self._poll, self._make_room = crew, poll, make_room
         # Least recently used first. It is replaced and never changed, because other threads read it.
-        self._models: dict[ModelSpec, _Model] = {}
+        self._models: dict[ModelSpec, Model] = {}
         self._speeds: Speeds | None = None
         self.is_loading = False
 
@@ -72,35 +83,56 @@ class Models:
             for spec, model in self._models.items()
         ]
 
-    def prepare(self, spec: ModelSpec, plan: Plan, patches: Patches, inputs: Mapping[str, Any] | None) -> None:
-        """Make the model ready for a call. `inputs` are a forward's, which say how much room it needs."""
-        started = time.monotonic()
-        try:
-            model = self._models.get(spec) or self._load(spec, plan)
-            self._models = {other: each for other, each in self._models.items() if other != spec} | {spec: model}
-            before, repatched = model.placement, not model.patches.has(patches)
-            if repatched:
-                self.is_loading, model.placement = True, None
+    def open(self, spec: ModelSpec, plan: Plan) -> Model:
+        """Have the workers build the model, divided as the plan says. It becomes the most recently used."""
+        model, parts = self._models.get(spec), (plan.tensor, plan.stages, list(plan.stage_blocks))
+        if model is None or model.parts != parts:
+            with self._loading():
+                model = self._load(spec, plan, parts)
+        self._models = {other: each for other, each in self._models.items() if other != spec} | {spec: model}
+        return model
+
+    def patch(self, model: Model, plan: Plan, patches: Patches) -> None:
+        if not model.patches.has(patches):
+            model.placement = None
+            with self._loading():
                 for message in model.patches.change_to(patches):
                     self._ask(message, plan)
-            grew = inputs is not None and self._count(spec, model, plan, inputs)
-            if model.placement and model.plan == plan and not grew:
-                return
-            placement = self._fit(spec, model, plan, before)
-            if placement != model.placement:
-                self._place(spec, model, plan, placement)
-            model.plan = plan
-        finally:
-            self.is_loading = False
-        if placement != before:
-            name, dtype = short_name(spec.path), dtype_name(spec.compute_dtype)
+
+    def ready(self, model: Model, plan: Plan, patches: Patches, activations: int | None = None) -> None:
+        """Put the weights on the devices, with room beside them for that many bytes."""
+        started = time.monotonic()
+        self.patch(model, plan, patches)
+        if activations is not None and (activations > model.activations or not model.is_sized):
+            model.activations, model.is_sized = activations, True
+        elif model.placement and model.plan == plan:
+            return
+        placement = self._fit(model, plan)
+        if placement != model.placement:
+            with self._loading():
+                self._place(model, plan, placement)
+        model.plan = plan
+        if placement != model.announced:
+            model.announced = placement
+            name, dtype = short_name(model.spec.path), dtype_name(model.spec.compute_dtype)
             log.info("Parallel DiT: loaded %s as %s, %s, in %.1f s", name, dtype, placement, time.monotonic() - started)
 
+    def free_bytes(self, plan: Plan) -> int:
+        """On the fullest device."""
+        return min(self._ask(m.Survey(), plan))
+
+    def choose_placement(self, model: Model, plan: Plan, footprint: Footprint, room: int) -> Placement:
+        return choose(plan, footprint, room, lambda: self._measure(model.spec, footprint, plan))
+
     def rest(self, patience: float) -> None:
-        for spec, model in self._models.items():
-            if model.plan and model.plan.offload == "model":
-                self._evict(spec, patience)
-            model.plan, model.shapes = None, set()
+        for spec in self._models:
+            self.rest_one(spec, patience)
+
+    def rest_one(self, spec: ModelSpec, patience: float) -> None:
+        model = self._models[spec]
+        if model.plan and model.plan.offload == "model":
+            self._evict(spec, patience)
+        model.plan, model.is_sized = None, False
 
     def vacate(self, wanted: float, patience: float, spare: ModelSpec | None = None) -> int:
         """Take models off the devices, least recently used first, until each has `wanted` more bytes free."""
@@ -118,50 +150,49 @@ class Models:
     def _ask(self, message: m.Message, plan: Plan) -> list[Any]:
         return [answer.value for answer in self._crew.ask(message, plan.patience, self._poll)]
 
-    def _load(self, spec: ModelSpec, plan: Plan) -> _Model:
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
         self.is_loading = True
-        for replaced in [old for old in self._models if old.path == spec.path and old.stamp != spec.stamp]:
-            self.unload(replaced)
-        dtypes = dtype_name(spec.storage_dtype), dtype_name(spec.compute_dtype)
         try:
-            load = m.Load(spec.key, spec.path, spec.stamp, *dtypes, list(spec.fast), spec.triton, plan.kernel)
-            family, sizes = self._ask(load, plan)[0]
+            yield
+        finally:
+            self.is_loading = False
+
+    def _load(self, spec: ModelSpec, plan: Plan, parts: tuple[Any, ...]) -> Model:
+        for old in self._models:
+            if old == spec or (old.path == spec.path and old.stamp != spec.stamp):
+                self.unload(old)
+        settings = dtype_name(spec.storage_dtype), dtype_name(spec.compute_dtype), list(spec.fast), spec.triton
+        try:
+            answers = self._ask(m.Load(spec.key, spec.path, spec.stamp, *settings, plan.kernel, spec.vae, *parts), plan)
         except BaseException:
             # Some ranks may have finished.
             self.unload(spec)
             raise
-        return _Model(family, Footprint(**sizes), SentPatches(spec.key))
+        family, sizes, shape = answers[0]
+        footprint = Footprint(**{name: max(answer[1][name] for answer in answers) for name in sizes})
+        anatomy = shape and Anatomy(**shape | {"terms": [Term(**term) for term in shape["terms"]]})
+        return Model(spec, parts, family, footprint, anatomy, SentPatches(spec.key))
 
-    def _count(self, spec: ModelSpec, model: _Model, plan: Plan, inputs: Mapping[str, Any]) -> bool:
-        """Note how many tokens each worker will have. True if the model needs fitting again."""
-        shapes = repr(map_leaves(lambda value: value.shape if isinstance(value, torch.Tensor) else None, dict(inputs)))
-        if shapes in model.shapes:
-            return False
-        tokens = -(-self._ask(m.Count(spec.key, dict(inputs)), plan)[0] // len(plan.devices))
-        # Until a run's first forward, the last run's size is the best guess.
-        changed = tokens > model.tokens or not model.shapes
-        model.tokens = tokens if changed else model.tokens
-        model.shapes.add(shapes)
-        return changed
-
-    def _fit(self, spec: ModelSpec, model: _Model, plan: Plan, before: Placement | None) -> Placement:
-        footprint, activations = model.footprint, model.tokens * model.footprint.token
+    def _fit(self, model: Model, plan: Plan) -> Placement:
+        footprint, activations = model.footprint, model.activations
         if footprint.unpacking:
             # Patches on quantised weights are kept beside them.
             footprint = replace(footprint, movable=footprint.movable + model.patches.nbytes)
         asked = asked_for(plan)
         self._make_room(plan.devices, asked.bytes_needed(footprint) + activations - model.weight_bytes)
-        free = min(self._ask(m.Survey(), plan)) - activations
-        placement = choose(plan, footprint, free + self.weight_bytes, lambda: self._measure(spec, footprint, plan))
-        if placement not in (asked, before):
+        free = self.free_bytes(plan) - activations
+        placement = self.choose_placement(model, plan, footprint, free + self.weight_bytes)
+        if placement not in (asked, model.announced):
             log.info(
                 "Parallel DiT: %s needs %.2f GB on each device at this size and %.2f GB is free, so it will be %s.",
-                short_name(spec.path),
+                short_name(model.spec.path),
                 (asked.bytes_needed(footprint) + activations) / 1e9,
                 (free + activations + self.weight_bytes) / 1e9,
                 placement,
             )
-        self.vacate(placement.bytes_needed(footprint) - model.weight_bytes - free, plan.patience, spare=spec)
+        short = placement.bytes_needed(footprint) - model.weight_bytes - free
+        model.room = activations - short + self.vacate(short, plan.patience, spare=model.spec)
         return placement
 
     def _measure(self, spec: ModelSpec, footprint: Footprint, plan: Plan) -> Speeds:
@@ -171,8 +202,8 @@ class Models:
             return replace(self._speeds, host=min(self._speeds.host, _DISK_BYTES_A_SECOND))
         return self._speeds
 
-    def _place(self, spec: ModelSpec, model: _Model, plan: Plan, placement: Placement) -> None:
-        self.is_loading, model.placement = True, None
+    def _place(self, model: Model, plan: Plan, placement: Placement) -> None:
+        spec, model.placement = model.spec, None
         try:
             model.weight_bytes = max(self._ask(m.Place(spec.key, placement.shards, placement.kept), plan))
         except BaseException:
@@ -184,6 +215,6 @@ class Models:
 
     def _evict(self, spec: ModelSpec, patience: float) -> None:
         model = self._models[spec]
-        model.placement, model.weight_bytes = None, 0
+        model.placement, model.announced, model.weight_bytes = None, None, 0
         self._crew.ask(m.Evict(spec.key), patience, lambda: None)
         log.info("Parallel DiT: %s left the devices", short_name(spec.path))

@@ -4,17 +4,22 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from torch import Tensor
+
+from ..cost import Work
 from ..errors import ParallelDiTError, StallError, WorkerError
 from ..plan import Plan
 from ..protocol import messages as m
 from ..protocol import precision
 from ..weights.patches import Patches
-from .constants import Constants
+from .advice import Advice, advise
+from .calls import Calls
 from .crew import Crew, Poll
 from .diagnosis import BrokenLinkError
+from .jobs import Course, Job
 from .logs import log
 from .model import ModelSpec
 from .models import MakeRoom, Models
@@ -30,8 +35,7 @@ class _Generation:
 
     crew: Crew
     models: Models
-    constants: Constants = field(default_factory=Constants)
-    last_step: dict[int, dict[str, Any]] = field(default_factory=dict)
+    calls: Calls
 
 
 def _never_cancel() -> None:
@@ -79,25 +83,47 @@ class Pool:
         `constants` are inputs too: those likely to come again before `rest`, which are then not sent again.
         `patches` are all the model's LoRAs. Pass the same object for as long as they are the same.
         """
+        if entry == "forward":
+            return self.call_each(model, plan, [Job(inputs, constants or {})], patches)[0]
         with self._working(plan) as generation:
             self._activity = "running"
-            everything = {**inputs, **(constants or {})} if entry == "forward" else None
-            generation.models.prepare(model, plan, patches or {}, everything)
-            try:
-                held, keep, hold = generation.constants.replace(dict(constants or {}))
-                call = m.Call(
-                    model.key, entry, {**inputs, **held}, keep, hold, plan.cfg, plan.ring, plan.ulysses, plan.kernel
-                )
-                answers = generation.crew.ask(call, plan.patience, self._poll)
-            except BaseException:
-                generation.constants.forget()
-                raise
-            generation.last_step = {rank: answer.report for rank, answer in enumerate(answers)}
-            return answers[0].value
+            return generation.calls.entry_point(model, plan, patches or {}, entry, {**inputs, **(constants or {})})
+
+    def call_each(
+        self, model: ModelSpec, plan: Plan, jobs: Sequence[Job | Course], patches: Patches | None = None
+    ) -> list[Any]:
+        """The results of separate jobs, which data parallel runs side by side."""
+        results: list[Any] = []
+        with self._working(plan) as generation:
+            self._activity = "running"
+            while len(results) < len(jobs):
+                results += generation.calls.run(model, plan, patches or {}, jobs[len(results) :])
+        return results
+
+    def transcode(
+        self, vae: ModelSpec, plan: Plan, entry: str, tensors: Sequence[Tensor], whole: bool = False, room: int = 0
+    ) -> list[Tensor]:
+        """A VAE's `encode` or `decode`. The workers split one tensor into bands, or with `whole` share several out.
+
+        `room` is the bytes to make free on each device. Of the plan, only the devices and a `model` offload count.
+        """
+        offload = "model" if plan.offload == "model" else "none"
+        plan = replace(Plan(plan.devices, len(plan.devices)), patience=plan.patience, offload=offload)
+        with self._working(plan, is_main=False) as generation:
+            self._activity = "running"
+            return generation.calls.transcode(vae, plan, entry, tensors, whole, room)
 
     def load(self, model: ModelSpec, plan: Plan, patches: Patches | None = None) -> None:
         with self._working(plan) as generation:
-            generation.models.prepare(model, plan, patches or {}, None)
+            generation.models.ready(generation.models.open(model, plan), plan, patches or {})
+
+    def advise(self, model: ModelSpec, plan: Plan, work: Work) -> Advice:
+        """What the planner would make of this work. No weight is loaded."""
+        with self._working(plan) as generation:
+            return advise(generation.models, generation.calls, model, plan, work)
+
+    def running_plan(self) -> Plan | None:
+        return self._plan if self._living() else None
 
     def examine(self, plan: Plan) -> list[dict[str, Any]]:
         """Each worker's device, usable kernels and bandwidth to the others."""
@@ -113,7 +139,7 @@ class Pool:
         """End a run. On return, its constants, its scratch memory and any unloaded models have been freed."""
         with self._if_idle() as idle:
             for generation, plan in idle:
-                generation.constants.forget()
+                generation.calls.forget()
                 generation.models.rest(plan.patience)
                 generation.crew.ask(m.Rest(), plan.patience, _never_cancel)
 
@@ -138,7 +164,7 @@ class Pool:
         """Stop the workers. The next request starts them again, and one under way fails."""
         if generation := self._generation:
             generation.crew.end()
-            generation.constants = Constants()
+            generation.calls.forget()
 
     def release_if_unused(self) -> None:
         """Stop the workers unless they hold a model once the request under way, if any, has ended."""
@@ -160,11 +186,14 @@ class Pool:
                     "device": crew.devices[rank],
                     "place": crew.vitals[rank].place,
                 }
-                workers.append(identity | {"weight_bytes": weights} | generation.last_step.get(rank, _NO_STEP_YET))
+                workers.append(
+                    identity | {"weight_bytes": weights} | generation.calls.last_step.get(rank, _NO_STEP_YET)
+                )
         activity = "loading" if generation and generation.models.is_loading else self._activity
         return {
             "state": (activity or "idle") if generation else "stopped",
             "plan": asdict(plan) if plan and generation else None,
+            "split": generation.calls.describe() if generation else None,
             "models": generation.models.describe() if generation else [],
             "workers": workers,
             "last_error": self._last_error,
@@ -175,13 +204,13 @@ class Pool:
         return generation if generation and generation.crew.alive else None
 
     @contextmanager
-    def _working(self, plan: Plan) -> Iterator[_Generation]:
+    def _working(self, plan: Plan, is_main: bool = True) -> Iterator[_Generation]:
         try:
             with self._lock:
                 try:
-                    if plan != self._plan:
+                    if plan != self._plan and (is_main or not self._plan or plan.devices != self._plan.devices):
                         log.info("Parallel DiT: %s", plan)
-                    self._plan = plan
+                        self._plan = plan
                     generation = self._living()
                     # Only the devices belong to the processes. Other settings travel with each request.
                     yield generation if generation and generation.crew.devices == plan.devices else self._start(plan)
@@ -223,7 +252,8 @@ class Pool:
         self.release()
         self._activity, started = "starting", time.monotonic()
         crew = Crew(plan.devices, self.peer_to_peer, self._on_loss)
-        self._generation = generation = _Generation(crew, Models(crew, self._poll, self._make_room))
+        models = Models(crew, self._poll, self._make_room)
+        self._generation = generation = _Generation(crew, models, Calls(crew, models, self._poll))
         try:
             port = crew.ask(m.Start(list(plan.devices), precision.read()), plan.patience, self._poll)[0].value
             crew.ask(m.Join(port), plan.patience, self._poll)

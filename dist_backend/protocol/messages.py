@@ -47,7 +47,7 @@ class Examine(Message):
 
 @dataclass(frozen=True)
 class Load(Message):
-    """Build the model from its header, with no weights yet. Answers with its family and its `Footprint`."""
+    """Build the model from its header, with no weights yet. Answers with its family, `Footprint` and `Anatomy`."""
 
     model: str
     path: str
@@ -57,6 +57,11 @@ class Load(Message):
     fast: list[str]
     triton: bool
     kernel: str
+    # For a VAE, the prefix of its weights in the file.
+    vae: str | None
+    tensor: int
+    stages: int
+    stage_blocks: list[int]
 
 
 @dataclass(frozen=True)
@@ -78,10 +83,18 @@ class Repatch(Message):
 
 @dataclass(frozen=True)
 class Count(Message):
-    """How many tokens a forward with these inputs has, over all its batch rows."""
+    """The batch rows, and the tokens in each stream, of a forward with these inputs."""
 
     model: str
     inputs: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Clock(Message):
+    """How fast you compute, alone and with the others, and how fast you exchange. Answers with `Rates`."""
+
+    dtype: str
+    kernel: str
 
 
 @dataclass(frozen=True)
@@ -119,18 +132,34 @@ class Unload(Message):
 
 @dataclass(frozen=True)
 class Call(Message):
-    """Run a model's forward or another of its entry points. Rank 0 answers with the result."""
+    """Run a model's `forward`, a `course` of them, or an entry point. Each team's leader answers with its result."""
 
     model: str
     entry: str
-    inputs: dict[str, Any]
+    # For each team.
+    jobs: list[dict[str, Any]]
     # Of the tensors held so far, the slots to keep; and new ones to hold.
     keep: list[str]
     hold: dict[str, Any]
-    cfg: int
-    ring: int
-    ulysses: int
+    # The fields of a `Split`.
+    split: dict[str, int]
     kernel: str
+    patches: int = 1
+    # How many of the first forwards take all their tokens at once.
+    exact: int = 1
+    # For each team's forward, the name of the stale keys that it uses and leaves, if it does.
+    memories: list[str] | None = None
+
+
+@dataclass(frozen=True)
+class Transcode(Message):
+    """A VAE's `encode` or `decode`. Each worker answers with its band of every tensor, or with whole ones."""
+
+    model: str
+    entry: str
+    tensors: list[Any]
+    # The rank that takes each tensor whole, or None for bands.
+    owners: list[int] | None
 
 
 @dataclass(frozen=True)
@@ -152,7 +181,16 @@ class Paused(Message):
 class StopAfter(Message):
     """Second half of a cancel: catch up with the furthest worker, then stop. No exchange is left half done."""
 
-    passed: int
+    # By rank.
+    passed: list[int]
+
+
+@dataclass(frozen=True)
+class Stepped(Message):
+    """A course has finished one more of its forwards."""
+
+    number: int
+    denoised: Any
 
 
 @dataclass(frozen=True)
@@ -165,7 +203,8 @@ class Heartbeat(Message):
 
 @dataclass(frozen=True)
 class Done(Message):
-    exchanges: int
+    # None if it need not match the other workers': this one was idle, or in a pipeline.
+    exchanges: int | None
     value: Any
     # The worker's entries in the pool's status, those that changed.
     report: dict[str, Any]
@@ -173,12 +212,12 @@ class Done(Message):
 
 @dataclass(frozen=True)
 class Stopped(Message):
-    exchanges: int
+    exchanges: int | None
 
 
 @dataclass(frozen=True)
 class Failed(Message):
-    exchanges: int
+    exchanges: int | None
     # "input", "memory", "device", "link" or "other".
     kind: str
     text: str

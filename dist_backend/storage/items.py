@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..protocol.values import Held
+from ..shares import end_to_end, select
 from ..weights.header import Stored
 from ..weights.patches import Patch, apply
 from ..weights.reader import as_bytes, read_into, read_tensor
@@ -75,3 +76,28 @@ def converted(
             target[low - start : high - start] = as_bytes(values.to(through).to(dtype))[low - first : high - first]
 
     return Item(stored.shape, dtype, write, tuple(patches))
+
+
+def part_of(item: Item, grid: tuple[int, int], rows: Sequence[range], columns: Sequence[range]) -> Item:
+    """Some rows and columns of an item that is a `grid` of equal cells. Patches are applied before the cut."""
+    row_bytes, kept = item.size // grid[0], (sum(map(len, rows)), sum(map(len, columns)))
+    cell = row_bytes // grid[1]
+    width = kept[1] * cell
+
+    def write(target: Tensor, start: int) -> None:
+        for span, local in zip(rows, end_to_end([len(span) * width for span in rows]), strict=True):
+            low, high = max(start, local.start), min(start + len(target), local.stop)
+            if low >= high:
+                continue
+            part, (first, skipped) = target[low - start : high - start], divmod(low - local.start, width)
+            if width == row_bytes:
+                item.write(part, (span.start + first) * row_bytes + skipped)
+            else:
+                whole = target.new_empty(-(-(skipped + len(part)) // width), grid[1], cell)
+                item.write(whole.view(-1), (span.start + first) * row_bytes)
+                part.copy_(select(whole, 1, columns).reshape(-1)[skipped : skipped + len(part)])
+
+    shape: tuple[int, ...] = (kept[0] * width // item.dtype.itemsize,)
+    if len(item.shape) == 2 and not (item.shape[0] % grid[0] or item.shape[1] % grid[1]):
+        shape = item.shape[0] // grid[0] * kept[0], item.shape[1] // grid[1] * kept[1]
+    return Item(shape, item.dtype, write, item.version)

@@ -1,5 +1,6 @@
 """A linear layer of the file, in any format and with any patches, in the place of diffusers' `nn.Linear`."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -54,20 +55,27 @@ class Layer(nn.Module):
         return {(self.name, role): item for role, item in ({"data": data} | scales).items()}
 
     def forward(self, x: Tensor) -> Tensor:
+        return self._product(x, self.bias)
+
+    def _patched(self, matrix: Tensor, patches: Sequence[Patch]) -> Tensor:
+        return functools.reduce(apply, patches, matrix)
+
+    def _low_rank(self, patches: Sequence[Patch]) -> Sequence[Patch]:
+        return patches
+
+    def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if "pre_quant_scale" in self.tensors:
             x = x * self.tensors["pre_quant_scale"].to(x.dtype)
-        bias = None if self.bias is None else self.bias.to(x.dtype)
+        bias = None if bias is None else bias.to(x.dtype)
         patches = resolved(self.live, self.patch_tensors)
         if not all(patch.is_low_rank for patch in patches):
-            matrix = self._matrix(torch.float32, copy=True).contiguous()
-            for patch in patches:
-                matrix = apply(matrix, patch)
+            matrix = self._patched(self._matrix(torch.float32, copy=True).contiguous(), patches)
             return F.linear(x, matrix.to(x.dtype), bias)
         if self.packed and self.packed.is_fast:
             out = self.packed.multiply(x, self.tensors, bias)
         else:
             out = F.linear(x, self._matrix(x.dtype), bias)
-        return _add_low_rank(out, x, patches) if patches else out
+        return _add_low_rank(out, x, self._low_rank(patches)) if patches else out
 
     def _matrix(self, dtype: torch.dtype, copy: bool = False) -> Tensor:
         return self.packed.unpack(self.tensors, dtype) if self.packed else self.tensors["data"].to(dtype, copy=copy)

@@ -31,7 +31,7 @@ class Residence:
         self._shards = 1
         self._requested: list[Unit] = []
         self._side = torch.cuda.Stream(device) if device.type == "cuda" else None
-        following = [*(unit for _, unit in blocks[1:]), None]
+        following = [*(unit for _, unit in blocks), None][1:]
         for (module, unit), after in zip(blocks, following, strict=True):
             self._watch(module, unit, after)
         for unit in others:
@@ -49,7 +49,7 @@ class Residence:
         self.held = {slot: self.held[slot] for slot in slots}
 
     def place(
-        self, shards: int, make_shard: MakeBuffer | None, kept_share: float, checkpoint: Callable[[str], None]
+        self, shards: int, make_shard: MakeBuffer | None, kept_share: float, checkpoint: Callable[[str], object]
     ) -> None:
         """Bring the device up to date, touching only what has changed. `kept_share` of the movable bytes stay on it."""
         self.settle()

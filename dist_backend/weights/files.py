@@ -22,18 +22,25 @@ def file_stamp(path: str) -> str:
 
 
 def read_header(path: str) -> Header:
-    try:
-        contents = _read_contents(path)
-    except OSError as error:
-        raise file_error(path, f"cannot be read: {error.strerror}. Check the file and its permissions.") from None
+    contents = _read_contents(path)
     prefix = next((p for p in PREFIXES if sum(key.startswith(p) for key in contents.weights) > 5), "")
     inside = {key.removeprefix(prefix): weight for key, weight in contents.weights.items() if key.startswith(prefix)}
     return recognise(Header(path, contents.stamp, inside, contents.metadata), prefix)
 
 
+def read_part(path: str, prefix: str) -> Header:
+    """Something else that a file holds, such as a checkpoint's VAE."""
+    contents = _read_contents(path)
+    inside = {key.removeprefix(prefix): weight for key, weight in contents.weights.items() if key.startswith(prefix)}
+    return Header(path, contents.stamp, inside, contents.metadata)
+
+
 def _read_contents(path: str) -> Contents:
-    if os.path.isdir(path):
-        return read_folder(path, file_stamp(path))
-    with open(path, "rb") as file:
-        is_gguf = file.read(len(MAGIC)) == MAGIC
-    return read_gguf(path) if is_gguf else read_safetensors(path)
+    try:
+        if os.path.isdir(path):
+            return read_folder(path, file_stamp(path))
+        with open(path, "rb") as file:
+            is_gguf = file.read(len(MAGIC)) == MAGIC
+        return read_gguf(path) if is_gguf else read_safetensors(path)
+    except OSError as error:
+        raise file_error(path, f"cannot be read: {error.strerror}. Check the file and its permissions.") from None

@@ -41,6 +41,11 @@ class Patch:
     def is_rowwise(self) -> bool:
         return self.is_low_rank or (self.kind in ("diff", "set") and not self.swapped and not self.grows_to)
 
+    @property
+    def reads_weight(self) -> bool:
+        """What it does to one value depends on the weight's other values."""
+        return "magnitude" in self.tensors or self.kind in ("glora", "oft", "boft")
+
     def within(self, rows: range) -> "Patch | None":
         """A rowwise patch as it applies to a tensor of only these rows."""
         role = "up" if self.kind == "lora" else "value"

@@ -1,8 +1,7 @@
 """From a file's header to a model whose layers know where their weights are. No weight is read here."""
 
 import functools
-from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
@@ -10,18 +9,23 @@ import torch
 from diffusers.models.activations import GELU
 from torch import nn
 
+from ..cost import Anatomy
 from ..errors import InputError
 from ..families import detect
 from ..families.record import Family
-from ..placement import Footprint
+from ..parallel.group import Group
+from ..parallel.tensor import share_block, share_gates
+from ..storage.cut_layer import CutLayer
 from ..storage.layer import Fused, Layer, Part
 from ..storage.residence import Residence
 from ..storage.small import Small
 from ..storage.unit import Unit
+from ..weights.cut import Cut
 from ..weights.formats import FORMATS, require_known
 from ..weights.header import FP8, Header, Weight
 from ..weights.keymap import Rows, map_rows
 from ..weights.packed import Packed
+from .sizes import anatomy
 
 
 @dataclass(frozen=True)
@@ -48,20 +52,46 @@ def outline(header: Header) -> tuple[Family, nn.Module, dict[str, tuple[Rows, ..
     return family, module, map_rows(header, family.keys, shapes)
 
 
-def assemble(header: Header, precision: Precision, device: torch.device) -> tuple[Family, nn.Module, Residence]:
+@dataclass(frozen=True)
+class Assembled:
+    family: Family
+    module: nn.Module
+    residence: Residence
+    anatomy: Anatomy
+    # The numbers of this stage's blocks, and the name of every weight in the file, kept here or not.
+    own_blocks: range
+    names: Collection[str]
+
+
+def blocks_of(family: Family, module: nn.Module) -> dict[str, nn.Module]:
+    stacks = [(stack, module.get_submodule(stack)) for stack in family.stacks]
+    return {f"{stack}.{number}": block for stack, each in stacks for number, block in each.named_children()}
+
+
+def assemble(
+    header: Header,
+    precision: Precision,
+    device: torch.device,
+    tensor: Group | None = None,
+    choose_blocks: Callable[[int], range] = range,
+) -> Assembled:
+    """`tensor` are the workers that share each layer. `choose_blocks` gives this stage's, from how many there are."""
     family, module, rows = outline(header)
-    precise = family.keep_fp32(module)
+    precise, blocks = family.keep_fp32(module), blocks_of(family, module)
+    shape, own_blocks = anatomy(family, blocks, precision.compute.itemsize), choose_blocks(len(blocks))
+    layers: dict[str, list[Layer]] = {name: [] for number, name in enumerate(blocks) if number in own_blocks}
+    cuts = _cuts(header, family, blocks, rows, tensor) if tensor and tensor.size > 1 else {}
     targets: dict[str, list[str]] = {}
     for name, parts in rows.items():
         targets.setdefault(parts[0].source, []).append(name)
     linears = {name: each for name, each in module.named_modules() if isinstance(each, nn.Linear)}
-    stacks = [(stack, module.get_submodule(stack)) for stack in family.stacks]
-    blocks = {f"{stack}.{number}": block for stack, each in stacks for number, block in each.named_children()}
-    layers: dict[str, list[Layer]] = {name: [] for name in blocks}
     homes: dict[str, nn.Module] = {}
     small = {}
     # Matrices first: a bias needs its layer.
     for source, names in sorted(targets.items(), key=lambda item: item[1][0].endswith(".bias")):
+        block = next((name for name in blocks if names[0].startswith(f"{name}.")), None)
+        if block and block not in layers:
+            continue
         path, _, attribute = names[0].rpartition(".")
         stored, own = header.entries[source], precision
         if any(fnmatchcase(names[0], pattern) for pattern in precise):
@@ -71,33 +101,55 @@ def assemble(header: Header, precision: Precision, device: torch.device) -> tupl
             own = replace(precision, storage=precision.compute)
         if path in linears and attribute == "weight":
             paths = [name.removesuffix(".weight") for name in names]
-            shape = sum(linears[each].out_features for each in paths), linears[path].in_features
-            homes[path] = layer = _layer(source, replace(stored, shape=shape), own, device)
-            _install(module, layer, {each: rows[f"{each}.weight"] for each in paths})
-            layers.setdefault(next((name for name in blocks if path.startswith(f"{name}.")), path), []).append(layer)
+            sides = sum(linears[each].out_features for each in paths), linears[path].in_features
+            homes[path] = layer = _layer(source, replace(stored, shape=sides), own, device, cuts.get(source), tensor)
+            _install(module, layer, {each: rows[f"{each}.weight"] for each in paths}, cuts.get(source))
+            layers.setdefault(block or path, []).append(layer)
         else:
             owner = homes[path] if path in linears else module.get_submodule(path)
             small[source] = Small(owner, attribute, stored, own.storage, own.compute)
     _activate_in_place(module.requires_grad_(False).eval())
-    in_blocks = [(block, Unit(name, layers.pop(name), is_block=True)) for name, block in blocks.items()]
+    share_gates(module)
+    in_blocks = [(each, Unit(name, layers.pop(name), is_block=True)) for name, each in blocks.items() if name in layers]
     others = [Unit(name, each, is_block=False) for name, each in layers.items()]
-    return family, module, Residence(in_blocks, others, small, device)
+    return Assembled(family, module, Residence(in_blocks, others, small, device), shape, own_blocks, targets)
 
 
-def _layer(name: str, stored: Weight, precision: Precision, device: torch.device) -> Layer:
+def _cuts(
+    header: Header, family: Family, blocks: Mapping[str, nn.Module], rows: Mapping[str, tuple[Rows, ...]], group: Group
+) -> dict[str, Cut]:
+    """Of every stage's blocks, so that all the workers refuse what any must."""
+
+    def locate(block: str, layer: str) -> tuple[str, Weight, int]:
+        (part,) = rows[f"{block}.{layer}.weight"]
+        return part.source, header.entries[part.source], part.start
+
+    cuts: dict[str, Cut] = {}
+    for name, block in blocks.items():
+        cuts |= share_block(block, family.stacks[name.rpartition(".")[0]], functools.partial(locate, name), group)
+    return cuts
+
+
+def _layer(
+    name: str, stored: Weight, precision: Precision, device: torch.device, cut: Cut | None, tensor: Group | None
+) -> Layer:
     through = kept = stored.data.dtype
     if stored.format in FORMATS and through not in FORMATS[stored.format].dtypes:
         through = kept = FORMATS[stored.format].dtypes[0]
     elif stored.format is None and (precision.storage in FP8 or through not in FP8):
         through = precision.storage
         kept = through if through.itemsize < precision.compute.itemsize else precision.compute
-    packed = Packed(stored, kept, precision.fast, device) if stored.format or kept in FP8 else None
-    return Layer(name, stored, through, kept, precision.compute, packed)
+    here = replace(stored, shape=cut.shape(stored.shape)) if cut else stored
+    packed = Packed(here, kept, precision.fast, device) if stored.format or kept in FP8 else None
+    arguments = name, stored, through, kept, precision.compute, packed
+    return CutLayer(cut, tensor.total, *arguments) if cut and tensor else Layer(*arguments)
 
 
-def _install(module: nn.Module, layer: Layer, places: Mapping[str, tuple[Rows, ...]]) -> None:
+def _install(module: nn.Module, layer: Layer, places: Mapping[str, tuple[Rows, ...]], cut: Cut | None) -> None:
     fused = Fused(layer, len(places))
     for path, rows in places.items():
+        if cut and not cut.joins:
+            rows = tuple(Rows(each.source, cut.local(each.start), cut.local(each.stop)) for each in rows)
         module.set_submodule(path, layer if len(places) == len(rows) == 1 else Part(fused, rows))
 
 
@@ -106,19 +158,3 @@ def _activate_in_place(module: nn.Module) -> None:
     for layer in module.modules():
         if isinstance(layer, GELU):
             layer.gelu = functools.partial(torch.ops.aten.gelu_, approximate=layer.approximate)
-
-
-def footprint(residence: Residence, compute: torch.dtype) -> Footprint:
-    movable = [unit.size for unit in residence.units if unit.is_movable]
-    fixed = [unit.size for unit in residence.units if not unit.is_movable]
-    layers = residence.layers.values()
-    width = Counter(layer.in_features for layer in layers).most_common(1)[0][0]
-    unpacked = max((layer.in_features * layer.out_features for layer in layers if layer.packed), default=0)
-    return Footprint(
-        fixed=sum(fixed) + sum(each.size for each in residence.small.values()),
-        movable=sum(movable),
-        largest_unit=max(movable),
-        unpacking=2 * unpacked * compute.itemsize,
-        # A feed-forward's hidden layer, its gate or its rounded copy, and about eight tensors of the model's width.
-        token=(2 * max(layer.in_features for layer in layers) + 8 * width) * compute.itemsize,
-    )

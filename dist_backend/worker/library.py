@@ -10,14 +10,18 @@ from ..config import memory_limit
 from ..families import in_original_layout
 from ..parallel import links
 from ..parallel.mesh import Mesh
+from ..parallel.pipeline import stage_blocks
 from ..protocol import messages as m
 from ..weights import packed
-from ..weights.files import read_header
+from ..weights.files import read_header, read_part
+from ..weights.header import short_name
 from ..weights.reader import read_tensor
-from .assembly import Precision, assemble, footprint
+from .assembly import Precision, assemble
 from .device import Device
 from .model import LoadedModel
 from .progress import Progress
+from .sizes import footprint
+from .vae import LoadedVae
 
 _PROBE_BYTES = 64 * 2**20
 
@@ -25,9 +29,9 @@ _PROBE_BYTES = 64 * 2**20
 class Library:
     def __init__(self, device: Device, kernels: Kernels, mesh: Mesh, progress: Progress) -> None:
         self._device, self._kernels, self._mesh, self._progress = device, kernels, mesh, progress
-        self._models: dict[str, LoadedModel] = {}
+        self._models: dict[str, LoadedModel | LoadedVae] = {}
 
-    def __getitem__(self, key: str) -> LoadedModel:
+    def __getitem__(self, key: str) -> Any:
         return self._models[key]
 
     def handlers(self) -> dict[type, tuple[Any, str]]:
@@ -46,21 +50,39 @@ class Library:
         for model in self._models.values():
             model.settle()
 
-    def _load(self, message: m.Load) -> tuple[str, dict[str, int]]:
-        header = in_original_layout(read_header(message.path))
+    def rest(self) -> None:
+        for model in self._models.values():
+            model.rest()
+
+    def _load(self, message: m.Load) -> tuple[str, dict[str, int], dict[str, Any] | None]:
+        # First, because these are collectives and the rest may fail.
+        tensor, stage = self._mesh.neighbours(message.tensor), self._mesh.stage(message.stages)
+        header = (
+            in_original_layout(read_header(message.path))
+            if message.vae is None
+            else read_part(message.path, message.vae)
+        )
         if header.stamp != message.stamp:
             raise header.error("changed on disk after the loader read it. Queue the prompt again.")
         storage, compute = getattr(torch, message.storage_dtype), getattr(torch, message.compute_dtype)
+        if message.vae is not None:
+            self._models[message.model] = vae = LoadedVae(header, compute, self._device.torch, self._before_block)
+            return vae.name, asdict(footprint(vae.residence, compute)), None
         self._kernels.choose(message.kernel, compute, USUAL_HEAD_DIM)
         if message.triton:
             packed.allow_triton()
-        family, module, residence = assemble(header, Precision(storage, compute, message.fast), self._device.torch)
-        self._models[message.model] = LoadedModel(family, module, residence, self._kernels, self._before_block)
-        return family.name, asdict(footprint(residence, compute))
 
-    def _before_block(self, place: str) -> None:
+        def own_blocks(count: int) -> range:
+            stages = stage_blocks(count, message.stages, message.stage_blocks, short_name(message.path))
+            return stages[stage.number if stage else 0]
+
+        parts = assemble(header, Precision(storage, compute, message.fast), self._device.torch, tensor, own_blocks)
+        self._models[message.model] = LoadedModel(parts, self._kernels, self._before_block, tensor.size, stage)
+        return parts.family.name, asdict(footprint(parts.residence, compute)), asdict(parts.anatomy)
+
+    def _before_block(self, place: str, peers: slice) -> bool:
         self._device.keep_pace()
-        self._progress.checkpoint(place)
+        return self._progress.checkpoint(place, peers)
 
     def _hold(self, message: m.Hold) -> None:
         self[message.model].residence.held.update(message.tensors)
@@ -83,7 +105,7 @@ class Library:
 
     def _place(self, message: m.Place) -> int:
         residence = self[message.model].residence
-        make_shard = self._mesh.sharding(message.shards) if message.shards > 1 else None
+        make_shard = self._mesh.sharding(message.shards, self[message.model].tensor) if message.shards > 1 else None
         residence.place(message.shards, make_shard, message.kept, self._progress.checkpoint)
         self._device.finish()
         self._device.give_back()

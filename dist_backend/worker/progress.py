@@ -30,7 +30,7 @@ class Progress:
         self._changed = threading.Condition()
         self._request = self._passed = self._progress = 0
         self._paused: int | None = None
-        self._stop_after: int | None = None
+        self._stop_after: list[int] | None = None
         self._last_checkpoint = time.monotonic()
         self._longest_stretch = 0.0
         self._sample = time.monotonic(), main_thread_cpu_seconds()
@@ -41,18 +41,25 @@ class Progress:
             self._progress += 1
             self._last_checkpoint = time.monotonic()
 
-    def checkpoint(self, place: str) -> None:
+    def checkpoint(self, place: str, peers: slice = slice(None)) -> bool:
+        """False once a cancel has stopped the `peers` that this worker computes with, but not yet the other ranks.
+
+        From then on it need only keep up its exchanges with those others.
+        """
+        wanted = True
         with self._changed:
             self._longest_stretch = max(self._longest_stretch, time.monotonic() - self._last_checkpoint)
             if self._paused == self._request:
                 while self._stop_after is None:
                     self._changed.wait()
-                if self._passed >= self._stop_after:
+                if self._passed >= max(self._stop_after):
                     raise Stop
+                wanted = self._passed < max(self._stop_after[peers])
             self._passed += 1
             self._progress += 1
             self._last_checkpoint = time.monotonic()
             self.place = place
+        return wanted
 
     def pause(self, request: int) -> int:
         """Hold `request` at its next checkpoint, and say how many it has passed."""
@@ -60,7 +67,7 @@ class Progress:
             self._paused, self._stop_after = request, None
             return self._passed if request == self._request else 0
 
-    def stop_after(self, passed: int) -> None:
+    def stop_after(self, passed: list[int]) -> None:
         with self._changed:
             self._stop_after = passed
             self._changed.notify_all()

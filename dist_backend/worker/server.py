@@ -1,7 +1,9 @@
 """What a worker does for each request."""
 
+import functools
 import time
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from ..protocol import messages as m
 from ..protocol import precision
 from ..protocol.values import Held, map_leaves
 from .channel import Channel
+from .clock import measure_rates
 from .device import Device
 from .library import Library
 from .progress import Progress, Stop
@@ -39,7 +42,9 @@ class Server:
             m.SelfTest: (self._self_test, "testing the links"),
             m.Examine: (self._examine, "measuring the links"),
             m.Count: (self._count, "reading the inputs"),
+            m.Clock: (self._clock, "measuring its speed"),
             m.Call: (self._call, "starting a step"),
+            m.Transcode: (self._transcode, "starting the VAE"),
             m.Rest: (self._rest, "freeing memory"),
         }
         progress.is_waiting = lambda: self._meter.is_waiting
@@ -52,17 +57,20 @@ class Server:
         if request == m.NO_REPLY:
             handler(message)
         else:
-            self._report = {}
+            self._report, self._tell = {}, functools.partial(channel.send, request)
             try:
                 with torch.no_grad():
                     value = handler(message)
-                channel.send(request, m.Done(self._meter.exchanges, value, self._report))
+                channel.send(request, m.Done(self._exchanges(), value, self._report))
             except Stop:
-                channel.send(request, m.Stopped(self._meter.exchanges))
+                channel.send(request, m.Stopped(self._exchanges()))
             except Exception as error:
                 channel.send(request, self._failure(error))
         self._meter.is_waiting = False
         self._progress.place = "idle"
+
+    def _exchanges(self) -> int | None:
+        return self._meter.exchanges if self._meter.is_comparable else None
 
     def _failure(self, error: Exception) -> m.Failed:
         text = str(error)
@@ -78,7 +86,7 @@ class Server:
                 kind = "link"
             else:
                 kind = "device" if _mentions(text, "cuda error", "hip error", "cublas", "cudnn") else "other"
-        return m.Failed(self._meter.exchanges, kind, text, traceback.format_exc(), self._progress.place)
+        return m.Failed(self._exchanges(), kind, text, traceback.format_exc(), self._progress.place)
 
     def _start(self, message: m.Start) -> int | None:
         precision.apply(message.precision)
@@ -112,16 +120,31 @@ class Server:
 
     def _rest(self, message: m.Rest) -> None:
         self._held = {}
-        self._library.settle()
+        self._library.rest()
         self._device.give_back()
 
-    def _count(self, message: m.Count) -> int:
-        return self._library[message.model].count_tokens(message.inputs)
+    def _count(self, message: m.Count) -> tuple[int, dict[str, int]]:
+        return self._library[message.model].count(message.inputs)
+
+    def _clock(self, message: m.Clock) -> dict[str, Any]:
+        kernel = self._kernels.preferring(message.kernel)
+        rates = measure_rates(self._mesh.world, self._device, kernel, getattr(torch, message.dtype))
+        self._device.give_back()
+        return rates
 
     def _call(self, message: m.Call) -> Any:
-        started, resting = time.perf_counter(), self._device.reset_peak()
         self._held = {slot: self._held[slot] for slot in message.keep} | map_leaves(self._here, message.hold)
-        result = self._library[message.model].run(message, map_leaves(self._here, message.inputs), self._mesh)
+        fetch = functools.partial(map_leaves, self._here)
+        return self._measured(lambda: self._library[message.model].run(message, fetch, self._mesh, self._tell))
+
+    def _transcode(self, message: m.Transcode) -> Any:
+        result = self._measured(lambda: self._library[message.model].run(message, self._mesh))
+        self._device.give_back()
+        return result
+
+    def _measured(self, work: Callable[[], Any]) -> Any:
+        started, resting = time.perf_counter(), self._device.reset_peak()
+        result = work()
         self._device.finish()
         waited, peak = self._meter.wait_seconds(), self._device.peak()
         self._report = {

@@ -1,0 +1,12 @@
+"""The VAEs that workers can run, on diffusers' layers. Nothing here knows of ranks."""
+
+from ..weights.header import Header
+from . import kl, wan
+from .record import Autoencoder
+
+
+def detect(header: Header) -> Autoencoder:
+    for each in (wan.AUTOENCODER, kl.AUTOENCODER):
+        if each.marker in header.entries:
+            return each
+    raise header.error("has no VAE that Parallel DiT can split. Use the stock loader.")

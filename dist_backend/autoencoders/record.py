@@ -1,0 +1,24 @@
+"""What a VAE declares.
+
+Its model has `encode` and `decode`, from tensor to tensor, `latent_channels`, and `scale`: the pixels along a side
+of one latent cell. Rows may reach each other only through convolutions, zero padding, group norms and attention.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import nn
+
+from ..weights.header import Header
+from ..weights.keymap import KeyMap
+
+
+@dataclass(frozen=True)
+class Autoencoder:
+    name: str
+    # A file has this VAE if it has this weight.
+    marker: str
+    # Called on the meta device.
+    build: Callable[[Header], tuple[nn.Module, KeyMap]]
+    # A cancel is noticed before each module of this class.
+    block: type

@@ -1,0 +1,115 @@
+"""The VAEs of Wan 2.1 and 2.2."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers.models.autoencoders import autoencoder_kl_wan as layers
+from torch import Tensor, nn
+
+from ..weights.header import Header
+from ..weights.keymap import KeyMap, Target, under
+from .record import Autoencoder
+
+_RESIDUAL = {
+    "residual.0": "norm1",
+    "residual.2": "conv1",
+    "residual.3": "norm2",
+    "residual.6": "conv2",
+    "shortcut": "conv_shortcut",
+}
+_HALF = {
+    "conv1": "conv_in",
+    **under("middle.0", "mid_block.resnets.0", _RESIDUAL),
+    "middle.1": "mid_block.attentions.0",
+    **under("middle.2", "mid_block.resnets.1", _RESIDUAL),
+    "head.0": "norm_out",
+    "head.2": "conv_out",
+}
+
+
+def _convolve(conv: Any, x: Tensor, earlier: Tensor | None = None) -> Tensor:
+    """diffusers' makes a padded copy of every input, and multiplies by two frames of zeros before a single picture."""
+    columns, _, rows, _, frames, _ = conv._padding
+    weight = conv.weight
+    if frames and earlier is not None:
+        x, frames = torch.cat([earlier, x], dim=2), frames - earlier.shape[2]
+    if frames and x.shape[2] == 1:
+        weight = weight[:, :, frames:]
+    elif frames:
+        x = F.pad(x, (0, 0, 0, 0, frames, 0))
+    return F.conv3d(x, weight, conv.bias, conv.stride, (0, rows, columns))
+
+
+def _normalise(norm: Any, x: Tensor) -> Tensor:
+    """In one new tensor, where diffusers' makes four."""
+    squares = x.float().square().sum(dim=1, keepdim=True)
+    return (x * (norm.scale / squares.sqrt_().clamp_(min=1e-12)).to(x.dtype)).mul_(norm.gamma)
+
+
+class WanVae(layers.AutoencoderKLWan):
+    """Has its own loops over time: diffusers' clamp each tile before it is blended, and keep frames for a picture."""
+
+    @property
+    def scale(self) -> int:
+        return 8 * self.config.patch_size
+
+    @property
+    def latent_channels(self) -> int:
+        return self.config.z_dim
+
+    def _memory(self, frames: int) -> list[Any] | None:
+        return [None] * sum(self._cached_conv_counts.values()) if frames > 1 else None
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        frames = (pixels.shape[2] + 3) // 4
+        pixels, memory = layers.patchify(pixels.contiguous(), self.config.patch_size), self._memory(frames)
+        parts = [self.encoder(pixels[:, :, max(0, 4 * at - 3) : 4 * at + 1], memory, [0]) for at in range(frames)]
+        return self.quant_conv(torch.cat(parts, dim=2)).chunk(2, dim=1)[0]
+
+    def decode(self, latent: Tensor) -> Tensor:
+        frames, memory = self.post_quant_conv(latent).split(1, dim=2), self._memory(latent.shape[2])
+        parts = [self.decoder(frame, memory, [0], first_chunk=at == 0) for at, frame in enumerate(frames)]
+        return layers.unpatchify(torch.cat(parts, dim=2), self.config.patch_size)
+
+
+def _keys(nested: bool) -> KeyMap:
+    """Wan 2.1 numbers each half's layers straight through, and Wan 2.2 by level."""
+    keys: dict[str, Target] = {"conv1": "quant_conv", "conv2": "post_quant_conv"}
+    keys |= under("encoder", "encoder", _HALF) | under("decoder", "decoder", _HALF)
+    for level in range(4):
+        for at, name in enumerate(("resnets.0", "resnets.1", "downsampler")):
+            source, target = (f"{level}.downsamples.{at}", f"{level}.{name}") if nested else (f"{3 * level + at}",) * 2
+            keys |= under(f"encoder.downsamples.{source}", f"encoder.down_blocks.{target}", _RESIDUAL)
+        for at, name in enumerate(("resnets.0", "resnets.1", "resnets.2", "upsampler" if nested else "upsamplers.0")):
+            source = f"{level}.upsamples.{at}" if nested else f"{4 * level + at}"
+            keys |= under(f"decoder.upsamples.{source}", f"decoder.up_blocks.{level}.{name}", _RESIDUAL)
+    return keys
+
+
+def build(header: Header) -> tuple[WanVae, KeyMap]:
+    nested = "decoder.upsamples.0.upsamples.0.residual.2.weight" in header.entries
+    (width, channels), (out_channels, out_width) = (
+        header.shape(name)[:2] for name in ("encoder.conv1.weight", "decoder.head.2.weight")
+    )
+    model = WanVae(
+        base_dim=width,
+        decoder_base_dim=out_width,
+        z_dim=header.shape("conv2.weight")[0],
+        is_residual=nested,
+        in_channels=channels,
+        out_channels=out_channels,
+        patch_size=2 if nested else 1,
+    )
+    for module in model.modules():
+        if isinstance(module, layers.WanCausalConv3d):
+            module.forward = functools.partial(_convolve, module)
+        elif isinstance(module, layers.WanRMS_norm):
+            module.forward = functools.partial(_normalise, module)
+        elif isinstance(module, nn.SiLU):
+            module.inplace = True
+    return model, _keys(nested)
+
+
+AUTOENCODER = Autoencoder("Wan VAE", "decoder.middle.0.residual.0.gamma", build, layers.WanResidualBlock)

@@ -1,0 +1,136 @@
+"""How long a forward takes under a split, from the model's shape and the machine's measured rates."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from .plan import Plan
+
+# Passes over a tensor of the model's width for each attention (norms, rope, modulation, residuals), and over each
+# hidden layer; and torch calls for each of the two.
+_ATTENTION_PASSES = 24
+_HIDDEN_PASSES = 2
+_CALLS = 60
+
+
+@dataclass(frozen=True)
+class Split:
+    """How the workers with the same weights share one request. Any that are left over idle."""
+
+    # Each team has a sampling of its own, and shares its batch rows and tokens.
+    teams: int = 1
+    rows: int = 1
+    ring: int = 1
+    ulysses: int = 1
+
+    @property
+    def workers(self) -> int:
+        return self.teams * self.rows * self.ring * self.ulysses
+
+    def __str__(self) -> str:
+        names = {"samplings": self.teams, "batch rows": self.rows, "ring": self.ring, "Ulysses": self.ulysses}
+        return " x ".join(f"{name} {degree}" for name, degree in names.items() if degree > 1) or "one worker"
+
+
+@dataclass(frozen=True)
+class Work:
+    batch: int
+    # Tokens in each stream of one row.
+    lengths: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Term:
+    """Some alike attentions, or feed-forwards (which have no keys)."""
+
+    count: int
+    queries: Sequence[str]
+    keys: Sequence[str]
+    heads: int
+    # The width between the layers, and the multiply-adds for each token of the queries and of the keys.
+    inner: int
+    for_query: int
+    for_key: int
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    terms: Sequence[Term]
+    # The streams that are shared out.
+    split: Sequence[str]
+    blocks: int
+    width: int
+    itemsize: int
+
+    def tokens(self, work: Work, split: Split, streams: Sequence[str] | None = None) -> int:
+        """The most that any worker has, over its batch rows."""
+        parts = split.ring * split.ulysses
+        lengths = {name: work.lengths.get(name, 0) for name in streams or work.lengths}
+        each = sum(math.ceil(length / parts) if name in self.split else length for name, length in lengths.items())
+        return math.ceil(work.batch / split.rows) * each
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Seconds for a multiply-add in a matrix product and in attention, for a byte of a pass, and for a torch call."""
+
+    product: float
+    attention: float
+    byte: float
+    call: float
+
+
+@dataclass(frozen=True)
+class Rates:
+    alone: Compute
+    # While all the workers compute. CPU workers may share cores.
+    together: Compute
+    # Bytes a second out of each worker, and the seconds that an empty exchange takes.
+    link: float
+    latency: float
+
+    def compute(self, busy: int, workers: int) -> Compute:
+        pairs = zip(vars(self.alone).values(), vars(self.together).values(), strict=True)
+        return Compute(*(max(min(alone, together), together * busy / workers) for alone, together in pairs))
+
+
+def seconds(plan: Plan, split: Split, work: Work, anatomy: Anatomy, rates: Rates) -> float:
+    compute = rates.compute(split.workers * plan.tensor * plan.stages, len(plan.devices))
+    total = sum(term.count * _term_seconds(term, plan, split, work, anatomy, compute, rates) for term in anatomy.terms)
+    total += anatomy.blocks * rates.latency * (split.teams * split.rows > 1) + rates.latency * (split.workers > 1)
+    patches = plan.patches or plan.stages
+    return total * (patches + plan.stages - 1) / (patches * plan.stages)
+
+
+def _term_seconds(
+    term: Term, plan: Plan, split: Split, work: Work, anatomy: Anatomy, compute: Compute, rates: Rates
+) -> float:
+    size, inner = anatomy.itemsize, term.inner / plan.tensor
+    queries = anatomy.tokens(work, split, term.queries)
+    keys = anatomy.tokens(work, split, term.keys) if term.keys else 0
+    total = (queries * term.for_query + keys * term.for_key) / plan.tensor * compute.product
+    passes = _ATTENTION_PASSES * anatomy.width if term.keys else _HIDDEN_PASSES * inner
+    # The weights are read once however few the tokens.
+    total += (queries * passes + (term.for_query + term.for_key) / plan.tensor) * size * compute.byte
+    total += _CALLS * compute.call
+    if plan.tensor > 1:
+        total += 2 * (1 - 1 / plan.tensor) * queries * anatomy.width * size / rates.link + 2 * rates.latency
+    if not term.keys:
+        return total
+    all_keys = sum(work.lengths.get(name, 0) for name in term.keys)
+    attending, parts = 2 * queries * all_keys * inner * compute.attention, split.ring * split.ulysses
+    if parts == 1 or term.keys[0] not in anatomy.split:
+        return total + attending
+    if term.queries[0] not in anatomy.split:
+        return total + attending / parts + (parts - 1) * queries * inner * 4 / rates.link + rates.latency
+    heads = math.ceil(term.heads / plan.tensor)
+    # The busiest worker's share of the heads, against an even one.
+    busiest = math.ceil(heads / split.ulysses) * split.ulysses / heads
+    total += attending * busiest
+    if split.ulysses > 1:
+        moved = 2 * (queries + keys) * inner * size
+        total += moved * (busiest * (1 - 1 / split.ulysses) / rates.link + compute.byte) + 4 * rates.latency
+    # A hop travels while the last one's keys are attended to.
+    hop = max(0, 2 * keys * inner * size * busiest / rates.link - attending * busiest / split.ring)
+    merging = 8 * queries * inner * 4 * compute.byte + 2 * rates.latency
+    return total + (split.ring - 1) * (hop + merging * (1 if split.ring == 2 else 2))

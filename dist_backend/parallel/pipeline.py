@@ -1,0 +1,94 @@
+"""PipeFusion: which blocks a stage has, what it passes on, and the keys that it remembers."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..errors import InputError
+from ..shares import end_to_end, scatter, shares
+from .group import Group, Transfer
+
+
+def stage_blocks(blocks: int, stages: int, counts: Sequence[int], model: str) -> list[range]:
+    if stages > blocks:
+        raise InputError(
+            f"pipefusion_parallel_degree is {stages}, but {model} has only {blocks} block(s). "
+            f"Set it to {blocks} or less."
+        )
+    even = shares(blocks, stages)
+    if counts and sum(counts) != blocks:
+        raise InputError(
+            f"attn_layer_num_for_pp adds up to {sum(counts)} blocks, but {model} has {blocks}. "
+            f"Set it to {','.join(map(str, even))}, or leave it empty."
+        )
+    return end_to_end(counts or even)
+
+
+class StaleKeys:
+    """For one conditioning, the latest keys and values of every token, at each attention of this stage in turn."""
+
+    def __init__(self) -> None:
+        self._kept: dict[int, tuple[Tensor, Tensor]] = {}
+        self._next = 0
+
+    def rewind(self) -> None:
+        self._next = 0
+
+    def refresh(self, k: Tensor, v: Tensor, places: Sequence[range] | None) -> tuple[Tensor, Tensor]:
+        """Those of all the tokens, with these put in their `places`. With None, these are all."""
+        self._next += 1
+        if places is None:
+            # They may be views of a fused layer's whole output.
+            self._kept[self._next] = k.clone(), v.clone()
+            return k, v
+        keys, values = self._kept[self._next]
+        return scatter(keys, 1, places, k), scatter(values, 1, places, v)
+
+
+@dataclass(frozen=True)
+class Stage:
+    number: int
+    count: int
+    # Pairs: with this worker's counterpart in the stage before, and in the stage after. The last leads to the first.
+    before: Group
+    after: Group
+
+    @property
+    def is_last(self) -> bool:
+        return self.number == self.count - 1
+
+
+class Relay:
+    """One request's traffic between stages."""
+
+    def __init__(self, stage: Stage, ahead: int) -> None:
+        """The stage may get `ahead` sendings in front of the next."""
+        self.stage, self._ahead = stage, ahead
+        self._sent: deque[list[Transfer]] = deque()
+        self._awaited: deque[list[Transfer]] = deque()
+
+    def send(self, tensors: Sequence[Tensor]) -> None:
+        link = self.stage.after
+        self._sent.append(
+            [link.exchange(each.reshape(-1), link.only(link.rank + 1, each.numel()), [0, 0]) for each in tensors]
+        )
+        if len(self._sent) > self._ahead:
+            _wait(self._sent.popleft())
+
+    def expect(self, like: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
+        """Start receiving tensors like these. Call the results in the order that they were expected."""
+        link, shapes = self.stage.before, [each.shape for each in like]
+        self._awaited.append(
+            [link.exchange(each.new_empty(0), [0, 0], link.only(link.rank + 1, each.numel())) for each in like]
+        )
+        return lambda: [flat.view(shape) for flat, shape in zip(_wait(self._awaited.popleft()), shapes, strict=True)]
+
+    def finish(self) -> None:
+        for transfers in (*self._sent, *self._awaited):
+            _wait(transfers)
+
+
+def _wait(transfers: list[Transfer]) -> list[Tensor]:
+    return [transfer.wait() for transfer in transfers]

@@ -1,0 +1,103 @@
+"""Tensor parallel: sharing out a block's heads and hidden layers, as its family declares them.
+
+DTensor sums the results. It does not hold the weights: it cuts evenly, and knows nothing of heads or packed formats.
+"""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import InputError
+from ..families.record import Inner
+from ..shares import spans
+from ..weights.cut import Cut, alignment
+from ..weights.header import Weight
+from .group import Group
+
+# Matrix kernels are fastest, and some only work, on multiples of this.
+_HIDDEN_STEP = 16
+# A layer's name in the block -> the name of its matrix in the file, that matrix, and the layer's first row in it.
+Locate = Callable[[str], tuple[str, Weight, int]]
+
+
+def linears(block: nn.Module, names: Sequence[str]) -> dict[str, nn.Linear]:
+    found = dict(block.named_modules())
+    return {name: layer for name in names if isinstance(layer := found.get(name), nn.Linear)}
+
+
+def share_block(block: nn.Module, inners: Sequence[Inner], locate: Locate, group: Group) -> dict[str, Cut]:
+    """Fit the block's attentions to this worker's heads, and say how each of the file's matrices is cut."""
+    cuts: dict[str, Cut] = {}
+    taken: dict[str, int] = {}
+    for inner in inners:
+        makers, takers = linears(block, inner.makers), linears(block, inner.takers)
+        width = next(iter(makers.values())).out_features // (1 + inner.gated)
+        attention: Any = block.get_submodule(inner.attention) if inner.attention else None
+        unit = width // attention.heads if attention else _HIDDEN_STEP
+        # Each place where the dimension appears: a matrix, its side, and where in that side it starts.
+        places = [
+            (source, weight, 0, first + half * width)
+            for source, weight, first in map(locate, makers)
+            for half in range(1 + inner.gated)
+        ]
+        for source, weight, _ in map(locate, takers):
+            places.append((source, weight, 1, taken.get(source, 0)))
+            taken[source] = places[-1][3] + width
+        step = math.lcm(unit, *(alignment(weight, dim) for _, weight, dim, _ in places))
+        steps = spans(range(-(-width // step)), group.size)[group.rank]
+        mine = range(steps.start * step, min(steps.stop * step, width)) or range(min(step, width))
+        for source, weight, dim, first in places:
+            if first % alignment(weight, dim):
+                raise InputError(
+                    f"{source} is {weight.format}, which can be cut only at multiples of {alignment(weight, dim)}, "
+                    f"and a part of it starts at {first}. Set tensor_parallel_degree to 1, or use another format."
+                )
+            cut, span = (
+                cuts.get(source, Cut(dim, joins=bool(dim or not takers))),
+                range(first + mine.start, first + mine.stop),
+            )
+            ordered = tuple(sorted((*cut.spans, span), key=lambda each: each.start))
+            cuts[source] = replace(cut, spans=ordered, borrowed=cut.borrowed + (span,) * (not steps))
+        if attention:
+            _share_heads(attention, inner, slice(mine.start // unit, mine.stop // unit), unit, bool(steps), group)
+    return cuts
+
+
+def _share_heads(attention: Any, inner: Inner, heads: slice, dim: int, counts: bool, group: Group) -> None:
+    width, attention.heads = attention.heads * dim, heads.stop - heads.start
+    for child in attention.children():
+        if isinstance(child, nn.RMSNorm) and child.normalized_shape == (width,) and width > dim:
+            columns = slice(heads.start * dim, heads.stop * dim)
+            child.forward = functools.partial(_norm_across, child, columns, counts, group)  # type: ignore[method-assign]
+    attention.own_heads = heads
+    if inner.by_head:
+        bind = inspect.signature(attention.forward).bind
+
+        def own_tables(module: nn.Module, args: Any, kwargs: Any) -> Any:
+            call = bind(*args, **kwargs)
+            for name in inner.by_head:
+                if call.arguments.get(name) is not None:
+                    call.arguments[name] = [table[:, heads] for table in call.arguments[name]]
+            return call.args, call.kwargs
+
+        attention.register_forward_pre_hook(own_tables, with_kwargs=True)
+
+
+def share_gates(model: nn.Module) -> None:
+    """A gate has one row a head, too few to cut in every format. Call this once the layers are in place."""
+    for module in model.modules():
+        if hasattr(module, "own_heads") and (gates := getattr(module, "to_gate_logits", None)):
+            gates.register_forward_hook(lambda layer, x, out, heads=module.own_heads: out[..., heads])
+
+
+def _norm_across(norm: nn.RMSNorm, columns: slice, counts: bool, group: Group, x: Tensor) -> Tensor:
+    """An RMS norm over all the heads, of which this worker has some."""
+    squares = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32).square_() * counts
+    scale = (group.total(squares) / norm.normalized_shape[0] + (norm.eps or 0)).rsqrt_()
+    return (x * scale).mul_(norm.weight[columns]).to(x.dtype)

@@ -1,0 +1,74 @@
+"""Choosing how the workers share a request. Explicit degrees are kept, and only exact splits are chosen."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .cost import Anatomy, Rates, Split, Work, seconds
+from .plan import Plan, divisors
+
+
+@dataclass(frozen=True)
+class Option:
+    split: Split
+    # Predicted for each sampling's forward.
+    seconds: float
+    # On the fullest worker.
+    activation_bytes: int
+    fits: bool
+
+
+def allowed(plan: Plan, jobs: int, batch: int, everyone: bool) -> list[Split]:
+    """The splits for some of `jobs` samplings of `batch` rows. With `everyone`, no worker may idle."""
+    given = max(each for each in divisors(plan.data) if each <= jobs)
+    groups = plan.data // given * plan.cfg
+    # Data groups take rows of any count, and CFG groups only pairs. The groups that get none join Ulysses.
+    rows = max(each for each in divisors(groups if batch % plan.cfg == 0 else groups // plan.cfg) if each <= batch)
+    if not plan.automatic:
+        return [Split(given, rows, plan.ring, groups // rows * plan.ulysses)]
+    splits = []
+    for used in range(plan.ulysses if everyone else 1, plan.ulysses + 1):
+        free = used * groups // rows
+        for teams in (each for each in divisors(free) if given * each <= jobs):
+            for more in (each for each in divisors(free // teams) if rows * each <= batch):
+                left = free // teams // more
+                for ring in divisors(left) if plan.ring == 1 else [1]:
+                    splits.append(Split(given * teams, rows * more, plan.ring * ring, left // ring))
+    return splits
+
+
+def activation_bytes(plan: Plan, split: Split, work: Work, anatomy: Anatomy, token_bytes: int) -> int:
+    stale = 0.0
+    if plan.stages > 1:
+        kept = (term for term in anatomy.terms if term.keys and term.keys[0] in anatomy.split)
+        values = sum(2 * term.count * term.inner * anatomy.tokens(work, split, term.keys) for term in kept)
+        stale = values * anatomy.itemsize / (plan.stages * plan.tensor)
+    return math.ceil(anatomy.tokens(work, split) * token_bytes + stale)
+
+
+def ranked(
+    plan: Plan,
+    splits: list[Split],
+    work: Work,
+    anatomy: Anatomy,
+    rates: Rates,
+    needs: Callable[[Split], int],
+    room: int,
+) -> list[Option]:
+    """Best first. `room` is for activations, and the split that needs least always counts as fitting."""
+    room = max(room, min(map(needs, splits)))
+    options = [
+        Option(split, seconds(plan, split, work, anatomy, rates) / split.teams, needs(split), needs(split) <= room)
+        for split in splits
+    ]
+    return sorted(options, key=lambda option: (not option.fits, option.seconds))
+
+
+def explain(options: list[Option]) -> str:
+    best, *others = options
+    choice = f"{best.split}, predicted at {best.seconds:.3g} s a call"
+    if faster := [each for each in others if each.seconds < best.seconds]:
+        return f"{choice}: {faster[0].split} would be faster, but needs {faster[0].activation_bytes / 1e9:.1f} GB"
+    rivals = [each for each in others if each is others[0] or each.split.workers == 1]
+    slower = (f"{each.split} would take {each.seconds / best.seconds:.2f} times as long" for each in rivals)
+    return f"{choice}: {', and '.join(slower) or 'the settings leave no other way'}"

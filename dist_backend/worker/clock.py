@@ -1,0 +1,64 @@
+"""Measuring the rates that the planner works from."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..attention.choice import USUAL_HEAD_DIM
+from ..attention.kernels import Kernel
+from ..parallel.group import Group
+from .device import Device
+
+_ROUNDS = 7
+_CALLS = 200
+
+
+def measure_rates(world: Group, device: Device, kernel: Kernel, dtype: torch.dtype) -> dict[str, Any]:
+    """The fields of `Rates`. Only rank 0 has `alone`."""
+    here, side = device.torch, 4096 if device.is_gpu else 768
+
+    def timed(action: Callable[[], object], together: bool) -> float:
+        if together:
+            world.meet(here)
+        times = []
+        for _ in range(_ROUNDS + 1):
+            device.finish()
+            started = time.perf_counter()
+            action()
+            device.finish()
+            times.append(time.perf_counter() - started)
+        # Not the least: workers that share a core each have it to themselves now and then.
+        return statistics.fmean(sorted(times[1:])[:-1])
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, dtype=dtype, device=here)
+
+    matrix, tokens, one = random(side, side), random(1, 2 * side, side // 512, USUAL_HEAD_DIM), random(1)
+    large = random(4 * side, side)
+    # Each with the number of units that it is.
+    probes: dict[str, tuple[Callable[[], object], int]] = {
+        "product": (lambda: F.linear(matrix, matrix), side**3),
+        "attention": (lambda: kernel(tokens, tokens, tokens), 2 * tokens.numel() * tokens.shape[1]),
+        "byte": (lambda: large * large, large.nbytes),
+        "call": (lambda: [F.rms_norm(one, (1,)) for _ in range(_CALLS)], _CALLS),
+    }
+
+    def compute(together: bool) -> dict[str, float]:
+        return {name: timed(action, together) / units for name, (action, units) in probes.items()}
+
+    def exchange(size: int) -> float:
+        flat, sizes = torch.zeros(size * world.size, dtype=torch.uint8, device=here), [size] * world.size
+        return timed(lambda: world.exchange(flat, sizes, sizes).wait(), together=True)
+
+    together = compute(together=True)
+    world.meet(here)
+    alone = compute(together=False) if world.rank == 0 else None
+    size = (2**26 if device.is_gpu else 2**22) // world.size**2
+    latency, full = exchange(1), exchange(size)
+    link = size * max(1, world.size - 1) / max(full - latency, full / 2)
+    return {"alone": alone, "together": together, "link": link, "latency": latency}

@@ -1,0 +1,51 @@
+"""What the parent needs to know of a model to place it and to plan for it."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..cost import Anatomy, Term
+from ..families.record import Family
+from ..parallel.tensor import linears
+from ..placement import Footprint
+from ..storage.residence import Residence
+
+
+def anatomy(family: Family, blocks: Mapping[str, nn.Module], itemsize: int) -> Anatomy:
+    """Of the whole model, before any layer is replaced."""
+    terms: Counter[tuple[Any, ...]] = Counter()
+    widths: Counter[int] = Counter()
+    for name, block in blocks.items():
+        stack = name.rpartition(".")[0]
+        for inner in family.stacks[stack]:
+            first = next(iter(linears(block, inner.makers).values()))
+            size, width = first.in_features * first.out_features, first.out_features // (1 + inner.gated)
+            if inner.attention:
+                module: Any = block.get_submodule(inner.attention)
+                site = family.attention[f"{stack}.*.{inner.attention}"]
+                terms[site.queries, site.keys, module.heads, width, 2 * size, 2 * module.to_k.in_features * width] += 1
+                widths[first.in_features] += 1
+            elif inner.takers:
+                terms[inner.streams, (), 0, width, size + first.in_features * width, 0] += 1
+    return Anatomy(
+        [Term(count, *term) for term, count in terms.items()], family.split, len(blocks), max(widths), itemsize
+    )
+
+
+def footprint(residence: Residence, compute: torch.dtype) -> Footprint:
+    movable = [unit.size for unit in residence.units if unit.is_movable]
+    fixed = [unit.size for unit in residence.units if not unit.is_movable]
+    layers = residence.layers.values()
+    inputs = Counter(layer.in_features for layer in layers) or Counter([0])
+    unpacked = max((layer.in_features * layer.out_features for layer in layers if layer.packed), default=0)
+    return Footprint(
+        fixed=sum(fixed) + sum(each.size for each in residence.small.values()),
+        movable=sum(movable),
+        largest_unit=max(movable, default=0),
+        unpacking=2 * unpacked * compute.itemsize,
+        # A feed-forward's hidden layer, its gate or its rounded copy, and about eight tensors of the model's width.
+        token=(2 * max(inputs) + 8 * inputs.most_common(1)[0][0]) * compute.itemsize,
+    )

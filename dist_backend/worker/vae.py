@@ -1,0 +1,88 @@
+"""A loaded VAE, and running it on this worker's band of a picture or on whole tiles."""
+
+import contextlib
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..autoencoders import detect
+from ..cost import Split
+from ..errors import InputError
+from ..parallel.bands import Bands
+from ..parallel.mesh import Mesh
+from ..protocol.messages import Transcode
+from ..shares import shares, take
+from ..storage.residence import Residence
+from ..storage.small import Small
+from ..weights.header import Header
+from ..weights.keymap import map_rows
+from .model import Checkpoint
+from .progress import Stop
+
+# Files from training also hold a loss and its running averages.
+_PARTS = ("encoder.", "decoder.", "conv1.", "conv2.", "quant_conv.", "post_quant_conv.")
+
+
+class LoadedVae:
+    tensor = 1
+
+    def __init__(self, header: Header, dtype: torch.dtype, device: torch.device, checkpoint: Checkpoint) -> None:
+        header = replace(
+            header, entries={name: each for name, each in header.entries.items() if name.startswith(_PARTS)}
+        )
+        kind = detect(header)
+        with torch.device("meta"):
+            module, keys = kind.build(header)
+        self._module: Any = module.requires_grad_(False).eval()
+        self.name, self._device, self._checkpoint, self._peers = kind.name, device, checkpoint, slice(None)
+        small = {}
+        for name, (rows,) in map_rows(
+            header, keys, {name: tuple(each.shape) for name, each in module.state_dict().items()}
+        ).items():
+            path, _, attribute = name.rpartition(".")
+            small[rows.source] = Small(module.get_submodule(path), attribute, header.entries[rows.source], dtype, dtype)
+        self.residence = Residence([], [], small, device)
+        for each in module.modules():
+            if isinstance(each, kind.block):
+                each.register_forward_pre_hook(self._before_block)
+
+    def _before_block(self, *unused: Any) -> None:
+        if not self._checkpoint("in the VAE", self._peers):
+            raise Stop
+
+    def settle(self) -> None:
+        """A call leaves nothing behind."""
+
+    rest = settle
+
+    def run(self, request: Transcode, mesh: Mesh) -> list[Tensor | None]:
+        """This worker's part of each result."""
+        function, rank = getattr(self._module, request.entry), mesh.world.rank
+        channels = self._module.latent_channels
+        for each in request.tensors:
+            if request.entry == "decode" and each.shape[1] != channels:
+                raise InputError(
+                    f"The latent has {each.shape[1]} channels, but this VAE reads {channels}. Use the model's own VAE."
+                )
+            if min(each.shape[-2:]) < (self._module.scale if request.entry == "encode" else 1):
+                raise InputError(
+                    f"A picture of {list(each.shape[-2:])} is less than one latent cell. Use a larger one."
+                )
+        if request.owners is not None:
+            self._peers = slice(rank, rank + 1)
+            tiles = zip(request.tensors, request.owners, strict=True)
+            return [function(tile.to(self._device)).cpu() if owner == rank else None for tile, owner in tiles]
+        (whole,), self._peers = request.tensors, slice(None)
+        # A band is whole latent rows, so that it starts on the same row at every scale.
+        scale = self._module.scale if request.entry == "encode" else 1
+        rows = whole.shape[-2] // scale
+        heights = shares(rows, min(rows, mesh.world.size))
+        axes = mesh.arranged(Split(ulysses=len(heights)))
+        if axes is None:
+            mesh.meter.is_comparable = False
+            return [None]
+        band = take(whole, -2, [height * scale for height in heights], rank)
+        with Bands(axes.team, heights) if len(heights) > 1 else contextlib.nullcontext():
+            return [torch.cat([function(each.to(self._device)).cpu() for each in band.split(1)])]
