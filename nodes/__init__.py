@@ -7,6 +7,7 @@ from .checkpoint_loader import ParallelDiTCheckpointLoader
 from .config import ParallelDiTConfig
 from .loader import ParallelDiTLoader
 from .sampler import ParallelDiTSampler
+from .vae_loader import ParallelDiTVAELoader
 
 
 class ParallelDiTExtension(ComfyExtension):
@@ -15,4 +16,10 @@ class ParallelDiTExtension(ComfyExtension):
         routes.register()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [ParallelDiTConfig, ParallelDiTLoader, ParallelDiTCheckpointLoader, ParallelDiTSampler]
+        return [
+            ParallelDiTConfig,
+            ParallelDiTLoader,
+            ParallelDiTCheckpointLoader,
+            ParallelDiTVAELoader,
+            ParallelDiTSampler,
+        ]

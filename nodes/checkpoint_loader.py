@@ -18,8 +18,8 @@ class ParallelDiTCheckpointLoader(io.ComfyNode):
             node_id="ParallelDiTCheckpointLoader",
             display_name="Load Checkpoint (Parallel DiT)",
             category=CATEGORY,
-            description="Takes the place of Load Checkpoint. The model runs on several GPUs at once, "
-            "and the text encoder and the VAE load as they always do.",
+            description="Takes the place of Load Checkpoint. The model and the VAE run on several GPUs at once, "
+            "and the text encoder loads as it always does.",
             inputs=[
                 io.Combo.Input(
                     "ckpt_name",
@@ -43,12 +43,15 @@ class ParallelDiTCheckpointLoader(io.ComfyNode):
         import comfy.sd
 
         from .bridge.model import load_weightless
+        from .bridge.vae import parallel_vae
 
         path = folder_paths.get_full_path_or_raise(_FOLDER, ckpt_name)
         # First, so that a pickle is refused before ComfyUI opens it.
-        model = load_weightless(path, config or ParallelConfig())
+        model = load_weightless(path, config)
         # ComfyUI maps the file, and reads only the parts that it is asked for.
         _, clip, vae, _ = comfy.sd.load_checkpoint_guess_config(
             path, output_model=False, embedding_directory=folder_paths.get_folder_paths("embeddings")
         )
-        return io.NodeOutput(model, clip, vae)
+        return io.NodeOutput(
+            model, clip, vae and parallel_vae(vae, path, model.model.model_config.vae_key_prefix, config)
+        )

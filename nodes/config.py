@@ -3,23 +3,18 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..dist_backend.config import DEFAULT_WATCHDOG_SECONDS, KERNELS, OFFLOADS, WATCHDOG_VARIABLE, ParallelConfig
+from ..dist_backend.config import DEFAULT_WATCHDOG_SECONDS, KERNELS, OFFLOADS, RANGES, WATCHDOG_VARIABLE, ParallelConfig
 from ..dist_backend.errors import InputError
-from ..dist_backend.limits import MAX_WORKERS
 from ..dist_backend.plan import make_plan
 
 CATEGORY = "Parallel DiT"
 Config = io.Custom("PARALLEL_DIT_CONFIG")
 
-# xDiT's other options, with the value at which each asks for nothing.
-_NOT_YET = {
-    "data_parallel_degree": 1,
-    "tensor_parallel_degree": 1,
-    "pipefusion_parallel_degree": 1,
-    "num_pipeline_patch": 0,
-    "attn_layer_num_for_pp": "",
-    "warmup_steps": 1,
-}
+
+def _whole_number(name: str, tooltip: str, advanced: bool = False) -> io.Int.Input:
+    least, most = RANGES[name]
+    default = getattr(ParallelConfig, name)
+    return io.Int.Input(name, default=default, min=least, max=most, optional=True, advanced=advanced, tooltip=tooltip)
 
 
 class ParallelDiTConfig(io.ComfyNode):
@@ -40,23 +35,14 @@ class ParallelDiTConfig(io.ComfyNode):
                     tooltip="auto: every visible GPU, or the CPU if there is none. 0,2,3 or 0-3: those GPUs. "
                     "cpu: CPU workers.",
                 ),
-                io.Int.Input(
+                _whole_number(
                     "ulysses_degree",
-                    default=default.ulysses_degree,
-                    min=0,
-                    max=MAX_WORKERS,
-                    optional=True,
-                    tooltip="Workers that split the tokens and exchange heads. "
-                    "0 takes the devices that the other settings leave.",
+                    "Workers that split the tokens and exchange heads. "
+                    "0 lets the planner use the devices that the other settings leave, in the fastest exact way.",
                 ),
-                io.Int.Input(
+                _whole_number(
                     "ring_degree",
-                    default=default.ring_degree,
-                    min=1,
-                    max=MAX_WORKERS,
-                    optional=True,
-                    tooltip="Workers that split the tokens and pass keys and values round. "
-                    "Multiplies with ulysses_degree.",
+                    "Workers that split the tokens and pass keys and values round. Multiplies with ulysses_degree.",
                 ),
                 io.Boolean.Input(
                     "use_cfg_parallel",
@@ -85,13 +71,9 @@ class ParallelDiTConfig(io.ComfyNode):
                     tooltip=f"Workers that make no progress for this long are ended. 0 means {WATCHDOG_VARIABLE}, "
                     f"or else {DEFAULT_WATCHDOG_SECONDS:g}.",
                 ),
-                io.Int.Input(
+                _whole_number(
                     "fsdp_degree",
-                    default=default.fsdp_degree,
-                    min=1,
-                    max=MAX_WORKERS,
-                    optional=True,
-                    tooltip="Workers that each weight is spread over. It must divide the number of workers. "
+                    "Workers that each weight is spread over. It must divide the number of workers. "
                     "At 1, weights are sharded only if they do not fit.",
                 ),
                 io.Combo.Input(
@@ -102,6 +84,36 @@ class ParallelDiTConfig(io.ComfyNode):
                     tooltip="model: the weights leave the GPUs after each run. sequential: each block is fetched as "
                     "it is needed. none: only what does not fit is offloaded.",
                 ),
+                _whole_number(
+                    "data_parallel_degree", "Groups of workers that take different batch items, variations or prompts."
+                ),
+                _whole_number(
+                    "tensor_parallel_degree",
+                    "Workers that split each layer's matrices. It saves memory, and needs a fast link.",
+                ),
+                _whole_number(
+                    "pipefusion_parallel_degree",
+                    "Pipeline stages, each with some of the blocks. It saves memory and hardly uses the link. "
+                    "LOSSY: after warmup_steps, attention reads keys that are one step old.",
+                ),
+                _whole_number(
+                    "num_pipeline_patch",
+                    "PipeFusion: patches that flow through the stages. 0 means one for each stage. "
+                    "Stock samplers are faster with more.",
+                    advanced=True,
+                ),
+                io.String.Input(
+                    "attn_layer_num_for_pp",
+                    default=default.attn_layer_num_for_pp,
+                    optional=True,
+                    advanced=True,
+                    tooltip="PipeFusion: the blocks in each stage, such as 20,20. Empty balances them.",
+                ),
+                _whole_number(
+                    "warmup_steps",
+                    "PipeFusion: first steps that run exactly. More are slower, and nearer to the exact picture.",
+                    advanced=True,
+                ),
             ],
             outputs=[Config.Output(display_name="config")],
             # Otherwise ComfyUI drops an input that it does not know, and the user never learns of it.
@@ -111,14 +123,9 @@ class ParallelDiTConfig(io.ComfyNode):
     @classmethod
     def execute(cls, **inputs: Any) -> io.NodeOutput:
         known = [field.name for field in fields(ParallelConfig)]
-        for name, value in inputs.items():
-            if name in _NOT_YET and value != _NOT_YET[name]:
-                raise InputError(
-                    f"Parallel DiT does not support {name} yet. Remove it, or set it to {_NOT_YET[name]!r}."
-                )
-            if name not in known and name not in _NOT_YET:
-                raise InputError(f"ParallelDiTConfig has no input {name}. Its inputs are {', '.join(known)}.")
-        config = ParallelConfig(**{name: inputs[name] for name in known if name in inputs})
+        if unknown := [name for name in inputs if name not in known]:
+            raise InputError(f"ParallelDiTConfig has no input {unknown[0]}. Its inputs are {', '.join(known)}.")
+        config = ParallelConfig(**inputs)
         # So that degrees that do not fit are reported on this node.
         make_plan(config)
         return io.NodeOutput(config)

@@ -46,4 +46,4 @@ class ParallelDiTLoader(io.ComfyNode):
         host.require_supported()
         from .bridge.model import load_weightless
 
-        return io.NodeOutput(load_weightless(find_diffusion_model(unet_name), config or ParallelConfig(), weight_dtype))
+        return io.NodeOutput(load_weightless(find_diffusion_model(unet_name), config, weight_dtype))

@@ -1,10 +1,11 @@
+import itertools
 from typing import Any
 
 import comfy.samplers
-import nodes as comfy_nodes
 import torch
 from comfy_api.latest import io
 
+from .bridge import host
 from .config import CATEGORY
 
 _SEEDS = 2**64
@@ -19,7 +20,7 @@ class ParallelDiTSampler(io.ComfyNode):
             display_name="KSampler (Parallel DiT)",
             category=CATEGORY,
             description="KSampler, with several variations in one batch. "
-            "Variation i is what KSampler gives for seed + i.",
+            "Variation i is what KSampler gives for seed + i. Variations and lists of prompts run side by side.",
             inputs=[
                 io.Model.Input("model", tooltip="Usually from the Parallel DiT loader."),
                 io.Int.Input(
@@ -52,19 +53,34 @@ class ParallelDiTSampler(io.ComfyNode):
                     "variations", default=1, min=1, max=4096, optional=True, tooltip="How many seeds to sample."
                 ),
             ],
-            outputs=[io.Latent.Output()],
+            outputs=[io.Latent.Output(is_output_list=True)],
+            # So that a list of prompts can be spread over the workers too.
+            is_input_list=True,
         )
 
     @classmethod
-    def execute(cls, seed: int, variations: int = 1, **inputs: Any) -> io.NodeOutput:
-        # One run each, because samplers that add noise as they go draw it for the whole batch from one seed.
-        results = [comfy_nodes.KSampler().sample(seed=(seed + i) % _SEEDS, **inputs)[0] for i in range(variations)]
-        latent, samples = results[0], [result["samples"] for result in results]
-        if samples[0].is_nested:
-            streams = zip(*(each.unbind() for each in samples), strict=True)
-            latent["samples"] = type(samples[0])([torch.cat(stream) for stream in streams])
-        else:
-            latent["samples"] = torch.cat(samples)
-        if "batch_index" in latent:
-            latent["batch_index"] = list(latent["batch_index"]) * variations
-        return io.NodeOutput(latent)
+    def execute(cls, **lists: list[Any]) -> io.NodeOutput:
+        host.require_supported()
+        from .bridge.samplings import sample_each
+
+        # As ComfyUI does with lists, a shorter one repeats its last item.
+        length = max(map(len, lists.values())) if all(lists.values()) else 0
+        items = [{name: each[min(at, len(each) - 1)] for name, each in lists.items()} for at in range(length)]
+        counts = [item.pop("variations", 1) for item in items]
+        seeded = zip(items, counts, strict=True)
+        results = iter(
+            sample_each([item | {"seed": (item["seed"] + i) % _SEEDS} for item, n in seeded for i in range(n)])
+        )
+        return io.NodeOutput([_batched(list(itertools.islice(results, count))) for count in counts])
+
+
+def _batched(results: list[dict[str, Any]]) -> dict[str, Any]:
+    latent, samples = results[0], [result["samples"] for result in results]
+    if samples[0].is_nested:
+        streams = zip(*(each.unbind() for each in samples), strict=True)
+        latent["samples"] = type(samples[0])([torch.cat(stream) for stream in streams])
+    else:
+        latent["samples"] = torch.cat(samples)
+    if "batch_index" in latent:
+        latent["batch_index"] = list(latent["batch_index"]) * len(results)
+    return latent

@@ -9,7 +9,7 @@ from ...dist_backend.errors import InputError
 SUPPORTED = "0.27 to 0.33"
 
 _PATCHER_METHODS = (
-    "cleanup detach get_free_memory get_key_patches loaded_size model_size partially_load partially_unload "
+    "add_wrapper cleanup detach get_free_memory get_key_patches loaded_size model_size partially_load partially_unload "
     "patch_model pre_run state_dict_for_saving unpatch_model"
 )
 _RELIED_ON = {
@@ -22,7 +22,8 @@ _RELIED_ON = {
     "supports_nvfp4_compute "
     "throw_exception_if_processing_interrupted unet_dtype unet_manual_cast unet_offload_device",
     "comfy.model_patcher": " ".join(f"ModelPatcher.{method}" for method in _PATCHER_METHODS.split()),
-    "comfy.sd": "load_checkpoint_guess_config",
+    "comfy.model_sampling": "CONST",
+    "comfy.sd": "load_checkpoint_guess_config VAE.decode_tiled VAE.encode_tiled",
     "comfy.supported_models_base": "BASE.get_model BASE.set_inference_dtype BASE.supported_inference_dtypes",
     "comfy.utils": "calculate_parameters swap_scale_shift weight_dtype",
 }

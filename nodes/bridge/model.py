@@ -11,10 +11,12 @@ import comfy.model_management as management
 import torch
 
 from ...dist_backend.config import ParallelConfig
+from ...dist_backend.config_data import default_config
 from ...dist_backend.errors import name_some
 from ...dist_backend.families import in_original_layout
 from ...dist_backend.plan import make_plan
 from ...dist_backend.pool import ModelSpec
+from ...dist_backend.protocol.values import map_leaves
 from ...dist_backend.weights.files import read_header
 from ...dist_backend.weights.formats import require_known
 from ...dist_backend.weights.header import Header
@@ -26,7 +28,8 @@ from .remote import RemoteModel
 _SUPPORTED = "Wan 2.1 and 2.2, Flux.1, MiniMax H3 and LTX-2.3"
 
 
-def load_weightless(path: str, config: ParallelConfig, weight_dtype: str = "default") -> RemotePatcher:
+def load_weightless(path: str, config: ParallelConfig | None, weight_dtype: str = "default") -> RemotePatcher:
+    config = config or default_config()
     if config.attention_kernel == "auto" and management.sage_attention_enabled():
         config = replace(config, attention_kernel="sage")
     plan = make_plan(config)
@@ -103,11 +106,11 @@ def _redirect(inner: Any, crossing: Crossing, remote: RemoteModel) -> None:
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         arguments = bind(*args, **kwargs)
-        device = arguments["timestep"].device
-        return remote.call("forward", *crossing.prepare(weak_inner, arguments), device)
+        result = remote.forward(*crossing.prepare(weak_inner, arguments), arguments.get("transformer_options", {}))
+        return map_leaves(lambda tensor: tensor.to(arguments["timestep"].device), result)
 
     def entry_point(name: str) -> Any:
-        return lambda text, **options: remote.call(name, {"text": text, **options}, {}, text.device)
+        return lambda text, **options: remote.call(name, {"text": text, **options}).to(text.device)
 
     inner._forward = forward
     for name in crossing.entry_points:

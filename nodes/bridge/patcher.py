@@ -59,8 +59,10 @@ class RemotePatcher(Weightless):
         super().pre_run()
 
     def cleanup(self) -> None:
-        super().cleanup()
-        POOL.rest()
+        # The others in a company are still sampling.
+        if self.remote.company is None:
+            super().cleanup()
+            POOL.rest()
 
     def get_key_patches(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise refusal(["reading the model's weights (a model merge)"])

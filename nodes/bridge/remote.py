@@ -1,6 +1,7 @@
 """The one pool that a ComfyUI process has, and a loader's handle on a model in it."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,9 +11,9 @@ from server import PromptServer
 
 from ...dist_backend.errors import InputError
 from ...dist_backend.plan import Plan
-from ...dist_backend.pool import ModelSpec, Pool
-from ...dist_backend.protocol.values import map_leaves
+from ...dist_backend.pool import Course, Job, ModelSpec, Pool
 from ...dist_backend.weights.patches import Patches
+from .company import Company
 from .memory import Tenants, make_room
 
 POOL = Pool(lambda: comfy.model_management.throw_exception_if_processing_interrupted(), make_room)
@@ -27,6 +28,11 @@ def refusal(things: list[str]) -> InputError:
     )
 
 
+def step_of(sigma: torch.Tensor, schedule: torch.Tensor) -> int:
+    """The sampler's step that a noise level belongs to."""
+    return max(0, int((schedule.to(sigma.device) >= sigma.flatten()[0] * (1 - 1e-4)).sum()) - 1)
+
+
 class RemoteModel:
     """Shared by a loader's MODEL and all its clones. The workers load the file at its first call."""
 
@@ -37,17 +43,43 @@ class RemoteModel:
         self.patches: Patches = {}
         self.patches_uuid: object = None
         self.unsupported: list[str] = []
+        # The samplings that are running in step, if several are.
+        self.company: Company | None = None
+        # Answers forwards in place of the workers, while `course` is finding out what they would be.
+        self.instead: Callable[[Job, dict[str, Any]], Any] | None = None
         _OPEN.add(self)
 
     def check(self) -> None:
         if self.unsupported:
             raise refusal(self.unsupported)
 
-    def call(self, entry: str, inputs: dict[str, Any], constants: dict[str, Any], device: torch.device) -> Any:
+    def call(self, entry: str, inputs: dict[str, Any]) -> Any:
+        self._prepare()
+        return POOL.call(self.spec, self.plan, inputs, entry=entry, patches=self.patches)
+
+    def forward(self, inputs: dict[str, Any], constants: dict[str, Any], options: dict[str, Any]) -> Any:
+        job = Job(inputs, constants)
+        if self.plan.stages > 1 and options.get("context_window") is not None:
+            raise refusal(["context windows under PipeFusion, which would keep stale keys for every window,"])
+        if self.plan.stages > 1 and {"uuids", "sigmas", "sample_sigmas"} <= set(options):
+            # ComfyUI gives each conditioning a new uuid for each run.
+            job = Job(inputs, constants, repr(options["uuids"]), step_of(options["sigmas"], options["sample_sigmas"]))
+        return self.instead(job, options) if self.instead else self.run(job)
+
+    def run(self, job: Job | Course) -> Any:
+        return self.company.ask(job) if self.company else self.run_each([job])[0]
+
+    def run_each(self, jobs: list[Job | Course]) -> list[Any]:
+        self._prepare()
+        return POOL.call_each(self.spec, self.plan, jobs, self.patches)
+
+    def transcode(self, entry: str, tensors: list[torch.Tensor], whole: bool, room: int) -> list[torch.Tensor]:
+        self._prepare()
+        return POOL.transcode(self.spec, self.plan, entry, tensors, whole, room)
+
+    def _prepare(self) -> None:
         self.check()
         _TENANTS.announce(self.plan.devices)
-        result = POOL.call(self.spec, self.plan, inputs, constants, entry, self.patches)
-        return map_leaves(lambda tensor: tensor.to(device), result)
 
     def compute_in(self, dtype: torch.dtype, force_cast: bool) -> None:
         """With `force_cast`, as after `ModelComputeDtype`, ComfyUI unpacks quantised weights to multiply by them."""

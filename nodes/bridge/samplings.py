@@ -1,0 +1,68 @@
+"""Running a list of `KSampler` calls, side by side where the workers and the model allow."""
+
+import functools
+import itertools
+import logging
+from typing import Any
+
+import nodes as comfy_nodes
+
+from .company import Company
+from .course import with_full_pipeline
+from .patcher import RemotePatcher
+
+Inputs = dict[str, Any]
+
+
+def sample_each(samplings: list[Inputs]) -> list[Inputs]:
+    """`KSampler`'s latent for each."""
+    results = []
+    # ComfyUI keeps the latent's shape on the model while it samples.
+    for _, alike in itertools.groupby(samplings, lambda each: (id(each["model"]), _shapes(each["latent_image"]))):
+        results += _sample_alike(list(alike))
+    return results
+
+
+def _shapes(latent: Inputs) -> list[Any]:
+    samples = latent["samples"]
+    return [each.shape for each in (samples.unbind() if samples.is_nested else [samples])]
+
+
+def _sample(inputs: Inputs) -> Inputs:
+    return comfy_nodes.KSampler().sample(**inputs)[0]
+
+
+def _sample_alike(samplings: list[Inputs]) -> list[Inputs]:
+    model = samplings[0]["model"]
+    if not isinstance(model, RemotePatcher):
+        return list(map(_sample, samplings))
+    remote, results = model.remote, []
+    if hooks := _hooks(model):
+        if remote.plan.stages > 1 or min(len(samplings), remote.plan.most_at_once) > 1:
+            logging.info("Parallel DiT: the model has %s, so it takes one sampling and one step at a time.", hooks[0])
+        return list(map(_sample, samplings))
+    if remote.plan.stages > 1:
+        model = with_full_pipeline(model)
+    tasks = [functools.partial(_sample, each | {"model": model}) for each in samplings]
+    size = remote.plan.most_at_once
+    for wave in (tasks[at : at + size] for at in range(0, len(tasks), size)):
+        if len(wave) == 1:
+            results.append(wave[0]())
+            continue
+        remote.company = Company(wave, model.load_device)
+        try:
+            results += remote.company.run(remote.run_each)
+        finally:
+            remote.company = None
+            model.cleanup()
+    return results
+
+
+def _hooks(model: RemotePatcher) -> list[str]:
+    """Other nodes' code that runs at each step. It may keep state, as APG's momentum does, or read the whole latent."""
+    options = model.model_options
+    inner = options.get("transformer_options", {})
+    found = [name for name in options if name != "transformer_options"]
+    for table in (model.wrappers, model.callbacks, inner.get("wrappers", {}), inner.get("callbacks", {})):
+        found += [f"a {name} hook" for name, keyed in table.items() if any(keyed.values())]
+    return found

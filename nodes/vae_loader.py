@@ -1,0 +1,48 @@
+from typing import Any
+
+import folder_paths
+import nodes as comfy_nodes
+from comfy_api.latest import io
+
+from ..dist_backend.config import ParallelConfig
+from ..dist_backend.weights.files import file_stamp
+from .bridge import host
+from .config import CATEGORY, Config
+
+_FOLDER = "vae"
+
+
+class ParallelDiTVAELoader(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="ParallelDiTVAELoader",
+            display_name="Load VAE (Parallel DiT)",
+            category=CATEGORY,
+            description="Takes the place of Load VAE. It encodes and decodes on several GPUs, with no seams.",
+            inputs=[
+                io.Combo.Input(
+                    "vae_name",
+                    options=comfy_nodes.VAELoader.INPUT_TYPES()["required"]["vae_name"][0],
+                    tooltip="Wan's VAEs and the Flux.1 and SD one are split. Any other runs as stock.",
+                ),
+                Config.Input("config", optional=True, tooltip="Which GPUs to use. Without it, those of the model."),
+            ],
+            outputs=[io.Vae.Output()],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, vae_name: str | None = None, **others: Any) -> str | None:
+        """Runs the node again when the file is replaced."""
+        path = folder_paths.get_full_path(_FOLDER, vae_name) if isinstance(vae_name, str) else None
+        return path and file_stamp(path)
+
+    @classmethod
+    def execute(cls, vae_name: str, config: ParallelConfig | None = None) -> io.NodeOutput:
+        host.require_supported()
+        from .bridge.vae import parallel_vae
+
+        (stock,) = comfy_nodes.VAELoader().load_vae(vae_name)
+        return io.NodeOutput(
+            parallel_vae(stock, folder_paths.get_full_path(_FOLDER, vae_name) or vae_name, [""], config)
+        )
