@@ -36,6 +36,8 @@ class Step:
     peak_bytes: int
     # How many forwards this was.
     count: int = 1
+    # The peak, less what was in use before the step.
+    activation_bytes: int = 0
 
 
 class Contender(Protocol):
@@ -49,9 +51,9 @@ class NotInstalled(Exception):
 class Ours:
     """Timed from the parent, so sending the latent and fetching the result are included."""
 
-    def __init__(self, pool: Pool, plan: Plan, job: Job, path: Path) -> None:
+    def __init__(self, pool: Pool, plan: Plan, job: Job, path: Path, batch: int = 1) -> None:
         self._pool, self._plan, self._model = pool, plan, ModelSpec.of(path, job.torch_dtype, fast=True)
-        self._inputs = job.inputs()
+        self._inputs = [torch.cat([each] * batch) for each in job.inputs()]
 
     def load(self) -> None:
         self._pool.load(self._model, self._plan)
@@ -59,10 +61,10 @@ class Ours:
     def step(self) -> Step:
         latent, timestep, text = self._inputs
         output = self._pool.call(self._model, self._plan, {"x": latent, "timestep": timestep}, {"context": text})
-        return Step(output, self.most("sent_bytes"), self.most("peak_bytes"))
+        return Step(output, self.most("sent_bytes"), self.most("peak_bytes"), len(output))
 
     def most(self, figure: str) -> int:
-        return max(worker[figure] for worker in self._pool.status()["workers"])
+        return max(worker[figure] or 0 for worker in self._pool.status()["workers"])
 
 
 class Independent:
@@ -74,7 +76,7 @@ class Independent:
     def step(self) -> Step:
         with ThreadPoolExecutor(len(self._each)) as threads:
             steps = list(threads.map(lambda contender: contender.step(), self._each))
-        return Step(steps[0].output, 0, max(step.peak_bytes for step in steps), len(steps))
+        return Step(steps[0].output, 0, max(step.peak_bytes for step in steps), sum(step.count for step in steps))
 
 
 class Rival:
@@ -117,7 +119,8 @@ class Rival:
             sent = 0
         elif self._devices[0] == "cpu":
             sent = (_loopback_bytes() - before) // len(done)
-        return Step(done[0].value, sent, max(answer.report["peak_bytes"] for answer in done))
+        peak, activations = (max(answer.report[name] for answer in done) for name in ("peak_bytes", "activation_bytes"))
+        return Step(done[0].value, sent, peak, activation_bytes=activations)
 
     def _failure(self) -> Exception:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -127,6 +130,16 @@ class Rival:
         return ParallelDiTError(
             f"A rival failed. Its last output:\n{self._log.read().decode(errors='replace')[-3000:]}"
         )
+
+
+def start_script(stack: contextlib.ExitStack, script: str, devices: Sequence[str], job: Job, path: Path) -> Rival:
+    """One of the checkout's scripts, with its arguments, after a first step."""
+    name, *flags = script.split()
+    if not (IN_CHECKOUT / name).exists():
+        raise NotInstalled
+    rival = stack.enter_context(contextlib.closing(Rival([str(IN_CHECKOUT / name), *flags], devices, job, path)))
+    rival.step()
+    return rival
 
 
 def _loopback_bytes() -> int:

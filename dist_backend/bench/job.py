@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -112,4 +112,16 @@ WEIGHT_JOBS = {
     "reference": Job(10, 7680, 16, (4, 32, 32)),
     "real": JOBS["real"][0],
     "tiny": Job(2, 256, 2, (1, 8, 8), text_tokens=8),
+}
+PIPELINE_JOBS = {
+    # Half as wide as Wan 1.3B, so that 20 steps take about a minute.
+    "reference": Job(6, 4480, 8, (2, 32, 24), text_tokens=128),
+    "real": replace(JOBS["real"][0], blocks=8),
+    "tiny": WEIGHT_JOBS["tiny"],
+}
+# The largest of the planner's sizes.
+PLANNER_JOBS = {
+    "reference": Job(6, 3072, 2, (2, 32, 32), text_tokens=16),
+    "real": replace(JOBS["real"][0], blocks=4),
+    "tiny": Job(2, 256, 1, (1, 16, 16), text_tokens=8),
 }

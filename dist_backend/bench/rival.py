@@ -44,10 +44,11 @@ def serve(load: Callable[[Setup], Forward]) -> None:
     forward, inputs = load(setup), setup.job.inputs(setup.device)
     while incoming.peek(1):  # type: ignore[attr-defined]
         request, _ = read_message(incoming)
-        device.reset_peak()
+        resting = device.reset_peak()
         with torch.inference_mode():
             output = forward(*inputs).cpu()
-        write_frame(outgoing, pack_message(request, Done(0, output, {"peak_bytes": device.peak()})))
+        report = {"peak_bytes": device.peak(), "activation_bytes": device.peak() - resting}
+        write_frame(outgoing, pack_message(request, Done(0, output, report)))
 
 
 def _diffusers_model(setup: Setup) -> torch.nn.Module:

@@ -14,7 +14,7 @@ from .contenders import IN_CHECKOUT, Contender, Independent, NotInstalled, Ours,
 from .job import Job
 from .turns import ratio, time_steps
 
-ONE, LIMIT, ULYSSES, RING = "one worker", "limit", "Ulysses", "ring"
+ONE, LIMIT, ULYSSES, RING, DATA = "one worker", "limit", "Ulysses", "ring", "data parallel"
 CACHE_DIT, DIFFUSERS, STOCK = "cache-dit", "plain diffusers", "stock ComfyUI"
 _STOCK_SCRIPT = IN_CHECKOUT / "stock_comfyui.py"
 
@@ -59,6 +59,7 @@ def _contenders(stack: contextlib.ExitStack, job: Job, devices: tuple[str, ...],
     if len(devices) > 1:
         pool = stack.enter_context(Pool())
         contenders[RING] = Ours(pool, Plan(devices, ring=len(devices)), job, path)
+        contenders[DATA] = Ours(pool, Plan(devices, data=len(devices)), job, path, batch=len(devices))
         contenders[LIMIT] = Independent(singles)
         contenders[ULYSSES] = Ours(pool, Plan(devices, ulysses=len(devices)), job, path)
         contenders[CACHE_DIT] = start(["-m", rival.__name__, "cache-dit"], devices)
@@ -66,7 +67,13 @@ def _contenders(stack: contextlib.ExitStack, job: Job, devices: tuple[str, ...],
 
 
 def _targets(seconds: dict[str, list[float]]) -> list[dict[str, Any]]:
-    wanted = [(ULYSSES, LIMIT, 0.95), (ULYSSES, CACHE_DIT, 1.0), (ONE, DIFFUSERS, 0.97), (ONE, STOCK, 0.97)]
+    wanted = [
+        (ULYSSES, LIMIT, 0.95),
+        (ULYSSES, CACHE_DIT, 1.0),
+        (ONE, DIFFUSERS, 0.97),
+        (ONE, STOCK, 0.97),
+        (DATA, LIMIT, 0.97),
+    ]
     return [
         {"of": ours, "against": theirs, "at_least": least, "ratio": ratio(seconds[theirs], seconds[ours])}
         for ours, theirs, least in wanted

@@ -9,26 +9,16 @@ from typing import Any
 from ..plan import Plan
 from ..pool import Pool
 from . import slow_link
-from .contenders import IN_CHECKOUT, Contender, NotInstalled, Ours, Rival
+from .contenders import Contender, NotInstalled, Ours, start_script
+from .figures import Figure, figure, sized, timed
 from .job import Job
-from .turns import ratio, time_steps, turns
+from .turns import time_steps, turns
 from .watch import proportional_size, watching
-
-Figure = dict[str, Any]
 
 
 def _few_tokens(job: Job) -> Job:
     """So few that a step's memory is nearly all weights."""
     return replace(job, grid=(1, 8, 8), text_tokens=8)
-
-
-def _figure(name: str, value: float, at_most: float | None = None, detail: str = "") -> Figure:
-    return {"name": name, "value": value, "at_most": at_most, "detail": detail}
-
-
-def _timed(name: str, ours: list[float], theirs: list[float], at_most: float | None = None) -> Figure:
-    spans = (f"{min(times):.2f}-{max(times):.2f} s" for times in (ours, theirs))
-    return _figure(name, ratio(ours, theirs), at_most, " against ".join(spans))
 
 
 def measure_weights(job: Job, devices: tuple[str, ...], rounds: int, folder: Path) -> dict[str, Any]:
@@ -84,9 +74,9 @@ def _sharding(job: Job, devices: tuple[str, ...], rounds: int, path: Path) -> li
         seconds = _in_turn(pool, {"whole": whole, "sharded": sharded}, job, rounds, path)
     basis = f"file / {count} + 2 blocks"
     return [
-        _figure(f"{count} workers: memory in a step / ({basis})", step / allowed, 1.1, f"{step / 1e6:,.0f} MB"),
-        _figure(f"{count} workers: memory in the load / ({basis})", load / allowed, 1.15, f"{load / 1e6:,.0f} MB"),
-        _timed(f"{count} workers: sharded step / whole", seconds["sharded"], seconds["whole"], 1.1),
+        figure(f"{count} workers: memory in a step / ({basis})", step / allowed, 1.1, f"{step / 1e6:,.0f} MB"),
+        figure(f"{count} workers: memory in the load / ({basis})", load / allowed, 1.15, f"{load / 1e6:,.0f} MB"),
+        timed(f"{count} workers: sharded step / whole", seconds["sharded"], seconds["whole"], 1.1),
     ]
 
 
@@ -96,16 +86,7 @@ def against_offload(job: dict[str, Any], devices: Sequence[str], rounds: int, pa
     with Pool() as pool:
         seconds = _in_turn(pool, plans, Job(**job), rounds, Path(path))
     link = ", slow link" if devices[0] == "cpu" else ""
-    return _timed(f"{len(devices)} workers{link}: sharded step / sequential", seconds["sharded"], seconds["offloaded"])
-
-
-def _stock(stack: contextlib.ExitStack, script: str, *arguments: Any) -> Rival:
-    name, *flags = script.split()
-    if not (IN_CHECKOUT / name).exists():
-        raise NotInstalled
-    rival = stack.enter_context(contextlib.closing(Rival([str(IN_CHECKOUT / name), *flags], *arguments)))
-    rival.step()
-    return rival
+    return timed(f"{len(devices)} workers{link}: sharded step / sequential", seconds["sharded"], seconds["offloaded"])
 
 
 def _loading(job: Job, crews: list[tuple[str, ...]], alone: tuple[str, ...], rounds: int, path: Path) -> list[Figure]:
@@ -113,7 +94,7 @@ def _loading(job: Job, crews: list[tuple[str, ...]], alone: tuple[str, ...], rou
     for workers, shards in [*((len(crew), 1) for crew in crews[:1]), *((len(crew), len(crew)) for crew in crews)]:
         with contextlib.ExitStack() as stack:
             scripts = {"stock": "comfyui_loading.py 0 0", "ours": f"comfyui_loading.py {workers} {shards}"}
-            hosts = {name: _stock(stack, script, alone, job, path) for name, script in scripts.items()}
+            hosts = {name: start_script(stack, script, alone, job, path) for name, script in scripts.items()}
             idle = proportional_size(hosts["ours"].pid)
             with watching([hosts["ours"].pid]) as peak:
                 hosts["ours"].step()
@@ -121,10 +102,10 @@ def _loading(job: Job, crews: list[tuple[str, ...]], alone: tuple[str, ...], rou
             for name in turns(hosts, rounds, "loading"):
                 delays[name].append(hosts[name].step().output.tolist())
         name, growth = f"{workers} workers, {'sharded' if shards > 1 else 'whole'}", peak[0] - idle
-        figures.append(_figure(f"{name}: ComfyUI's growth / file", growth / path.stat().st_size, 0.05))
+        figures.append(figure(f"{name}: ComfyUI's growth / file", growth / path.stat().st_size, 0.05))
         for at, event in enumerate(("first step", "LoRA change")):
             ours, stock = ([each[at] for each in delays[who]] for who in ("ours", "stock"))
-            figures.append(_timed(f"{name}: wait for the {event} / stock's", ours, stock, 1.0))
+            figures.append(timed(f"{name}: wait for the {event} / stock's", ours, stock, 1.0))
     return figures
 
 
@@ -136,10 +117,9 @@ def _quantised(job: Job, devices: tuple[str, ...], rounds: int, folder: Path) ->
             ours = Ours(stack.enter_context(Pool()), Plan(devices), job, path)
             ours.step()
             contenders: dict[str, Contender] = {"ours": ours}
-            contenders["stock"] = _stock(stack, "stock_comfyui.py", devices, job, path)
+            contenders["stock"] = start_script(stack, "stock_comfyui.py", devices, job, path)
             seconds, last = time_steps(contenders, rounds, kind)
         name, peaks = f"one worker, {kind}, {job.tokens:,} tokens", [last[who].peak_bytes for who in contenders]
-        figures.append(_timed(f"{name}: step / stock's", seconds["ours"], seconds["stock"], 1.05))
-        detail = " against ".join(f"{peak / 1e6:,.0f} MB" for peak in peaks)
-        figures.append(_figure(f"{name}: peak memory / stock's", peaks[0] / peaks[1], 1.05, detail))
+        figures.append(timed(f"{name}: step / stock's", seconds["ours"], seconds["stock"], 1.05))
+        figures.append(sized(f"{name}: peak memory / stock's", peaks[0], peaks[1], 1.05))
     return figures

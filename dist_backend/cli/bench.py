@@ -1,6 +1,7 @@
 """`parallel-dit bench`."""
 
 import json
+import math
 import os
 import tempfile
 from argparse import Namespace
@@ -9,13 +10,25 @@ from typing import Any
 
 import torch
 
-from ..bench.job import JOBS, WEIGHT_JOBS
+from ..bench.job import JOBS, PIPELINE_JOBS, PLANNER_JOBS, WEIGHT_JOBS
 from ..bench.memory import measure_memory
+from ..bench.parts import measure_parts
+from ..bench.planner import measure_planner
 from ..bench.speed import measure_speed
+from ..bench.vae import VAE_JOBS, measure_vae
 from ..bench.weights import measure_weights
 from ..config import ParallelConfig
 from ..plan import make_plan
+from .main import SECTIONS
 from .table import megabytes, print_table
+
+# The title, the function, its job at each size, and the rounds by default.
+_FIGURES = {
+    "weights": ("Weights", measure_weights, WEIGHT_JOBS, 3),
+    "parts": ("Tensor parallel and PipeFusion", measure_parts, PIPELINE_JOBS, 3),
+    "planner": ("The planner", measure_planner, PLANNER_JOBS, 7),
+    "vae": ("The VAE", measure_vae, VAE_JOBS, 3),
+}
 
 
 def run(arguments: Namespace) -> int:
@@ -29,25 +42,34 @@ def run(arguments: Namespace) -> int:
         os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
     size = arguments.size or ("reference" if on_cpu else "real")
     speed_job, memory_job = JOBS[size]
+    sections = arguments.only or SECTIONS
     results: dict[str, Any] = {"devices": devices, "torch": torch.__version__}
     if arguments.json:
         # Fail now rather than after the measuring.
         arguments.json.touch()
     with tempfile.TemporaryDirectory(prefix="parallel-dit-bench-") as folder:
-        if arguments.only in (None, "speed"):
-            results["speed"] = measure_speed(speed_job, devices, arguments.rounds or 7, Path(folder))
-            _print_speed(results["speed"], devices)
-        if arguments.only in (None, "weights"):
-            results["weights"] = measure_weights(WEIGHT_JOBS[size], devices, arguments.rounds or 3, Path(folder))
-            _print_figures("Weights", results["weights"])
-        if arguments.only in (None, "memory"):
-            # Otherwise glibc keeps freed tensors, and a worker's resident size shows its habits rather than ours.
-            os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
-            results["memory"] = measure_memory(memory_job, devices, Path(folder))
-            _print_memory(results["memory"])
+        for name in (name for name in SECTIONS if name in sections):
+            if name == "vae":
+                _return_freed_tensors()
+            if name == "speed":
+                results[name] = measure_speed(speed_job, devices, arguments.rounds or 7, Path(folder))
+                _print_speed(results[name], devices)
+            elif name == "memory":
+                _return_freed_tensors()
+                results[name] = measure_memory(memory_job, devices, Path(folder))
+                _print_memory(results[name])
+            else:
+                title, measure, jobs, rounds = _FIGURES[name]
+                results[name] = measure(jobs[size], devices, arguments.rounds or rounds, Path(folder))
+                _print_figures(title, results[name])
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=1) + "\n")
     return 0
+
+
+def _return_freed_tensors() -> None:
+    """In the processes started from now on. Otherwise their resident size shows glibc's habits rather than ours."""
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
 
 
 def _print_speed(speed: dict[str, Any], devices: tuple[str, ...]) -> None:
@@ -77,8 +99,10 @@ def _print_speed(speed: dict[str, Any], devices: tuple[str, ...]) -> None:
 
 def _print_figures(title: str, section: dict[str, Any]) -> None:
     def verdict(figure: dict[str, Any]) -> str:
-        most = figure["at_most"]
-        return "" if most is None else f"at most {most}, {'met' if figure['value'] <= most else 'MISSED'}"
+        least, most = figure["at_least"], figure["at_most"]
+        bounds = [f"at least {least}"] * bool(least) + [f"at most {most}"] * bool(most)
+        met = (least or -math.inf) <= figure["value"] <= (most or math.inf)
+        return ", ".join([*bounds, "met" if met else "MISSED"]) if bounds else ""
 
     print(f"{title}\n{section['job']}\n")
     print_table(*((each["name"], f"{each['value']:.3f}", verdict(each), each["detail"]) for each in section["figures"]))

@@ -1,0 +1,24 @@
+"""One measured number, with its target if it has one."""
+
+from typing import Any
+
+from .turns import ratio
+
+Figure = dict[str, Any]
+
+
+def figure(
+    name: str, value: float, at_most: float | None = None, detail: str = "", at_least: float | None = None
+) -> Figure:
+    return {"name": name, "value": value, "at_most": at_most, "at_least": at_least, "detail": detail}
+
+
+def timed(
+    name: str, above: list[float], below: list[float], at_most: float | None = None, at_least: float | None = None
+) -> Figure:
+    spans = (f"{min(times):.2f}-{max(times):.2f} s" for times in (above, below))
+    return figure(name, ratio(above, below), at_most, " against ".join(spans), at_least)
+
+
+def sized(name: str, above: float, below: float, at_most: float | None = None) -> Figure:
+    return figure(name, above / max(below, 1), at_most, f"{above / 1e6:,.0f} MB against {below / 1e6:,.0f} MB")
