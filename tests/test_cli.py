@@ -1,6 +1,7 @@
 """The commands, run as a user runs them."""
 
 import json
+import math
 import re
 import subprocess
 import sys
@@ -41,17 +42,58 @@ def test_the_demo_draws_the_same_houses_on_one_worker_and_on_two(tmp_path):
     assert WEIGHTS.stat().st_size < 5e6
 
 
-def test_the_bench_compares_like_with_like(tmp_path):
-    result = run(tmp_path, "bench", "--devices", "cpu", "--size", "tiny", "--rounds", "2", "--json", "figures.json")
+def bench(folder, *sections):
+    result = run(
+        folder, "bench", "--devices", "cpu", "--size", "tiny", "--rounds", "2", "--json", "out", "--only", *sections
+    )
     assert result.returncode == 0, result.stderr
-    figures = json.loads((tmp_path / "figures.json").read_text())
+    return result, json.loads((folder / "out").read_text())
+
+
+def test_the_bench_compares_like_with_like(tmp_path):
+    result, figures = bench(tmp_path, "speed", "memory")
     rows = figures["speed"]["rows"]
-    everyone = {"one worker", "limit", "Ulysses", "ring", "plain diffusers", "cache-dit", "stock ComfyUI"}
+    everyone = {
+        "one worker",
+        "limit",
+        "data parallel",
+        "Ulysses",
+        "ring",
+        "plain diffusers",
+        "cache-dit",
+        "stock ComfyUI",
+    }
     assert set(rows) | set(figures["speed"]["absent"]) == everyone
     assert all(row["difference"] < 1e-4 and len(row["all_seconds"]) == 2 for row in rows.values())
     assert rows["Ulysses"]["sent_bytes"] > rows["one worker"]["sent_bytes"] == 0
     assert figures["memory"]["tokens"] == [64, 640]
     assert "Ulysses / limit" in result.stdout and "ring 4" in result.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("section", ["weights", "parts", "vae", "planner"])
+def test_the_longer_benchmarks_print_each_figure_that_they_save(tmp_path, section):
+    result, saved = bench(tmp_path, section)
+    assert saved[section]["figures"] or saved[section]["absent"]
+    assert all(each["name"] in result.stdout and math.isfinite(each["value"]) for each in saved[section]["figures"])
+
+
+def test_plan_prints_the_alternatives_for_a_saved_config(tmp_path, model_file):
+    (tmp_path / "in.json").write_text('{"version": 1, "devices": "cpu"}')
+    size = "--width", "832", "--height", "480", "--frames", "5", "--batch", "2"
+    result = run(tmp_path, "plan", model_file("wan_t2v"), *size, "--config", "in.json", "--save-config", "out.json")
+    assert result.returncode == 0, result.stderr
+    for pattern in (
+        "3,120 video",
+        "whole on each",
+        r"one worker +\S+ +1\.00",
+        "ring 2 ",
+        "Ulysses 2 ",
+        "batch rows 2 ",
+        "Chosen: ",
+    ):
+        assert re.search(pattern, result.stdout)
+    assert json.loads((tmp_path / "out.json").read_text())["warmup_steps"] == 1
 
 
 def test_the_doctor_reports_versions_kernels_links_and_advice(tmp_path):

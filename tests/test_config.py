@@ -4,9 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from comfyui_parallel_dit.dist_backend.config import WATCHDOG_VARIABLE, ParallelConfig, parse_devices
+from comfyui_parallel_dit.dist_backend.config import WATCHDOG_VARIABLE, ParallelConfig
 from comfyui_parallel_dit.dist_backend.errors import InputError
 from comfyui_parallel_dit.dist_backend.plan import make_plan
+from comfyui_parallel_dit.dist_backend.typed import parse_block_counts, parse_devices
 
 
 @pytest.mark.parametrize(
@@ -72,12 +73,12 @@ def test_a_typed_list_keeps_its_numbers_and_order(numbers, separator):
 @pytest.mark.parametrize(
     ("settings", "gpus", "expected"),
     [
-        ({}, 4, "Ulysses 4 x ring 1 x CFG 1 on cuda:0, cuda:1, cuda:2, cuda:3"),
+        ({}, 4, "automatic 4 x ring 1 x CFG 1 on cuda:0, cuda:1, cuda:2, cuda:3"),
         ({}, 1, "Ulysses 1 x ring 1 x CFG 1 on cuda:0"),
-        ({}, 0, "Ulysses 2 x ring 1 x CFG 1 on cpu, cpu"),
+        ({}, 0, "automatic 2 x ring 1 x CFG 1 on cpu, cpu"),
         ({"devices": "cpu", "ring_degree": 3}, 4, "Ulysses 1 x ring 3 x CFG 1 on cpu, cpu, cpu"),
         ({"devices": "3,1", "use_cfg_parallel": True}, 4, "Ulysses 1 x ring 1 x CFG 2 on cuda:3, cuda:1"),
-        ({"ring_degree": 2}, 4, "Ulysses 2 x ring 2 x CFG 1 on cuda:0, cuda:1, cuda:2, cuda:3"),
+        ({"ring_degree": 2}, 4, "automatic 2 x ring 2 x CFG 1 on cuda:0, cuda:1, cuda:2, cuda:3"),
     ],
 )
 def test_ulysses_takes_the_devices_that_are_left(settings, gpus, expected):
@@ -92,6 +93,12 @@ def test_ulysses_takes_the_devices_that_are_left(settings, gpus, expected):
         ({"use_cfg_parallel": True}, 3, "makes 2 worker.*gives 3 GPU.*use_cfg_parallel to false"),
         ({"devices": "0,2"}, 2, "GPU 2 does not exist.*sees 2 GPU.*auto or 0,1"),
         ({"devices": "0"}, 0, "GPU 0 does not exist.*no GPU.*Set devices to cpu"),
+        (
+            {"tensor_parallel_degree": 2, "data_parallel_degree": 2},
+            6,
+            "makes 4 worker.*6 and data_parallel_degree to 1",
+        ),
+        ({"attn_layer_num_for_pp": "20,0"}, 2, "above 0 for each stage, such as 20,20"),
         ({"ring_degree": 0}, 2, "ring_degree is 0.*from 1 to 64"),
         ({"ulysses_degree": 1.5}, 2, "whole number"),
         ({"attention_kernel": "xformers"}, 2, "Choose one of auto"),
@@ -101,6 +108,11 @@ def test_ulysses_takes_the_devices_that_are_left(settings, gpus, expected):
 def test_what_does_not_fit_is_refused_with_the_numbers_and_a_remedy(settings, gpus, message):
     with pytest.raises(InputError, match=message):
         make_plan(ParallelConfig(**settings), gpus)
+
+
+@pytest.mark.parametrize("text", ["20,18", " 20 18\n", "[20, 18]", "20;18;", "\uff12\uff10\uff0c18"])
+def test_block_counts_can_be_typed_in_any_usual_way(text):
+    assert parse_block_counts(text) == (20, 18)
 
 
 def test_the_config_overrides_the_servers_patience(monkeypatch):

@@ -135,7 +135,8 @@ def test_a_cancel_during_a_load_keeps_the_workers(rig):
     workers = rig.works()
     rig.pool.unload(rig.model)
     rig.faults.set("spin", "load", seconds=1)
-    rig.cancel = rig.faults.reached
+    # Only the first read is slow.
+    rig.cancel = lambda: rig.faults.reached() and not rig.faults.clear()
     with pytest.raises(Cancelled):
         rig.call()
     assert not rig.pool.holds(rig.model)

@@ -11,12 +11,11 @@ from comfyui_parallel_dit.dist_backend.errors import InputError
 from comfyui_parallel_dit.dist_backend.plan import Plan, make_plan
 from comfyui_parallel_dit.dist_backend.pool import ModelSpec, Pool
 from support import recordings
-from support.cases import CASES, SPLITS, TOLERANCE, distance
+from support.cases import CASES, ONE_OF_EACH_FAMILY, SPLITS, TOLERANCE, distance
 from support.models import write_model
 from support.quantised import write_quantised
 
 TWO = Plan(("cpu",) * 2, ulysses=2)
-FAMILIES = ["wan21_i2v", "flux_kontext", "minimax_keyframes", "ltx23_i2v"]
 
 
 def plan_for(split, **more):
@@ -27,7 +26,7 @@ def replay(pool, model, plan, case="flux_schnell"):
     return recordings.replay(pool, model, plan, recordings.load(case))
 
 
-@pytest.mark.parametrize("case", FAMILIES)
+@pytest.mark.parametrize("case", ONE_OF_EACH_FAMILY)
 @pytest.mark.parametrize(
     ("split", "fsdp", "offload"),
     [

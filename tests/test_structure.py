@@ -9,6 +9,9 @@ import pytest
 import torch
 
 from comfyui_parallel_dit.dist_backend.attention.choice import Kernels
+from comfyui_parallel_dit.dist_backend.parallel.group import Group
+from comfyui_parallel_dit.dist_backend.parallel.mesh import Axes
+from comfyui_parallel_dit.dist_backend.parallel.meter import Meter
 from comfyui_parallel_dit.dist_backend.protocol.messages import Call
 from comfyui_parallel_dit.dist_backend.weights.files import read_header
 from comfyui_parallel_dit.dist_backend.worker.assembly import Precision, assemble
@@ -17,17 +20,30 @@ from support import recordings
 
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted([*(ROOT / "dist_backend").rglob("*.py"), *(ROOT / "nodes").rglob("*.py")])
-SHARED = {"errors", "limits", "config", "plan", "placement", "system"}
+SHARED = {
+    "errors",
+    "limits",
+    "config",
+    "plan",
+    "placement",
+    "system",
+    "typed",
+    "config_data",
+    "cost",
+    "planner",
+    "shares",
+}
 # What each part may import, besides itself and `SHARED`.
 ALLOWED = {
     "nodes": {"pool", "protocol", "weights", "families"},
-    "cli": {"pool", "bench", "demo"},
-    "bench": {"pool", "protocol", "families", "weights", "worker"},
+    "cli": {"pool", "bench", "demo", "families", "weights"},
+    "bench": {"demo", "pool", "protocol", "families", "weights", "worker"},
     "demo": {"pool"},
     "pool": {"protocol", "weights"},
-    "worker": {"protocol", "parallel", "attention", "families", "weights", "storage"},
+    "worker": {"protocol", "parallel", "attention", "families", "weights", "storage", "autoencoders"},
+    "autoencoders": {"weights"},
     "storage": {"protocol", "weights"},
-    "parallel": {"attention", "families"},
+    "parallel": {"attention", "families", "weights"},
     "attention": {"protocol"},
     "families": {"weights"},
 }
@@ -60,20 +76,20 @@ def test_imports_point_one_way_and_nothing_is_unpickled(path):
     if part != "nodes":
         banned |= {"comfy", "comfy_api", "folder_paths", "nodes", "server"}
     assert not {name.partition(".")[0] for name in outside} & banned
-    assert part != "families" or not any(name.startswith("torch.distributed") for name in outside)
+    assert part not in ("families", "autoencoders") or not any(name.startswith("torch.distributed") for name in outside)
     calls = {ast.unparse(node.func) for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Call)}
     assert not calls & {"eval", "exec", "torch.load"}
 
 
 def run_alone(model_file, change):
-    cpu, alone = torch.device("cpu"), SimpleNamespace(rank=0, size=1, meet=lambda device: None)
-    header = read_header(str(model_file("wan_t2v")))
-    family, module, residence = assemble(header, Precision(torch.float32, torch.float32), cpu)
-    residence.place(1, None, 1.0, lambda place: None)
-    axes = SimpleNamespace(world=alone, rows=alone, sequence_size=1, sequence_rank=0)
-    model = LoadedModel(change(family, module) or family, module, residence, Kernels(cpu), lambda place: None)
-    call = Call("", "forward", {}, [], {}, 1, 1, 1, "auto")
-    model.run(call, recordings.load("wan_t2v")["inputs"], SimpleNamespace(world=alone, for_call=lambda *degrees: axes))
+    cpu, meter = torch.device("cpu"), Meter()
+    parts = assemble(read_header(str(model_file("wan_t2v"))), Precision(torch.float32, torch.float32), cpu)
+    parts.residence.place(1, None, 1.0, lambda place: None)
+    parts = replace(parts, family=change(parts.family, parts.module) or parts.family)
+    alone = Group(None, meter)
+    mesh = SimpleNamespace(world=alone, meter=meter, arranged=lambda *shape: Axes(alone, 0, *[alone] * 4, leads=True))
+    call = Call("", "forward", [recordings.load("wan_t2v")["inputs"]], [], {}, {}, "auto")
+    LoadedModel(parts, Kernels(cpu), lambda place, peers: True).run(call, lambda job: job, mesh, print)
 
 
 def test_an_attention_that_a_family_does_not_list_is_an_error(model_file):

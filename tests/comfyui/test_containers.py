@@ -9,7 +9,7 @@ from support.cases import TOLERANCE, distance
 from support.comfy import PromptError
 from support.folders import write_flux_folder, write_wan_folder
 from support.loras import flux_in_diffusers_names, lora
-from support.models import weight
+from support.models import vae_weight
 from support.quantised import quantise, write_quantised
 from support.workflow import STOCK, Workflow
 
@@ -68,7 +68,9 @@ def test_our_list_has_gguf_files_and_folders_and_stocks_is_unchanged(server, flu
 
 def test_a_quantised_checkpoint_gives_stocks_picture_through_its_own_vae(server):
     tensors = {f"model.diffusion_model.{name}": each for name, each in quantise("wan_t2v", "legacy_fp8")[0].items()}
-    tensors |= {f"vae.{name}": weight(name, shape) for name, shape in server.ask("TestVaeLayout").items()}
+    tensors |= {
+        f"vae.{name}": vae_weight(name, shape) for name, shape in server.ask("TestVaeLayout", kind="wan21").items()
+    }
     save_file(tensors, server.folder / "models" / "checkpoints" / "all_in_one.safetensors")
 
     def picture(loader):
@@ -82,4 +84,5 @@ def test_a_quantised_checkpoint_gives_stocks_picture_through_its_own_vae(server)
     stock = picture("CheckpointLoaderSimple")
     assert stock[0].std() > 0.01
     assert distance(picture("ParallelDiTCheckpointLoader"), stock) < TOLERANCE
-    assert server.status()["models"][-1]["name"] == "all_in_one.safetensors"
+    loaded = [(each["name"], each["family"]) for each in server.status()["models"][-2:]]
+    assert loaded == [("all_in_one.safetensors", "Wan"), ("all_in_one.safetensors", "Wan VAE")]

@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from support.cases import CASES, TOLERANCE, distance
-from support.comfy import Server
+from support.cases import AXES, CASES, TOLERANCE, distance
+from support.comfy import PromptError, Server
 from support.loras import lora
 from support.models import write_model
 from support.quantised import GGUF, PLAIN, ROUNDS_INPUTS, SAFETENSORS, quantise, write_quantised
@@ -66,6 +66,25 @@ def check(files, kind, config, lora):
 def test_each_format(files, kind, config, patched):
     each = files("flux_dev", kind)
     check(each, kind, config, each.lora if patched else None)
+
+
+@pytest.mark.parametrize("kind", [*SAFETENSORS, "Q8_0", "Q4_K", "Q6_K", "BF16"])
+def test_each_format_cut_by_tensor_parallel_with_a_lora(files, kind):
+    check(files("flux_dev", kind), kind, AXES["tensor"], files("flux_dev", kind).lora)
+
+
+@pytest.mark.parametrize("axis", ["tensor", "pipefusion"])
+@pytest.mark.parametrize("case", FAMILIES)
+def test_each_family_quantised_and_in_parts_with_a_lora(files, case, axis):
+    skip_unless_host_has(case)
+    check(files(case, "legacy_fp8"), "legacy_fp8", AXES[axis], files(case, "legacy_fp8").lora)
+
+
+def test_a_format_that_cannot_be_cut_where_the_heads_lie_is_refused(files):
+    skip_unless_host_has("minimax")
+    each = files("minimax_keyframes", "mxfp8")
+    with pytest.raises(PromptError, match=r"qkv_proj.weight is mxfp8.*multiples of 128.*tensor_parallel_degree to 1"):
+        each.run(AXES["tensor"], each.quantised)
 
 
 @pytest.mark.parametrize("kind", ["legacy_fp8", "int8", "mxfp8", "Q8_0"])

@@ -6,7 +6,7 @@ import psutil
 import pytest
 import torch
 
-from support.cases import CASES, PICTURE, POOLED, TOLERANCE, distance
+from support.cases import AXES, CASES, PICTURE, POOLED, TOLERANCE, distance
 from support.loras import KINDS, flux_control, flux_in_diffusers_names, lora, on_small_weights
 from support.models import seeded, write_model
 from support.quantised import write_quantised
@@ -52,6 +52,13 @@ def test_each_kind_on_quantised_shards(server, quantised, kind):
 @pytest.mark.parametrize("packed", [False, True], ids=["plain", "fp8"])
 def test_on_some_rows_of_a_fused_layer(server, quantised, packed, kind):
     check(server, "flux_dev", (flux_in_diffusers_names(kind), 1.0), files=quantised if packed else (None, None))
+
+
+@pytest.mark.parametrize("kind", ["dora", "dora_by_column", "loha", "glora", "boft"])
+@pytest.mark.parametrize("packed", [False, True], ids=["plain", "fp8"])
+def test_on_layers_cut_by_tensor_parallel(server, quantised, packed, kind):
+    loras = (flux_in_diffusers_names(), 1.0), (lora("flux_dev", kind), 0.7)
+    check(server, "flux_dev", *loras, files=quantised if packed else (None, None), config=AXES["tensor"])
 
 
 @pytest.mark.parametrize("offload", ["none", "model", "sequential"])

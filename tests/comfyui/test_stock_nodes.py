@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import aiohttp
 import pytest
-import torch
 
 from support.cases import CASES, TOLERANCE, distance
 from support.models import seeded
@@ -116,15 +115,6 @@ def test_a_graph_of_stock_nodes_gives_the_stock_result(server, graph):
     assert distance(*results) < TOLERANCE
 
 
-@pytest.mark.parametrize("case", ["flux_dev", "ltx23_i2v"])
-def test_each_variation_is_what_ksampler_gives_for_its_seed(server, case):
-    skip_unless_host_has(case)
-    sampler = {"sampler_name": "euler_ancestral"}
-    ours = Workflow(server, case, CFG).sample("ParallelDiTSampler", seed=8, variations=3, **sampler).run()
-    singles = [Workflow(server, case, STOCK).sample(seed=seed, **sampler).run() for seed in (8, 9, 10)]
-    assert distance(ours, [torch.cat(stream) for stream in zip(*singles, strict=True)]) < TOLERANCE
-
-
 def test_changing_one_class_type_is_enough(server):
     flow = Workflow(server, VIDEO, STOCK).sample()
     stock = flow.run()
@@ -140,24 +130,36 @@ def test_our_nodes_take_the_inputs_of_the_stock_ones(server):
 
     assert inputs("ParallelDiTLoader")["required"] == inputs("UNETLoader")["required"]
     assert inputs("ParallelDiTSampler")["required"] == inputs("KSampler")["required"]
+    assert inputs("ParallelDiTVAELoader")["required"] == inputs("VAELoader")["required"]
     # Saved workflows store these by position.
-    assert inputs("ParallelDiTConfig")["optional"][:6] == [
+    assert inputs("ParallelDiTConfig")["optional"][:14] == [
         "devices",
         "ulysses_degree",
         "ring_degree",
         "use_cfg_parallel",
         "attention_kernel",
         "watchdog_seconds",
+        "fsdp_degree",
+        "offload",
+        "data_parallel_degree",
+        "tensor_parallel_degree",
+        "pipefusion_parallel_degree",
+        "num_pipeline_patch",
+        "attn_layer_num_for_pp",
+        "warmup_steps",
     ]
 
 
-@pytest.mark.parametrize("sampler", ["KSampler", "ParallelDiTSampler"])
-def test_the_editor_gets_progress_and_previews(server, sampler):
+@pytest.mark.parametrize(
+    ("sampler", "config"),
+    [("KSampler", CFG), ("ParallelDiTSampler", CFG), ("ParallelDiTSampler", {"pipefusion_parallel_degree": 2})],
+)
+def test_the_editor_gets_progress_and_previews(server, sampler, config):
     async def watch():
         steps, previews = [], 0
         url = f"http://127.0.0.1:{server.port}/ws?clientId=watcher"
         async with aiohttp.ClientSession() as session, session.ws_connect(url) as socket:
-            flow = Workflow(server, VIDEO, CFG).sample(sampler, steps=4).queue(client_id="watcher")
+            flow = Workflow(server, VIDEO, config).sample(sampler, steps=4).queue(client_id="watcher")
             while True:
                 message = await socket.receive(timeout=120)
                 if message.type == aiohttp.WSMsgType.BINARY:

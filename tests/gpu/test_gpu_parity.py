@@ -8,10 +8,10 @@ import torch
 from comfyui_parallel_dit.dist_backend.attention.choice import LOSSY, Kernels, candidates
 from comfyui_parallel_dit.dist_backend.config import ParallelConfig
 from comfyui_parallel_dit.dist_backend.errors import WorkerError
-from comfyui_parallel_dit.dist_backend.plan import Plan, make_plan
-from comfyui_parallel_dit.dist_backend.pool import ModelSpec
+from comfyui_parallel_dit.dist_backend.plan import make_plan
+from comfyui_parallel_dit.dist_backend.pool import Job, ModelSpec
 from support import recordings
-from support.cases import CASES, SPLITS, TOLERANCE, distance
+from support.cases import AXES, CASES, ONE_OF_EACH_FAMILY, SPLITS, TOLERANCE, distance
 from support.models import write_model
 from support.quantised import GGUF, SAFETENSORS, write_quantised
 
@@ -35,9 +35,9 @@ def plan_for(pool):
     refused = {}
 
     def plan_for(split, kernel="auto"):
-        degrees, gpus = make_plan(ParallelConfig("cpu", **SPLITS[split])), torch.cuda.device_count()
+        degrees, gpus = make_plan(ParallelConfig("cpu", **(SPLITS | AXES)[split])), torch.cuda.device_count()
         devices = tuple(f"cuda:{rank % gpus}" for rank in range(len(degrees.devices)))
-        plan = Plan(devices, degrees.ulysses, degrees.ring, degrees.cfg, kernel)
+        plan = replace(degrees, devices=devices, kernel=kernel)
         if len(devices) > gpus and devices not in refused:
             try:
                 pool.examine(plan)
@@ -73,6 +73,22 @@ def error(pool, model_file, case, plan, dtype):
 @pytest.mark.parametrize("split", SPLITS)
 def test_fp32_matches_the_stock_model(pool, model_file, plan_for, split, case):
     assert error(pool, model_file, case, plan_for(split), torch.float32) < TOLERANCE
+
+
+@pytest.mark.parametrize("case", ONE_OF_EACH_FAMILY)
+@pytest.mark.parametrize("axis", ["data", "tensor", "pipefusion"])
+def test_the_other_axes_match_the_stock_model(pool, model_file, plan_for, axis, case):
+    model, plan, recording = ModelSpec.of(model_file(CASES[case].model)), plan_for(axis), recordings.load(case)
+    inputs = recordings.inputs_of(pool, model, plan, recording)
+    # With the same inputs twice, PipeFusion's stale keys are the true ones.
+    for step in range(2):
+        (ours,) = pool.call_each(model, plan, [Job(inputs, conditioning=case, step=step)])
+        assert distance(ours, recording["output"]) < TOLERANCE
+
+
+def test_the_planner_measures_the_gpus_and_its_choice_is_exact(pool, model_file, plan_for):
+    assert error(pool, model_file, "wan_t2v", replace(plan_for("ulysses2"), automatic=True), torch.float32) < TOLERANCE
+    assert pool.status()["split"]["predicted_seconds"] > 0
 
 
 @pytest.mark.parametrize("case", WIDE_HEADS)

@@ -4,15 +4,17 @@ import itertools
 import json
 import sys
 import weakref
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
 
 from comfyui_parallel_dit.dist_backend.attention.kernels import allowing_empty, torch_cpu
+from comfyui_parallel_dit.dist_backend.cost import Split
 from comfyui_parallel_dit.dist_backend.families.record import Attention, Tokens
 from comfyui_parallel_dit.dist_backend.parallel.group import Group
 from comfyui_parallel_dit.dist_backend.parallel.layout import Layout
-from comfyui_parallel_dit.dist_backend.parallel.mesh import Axes, Mesh
+from comfyui_parallel_dit.dist_backend.parallel.mesh import Mesh
 from comfyui_parallel_dit.dist_backend.parallel.meter import Meter
 from comfyui_parallel_dit.dist_backend.parallel.ring import ring_attention
 from comfyui_parallel_dit.dist_backend.parallel.sequence import attend
@@ -41,7 +43,7 @@ def worst_error(axes):
         out = attend(layout, site, allowing_empty(torch_cpu), *(torch.cat(each, 1) for each in local), None)
         parts = out.flatten(2).split([part.shape[1] for part in local[0]], 1)
         joined = [layout.join(part, name) for part, name in zip(parts, site.queries, strict=True)]
-        if axes.world.rank == 0:
+        if axes.leads:
             q, k, v = (torch.cat(list(each.values()), 1).double().transpose(1, 2) for each in whole)
             expected = ((q @ k.mT / 8**0.5).softmax(-1) @ v).transpose(1, 2).flatten(2)
             worst = max(worst, float((torch.cat(joined, 1) - expected).abs().nan_to_num(torch.inf).max()))
@@ -76,9 +78,9 @@ if __name__ == "__main__":
     shapes = [
         shape for shape in itertools.product((1, 2), range(1, 7), range(1, 7)) if shape[0] * shape[1] * shape[2] == size
     ]
-    errors = {str(shape): worst_error(mesh.arranged(*shape)) for shape in shapes}
-    flat, staged = mesh.arranged(1, 1, size), Group(dist.group.WORLD, meter, through_host=True)
-    errors["through the host"] = worst_error(Axes(staged, flat.rows, flat.ring, staged))
-    print(json.dumps({"errors": errors, "ring": watch_ring(mesh.arranged(1, size, 1).ring)}))
+    errors = {str(shape): worst_error(mesh.arranged(Split(1, *shape))) for shape in shapes}
+    flat, staged = mesh.arranged(Split(ulysses=size)), Group(dist.group.WORLD, meter, through_host=True)
+    errors["through the host"] = worst_error(replace(flat, team=staged, ulysses=staged))
+    print(json.dumps({"errors": errors, "ring": watch_ring(mesh.arranged(Split(ring=size)).ring)}))
     dist.barrier()
     dist.destroy_process_group()

@@ -107,6 +107,16 @@ SPLITS = {
     "cfg_ulysses2": {"ulysses_degree": 2, "use_cfg_parallel": True},
     "cfg_ring2": {"ring_degree": 2, "use_cfg_parallel": True},
 }
+# Each at a degree of 2.
+AXES = {
+    "data": {"data_parallel_degree": 2},
+    "cfg": {"use_cfg_parallel": True},
+    "ulysses": {"ulysses_degree": 2},
+    "ring": {"ring_degree": 2},
+    "tensor": {"tensor_parallel_degree": 2},
+    "pipefusion": {"pipefusion_parallel_degree": 2},
+}
+ONE_OF_EACH_FAMILY = ["wan21_i2v", "flux_kontext", "minimax_keyframes", "ltx23_i2v"]
 TOLERANCE = 1e-4
 
 

@@ -134,6 +134,13 @@ def weight(name, shape):
     return noise / math.sqrt(math.prod(shape[1:])) if name.endswith("weight") else noise * 0.3
 
 
+def vae_weight(name, shape):
+    if name.endswith("gamma"):
+        return seeded(name, *shape) * 0.1 + 1
+    # So that few pixels are clamped, which would hide an error.
+    return weight(name, shape) * (0.3 if name.startswith(("decoder.conv_out", "decoder.head")) else 1)
+
+
 def weights(name, variant=""):
     """The model's tensors by their names in its file. Another `variant` has other values."""
     model, tensors = MODELS[name], {}

@@ -48,7 +48,11 @@ def differences(new, old, path=""):
 
 
 def replay(pool, model, plan, recording):
-    """Make the recorded call, in the model's dtype as ComfyUI would."""
+    return pool.call(model, plan, inputs_of(pool, model, plan, recording))
+
+
+def inputs_of(pool, model, plan, recording):
+    """The recorded call, in the model's dtype as ComfyUI would make it."""
 
     def cast(tree):
         return map_leaves(
@@ -63,4 +67,4 @@ def replay(pool, model, plan, recording):
     if recording["texts"]:
         rows = [pool.call(model, plan, cast(text), entry="preprocess_text_embeds") for text in recording["texts"]]
         inputs["context"] = torch.cat(rows)
-    return pool.call(model, plan, inputs)
+    return inputs

@@ -14,7 +14,7 @@ import torch
 from server import PromptServer
 
 
-def node(inputs, outputs=(), is_output=False):
+def node(inputs, outputs=(), is_output=False, **more):
     def register(function):
         NODE_CLASS_MAPPINGS[function.__name__] = type(
             function.__name__,
@@ -26,6 +26,7 @@ def node(inputs, outputs=(), is_output=False):
                 "FUNCTION": "run",
                 "CATEGORY": "tests",
                 "run": staticmethod(function),
+                **more,
             },
         )
         return function
@@ -155,13 +156,62 @@ def TestMemory(latent, action, name):
     return (latent,)
 
 
-@node({"name": "STRING"}, is_output=True)
-def TestVaeLayout(name):
-    from comfy.ldm.wan.vae import WanVAE
+def tiny_vae(kind):
+    from comfy.ldm.models import autoencoder
+    from comfy.ldm.wan import vae, vae2_2
 
+    if kind == "wan21":
+        return vae.WanVAE(dim=16, z_dim=16, temperal_downsample=[False, True, True])
+    if kind == "wan22":
+        return vae2_2.WanVAE(dim=16, dec_dim=32, z_dim=48, temperal_downsample=[False, True, True])
+    channels = 16 if kind == "flux" else 4
+    sizes = {"double_z": True, "z_channels": channels, "resolution": 256, "in_channels": 3, "out_ch": 3, "ch": 128}
+    sizes |= {"ch_mult": [1, 2, 4, 4], "num_res_blocks": 2, "attn_resolutions": []}
+    model = autoencoder.AutoencoderKL(ddconfig=sizes, decoder_ddconfig=sizes | {"ch": 32}, embed_dim=channels)
+    if kind == "flux":
+        del model.quant_conv, model.post_quant_conv
+    return model
+
+
+@node({"kind": "STRING", "name": "STRING"}, is_output=True)
+def TestVaeLayout(kind, name):
     with torch.device("meta"):
-        vae = WanVAE(dim=16, z_dim=16, temperal_downsample=[False, True, True])
-    return put(name, {key: list(value.shape) for key, value in vae.state_dict().items()})
+        return put(name, {key: list(value.shape) for key, value in tiny_vae(kind).state_dict().items()})
+
+
+@node({"vae_name": "STRING"}, ("VAE",))
+def TestNarrowWan22Loader(vae_name):
+    """`VAELoader` builds this VAE only at its full 700 million weights. Here ComfyUI's class is made narrower."""
+    from comfy.ldm.wan import vae2_2
+
+    narrow, full = tiny_vae("wan22"), vae2_2.WanVAE
+    vae2_2.WanVAE = lambda **sizes: narrow
+    try:
+        return sys.modules["nodes"].VAELoader().load_vae(vae_name)
+    finally:
+        vae2_2.WanVAE = full
+
+
+@node({"vae": "VAE", "vae_name": "STRING"}, ("VAE",))
+def TestMakeParallel(vae, vae_name):
+    bridge = next(module for module in list(sys.modules) if module.endswith(".nodes.bridge"))
+    path = folder_paths.get_full_path("vae", vae_name)
+    return (importlib.import_module(f"{bridge}.vae").parallel_vae(vae, path, [""], None),)
+
+
+@node({"latent": "LATENT"}, ("IMAGE",))
+def TestAsImage(latent):
+    return (latent["samples"],)
+
+
+@node({"first": "CONDITIONING", "second": "CONDITIONING"}, ("CONDITIONING",), OUTPUT_IS_LIST=(True,))
+def TestPromptList(first, second):
+    return ([first, second],)
+
+
+@node({"latent": "LATENT"}, ("LATENT",), INPUT_IS_LIST=True)
+def TestBatchList(latent):
+    return ({"samples": torch.cat([each["samples"] for each in latent])},)
 
 
 @node({"image": "IMAGE"}, ("LATENT",))

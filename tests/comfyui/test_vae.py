@@ -1,0 +1,104 @@
+"""The parallel VAE under the stock encode and decode nodes."""
+
+import functools
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from support.cases import TOLERANCE, Case, distance
+from support.comfy import PromptError
+from support.models import vae_weight
+from support.workflow import STOCK, Workflow
+
+pytestmark = pytest.mark.comfyui
+
+THREE = {"ulysses_degree": 3}
+TILES = {"tile_size": 64, "overlap": 32, "temporal_size": 8, "temporal_overlap": 4}
+
+
+@pytest.fixture(scope="module")
+def vae_file(server):
+    @functools.cache
+    def write(kind):
+        tensors = {
+            name: vae_weight(name, shape).half() for name, shape in server.ask("TestVaeLayout", kind=kind).items()
+        }
+        # As files straight from training have.
+        save_file(
+            tensors | {"model_ema.decay": torch.ones(1)}, server.folder / "models" / "vae" / f"{kind}.safetensors"
+        )
+        return f"{kind}.safetensors"
+
+    return write
+
+
+def run(server, file, config, node, shape, **options):
+    """`config` is as for `Workflow`. The input is a latent of that shape, or an image."""
+    flow = Workflow(server, Case("wan_t2v", 1, (shape,)), STOCK)
+    if "wan22" in file:
+        vae = flow.add("TestNarrowWan22Loader", vae_name=file)
+        vae = vae if config is STOCK else flow.add("TestMakeParallel", vae=vae, vae_name=file)
+    else:
+        link = {"config": flow.add("ParallelDiTConfig", devices="cpu", **config)} if config else {}
+        vae = flow.add("VAELoader" if config is STOCK else "ParallelDiTVAELoader", vae_name=file, **link)
+    if "Decode" in node:
+        flow.latent = flow.add("TestAsLatent", image=flow.add(node, samples=flow.latent, vae=vae, **options))
+    else:
+        flow.latent = flow.add(node, pixels=flow.add("TestAsImage", latent=flow.latent), vae=vae, **options)
+    return flow.run()
+
+
+@pytest.mark.parametrize(
+    ("kind", "node", "shape"),
+    [
+        ("wan21", "VAEDecode", (1, 16, 4, 7, 5)),
+        ("wan21", "VAEDecode", (2, 16, 1, 4, 3)),
+        ("wan21", "VAEDecode", (1, 16, 2, 2, 3)),
+        ("wan21", "VAEEncode", (11, 61, 43, 3)),
+        ("wan21", "VAEEncode", (1, 33, 24, 3)),
+        ("wan21", "VAEDecodeTiled", (1, 16, 3, 13, 9)),
+        ("wan21", "VAEEncodeTiled", (9, 104, 72, 3)),
+        ("wan22", "VAEDecode", (1, 48, 3, 5, 3)),
+        ("wan22", "VAEDecode", (1, 48, 1, 4, 3)),
+        ("wan22", "VAEEncode", (10, 83, 48, 3)),
+        ("wan22", "VAEEncode", (1, 64, 48, 3)),
+        ("flux", "VAEDecode", (2, 16, 11, 7)),
+        ("flux", "VAEDecode", (1, 16, 1, 3)),
+        ("flux", "VAEEncode", (1, 59, 41, 3)),
+        ("flux", "VAEDecodeTiled", (1, 16, 13, 9)),
+        ("sd", "VAEDecode", (1, 4, 5, 7)),
+        ("sd", "VAEEncode", (2, 40, 24, 3)),
+    ],
+)
+def test_the_result_is_stocks(server, vae_file, kind, node, shape):
+    options = TILES if "Tiled" in node else {}
+    stock, ours = (run(server, vae_file(kind), config, node, shape, **options) for config in (STOCK, THREE))
+    assert stock[0].std() > 0.02
+    assert distance(ours, stock) < TOLERANCE
+    status = server.status()
+    assert status["models"][-1]["name"] == vae_file(kind) and len(status["workers"]) == 3
+    # Flux's last tiles are fewer than the workers, and so are split into bands.
+    if options and kind == "wan21":
+        assert all(worker["compute_seconds"] and not worker["sent_bytes"] for worker in status["workers"])
+
+
+def test_with_no_config_it_uses_the_workers_that_are_running(server, vae_file):
+    run(server, vae_file("wan21"), THREE, "VAEDecode", (1, 16, 1, 4, 3))
+    workers = server.pids()
+    run(server, vae_file("sd"), {}, "VAEDecode", (1, 4, 4, 3))
+    assert server.pids() == workers and server.status()["models"][-1]["name"] == "sd.safetensors"
+
+
+def test_a_latent_of_another_model_is_an_error_and_the_workers_are_kept(server, vae_file):
+    run(server, vae_file("sd"), THREE, "VAEDecode", (1, 4, 4, 3))
+    workers = server.pids()
+    with pytest.raises(PromptError, match=r"16 channels, but this VAE reads 4.*own VAE"):
+        run(server, vae_file("sd"), THREE, "VAEDecode", (1, 16, 4, 3))
+    assert server.pids() == workers
+
+
+def test_a_vae_that_cannot_be_split_runs_as_stock_and_the_log_says_so(server):
+    ours, stock = (run(server, "pixel_space", config, "VAEDecode", (1, 3, 8, 8)) for config in (THREE, STOCK))
+    assert distance(ours, stock) == 0
+    assert "the VAE in pixel_space runs as stock" in server.log()
