@@ -3,6 +3,7 @@
 `comfyui_loading.py WORKERS SHARDS SETUP`. With 0 workers it uses the stock loader.
 """
 
+import asyncio
 import gc
 import sys
 import time
@@ -22,6 +23,10 @@ def load(setup: Setup) -> Forward:
     start_comfyui(setup)
     import comfy.model_management as management
     import comfy.sd
+    import server
+
+    # The bridge asks the server which prompt is running.
+    server.PromptServer(asyncio.new_event_loop())
 
     def open_model(path: str) -> Any:
         if not workers:

@@ -10,15 +10,14 @@ from comfyui_parallel_dit.benchmarks.stock_comfyui import start_comfyui
 from comfyui_parallel_dit.dist_backend.bench.rival import Forward, Setup, serve
 from comfyui_parallel_dit.dist_backend.bench.vae import vae_input
 
-# Wan's is 96 wide. Narrower, a CPU can time it in seconds.
-_WAN_WIDTH_ON_CPU = 32
+_WAN_WIDTH = 96
 
 
 def write(kind: str, setup: Setup) -> None:
     import comfy.sd
 
     # Enough for ComfyUI to know which VAE to build.
-    width = _WAN_WIDTH_ON_CPU if setup.device == "cpu" else 96
+    width = _WAN_WIDTH
     marks: dict[str, tuple[int, ...]]
     if kind == "Wan":
         marks = {"decoder.middle.0.residual.0.gamma": (4 * width, 1, 1, 1), "decoder.head.0.gamma": (width, 1, 1, 1)}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .plan import Plan
 
@@ -37,6 +37,8 @@ class Work:
     batch: int
     # Tokens in each stream of one row.
     lengths: Mapping[str, int]
+    # How many such batches PipeFusion keeps stale keys for.
+    conditionings: int = 1
 
 
 @dataclass(frozen=True)
@@ -85,9 +87,11 @@ class Rates:
     alone: Compute
     # While all the workers compute. CPU workers may share cores.
     together: Compute
-    # Bytes a second out of each worker, and the seconds that an empty exchange takes.
+    # Bytes a second out of each worker while all send, and the seconds that an empty exchange takes.
     link: float
     latency: float
+    # While only two send. Links may share a bus.
+    pair_link: float = 0
 
     def compute(self, busy: int, workers: int) -> Compute:
         pairs = zip(vars(self.alone).values(), vars(self.together).values(), strict=True)
@@ -95,7 +99,9 @@ class Rates:
 
 
 def seconds(plan: Plan, split: Split, work: Work, anatomy: Anatomy, rates: Rates) -> float:
-    compute = rates.compute(split.workers * plan.tensor * plan.stages, len(plan.devices))
+    busy, workers = split.workers * plan.tensor * plan.stages, len(plan.devices)
+    compute = rates.compute(busy, workers)
+    rates = replace(rates, link=max(rates.link, min(rates.pair_link, rates.link * workers / busy)))
     total = sum(term.count * _term_seconds(term, plan, split, work, anatomy, compute, rates) for term in anatomy.terms)
     total += anatomy.blocks * rates.latency * (split.teams * split.rows > 1) + rates.latency * (split.workers > 1)
     patches = plan.patches or plan.stages

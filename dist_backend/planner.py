@@ -42,7 +42,7 @@ def activation_bytes(plan: Plan, split: Split, work: Work, anatomy: Anatomy, tok
     if plan.stages > 1:
         kept = (term for term in anatomy.terms if term.keys and term.keys[0] in anatomy.split)
         values = sum(2 * term.count * term.inner * anatomy.tokens(work, split, term.keys) for term in kept)
-        stale = values * anatomy.itemsize / (plan.stages * plan.tensor)
+        stale = work.conditionings * values * anatomy.itemsize / (plan.stages * plan.tensor)
     return math.ceil(anatomy.tokens(work, split) * token_bytes + stale)
 
 

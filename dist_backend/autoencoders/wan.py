@@ -1,6 +1,7 @@
 """The VAEs of Wan 2.1 and 2.2."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from ..weights.header import Header
 from ..weights.keymap import KeyMap, Target, under
 from .record import Autoencoder
 
+_MOST_SLOTS = 64
 _RESIDUAL = {
     "residual.0": "norm1",
     "residual.2": "conv1",
@@ -48,8 +50,33 @@ def _normalise(norm: Any, x: Tensor) -> Tensor:
     return (x * (norm.scale / squares.sqrt_().clamp_(min=1e-12)).to(x.dtype)).mul_(norm.gamma)
 
 
+class _Memory:
+    """The last frames that each causal layer has seen, as diffusers' layers keep them: in slots, in order of use."""
+
+    def __init__(self, is_video: bool) -> None:
+        self._slots: list[Any] | None = [None] * _MOST_SLOTS if is_video else None
+        self._next = [0]
+
+    def run(self, steps: Sequence[nn.Module], x: Tensor, **options: Any) -> Tensor:
+        self._next[0] = 0
+        for step in steps:
+            if isinstance(step, layers.WanCausalConv3d) and self._slots:
+                (at,), self._next[0] = self._next, self._next[0] + 1
+                earlier = self._slots[at]
+                alone = earlier is None or x.shape[2] > 1
+                self._slots[at] = x[:, :, -2:] if alone else torch.cat([earlier[:, :, -1:], x], dim=2)
+                x = step(x, earlier)
+            elif isinstance(step, layers.WanResidualUpBlock):
+                x = step(x, self._slots, self._next, **options)
+            elif isinstance(step, layers.WanCausalConv3d | layers.WanRMS_norm | nn.SiLU):
+                x = step(x)
+            else:
+                x = step(x, self._slots, self._next)
+        return x
+
+
 class WanVae(layers.AutoencoderKLWan):
-    """Has its own loops over time: diffusers' clamp each tile before it is blended, and keep frames for a picture."""
+    """Has its own loops over time. diffusers' take four frames at once at full size, and clamp tiles before blending."""
 
     @property
     def scale(self) -> int:
@@ -59,18 +86,26 @@ class WanVae(layers.AutoencoderKLWan):
     def latent_channels(self) -> int:
         return self.config.z_dim
 
-    def _memory(self, frames: int) -> list[Any] | None:
-        return [None] * sum(self._cached_conv_counts.values()) if frames > 1 else None
-
     def encode(self, pixels: Tensor) -> Tensor:
-        frames = (pixels.shape[2] + 3) // 4
-        pixels, memory = layers.patchify(pixels.contiguous(), self.config.patch_size), self._memory(frames)
-        parts = [self.encoder(pixels[:, :, max(0, 4 * at - 3) : 4 * at + 1], memory, [0]) for at in range(frames)]
+        half, frames = self.encoder, (pixels.shape[2] + 3) // 4
+        steps = [half.conv_in, *half.down_blocks, half.mid_block, half.norm_out, half.nonlinearity, half.conv_out]
+        # The layers at full size, which come before any that halves the frames.
+        large = 2 if self.config.is_residual else 4
+        pixels, parts = layers.patchify(pixels.contiguous(), self.config.patch_size), []
+        first, rest = _Memory(frames > 1), _Memory(frames > 1)
+        for at in range(frames):
+            pairs = pixels[:, :, max(0, 4 * at - 3) : 4 * at + 1].split(2, dim=2)
+            parts.append(rest.run(steps[large:], torch.cat([first.run(steps[:large], each) for each in pairs], dim=2)))
         return self.quant_conv(torch.cat(parts, dim=2)).chunk(2, dim=1)[0]
 
     def decode(self, latent: Tensor) -> Tensor:
-        frames, memory = self.post_quant_conv(latent).split(1, dim=2), self._memory(latent.shape[2])
-        parts = [self.decoder(frame, memory, [0], first_chunk=at == 0) for at, frame in enumerate(frames)]
+        half, parts = self.decoder, []
+        steps = [half.conv_in, half.mid_block, *half.up_blocks, half.norm_out, half.nonlinearity, half.conv_out]
+        first, rest = _Memory(latent.shape[2] > 1), _Memory(latent.shape[2] > 1)
+        for at, frame in enumerate(self.post_quant_conv(latent).split(1, dim=2)):
+            # By then, the frames have been doubled twice.
+            pairs = first.run(steps[:4], frame, first_chunk=at == 0).split(2, dim=2)
+            parts += [rest.run(steps[4:], each, first_chunk=at == 0) for each in pairs]
         return layers.unpatchify(torch.cat(parts, dim=2), self.config.patch_size)
 
 

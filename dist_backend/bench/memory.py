@@ -10,6 +10,7 @@ from ..plan import Plan
 from ..pool import Pool
 from .contenders import Ours
 from .job import Job
+from .watch import returning_freed_tensors
 
 
 def measure_memory(job: Job, devices: tuple[str, ...], folder: Path) -> dict[str, Any]:
@@ -23,7 +24,7 @@ def measure_memory(job: Job, devices: tuple[str, ...], folder: Path) -> dict[str
             plans[f"Ulysses {count}"] = Plan(available[:count], ulysses=count)
             plans[f"ring {count}"] = Plan(available[:count], ring=count)
     rows: dict[str, list[int]] = {}
-    with Pool() as pool:
+    with returning_freed_tensors(), Pool() as pool:
         for name, plan in tqdm(plans.items(), "memory", leave=False):
             Ours(pool, plan, job, path).step()
             rows[name] = []

@@ -1,6 +1,7 @@
 """The parallel VAE against stock ComfyUI's."""
 
 import contextlib
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +13,27 @@ from .contenders import Contender, NotInstalled, Step, start_script
 from .figures import sized, timed
 from .job import Job
 from .turns import time_steps
+from .watch import returning_freed_tensors
 
-# The latent's frames, rows and columns. Only the grid and the dtype of these jobs count.
+# A latent for each VAE. Of these jobs, only the grid and the dtype count.
 VAE_JOBS = {
-    "reference": Job(0, 0, 0, (3, 33, 25)),
-    "real": Job(0, 0, 0, (21, 60, 104), dtype="bfloat16"),
-    "tiny": Job(0, 0, 0, (2, 3, 2)),
+    # Tall, because with few rows torch's CPU convolution takes a path several times slower.
+    "reference": {"Wan": Job(0, 0, 0, (3, 41, 8)), "Flux": Job(0, 0, 0, (1, 63, 25))},
+    "real": {
+        "Wan": Job(0, 0, 0, (21, 60, 104), dtype="bfloat16"),
+        "Flux": Job(0, 0, 0, (1, 128, 128), dtype="bfloat16"),
+    },
+    "tiny": {"Wan": Job(0, 0, 0, (2, 3, 2)), "Flux": Job(0, 0, 0, (1, 3, 2))},
 }
 
 
-def vae_input(job: Job, kind: str, entry: str) -> torch.Tensor:
+def _pixels(job: Job) -> tuple[int, int, int]:
     frames, rows, columns = job.grid
-    shape = [1, 16, frames, rows, columns] if entry == "decode" else [1, 3, 4 * frames - 3, 8 * rows, 8 * columns]
+    return 4 * frames - 3, 8 * rows, 8 * columns
+
+
+def vae_input(job: Job, kind: str, entry: str) -> torch.Tensor:
+    shape = (1, 16, *job.grid) if entry == "decode" else (1, 3, *_pixels(job))
     tensor = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(job.torch_dtype)
     return tensor if kind == "Wan" else tensor[:, :, 0]
 
@@ -37,28 +47,34 @@ class _Ours:
         return Step(output, None, 0, 1, max(worker["activation_bytes"] for worker in self._pool.status()["workers"]))
 
 
-def measure_vae(job: Job, devices: tuple[str, ...], rounds: int, folder: Path) -> dict[str, Any]:
-    frames, rows, columns = job.grid
-    title = f"{8 * columns} x {8 * rows} pixels, and for Wan {4 * frames - 3} frames, {job.dtype}"
+def measure_vae(jobs: dict[str, Job], devices: tuple[str, ...], rounds: int, folder: Path) -> dict[str, Any]:
+    title = "; ".join("{}: {} frame(s), {} high, {} wide".format(kind, *_pixels(job)) for kind, job in jobs.items())
     figures, plan = [], Plan(devices[:2], len(devices[:2]))
+    try:
+        times = _compare(jobs, plan, rounds, folder)
+        with returning_freed_tensors():
+            sizes = _compare(jobs, plan, 1, folder)
+    except NotInstalled:
+        return {"job": title, "figures": [], "absent": ["stock ComfyUI"]}
+    for name, (seconds, _) in times.items():
+        ours, stock = sizes[name][1]["ours"], sizes[name][1]["stock"]
+        figures.append(timed(f"{name}: speed / stock's", seconds["stock"], seconds["ours"], at_least=1.6))
+        figures.append(sized(f"{name}: activations / stock's", ours.activation_bytes, stock.activation_bytes, 0.65))
+        figures[-1]["detail"] += (
+            f", difference {(ours.output - stock.output).abs().max() / stock.output.abs().max():.0e}"
+        )
+    return {"job": title, "figures": figures, "absent": []}
+
+
+def _compare(jobs: dict[str, Job], plan: Plan, rounds: int, folder: Path) -> dict[str, Any]:
+    results = {}
     with Pool() as pool:
-        for kind, entry in ((kind, entry) for kind in ("Wan", "Flux") for entry in ("decode", "encode")):
-            path = folder / f"{kind}.safetensors"
+        for kind, entry in itertools.product(jobs, ("decode", "encode")):
+            job, path, name = jobs[kind], folder / f"{kind}.safetensors", f"{kind} {entry} on {len(plan.devices)}"
             with contextlib.ExitStack() as stack:
-                try:
-                    stock = start_script(stack, f"stock_vae.py {kind} {entry}", devices[:1], job, path)
-                except NotInstalled:
-                    return {"job": title, "figures": [], "absent": ["stock ComfyUI"]}
+                stock = start_script(stack, f"stock_vae.py {kind} {entry}", plan.devices[:1], job, path)
                 ours = _Ours(pool, plan, ModelSpec.of_vae(path, job.torch_dtype), entry, vae_input(job, kind, entry))
                 ours.step()
                 contenders: dict[str, Contender] = {"ours": ours, "stock": stock}
-                seconds, last = time_steps(contenders, rounds, f"{kind} {entry}")
-            name, (mine, theirs) = f"{kind} {entry} on {len(plan.devices)}", (last[who] for who in contenders)
-            figures.append(timed(f"{name}: speed / stock's", seconds["stock"], seconds["ours"], at_least=1.6))
-            figures.append(
-                sized(f"{name}: activations / stock's", mine.activation_bytes, theirs.activation_bytes, 0.65)
-            )
-            figures[-1]["detail"] += (
-                f", difference {(mine.output - theirs.output).abs().max() / theirs.output.abs().max():.0e}"
-            )
-    return {"job": title, "figures": figures, "absent": []}
+                results[name] = time_steps(contenders, rounds, name)
+    return results

@@ -1,5 +1,6 @@
 """Other processes' memory, seen from outside."""
 
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 import psutil
 
 _SAMPLE_SECONDS = 0.01
+_THRESHOLD = "MALLOC_MMAP_THRESHOLD_"
 
 
 def proportional_size(pid: int) -> int:
@@ -35,3 +37,14 @@ def watching(pids: Sequence[int]) -> Iterator[list[int]]:
         done.set()
         thread.join()
     sample()
+
+
+@contextmanager
+def returning_freed_tensors() -> Iterator[None]:
+    """For processes started inside. Otherwise glibc keeps freed tensors, and a size shows its habits and not ours."""
+    before, os.environ[_THRESHOLD] = os.environ.get(_THRESHOLD), "65536"
+    try:
+        yield
+    finally:
+        del os.environ[_THRESHOLD]
+        os.environ.update({_THRESHOLD: before} if before else {})

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ..bench.job import JOBS, PIPELINE_JOBS, PLANNER_JOBS, WEIGHT_JOBS
+from ..bench.loading import measure_loading
 from ..bench.memory import measure_memory
 from ..bench.parts import measure_parts
 from ..bench.planner import measure_planner
@@ -23,10 +24,11 @@ from .main import SECTIONS
 from .table import megabytes, print_table
 
 # The title, the function, its job at each size, and the rounds by default.
-_FIGURES = {
-    "weights": ("Weights", measure_weights, WEIGHT_JOBS, 3),
+_FIGURES: dict[str, Any] = {
+    "loading": ("Loading", measure_loading, WEIGHT_JOBS, 5),
+    "weights": ("Sharding, offload and quantised files", measure_weights, WEIGHT_JOBS, 3),
     "parts": ("Tensor parallel and PipeFusion", measure_parts, PIPELINE_JOBS, 3),
-    "planner": ("The planner", measure_planner, PLANNER_JOBS, 7),
+    "planner": ("The planner", measure_planner, PLANNER_JOBS, 5),
     "vae": ("The VAE", measure_vae, VAE_JOBS, 3),
 }
 
@@ -49,13 +51,10 @@ def run(arguments: Namespace) -> int:
         arguments.json.touch()
     with tempfile.TemporaryDirectory(prefix="parallel-dit-bench-") as folder:
         for name in (name for name in SECTIONS if name in sections):
-            if name == "vae":
-                _return_freed_tensors()
             if name == "speed":
                 results[name] = measure_speed(speed_job, devices, arguments.rounds or 7, Path(folder))
                 _print_speed(results[name], devices)
             elif name == "memory":
-                _return_freed_tensors()
                 results[name] = measure_memory(memory_job, devices, Path(folder))
                 _print_memory(results[name])
             else:
@@ -65,11 +64,6 @@ def run(arguments: Namespace) -> int:
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=1) + "\n")
     return 0
-
-
-def _return_freed_tensors() -> None:
-    """In the processes started from now on. Otherwise their resident size shows glibc's habits rather than ours."""
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
 
 
 def _print_speed(speed: dict[str, Any], devices: tuple[str, ...]) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from ..errors import ParallelDiTError
 
 # The benchmarks, in the order that they run.
-SECTIONS = ("speed", "weights", "parts", "planner", "vae", "memory")
+SECTIONS = ("speed", "loading", "weights", "parts", "planner", "vae", "memory")
 
 
 def _count(text: str) -> int:

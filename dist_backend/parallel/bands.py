@@ -11,6 +11,8 @@ from torch.overrides import TorchFunctionMode
 from .group import Group
 
 _ROWS = -2
+# Copying a band of up to this many times a layer's weights costs less than reading those weights again.
+_SMALL = 4
 
 
 class Bands(TorchFunctionMode):
@@ -56,9 +58,13 @@ class Bands(TorchFunctionMode):
             return conv(x, weight, bias, stride, padding, *others)
         if (weight.shape[_ROWS], stride[_ROWS], padding[_ROWS]) != (3, 1, 1):
             raise NotImplementedError("A padded convolution must be three rows high, with a stride of one row.")
-        # The borders travel while the band is convolved as if it were alone. Then its edge rows are done again.
-        borders, out = self._borders(x, 1, 1), conv(x, weight, bias, stride, padding, *others)
-        (above, below), unpadded = borders(), (*padding[:_ROWS], 0, padding[-1])
+        borders, unpadded = self._borders(x, 1, 1), (*padding[:_ROWS], 0, padding[-1])
+        if x.numel() < _SMALL * weight.numel():
+            above, below = borders()
+            return conv(torch.cat([above, x, below], _ROWS), weight, bias, stride, unpadded, *others)
+        # A large band is not copied. It is convolved alone while the borders travel, and its edge rows are done again.
+        out = conv(x, weight, bias, stride, padding, *others)
+        above, below = borders()
         if self._has_above:
             strip = torch.cat([above, x[..., :2, :], below], _ROWS)[..., :3, :]
             out[..., :1, :] = conv(strip, weight, bias, stride, unpadded, *others)

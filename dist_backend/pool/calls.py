@@ -59,7 +59,9 @@ class Calls:
         rhythms = [(len(job.calls), list(job.steps)) if isinstance(job, Course) else None for job in jobs]
         jobs = jobs[: min([plan.most_at_once, *(at for at, each in enumerate(rhythms) if each != rhythms[0])])]
         works = [self._work(model, plan, job.everything) for job in jobs]
-        self._split = split = self._choose(model, plan, patches, works)
+        names = {*self._remembered, *(job.conditioning for job in jobs if isinstance(job, Job))}
+        kept = len(jobs[0].calls) if isinstance(jobs[0], Course) else -(-len(names) // len(jobs))
+        self._split = split = self._choose(model, plan, patches, [replace(work, conditionings=kept) for work in works])
         jobs, works = jobs[: split.teams], works[: split.teams]
         count = (
             min(plan.patches or plan.stages, *(max(work.lengths.values()) for work in works)) if plan.stages > 1 else 1
@@ -139,7 +141,9 @@ class Calls:
             each = self._ask(m.Clock(dtype_name(spec.compute_dtype), plan.kernel), plan)
             slowest = {name: max(one["together"][name] for one in each) for name in each[0]["together"]}
             link, latency = min(one["link"] for one in each), min(one["latency"] for one in each)
-            self._rates[key] = Rates(Compute(**each[0]["alone"]), Compute(**slowest), link, latency)
+            self._rates[key] = Rates(
+                Compute(**each[0]["alone"]), Compute(**slowest), link, latency, each[0]["pair_link"]
+            )
         return self._rates[key]
 
     def _forwards(self, call: m.Call, model: Model, plan: Plan, jobs: list[Job], works: list[Work]) -> list[Any]:

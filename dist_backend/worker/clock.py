@@ -19,7 +19,7 @@ _CALLS = 200
 
 
 def measure_rates(world: Group, device: Device, kernel: Kernel, dtype: torch.dtype) -> dict[str, Any]:
-    """The fields of `Rates`. Only rank 0 has `alone`."""
+    """The fields of `Rates`. Only rank 0's `alone` and `pair_link` count."""
     here, side = device.torch, 4096 if device.is_gpu else 768
 
     def timed(action: Callable[[], object], together: bool) -> float:
@@ -51,14 +51,19 @@ def measure_rates(world: Group, device: Device, kernel: Kernel, dtype: torch.dty
     def compute(together: bool) -> dict[str, float]:
         return {name: timed(action, together) / units for name, (action, units) in probes.items()}
 
-    def exchange(size: int) -> float:
-        flat, sizes = torch.zeros(size * world.size, dtype=torch.uint8, device=here), [size] * world.size
+    def exchange(size: int, ranks: int) -> float:
+        sizes = [size * (max(rank, world.rank) < ranks) for rank in range(world.size)]
+        flat = torch.zeros(sum(sizes), dtype=torch.uint8, device=here)
         return timed(lambda: world.exchange(flat, sizes, sizes).wait(), together=True)
+
+    def link(ranks: int) -> float:
+        size = (2**26 if device.is_gpu else 2**22) // ranks**2
+        seconds = exchange(size, ranks)
+        return size * max(1, ranks - 1) / max(seconds - latency, seconds / 2)
 
     together = compute(together=True)
     world.meet(here)
     alone = compute(together=False) if world.rank == 0 else None
-    size = (2**26 if device.is_gpu else 2**22) // world.size**2
-    latency, full = exchange(1), exchange(size)
-    link = size * max(1, world.size - 1) / max(full - latency, full / 2)
-    return {"alone": alone, "together": together, "link": link, "latency": latency}
+    latency = exchange(1, world.size)
+    links = {"link": link(world.size), "pair_link": link(2) if world.size > 2 else 0}
+    return {"alone": alone, "together": together, "latency": latency} | links

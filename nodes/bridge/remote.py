@@ -1,5 +1,6 @@
 """The one pool that a ComfyUI process has, and a loader's handle on a model in it."""
 
+import os
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,6 +20,8 @@ from .memory import Tenants, make_room
 POOL = Pool(lambda: comfy.model_management.throw_exception_if_processing_interrupted(), make_room)
 _TENANTS = Tenants(POOL)
 _OPEN: set["RemoteModel"] = set()
+# Models whose loader's output has gone, and which the workers still have.
+_CLOSED: set[ModelSpec] = set()
 
 
 def refusal(things: list[str]) -> InputError:
@@ -79,28 +82,48 @@ class RemoteModel:
 
     def _prepare(self) -> None:
         self.check()
+        _unload_closed()
         _TENANTS.announce(self.plan.devices)
 
     def compute_in(self, dtype: torch.dtype, force_cast: bool) -> None:
         """With `force_cast`, as after `ModelComputeDtype`, ComfyUI unpacks quantised weights to multiply by them."""
         wanted = replace(self._as_loaded, compute_dtype=dtype, fast=() if force_cast else self._as_loaded.fast)
         if wanted != self.spec:
-            earlier, self.spec = self.spec, wanted
-            _unload_if_unused(earlier)
+            _CLOSED.add(self.spec)
+            self.spec = wanted
 
     def close(self) -> None:
         """Runs in a finalizer, so on any thread, and must not block."""
         _OPEN.discard(self)
-        _unload_if_unused(self.spec)
+        _CLOSED.add(self.spec)
+        _unload_closed()
         # Between prompts, only "Free model and node cache" drops the last model. In a prompt, another is coming.
         if not _OPEN and not PromptServer.instance.prompt_queue.currently_running:
             release_if_unused()
 
 
 def release_if_unused() -> None:
+    _unload_closed()
     threading.Thread(target=POOL.release_if_unused, daemon=True).start()
 
 
-def _unload_if_unused(spec: ModelSpec) -> None:
-    if all(model.spec != spec for model in _OPEN.copy()):
-        POOL.unload(spec)
+def _unload_closed() -> None:
+    """A changed config makes ComfyUI drop a loader's output before it runs the loader again. Such a model stays."""
+    in_use = [model.spec for model in _OPEN.copy()]
+    for spec in _CLOSED.copy():
+        reopened = any((each.path, each.vae) == (spec.path, spec.vae) for each in in_use)
+        if reopened or not _prompt_loads(os.path.basename(spec.path)):
+            _CLOSED.discard(spec)
+            if spec not in in_use:
+                POOL.unload(spec)
+
+
+def _prompt_loads(name: str) -> bool:
+    """Whether the running prompt gives this file's name to one of our loaders."""
+    return any(
+        isinstance(value, str) and os.path.basename(value) == name
+        for item in list(PromptServer.instance.prompt_queue.currently_running.values())
+        for node in item[2].values()
+        if str(node.get("class_type")).startswith("ParallelDiT")
+        for value in node.get("inputs", {}).values()
+    )

@@ -65,6 +65,7 @@ def run(server, file, config, node, shape, **options):
         ("wan22", "VAEEncode", (1, 64, 48, 3)),
         ("flux", "VAEDecode", (2, 16, 11, 7)),
         ("flux", "VAEDecode", (1, 16, 1, 3)),
+        ("wan21", "VAEDecode", (1, 16, 2, 3, 200)),
         ("flux", "VAEEncode", (1, 59, 41, 3)),
         ("flux", "VAEDecodeTiled", (1, 16, 13, 9)),
         ("sd", "VAEDecode", (1, 4, 5, 7)),
