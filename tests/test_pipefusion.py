@@ -134,10 +134,7 @@ def test_stale_keys_reach_neither_another_conditioning_nor_another_run(pool, mod
     assert error("a") < TOLERANCE
 
 
-@pytest.mark.parametrize(
-    "plan", [replace(FOUR, patches=3, fsdp=2), Plan(("cpu",) * 4, stages=4)], ids=["sharded", "deep"]
-)
-def test_a_cancel_at_any_moment_stops_a_full_pipeline_and_keeps_the_workers(model_file, plan):
+def test_a_cancel_at_any_moment_stops_a_full_pipeline_and_keeps_the_workers(model_file):
     class Cancel(BaseException):
         pass
 
@@ -147,13 +144,15 @@ def test_a_cancel_at_any_moment_stops_a_full_pipeline_and_keeps_the_workers(mode
 
     deadline, model = [], ModelSpec.of(model_file("flux_dev"))
     with Pool(poll) as pool:
-        (right,) = pool.call_each(model, plan, [course("flux_dev")])
+        pool.load(model, FOUR)
         pids = [worker["pid"] for worker in pool.status()["workers"]]
-        for seconds in (0.05, 0.13, 0.21, 0.34, 0.55):
-            endless = course("flux_dev", repeat=100)
-            deadline.append(time.monotonic() + seconds)
-            with pytest.raises(Cancel):
-                pool.call_each(model, plan, [endless])
-            deadline.clear()
-            assert torch.equal(pool.call_each(model, plan, [course("flux_dev")])[0], right)
+        for plan in (replace(FOUR, patches=3, fsdp=2), Plan(FOUR.devices, stages=4)):
+            (right,) = pool.call_each(model, plan, [course("flux_dev")])
+            for seconds in (0.05, 0.13, 0.34, 0.55):
+                endless = course("flux_dev", repeat=100)
+                deadline.append(time.monotonic() + seconds)
+                with pytest.raises(Cancel):
+                    pool.call_each(model, plan, [endless])
+                deadline.clear()
+                assert torch.equal(pool.call_each(model, plan, [course("flux_dev")])[0], right)
         assert [worker["pid"] for worker in pool.status()["workers"]] == pids

@@ -76,7 +76,7 @@ class _Memory:
 
 
 class WanVae(layers.AutoencoderKLWan):
-    """Has its own loops over time. diffusers' take four frames at once at full size, and clamp tiles before blending."""
+    """Has its own loops: diffusers' take four frames at once at full size, and clamp tiles before blending."""
 
     @property
     def scale(self) -> int:

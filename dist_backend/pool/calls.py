@@ -1,6 +1,5 @@
 """Turning jobs into requests: who runs beside whom, under which split, and with which stale keys."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -8,43 +7,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import planner
-from ..cost import Compute, Rates, Split, Work
+from ..cost import Work
 from ..plan import Plan
 from ..protocol import messages as m
-from ..protocol.values import dtype_name, map_leaves
-from ..weights.header import short_name
 from ..weights.patches import Patches
 from .constants import Constants
 from .crew import Crew, OnStep, Poll
 from .jobs import Course, Job
-from .logs import log
 from .model import ModelSpec
 from .models import Model, Models
+from .splitting import Splitter
 
 
 class Calls:
     def __init__(self, crew: Crew, models: Models, poll: Poll) -> None:
         self._crew, self._models, self._poll = crew, models, poll
         self._constants = Constants()
-        self._rates: dict[tuple[torch.dtype, str], Rates] = {}
-        # In this run: what each shape of inputs comes to, the planner's choices, and how each conditioning's stale
-        # keys are laid out.
-        self._works: dict[str, Work] = {}
-        self._choices: dict[str, list[planner.Option]] = {}
+        self.splitter = Splitter(models, self._ask)
+        # For each conditioning of this run, the model and the layout that its stale keys belong to.
         self._remembered: dict[str, tuple[object, str]] = {}
-        self._said: dict[ModelSpec, str] = {}
-        self._split: Split | None = None
-        self._why: dict[str, Any] = {}
         self.last_step: dict[int, dict[str, Any]] = {}
 
     def forget(self) -> None:
         self._constants.forget()
-        self._works, self._choices, self._remembered = {}, {}, {}
-
-    def describe(self) -> dict[str, Any] | None:
-        """The last request's split, and if the planner chose it, why."""
-        return asdict(self._split) | self._why if self._split else None
+        self.splitter.forget()
+        self._remembered = {}
 
     def entry_point(self, spec: ModelSpec, plan: Plan, patches: Patches, entry: str, inputs: Mapping[str, Any]) -> Any:
         self._models.ready(self._models.open(spec, plan), plan, patches)
@@ -58,14 +45,13 @@ class Calls:
         # Teams wait for each other at every block, so all must have the same number of passes.
         rhythms = [(len(job.calls), list(job.steps)) if isinstance(job, Course) else None for job in jobs]
         jobs = jobs[: min([plan.most_at_once, *(at for at, each in enumerate(rhythms) if each != rhythms[0])])]
-        works = [self._work(model, plan, job.everything) for job in jobs]
+        works = [self.splitter.work(model, plan, job.everything) for job in jobs]
         names = {*self._remembered, *(job.conditioning for job in jobs if isinstance(job, Job))}
         kept = len(jobs[0].calls) if isinstance(jobs[0], Course) else -(-len(names) // len(jobs))
-        self._split = split = self._choose(model, plan, patches, [replace(work, conditionings=kept) for work in works])
+        split = self.splitter.choose(model, plan, patches, [replace(work, conditionings=kept) for work in works])
         jobs, works = jobs[: split.teams], works[: split.teams]
-        count = (
-            min(plan.patches or plan.stages, *(max(work.lengths.values()) for work in works)) if plan.stages > 1 else 1
-        )
+        tokens = min(max(work.lengths.values()) for work in works)
+        count = min(plan.patches or plan.stages, tokens) if plan.stages > 1 else 1
         call = m.Call(spec.key, "forward", [], [], {}, asdict(split), plan.kernel, count)
         if courses := [job for job in jobs if isinstance(job, Course)]:
             return self._courses(call, plan, courses)
@@ -83,11 +69,6 @@ class Calls:
         self._models.rest_one(spec, plan.patience)
         return [torch.cat([part for part in parts if part is not None], dim=-2) for parts in zip(*answers, strict=True)]
 
-    def options(self, model: Model, plan: Plan, work: Work, splits: list[Split], room: int) -> list[planner.Option]:
-        assert model.anatomy is not None
-        needs = functools.partial(self.needs, model, plan, work)
-        return planner.ranked(plan, splits, work, model.anatomy, self._measured(model.spec, plan), needs, room)
-
     def _ask(self, message: m.Message, plan: Plan, on_step: OnStep | None = None) -> list[Any]:
         try:
             answers = self._crew.ask(message, plan.patience, self._poll, on_step)
@@ -96,55 +77,6 @@ class Calls:
             raise
         self.last_step = {rank: answer.report for rank, answer in enumerate(answers) if answer.report} or self.last_step
         return [answer.value for answer in answers if answer.value is not None]
-
-    def _work(self, model: Model, plan: Plan, inputs: dict[str, Any]) -> Work:
-        shapes = map_leaves(lambda value: value.shape if isinstance(value, Tensor) else None, inputs)
-        key = repr((model.spec, shapes))
-        if key not in self._works:
-            self._works[key] = Work(*self._ask(m.Count(model.spec.key, inputs), plan)[0])
-        return self._works[key]
-
-    def needs(self, model: Model, plan: Plan, work: Work, split: Split) -> int:
-        assert model.anatomy is not None
-        return planner.activation_bytes(plan, split, work, model.anatomy, model.footprint.token)
-
-    def _choose(self, model: Model, plan: Plan, patches: Patches, works: list[Work]) -> Split:
-        work, batch = (
-            max(works, key=lambda each: each.batch * sum(each.lengths.values())),
-            min(each.batch for each in works),
-        )
-        splits = planner.allowed(plan, len(works), batch, everyone=True)
-        self._models.ready(model, plan, patches, min(self.needs(model, plan, work, split) for split in splits))
-        assert model.placement is not None
-        # A worker that holds a part of the weights cannot idle.
-        if model.placement.shards * plan.tensor * plan.stages == 1:
-            splits = planner.allowed(plan, len(works), batch, everyone=False)
-        if len(splits) == 1:
-            self._why = {"reason": None, "predicted_seconds": None}
-            return splits[0]
-        key = repr((model.spec, plan, work, splits))
-        if key not in self._choices:
-            self._choices[key] = self.options(model, plan, work, splits, model.room)
-        best = self._choices[key][0]
-        self._why = {
-            "reason": planner.explain(self._choices[key]),
-            "predicted_seconds": best.seconds * best.split.teams,
-        }
-        if self._said.get(model.spec) != str(best.split):
-            self._said[model.spec] = str(best.split)
-            log.info("Parallel DiT: for %s, %s.", short_name(model.spec.path), self._why["reason"])
-        return best.split
-
-    def _measured(self, spec: ModelSpec, plan: Plan) -> Rates:
-        key = spec.compute_dtype, plan.kernel
-        if key not in self._rates:
-            each = self._ask(m.Clock(dtype_name(spec.compute_dtype), plan.kernel), plan)
-            slowest = {name: max(one["together"][name] for one in each) for name in each[0]["together"]}
-            link, latency = min(one["link"] for one in each), min(one["latency"] for one in each)
-            self._rates[key] = Rates(
-                Compute(**each[0]["alone"]), Compute(**slowest), link, latency, each[0]["pair_link"]
-            )
-        return self._rates[key]
 
     def _forwards(self, call: m.Call, model: Model, plan: Plan, jobs: list[Job], works: list[Work]) -> list[Any]:
         held, keep, hold = self._constants.replace([dict(job.constants) for job in jobs])

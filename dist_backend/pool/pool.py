@@ -15,7 +15,6 @@ from ..plan import Plan
 from ..protocol import messages as m
 from ..protocol import precision
 from ..weights.patches import Patches
-from .advice import Advice, advise
 from .calls import Calls
 from .crew import Crew, Poll
 from .diagnosis import BrokenLinkError
@@ -23,6 +22,7 @@ from .jobs import Course, Job
 from .logs import log
 from .model import ModelSpec
 from .models import MakeRoom, Models
+from .splitting import Advice
 
 # NCCL takes a few seconds to connect eight GPUs. Broken peer-to-peer never does.
 _SELF_TEST_SECONDS = 45.0
@@ -120,7 +120,7 @@ class Pool:
     def advise(self, model: ModelSpec, plan: Plan, work: Work) -> Advice:
         """What the planner would make of this work. No weight is loaded."""
         with self._working(plan) as generation:
-            return advise(generation.models, generation.calls, model, plan, work)
+            return generation.calls.splitter.advise(model, plan, work)
 
     def running_plan(self) -> Plan | None:
         return self._plan if self._living() else None
@@ -193,7 +193,7 @@ class Pool:
         return {
             "state": (activity or "idle") if generation else "stopped",
             "plan": asdict(plan) if plan and generation else None,
-            "split": generation.calls.describe() if generation else None,
+            "split": generation.calls.splitter.status if generation else None,
             "models": generation.models.describe() if generation else [],
             "workers": workers,
             "last_error": self._last_error,

@@ -21,7 +21,9 @@ from .remote import RemoteModel, step_of
 _LINEAR = ("euler", "heun", "dpm_2", "lms", "dpmpp_2m", "ipndm", "deis", "res_multistep", "unipc", "unipc_bh2")
 # What makes a prompt count for only some cells or steps.
 _PARTIAL = ("area", "mask", "start_percent", "end_percent")
+# The workers keep every step's latent, and the table grows with the square of the steps.
 _HISTORY_BYTES = 2**30
+_MOST_STEPS = 200
 
 
 def with_full_pipeline(model: RemotePatcher) -> RemotePatcher:
@@ -68,6 +70,7 @@ def _suits(guider: Any, stock: Callable[..., Tensor], x: Tensor, sigmas: Tensor,
         and extra_args.get("denoise_mask") is None
         # Video and audio together arrive as one flat tensor.
         and x.ndim > 3
+        and len(sigmas) - 1 <= _MOST_STEPS
         and 2 * len(sigmas) * x.nbytes < _HISTORY_BYTES
         and all(len(each) == 1 and each[0].get("strength", 1) and not set(_PARTIAL) & set(each[0]) for each in prompts)
     )

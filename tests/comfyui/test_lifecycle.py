@@ -8,6 +8,7 @@ import time
 import psutil
 import pytest
 
+from support import vaes
 from support.cases import TOLERANCE, distance
 from support.comfy import PACK_FOLDER, PromptError, Server, wait_until
 from support.faults import Faults, wait_for_exit
@@ -66,6 +67,29 @@ def test_comfyui_holds_no_weights_and_later_prompts_reload_nothing(server):
     assert len(re.findall(r"\[Parallel DiT rank \d\] Attention kernel", server.log())) == server.log().count(
         "started in"
     )
+
+
+def test_another_sequence_split_reloads_nothing(server):
+    first = Workflow(server, "flux_dev", TWO).sample().run()
+    loads = server.log().count("Parallel DiT: loaded")
+    for config in ({"ring_degree": 2}, {"use_cfg_parallel": True}, {}):
+        assert distance(Workflow(server, "flux_dev", config).sample().run(), first) < TOLERANCE
+    assert server.log().count("Parallel DiT: loaded") == loads
+    Workflow(server, "wan_t2v", TWO).sample().run()
+    assert [model["family"] for model in server.status()["models"]] == ["Wan"]
+
+
+def test_a_vae_that_runs_out_of_memory_falls_back_to_stocks_tiles(server, faults):
+    def decode(config):
+        return vaes.queue(server, vaes.write(server, "wan21"), config, "VAEDecode", (1, 16, 2, 5, 3))
+
+    stock = decode(STOCK).result()
+    faults.set("oom", "block")
+    flow = decode(TWO)
+    faults.wait()
+    faults.clear()
+    assert distance(flow.result(), stock) < TOLERANCE
+    assert "retrying with tiled VAE decoding" in server.log()
 
 
 def test_comfyui_batches_the_two_prompts_for_cfg_parallel(server):

@@ -8,6 +8,7 @@ import aiohttp
 import pytest
 
 from support.cases import CASES, TOLERANCE, distance
+from support.comfy import PromptError
 from support.models import seeded
 from support.workflow import STOCK, Workflow, skip_unless_host_has
 
@@ -113,6 +114,12 @@ def test_a_graph_of_stock_nodes_gives_the_stock_result(server, graph):
         build(flow := Workflow(server, case, config))
         results.append(flow.run())
     assert distance(*results) < TOLERANCE
+
+
+def test_pipefusion_refuses_context_windows(server):
+    flow = Workflow(server, VIDEO, {"pipefusion_parallel_degree": 2}).patch("ContextWindowsManual", **WINDOWS)
+    with pytest.raises(PromptError, match="context windows under PipeFusion"):
+        flow.sample().run()
 
 
 def test_changing_one_class_type_is_enough(server):

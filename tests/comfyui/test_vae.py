@@ -3,13 +3,11 @@
 import functools
 
 import pytest
-import torch
-from safetensors.torch import save_file
 
-from support.cases import TOLERANCE, Case, distance
+from support import vaes
+from support.cases import TOLERANCE, distance
 from support.comfy import PromptError
-from support.models import vae_weight
-from support.workflow import STOCK, Workflow
+from support.workflow import STOCK
 
 pytestmark = pytest.mark.comfyui
 
@@ -17,36 +15,13 @@ THREE = {"ulysses_degree": 3}
 TILES = {"tile_size": 64, "overlap": 32, "temporal_size": 8, "temporal_overlap": 4}
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def vae_file(server):
-    @functools.cache
-    def write(kind):
-        tensors = {
-            name: vae_weight(name, shape).half() for name, shape in server.ask("TestVaeLayout", kind=kind).items()
-        }
-        # As files straight from training have.
-        save_file(
-            tensors | {"model_ema.decay": torch.ones(1)}, server.folder / "models" / "vae" / f"{kind}.safetensors"
-        )
-        return f"{kind}.safetensors"
-
-    return write
+    return functools.partial(vaes.write, server)
 
 
-def run(server, file, config, node, shape, **options):
-    """`config` is as for `Workflow`. The input is a latent of that shape, or an image."""
-    flow = Workflow(server, Case("wan_t2v", 1, (shape,)), STOCK)
-    if "wan22" in file:
-        vae = flow.add("TestNarrowWan22Loader", vae_name=file)
-        vae = vae if config is STOCK else flow.add("TestMakeParallel", vae=vae, vae_name=file)
-    else:
-        link = {"config": flow.add("ParallelDiTConfig", devices="cpu", **config)} if config else {}
-        vae = flow.add("VAELoader" if config is STOCK else "ParallelDiTVAELoader", vae_name=file, **link)
-    if "Decode" in node:
-        flow.latent = flow.add("TestAsLatent", image=flow.add(node, samples=flow.latent, vae=vae, **options))
-    else:
-        flow.latent = flow.add(node, pixels=flow.add("TestAsImage", latent=flow.latent), vae=vae, **options)
-    return flow.run()
+def run(*arguments, **options):
+    return vaes.queue(*arguments, **options).result()
 
 
 @pytest.mark.parametrize(
