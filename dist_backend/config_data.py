@@ -25,7 +25,7 @@ def from_json(text: str | bytes) -> ParallelConfig:
         raise InputError(f"The config is not JSON ({error}). Mend it, or save it again.") from None
     version = data.pop("version", None) if isinstance(data, dict) else None
     if type(version) is not int or version < 1:
-        raise InputError(f'The config has no version. Write it as {{"version": {VERSION}, "ulysses_degree": 2}}.')
+        raise InputError(f'The config has no version that is a whole number. Give it "version": {VERSION}.')
     if version > VERSION:
         raise InputError(f"The config has version {version}, and this Parallel DiT reads up to {VERSION}. Update it.")
     known = [field.name for field in fields(ParallelConfig)]
