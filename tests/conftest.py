@@ -22,7 +22,9 @@ def pytest_collection_modifyitems(items):
     missing = {
         "comfyui": None if find_comfyui() else "no ComfyUI checkout: set COMFYUI_PATH",
         "gpu": None if torch.cuda.is_available() else "no CUDA device",
-        "slow": None if os.environ.get("PARALLEL_DIT_SLOW_TESTS") else "takes minutes: set PARALLEL_DIT_SLOW_TESTS=1",
+        "slow": None
+        if os.environ.get("PARALLEL_DIT_SLOW_TESTS")
+        else "left out to keep CI short: set PARALLEL_DIT_SLOW_TESTS=1",
     }
     for item in items:
         for marker, reason in missing.items():

@@ -50,6 +50,7 @@ def bench(folder, *sections):
     return result, json.loads((folder / "out").read_text())
 
 
+@pytest.mark.slow
 def test_the_bench_compares_like_with_like(tmp_path):
     result, figures = bench(tmp_path, "speed", "memory")
     rows = figures["speed"]["rows"]

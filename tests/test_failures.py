@@ -183,7 +183,7 @@ def test_status_answers_during_a_step_and_release_ends_it(rig):
     wait_for_exit(workers)
 
 
-@pytest.mark.parametrize("do", ["hang", "corrupt"])
+@pytest.mark.parametrize("do", [pytest.param("hang", marks=pytest.mark.slow), "corrupt"])
 def test_a_failed_link_test_is_retried_without_peer_to_peer(rig, caplog, do):
     rig.faults.set(do, "exchange", unless="NCCL_P2P_DISABLE")
     with Pool() as pool, caplog.at_level(logging.WARNING):

@@ -52,7 +52,14 @@ def wan_inputs(batch=1, frames=1, side=8):
 
 def test_a_new_pool_starts_nothing():
     before = psutil.Process().children()
-    assert Pool().status() == {"state": "stopped", "plan": None, "models": [], "workers": [], "last_error": None}
+    assert Pool().status() == {
+        "state": "stopped",
+        "plan": None,
+        "split": None,
+        "models": [],
+        "workers": [],
+        "last_error": None,
+    }
     assert psutil.Process().children() == before
 
 

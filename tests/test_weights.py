@@ -128,7 +128,8 @@ def test_weights_that_do_not_fit_are_refused_by_name(name, changes, settings, me
 @pytest.mark.parametrize("name", ["wan21_flf", "flux_dev", "minimax_pruned", "minimax_full", "ltx23"])
 def test_no_tensor_is_left_unloaded(model_file, name):
     header = read_header(str(model_file(name)))
-    _, module, residence = assemble(header, Precision(torch.bfloat16, torch.bfloat16), torch.device("cpu"))
+    parts = assemble(header, Precision(torch.bfloat16, torch.bfloat16), torch.device("cpu"))
+    module, residence = parts.module, parts.residence
     residence.place(1, None, 1.0, lambda place: None)
     small = [getattr(each.owner, each.attribute) for each in residence.small.values()]
     tensors = [*small, *(layer.tensors["data"] for layer in residence.layers.values())]

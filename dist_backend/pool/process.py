@@ -17,7 +17,7 @@ from ..protocol.messages import Message, read_message
 from .logs import WorkerLog
 
 _BOOT = Path(__file__).resolve().parents[1] / "worker" / "boot.py"
-_TAIL_LINES = 40
+_TAIL_LINES = 64
 _EXIT_SECONDS = 2.0
 
 

@@ -15,7 +15,8 @@ _HIDDEN = ("peft", "torchvision", "transformers")
 
 def main(rank: int) -> None:
     system.die_with_parent()
-    faulthandler.enable()
+    # The other threads' stacks would push the cause out of the last lines that the parent keeps.
+    faulthandler.enable(all_threads=False)
     logging.basicConfig(format="%(levelname)s %(message)s", level=logging.WARNING)
     logging.getLogger(__name__.rsplit(".", 2)[0]).setLevel(logging.INFO)
     progress = Progress()

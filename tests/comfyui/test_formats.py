@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from support.cases import AXES, CASES, TOLERANCE, distance
+from support.cases import AXES, CASES, TOLERANCE, distance, slow_but_for
 from support.comfy import PromptError, Server
 from support.loras import lora
 from support.models import write_model
@@ -87,7 +87,7 @@ def test_a_format_that_cannot_be_cut_where_the_heads_lie_is_refused(files):
         each.run(AXES["tensor"], each.quantised)
 
 
-@pytest.mark.parametrize("kind", ["legacy_fp8", "int8", "mxfp8", "Q8_0"])
+@pytest.mark.parametrize("kind", slow_but_for(["mxfp8", "Q8_0"], ["legacy_fp8", "int8", "mxfp8", "Q8_0"]))
 @pytest.mark.parametrize("case", FAMILIES)
 def test_each_family_quantised_and_sharded_with_a_lora(files, case, kind):
     skip_unless_host_has(case)
@@ -113,7 +113,9 @@ def test_one_dropped_scale_is_outside_the_bound(server, files, kind):
     assert distance(each.run(SHARDED, f"dropped_{kind}.safetensors"), exact) > allowed
 
 
-@pytest.mark.parametrize("weight_dtype", ["fp8_e4m3fn", "fp8_e4m3fn_fast", "fp8_e5m2"])
+@pytest.mark.parametrize(
+    "weight_dtype", ["fp8_e4m3fn", "fp8_e5m2", pytest.param("fp8_e4m3fn_fast", marks=pytest.mark.slow)]
+)
 # Not MiniMax H3: stock itself fails on it.
 @pytest.mark.parametrize("case", ["flux_dev", "wan21_i2v", "ltx23_i2v"])
 def test_weight_dtype_rounds_what_stock_rounds(server, case, weight_dtype):
@@ -128,6 +130,7 @@ def test_weight_dtype_on_a_file_that_is_quantised_already(server, files):
     assert distance(ours, stock) < TOLERANCE
 
 
+@pytest.mark.slow
 def test_fp8_kernels_are_used_where_stock_uses_them(tmp_path):
     """With this flag stock multiplies in fp8 on the CPU too, through the calls that it makes on a GPU."""
     with Server(tmp_path, "--supports-fp8-compute") as server:

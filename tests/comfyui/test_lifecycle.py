@@ -119,8 +119,10 @@ def test_cancel_stops_inside_a_step_and_keeps_the_weights(server, faults):
     ("do", "config", "message"),
     [
         ("raise", TWO, r"rank 1 \(cpu\) failed.*a bug in a block.*Traceback"),
-        ("kill", TWO, r"rank 1 \(cpu\) was killed"),
-        ("freeze", TWO | {"watchdog_seconds": 2}, r"for 2 s.*rank 1 \(cpu\) is frozen"),
+        pytest.param("kill", TWO, r"rank 1 \(cpu\) was killed", marks=pytest.mark.slow),
+        pytest.param(
+            "freeze", TWO | {"watchdog_seconds": 2}, r"for 2 s.*rank 1 \(cpu\) is frozen", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_workers_failure_reaches_the_user_and_the_queue_goes_on(server, faults, do, config, message):
@@ -208,6 +210,7 @@ def test_moved_internals_are_named_and_comfyui_still_starts(tmp_path):
         Workflow(server, "flux_dev", TWO).sample().run()
 
 
+@pytest.mark.slow
 def test_comfyuis_dtype_flag_holds(tmp_path):
     with Server(tmp_path, "--bf16-unet") as server:
         # An fp32 file, so that rounding it to bf16 shows.
