@@ -3,6 +3,7 @@
 import math
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from .errors import InputError
 from .limits import MAX_PATCHES, MAX_STEPS, MAX_WORKERS
@@ -10,6 +11,8 @@ from .typed import parse_block_counts, parse_devices
 
 KERNELS = ("auto", "flash_attn_3", "flash_attn_2", "sage", "torch")
 OFFLOADS = ("none", "model", "sequential")
+COMPILERS = ("inductor", "cudagraphs")
+CACHE_VARIABLE = "PARALLEL_DIT_CACHE"
 MEMORY_VARIABLE = "PARALLEL_DIT_MEMORY_GB"
 WATCHDOG_VARIABLE = "PARALLEL_DIT_WATCHDOG_SECONDS"
 DEFAULT_WATCHDOG_SECONDS = 120.0
@@ -43,6 +46,9 @@ class ParallelConfig:
     num_pipeline_patch: int = 0
     attn_layer_num_for_pp: str = ""
     warmup_steps: int = 1
+    share_by_speed: bool = True
+    exchange_8bit: bool = False
+    use_profiler: bool = False
 
     def __post_init__(self) -> None:
         parse_devices(self.devices)
@@ -50,8 +56,9 @@ class ParallelConfig:
             value = getattr(self, name)
             if type(value) is not int or not least <= value <= most:
                 raise InputError(f"{name} is {value!r}. Set it to a whole number from {least} to {most}.")
-        if type(self.use_cfg_parallel) is not bool:
-            raise InputError(f"use_cfg_parallel is {self.use_cfg_parallel!r}. Set it to true or false.")
+        for name in ("use_cfg_parallel", "share_by_speed", "exchange_8bit", "use_profiler"):
+            if type(value := getattr(self, name)) is not bool:
+                raise InputError(f"{name} is {value!r}. Set it to true or false.")
         counts, stages = parse_block_counts(self.attn_layer_num_for_pp), self.pipefusion_parallel_degree
         if counts and len(counts) != stages:
             raise InputError(
@@ -73,6 +80,12 @@ class ParallelConfig:
 def memory_limit() -> float:
     """The most bytes that a worker plans to use on its device."""
     return (_number_from(MEMORY_VARIABLE, "gigabytes") or math.inf) * 1e9
+
+
+def cache_folder() -> Path:
+    """For compiled code and calibrations."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "parallel-dit"
+    return Path(os.environ.get(CACHE_VARIABLE, "").strip() or usual).expanduser().absolute()
 
 
 def _number_from(variable: str, unit: str) -> float | None:

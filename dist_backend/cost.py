@@ -5,12 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from .plan import Plan
+from .shares import head_batches
 
 # Passes over a tensor of the model's width for each attention (norms, rope, modulation, residuals), and over each
 # hidden layer; and torch calls for each of the two.
 _ATTENTION_PASSES = 24
 _HIDDEN_PASSES = 2
 _CALLS = 60
+# The short probes are noisy, so smaller differences between workers are not believed.
+_UNEQUAL = 1.4
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,11 @@ class Work:
     batch: int
     # Tokens in each stream of one row.
     lengths: Mapping[str, int]
-    # How many such batches PipeFusion keeps stale keys for.
+    # How many such batches stale keys or caches are kept for, and the caches' tensors for each token.
     conditionings: int = 1
+    kept: int = 0
+    # Fast attention needs every token and row of its heads in one place.
+    ulysses_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,8 @@ class Term:
     inner: int
     for_query: int
     for_key: int
+    # The values leave while the queries and keys are being computed.
+    sends_early: bool = False
 
 
 @dataclass(frozen=True)
@@ -92,15 +100,27 @@ class Rates:
     latency: float
     # While only two send. Links may share a bus.
     pair_link: float = 0
+    # Of each rank, against the slowest, which is what `together` is of.
+    speeds: Sequence[float] = ()
 
-    def compute(self, busy: int, workers: int) -> Compute:
-        pairs = zip(vars(self.alone).values(), vars(self.together).values(), strict=True)
+    def gain(self, plan: Plan, split: Split) -> float:
+        """How much faster than the slowest device the split's workers are, with shares that follow their speeds."""
+        busy, places = self.speeds[: split.workers * plan.tensor * plan.stages], split.ring * split.ulysses
+        if max(self.speeds, default=1) < _UNEQUAL:
+            return 1
+        each = [
+            min(speed for rank, speed in enumerate(busy) if rank // plan.tensor % places == at) for at in range(places)
+        ]
+        return sum(each) / places if plan.by_speed else min(each)
+
+    def compute(self, busy: int, workers: int, gain: float) -> Compute:
+        pairs = zip(vars(self.alone).values(), (each / gain for each in vars(self.together).values()), strict=True)
         return Compute(*(max(min(alone, together), together * busy / workers) for alone, together in pairs))
 
 
 def seconds(plan: Plan, split: Split, work: Work, anatomy: Anatomy, rates: Rates) -> float:
     busy, workers = split.workers * plan.tensor * plan.stages, len(plan.devices)
-    compute = rates.compute(busy, workers)
+    compute = rates.compute(busy, workers, rates.gain(plan, split))
     rates = replace(rates, link=max(rates.link, min(rates.pair_link, rates.link * workers / busy)))
     total = sum(term.count * _term_seconds(term, plan, split, work, anatomy, compute, rates) for term in anatomy.terms)
     total += anatomy.blocks * rates.latency * (split.teams * split.rows > 1) + rates.latency * (split.workers > 1)
@@ -132,11 +152,19 @@ def _term_seconds(
     heads = math.ceil(term.heads / plan.tensor)
     # The busiest worker's share of the heads, against an even one.
     busiest = math.ceil(heads / split.ulysses) * split.ulysses / heads
-    total += attending * busiest
+    attending, on_gpu = attending * busiest, plan.devices[0] != "cpu"
+    all_queries, own_heads = queries * split.ulysses * split.rows // work.batch, math.ceil(heads / split.ulysses)
+    # The share of the attention that has batches of heads travelling beside it.
+    beside = 1 - 1 / head_batches(all_queries, own_heads, on_gpu)
+    link = rates.link * (size if plan.in_8_bits else 1)
+    total += attending
     if split.ulysses > 1:
         moved = 2 * (queries + keys) * inner * size
-        total += moved * (busiest * (1 - 1 / split.ulysses) / rates.link + compute.byte) + 4 * rates.latency
-    # A hop travels while the last one's keys are attended to.
-    hop = max(0, 2 * keys * inner * size * busiest / rates.link - attending * busiest / split.ring)
+        sending = moved * busiest * (1 - 1 / split.ulysses) / link
+        sending -= min(sending / 4, queries * term.for_query / plan.tensor * compute.product) * term.sends_early
+        total += sending - beside * min(sending, attending) + moved * compute.byte + 4 * rates.latency
+    # A hop travels while the last one's keys are attended to, and between two workers while its own first are.
+    hidden = attending / split.ring * (1 + beside * (split.ring == 2))
+    hop = max(0, 2 * keys * inner * size * busiest / link - hidden)
     merging = 8 * queries * inner * 4 * compute.byte + 2 * rates.latency
     return total + (split.ring - 1) * (hop + merging * (1 if split.ring == 2 else 2))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .config import DEFAULT_WATCHDOG_SECONDS, ParallelConfig, memory_limit
+from .config import COMPILERS, DEFAULT_WATCHDOG_SECONDS, ParallelConfig, memory_limit
 from .errors import InputError
 from .limits import MAX_CPU_WORKERS
 from .typed import parse_block_counts, parse_devices
@@ -33,11 +33,20 @@ class Plan:
     warmup: int = 1
     # The planner may use the `ulysses` workers in any way, or leave some idle.
     automatic: bool = False
+    by_speed: bool = True
+    in_8_bits: bool = False
+    is_traced: bool = False
+    # One of `COMPILERS`.
+    compile: str | None = None
 
     def __post_init__(self) -> None:
         workers, parts = len(self.devices), self.tensor * self.stages
         if self.replicas * parts != workers:
             raise InputError(f"{self} does not give each device one worker. Use make_plan to choose degrees that do.")
+        if self.compile not in (None, *COMPILERS):
+            raise InputError(f"The workers cannot compile with {self.compile!r}. Choose {' or '.join(COMPILERS)}.")
+        if self.compile == "cudagraphs" and self.stages > 1:
+            raise InputError("CUDA graphs cannot replay PipeFusion's stale keys. Set TorchCompileModel to inductor.")
         if self.replicas % self.fsdp:
             who = "the other settings make" if parts == 1 else f"hold the same one of the model's {parts} parts"
             raise InputError(
@@ -60,6 +69,7 @@ class Plan:
         more = (("data", self.data), ("tensor", self.tensor), ("PipeFusion", self.stages))
         degrees = "".join(f" x {name} {degree}" for name, degree in more if degree > 1)
         weights = f", FSDP {self.fsdp}" * (self.fsdp > 1) + f", {self.offload} offload" * (self.offload != "none")
+        weights += ", 8-bit exchange" * self.in_8_bits + f", {self.compile}" * bool(self.compile)
         return f"{first} x ring {self.ring} x CFG {self.cfg}{degrees} on {', '.join(self.devices)}{weights}"
 
 
@@ -103,6 +113,9 @@ def make_plan(config: ParallelConfig, gpus: int | None = None) -> Plan:
         stage_blocks=parse_block_counts(config.attn_layer_num_for_pp),
         warmup=config.warmup_steps,
         automatic=config.ulysses_degree == 0,
+        by_speed=config.share_by_speed,
+        in_8_bits=config.exchange_8bit,
+        is_traced=config.use_profiler,
     )
 
 

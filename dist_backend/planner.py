@@ -18,8 +18,9 @@ class Option:
     fits: bool
 
 
-def allowed(plan: Plan, jobs: int, batch: int, everyone: bool) -> list[Split]:
+def allowed(plan: Plan, jobs: int, batch: int, everyone: bool, ulysses_only: bool = False) -> list[Split]:
     """The splits for some of `jobs` samplings of `batch` rows. With `everyone`, no worker may idle."""
+    batch = 1 if ulysses_only else batch
     given = max(each for each in divisors(plan.data) if each <= jobs)
     groups = plan.data // given * plan.cfg
     # Data groups take rows of any count, and CFG groups only pairs. The groups that get none join Ulysses.
@@ -32,7 +33,7 @@ def allowed(plan: Plan, jobs: int, batch: int, everyone: bool) -> list[Split]:
         for teams in (each for each in divisors(free) if given * each <= jobs):
             for more in (each for each in divisors(free // teams) if rows * each <= batch):
                 left = free // teams // more
-                for ring in divisors(left) if plan.ring == 1 else [1]:
+                for ring in divisors(left) if plan.ring == 1 and not ulysses_only else [1]:
                     splits.append(Split(given * teams, rows * more, plan.ring * ring, left // ring))
     return splits
 
@@ -43,7 +44,8 @@ def activation_bytes(plan: Plan, split: Split, work: Work, anatomy: Anatomy, tok
         kept = (term for term in anatomy.terms if term.keys and term.keys[0] in anatomy.split)
         values = sum(2 * term.count * term.inner * anatomy.tokens(work, split, term.keys) for term in kept)
         stale = work.conditionings * values * anatomy.itemsize / (plan.stages * plan.tensor)
-    return math.ceil(anatomy.tokens(work, split) * token_bytes + stale)
+    cached = work.conditionings * work.kept * anatomy.width * anatomy.itemsize
+    return math.ceil(anatomy.tokens(work, split) * (token_bytes + cached) + stale)
 
 
 def ranked(

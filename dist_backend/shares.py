@@ -6,9 +6,24 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+# Queries times heads below which an attention kernel leaves some of a device unused.
+_KERNEL_ROWS = {True: 32768, False: 1024}
+_MOST_BATCHES = 8
 
-def shares(total: int, parts: int) -> list[int]:
-    return [total // parts + (part < total % parts) for part in range(parts)]
+
+def shares(total: int, parts: int | Sequence[float]) -> list[int]:
+    """Among that many parts, or in proportion to those speeds."""
+    if isinstance(parts, int):
+        return [total // parts + (part < total % parts) for part in range(parts)]
+    counts = [int(total * speed / sum(parts)) for speed in parts]
+    for _ in range(total - sum(counts)):
+        counts[min(range(len(parts)), key=lambda part: (counts[part] + 1) / parts[part])] += 1
+    return counts
+
+
+def head_batches(queries: int, heads: int, on_gpu: bool) -> int:
+    """How many batches to exchange a worker's heads in, so that one is attended to while the others travel."""
+    return max(1, min(heads, _MOST_BATCHES, queries * heads // _KERNEL_ROWS[on_gpu]))
 
 
 def take(tensor: Tensor, dim: int, counts: Sequence[int], part: int) -> Tensor:
@@ -19,7 +34,7 @@ def end_to_end(counts: Sequence[int], start: int = 0) -> list[range]:
     return list(itertools.starmap(range, itertools.pairwise(itertools.accumulate(counts, initial=start))))
 
 
-def spans(whole: range, parts: int) -> list[range]:
+def spans(whole: range, parts: int | Sequence[float]) -> list[range]:
     return end_to_end(shares(len(whole), parts), whole.start)
 
 

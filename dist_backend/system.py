@@ -70,6 +70,16 @@ def main_thread_cpu_seconds() -> float:
     return time.process_time()
 
 
+def cpu_seconds_with_children() -> float:
+    import psutil
+
+    total = 0.0
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            total += sum(process.cpu_times()[:4])
+    return total
+
+
 def describe_exit(code: int) -> str:
     if code >= 0:
         return f"exited with code {code}"

@@ -6,6 +6,7 @@ import torch
 from hypothesis import settings
 
 from comfyui_parallel_dit.benchmarks.checkout import find_comfyui
+from comfyui_parallel_dit.dist_backend.config import CACHE_VARIABLE
 from comfyui_parallel_dit.dist_backend.pool import Pool
 from support.comfy import Server
 from support.models import write_model
@@ -30,6 +31,11 @@ def pytest_collection_modifyitems(items):
         for marker, reason in missing.items():
             if reason and item.get_closest_marker(marker):
                 item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_folder(tmp_path_factory):
+    os.environ[CACHE_VARIABLE] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")

@@ -36,7 +36,7 @@ def findings(tmp_path_factory):
 
 def test_attention_is_exact_with_fewer_tokens_or_heads_than_workers_and_at_prime_lengths(findings):
     errors = findings[0]["errors"]
-    assert len(errors) == 7
+    assert len(errors) == 8
     assert all(0 < error < 2e-5 for error in errors.values()), errors
 
 
@@ -47,6 +47,19 @@ def test_ring_holds_one_block_besides_its_own(findings):
 def test_ring_computes_while_the_next_block_travels(findings):
     lap = [True] * (RANKS - 1) + [False]
     assert all([travelling for _, travelling in rank["ring"]] == lap * 2 for rank in findings)
+
+
+def test_ulysses_sends_values_early_and_attends_to_one_batch_of_heads_while_the_others_travel(findings):
+    assert {rank["heads"][0] for rank in findings} == {"SSS " + "SS" * 3 + "WWWKS" * 3 + "WWW"}
+
+
+def test_two_ring_workers_attend_to_their_own_keys_first_and_to_the_others_as_they_arrive(findings):
+    assert {rank["heads"][1] for rank in findings} == {" " + "SS" * 3 + "K" + "WWK" * 3}
+
+
+def test_8_bit_exchange_is_near_but_not_exact(findings):
+    # The values reach about 8.
+    assert all(1e-3 < error < 0.4 for error in findings[0]["8 bits"]), findings[0]["8 bits"]
 
 
 def tokens(count):

@@ -32,6 +32,8 @@ SHARED = {
     "cost",
     "planner",
     "shares",
+    "shortcuts",
+    "calibration",
 }
 # What each part may import, besides itself and `SHARED`.
 ALLOWED = {
@@ -40,7 +42,8 @@ ALLOWED = {
     "bench": {"demo", "pool", "protocol", "families", "weights", "worker"},
     "demo": {"pool"},
     "pool": {"protocol", "weights"},
-    "worker": {"protocol", "parallel", "attention", "families", "weights", "storage", "autoencoders"},
+    "worker": {"protocol", "parallel", "attention", "families", "weights", "storage", "autoencoders", "accel"},
+    "accel": {"attention", "families", "protocol", "storage"},
     "autoencoders": {"weights"},
     "storage": {"protocol", "weights"},
     "parallel": {"attention", "families", "weights"},
@@ -89,7 +92,7 @@ def run_alone(model_file, change):
     alone = Group(None, meter)
     mesh = SimpleNamespace(world=alone, meter=meter, arranged=lambda *shape: Axes(alone, 0, *[alone] * 4, leads=True))
     call = Call("", "forward", [recordings.load("wan_t2v")["inputs"]], [], {}, {}, "auto")
-    LoadedModel(parts, Kernels(cpu), lambda place, peers: True).run(call, lambda job: job, mesh, print)
+    LoadedModel(parts, Kernels(cpu), lambda place, peers: True, None).run(call, lambda job: job, mesh, print)
 
 
 def test_an_attention_that_a_family_does_not_list_is_an_error(model_file):

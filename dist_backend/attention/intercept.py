@@ -15,7 +15,7 @@ Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 class Intercept(TorchFunctionMode):
     def __init__(self, attend: Attend) -> None:
         super().__init__()
-        self._attend = attend
+        self.attend = attend
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.scaled_dot_product_attention:
@@ -37,6 +37,4 @@ class Intercept(TorchFunctionMode):
             raise NotImplementedError("Attention with dropout, causality, a scale or grouped keys is not supported.")
         if attn_mask is not None and attn_mask.dtype == torch.bool:
             raise NotImplementedError("A family must pass attention masks as an additive bias.")
-        return self._attend(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), attn_mask).transpose(
-            1, 2
-        )
+        return self.attend(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), attn_mask).transpose(1, 2)

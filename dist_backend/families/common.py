@@ -1,6 +1,6 @@
 """Pieces that several families need."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -27,6 +27,33 @@ class Supplied(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.value
+
+
+class Rotations(nn.Module):
+    """The cosines and sines of diffusers' `tables`, as the 2x2 matrices that comfy-kitchen's rope kernels take."""
+
+    def __init__(self, tables: nn.Module, by_pair: Callable[[Tensor], Tensor]) -> None:
+        """`by_pair` lays one table out as `[batch, tokens, heads, pairs]`."""
+        super().__init__()
+        self.tables, self._by_pair = tables, by_pair
+
+    def forward(self, positions: Tensor) -> Tensor:
+        cos, sin = map(self._by_pair, self.tables(positions))
+        return torch.stack([cos, -sin, sin, cos], dim=-1).unflatten(-1, (2, 2))
+
+
+def neighbours_paired(table: Tensor) -> Tensor:
+    return table[None, :, None, ::2]
+
+
+def by_head(attn: Any, tokens: Tensor) -> Tensor:
+    return tokens.unflatten(2, (attn.heads, -1))
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
+    """From `[batch, tokens, heads, dim]` to `[batch, tokens, width]`."""
+    out = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), bias)
+    return out.transpose(1, 2).flatten(2)
 
 
 def to_patches(latent: Tensor) -> tuple[Tensor, tuple[int, int, int]]:

@@ -1,7 +1,9 @@
 """Flux.1: dev, schnell, Kontext, and the variants with more input channels (Fill, Canny, Depth)."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
+import comfy_kitchen as kitchen
 import torch
 from diffusers import FluxTransformer2DModel
 from torch import Tensor
@@ -10,7 +12,19 @@ from ..errors import InputError
 from ..weights.header import Header
 from ..weights.keymap import Swapped, Target, under
 from ..weights.relayout import DiffusersLayout
-from .common import Supplied, from_patches, grid_positions, patch_count, require_latent, require_text, to_patches
+from .common import (
+    Rotations,
+    Supplied,
+    attention,
+    by_head,
+    from_patches,
+    grid_positions,
+    neighbours_paired,
+    patch_count,
+    require_latent,
+    require_text,
+    to_patches,
+)
 from .record import Attention, Family, Inner, Packed, Tokens, attention_heads, feed_forward
 
 
@@ -54,6 +68,23 @@ KEYS = {
 }
 
 
+class JointAttention:
+    """With the rope kernel that ComfyUI uses."""
+
+    def __call__(self, attn: Any, hidden: Tensor, text: Tensor | None, mask: None, rope: Tensor) -> Any:
+        q, k, v = (by_head(attn, layer(hidden)) for layer in (attn.to_q, attn.to_k, attn.to_v))
+        q, k = attn.norm_q(q), attn.norm_k(k)
+        if text is not None:
+            q = torch.cat([attn.norm_added_q(by_head(attn, attn.add_q_proj(text))), q], dim=1)
+            k = torch.cat([attn.norm_added_k(by_head(attn, attn.add_k_proj(text))), k], dim=1)
+            v = torch.cat([by_head(attn, attn.add_v_proj(text)), v], dim=1)
+        q, k = kitchen.apply_rope(q, k, rope)
+        out = attention(q, k, v)
+        if text is None:
+            return out
+        return attn.to_out[0](out[:, text.shape[1] :]), attn.to_add_out(out[:, : text.shape[1]])
+
+
 class Flux(FluxTransformer2DModel):
     def forward(
         self,
@@ -87,6 +118,8 @@ def build(header: Header) -> Flux:
         guidance_embeds="guidance_in.in_layer.weight" in header.entries,
     )
     model.embedders, model.time_text_embed = model.time_text_embed, Supplied()
+    model.pos_embed = Rotations(model.pos_embed, neighbours_paired)
+    model.set_attn_processor(JointAttention())
     return model
 
 
@@ -166,9 +199,10 @@ FAMILY = Family(
             Inner(("norm.linear",)),
         ),
     },
-    carried=("encoder_hidden_states", "hidden_states"),
+    carried={"encoder_hidden_states": ("text",), "hidden_states": ("image",)},
     lengths=lambda model, width, height, frames: {"image": patch_count(width, height, 16), "text": 256},
     attention={"transformer_blocks.*.attn": _JOINT, "single_transformer_blocks.*.attn": _JOINT},
+    once={"context_embedder": "text", "pos_embed": "image"},
     diffusers=DiffusersLayout(
         markers=("x_embedder.weight", "time_text_embed.text_embedder.linear_1.weight"),
         moved={"time_text_embed": "embedders"},

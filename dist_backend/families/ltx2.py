@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from ..errors import InputError
 from ..weights.header import Header
 from ..weights.keymap import under
-from .common import patch_count, require_latent, require_text
-from .ltx2_model import LTX2, Block
+from .common import Rotations, patch_count, require_latent, require_text
+from .ltx2_model import LTX2, Block, GatedAttention
 from .record import Attention, Family, Packed, Tokens, attention_heads, feed_forward
 
+_ROPES = {"rope": "video", "cross_attn_rope": "video", "audio_rope": "audio", "cross_attn_audio_rope": "audio"}
 _SITES = {
-    "attn1": Attention(queries=("video",), keys=("video",)),
+    "attn1": Attention(queries=("video",), keys=("video",), values="to_v"),
     "attn2": Attention(queries=("video",), keys=("text",)),
     "audio_attn1": Attention(queries=("audio",), keys=("audio",)),
     "audio_attn2": Attention(queries=("audio",), keys=("text",)),
@@ -105,6 +106,11 @@ def build(header: Header) -> LTX2:
     model.transformer_blocks = nn.ModuleList(
         Block(dim=width, audio_dim=audio_width, **sizes, **options) for _ in range(header.count("transformer_blocks"))
     )
+    for module in model.transformer_blocks.modules():
+        if isinstance(module, LTX2Attention):
+            module.set_processor(GatedAttention())
+    for name in _ROPES:
+        model.add_module(name, Rotations(model.get_submodule(name), lambda table: table.transpose(1, 2)))
     connector_heads = settings.get("connector_num_attention_heads", 30)
     for name, count in (
         ("video", connector_heads),
@@ -145,12 +151,12 @@ def pack(
             raise InputError("Parallel DiT takes LTX's attention_mask only as one 0 or 1 for each text token.")
         bias = (attention_mask[:, None].to(text.dtype) - 1) * torch.finfo(text.dtype).max
     frames, height, width = video.shape[2:]
-    places = model.rope.prepare_video_coords(1, frames, height, width, video.device, fps=1)
+    places = model.rope.tables.prepare_video_coords(1, frames, height, width, video.device, fps=1)
     # Not a division: rope multiplies the last bit of a position by 15,000.
     places[:, 0] *= 1 / frame_rate
     streams = {"video": (rearrange(video, "b c f h w -> b (f h w) c"), places)}
     if len(x) > 1 and x[1].numel():
-        places = model.audio_rope.prepare_audio_coords(1, x[1].shape[2], video.device)
+        places = model.audio_rope.tables.prepare_audio_coords(1, x[1].shape[2], video.device)
         streams["audio"] = (rearrange(x[1], "b c t bins -> b t (c bins)"), places)
     times = [each.reshape(len(video), -1) * config.timestep_scale_multiplier for each in timestep]
     gate_scale = config.cross_attn_timestep_scale_multiplier / config.timestep_scale_multiplier
@@ -182,17 +188,18 @@ FAMILY = Family(
     split=("video",),
     stacks={
         "transformer_blocks": (
-            *(attention_heads(name, by_head=("query_rotary_emb", "key_rotary_emb")) for name in _SITES),
+            *(attention_heads(name, by_head=(4, 5)) for name in _SITES),
             feed_forward("ff", "video"),
             feed_forward("audio_ff", "audio"),
         )
     },
-    carried=("video", "audio"),
+    carried={"video": ("video",), "audio": ("audio",)},
     lengths=lambda model, width, height, frames: {
         "video": (frames + 7) // 8 * patch_count(width, height, 32),
         "audio": frames,
         "text": 1024,
     },
     attention={f"transformer_blocks.*.{name}": site for name, site in _SITES.items()},
+    once=_ROPES,
     entry_points=("preprocess_text_embeds",),
 )

@@ -4,22 +4,21 @@ The two differ in what the video-to-audio attention reads and in which timesteps
 keeps 14 modulation vectors for every token; here they are kept for each distinct timestep and spread when used.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import comfy_kitchen as kitchen
 import torch
 import torch.nn.functional as F
 from diffusers import LTX2VideoTransformer3DModel
 from diffusers.models.transformers.transformer_ltx2 import LTX2VideoTransformerBlock
 from torch import Tensor
 
-from .common import require_text
+from .common import attention, by_head, require_text
 
 _CONNECTOR_TOKENS = 1024
 
 
-@dataclass(frozen=True)
-class Times:
+class Times(NamedTuple):
     """Modulation for each distinct timestep, `[timesteps, parts, width]`, and each token's timestep."""
 
     values: Tensor
@@ -31,9 +30,11 @@ class Times:
     def modulate(self, tokens: Tensor, table: Tensor, shift: int, scale: int) -> Tensor:
         return torch.addcmul(self.part(table, shift), tokens, 1 + self.part(table, scale))
 
+    def norm_and_modulate(self, tokens: Tensor, table: Tensor, shift: int, scale: int) -> Tensor:
+        return kitchen.rms_adaln(tokens, self.part(table, scale), self.part(table, shift))
 
-@dataclass(frozen=True)
-class Stream:
+
+class Stream(NamedTuple):
     """What every block needs to know of the video, or of the audio."""
 
     own: Times
@@ -43,25 +44,39 @@ class Stream:
     final: Times
     text: Tensor
     text_bias: Tensor | None
-    rope: list[Tensor]
-    cross_rope: list[Tensor]
+    rope: Tensor
+    cross_rope: Tensor
 
 
-def _normed(tokens: Tensor) -> Tensor:
-    return F.rms_norm(tokens, tokens.shape[-1:], eps=1e-6)
+class GatedAttention:
+    """With the rope kernel that ComfyUI uses."""
+
+    def __call__(
+        self, attn: Any, hidden: Tensor, context: Tensor | None, bias: Tensor | None, rope: Any, key_rope: Any
+    ) -> Tensor:
+        context = hidden if context is None else context
+        v = by_head(attn, attn.to_v(context))
+        q, k = by_head(attn, attn.norm_q(attn.to_q(hidden))), by_head(attn, attn.norm_k(attn.to_k(context)))
+        if rope is not None:
+            q = kitchen.apply_rope_split_half1(q, rope)
+            k = kitchen.apply_rope_split_half1(k, rope if key_rope is None else key_rope)
+        out = attention(q, k, v, None if bias is None else bias[:, None])
+        if attn.to_gate_logits is not None:
+            out = (by_head(attn, out) * (2 * attn.to_gate_logits(hidden).sigmoid())[..., None]).flatten(2)
+        return attn.to_out[0](out)
 
 
 def _attend_within(tokens: Tensor, stream: Stream, table: Tensor, text_table: Tensor, attn1: Any, attn2: Any) -> Tensor:
     own = stream.own
-    out = attn1(own.modulate(_normed(tokens), table, 0, 1), query_rotary_emb=stream.rope)
+    out = attn1(own.norm_and_modulate(tokens, table, 0, 1), query_rotary_emb=stream.rope)
     tokens = torch.addcmul(tokens, out, own.part(table, 2))
     text = stream.prompt.modulate(stream.text, text_table, 0, 1)
-    out = attn2(own.modulate(_normed(tokens), table, 6, 7), text, stream.text_bias)
+    out = attn2(own.norm_and_modulate(tokens, table, 6, 7), text, stream.text_bias)
     return torch.addcmul(tokens, out, own.part(table, 8))
 
 
 def _feed_forward(tokens: Tensor, stream: Stream, table: Tensor, layer: Any) -> Tensor:
-    return torch.addcmul(tokens, layer(stream.own.modulate(_normed(tokens), table, 3, 4)), stream.own.part(table, 5))
+    return torch.addcmul(tokens, layer(stream.own.norm_and_modulate(tokens, table, 3, 4)), stream.own.part(table, 5))
 
 
 class Block(LTX2VideoTransformerBlock):
@@ -71,11 +86,11 @@ class Block(LTX2VideoTransformerBlock):
             tables = self.audio_scale_shift_table, self.audio_prompt_scale_shift_table
             audio = _attend_within(audio, a, *tables, self.audio_attn1, self.audio_attn2)
             v_table, a_table = self.video_a2v_cross_attn_scale_shift_table, self.audio_a2v_cross_attn_scale_shift_table
-            heard = _normed(audio)
-            queries, keys = v.cross.modulate(_normed(video), v_table, 1, 0), a.cross.modulate(heard, a_table, 1, 0)
+            heard = F.rms_norm(audio, audio.shape[-1:], eps=1e-6)
+            queries, keys = v.cross.norm_and_modulate(video, v_table, 1, 0), a.cross.modulate(heard, a_table, 1, 0)
             out = self.audio_to_video_attn(queries, keys, None, v.cross_rope, a.cross_rope)
             video = torch.addcmul(video, out, v.gate.part(v_table[4:], 0))
-            queries, keys = a.cross.modulate(heard, a_table, 3, 2), v.cross.modulate(_normed(video), v_table, 3, 2)
+            queries, keys = a.cross.modulate(heard, a_table, 3, 2), v.cross.norm_and_modulate(video, v_table, 3, 2)
             out = self.video_to_audio_attn(queries, keys, None, a.cross_rope, v.cross_rope)
             audio = torch.addcmul(audio, out, a.gate.part(a_table[4:], 0))
             del queries, keys, out
@@ -118,10 +133,7 @@ class LTX2(LTX2VideoTransformer3DModel):
             )
 
         places = facts[f"{name}_places"]
-        rope, cross_rope = (
-            [table.expand(len(text), -1, -1, -1) for table in layer(axes)]
-            for layer, axes in zip(ropes, (places, places[:, :1]), strict=True)
-        )
+        rope, cross_rope = ropes[0](places), ropes[1](places[:, :1])
         times, final = embed(own, "times")
         others = embed(cross, "times")[0], embed(gate, "gate_time")[0], embed(prompt, "prompt_time")[0]
         return Stream(times, *others, final, text, bias, rope, cross_rope)

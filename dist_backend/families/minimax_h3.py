@@ -1,7 +1,9 @@
 """MiniMax H3: text, audio and video in one sequence, from pruned or full files."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import comfy_kitchen as kitchen
 import torch
 import torch.nn.functional as F
 from diffusers import MiniMaxH3Transformer3DModel
@@ -11,7 +13,7 @@ from torch import Tensor, nn
 from ..errors import InputError
 from ..weights.header import Header
 from ..weights.keymap import KeyMap, under
-from .common import from_patches, patch_count, require_latent, require_text, to_patches
+from .common import Rotations, attention, by_head, from_patches, patch_count, require_latent, require_text, to_patches
 from .record import Attention, Family, Inner, Packed, Tokens, attention_heads, feed_forward
 
 _BLOCK: KeyMap = {
@@ -26,6 +28,7 @@ KEYS = {
     **under("blocks.*", "transformer_blocks.*", _BLOCK),
     **under("token_refiner.blocks.*", "token_refiner.refiner_blocks.*", _BLOCK),
     **under("time_embedder", "time_embedder", {"proj_in": "linear_1", "proj_out": "linear_2"}),
+    "rope": "rope.tables",
     "video_patch_proj": "proj_in",
     "audio_patch_proj": "audio_proj_in",
     "condition_proj": "context_embedder",
@@ -67,6 +70,16 @@ class GateFirst(nn.Module):
         return F.silu(gate).mul_(value)
 
 
+class SelfAttention:
+    """With the fused norm and rope kernel that ComfyUI uses."""
+
+    def __call__(self, attn: Any, hidden: Tensor, rope: Tensor, mask: None) -> Tensor:
+        q, k, v = (by_head(attn, layer(hidden)) for layer in (attn.to_q, attn.to_k, attn.to_v))
+        gains = attn.norm_q.weight, attn.norm_k.weight
+        q, k = kitchen.rms_rope_split_half(q, k, rope, *gains, attn.norm_q.eps, 2 * rope.shape[-3])
+        return attn.to_out[0](attention(q, k, v))
+
+
 class MiniMaxH3(MiniMaxH3Transformer3DModel):
     """Has its own forward: diffusers' refines the text again at every step, and cannot use a pruned file's table."""
 
@@ -87,7 +100,8 @@ class MiniMaxH3(MiniMaxH3Transformer3DModel):
             torch.cat([facts[f"{stream}_{fact}"][0] for stream in STREAMS]) for fact in ("positions", "times", "tags")
         )
         times, time_rows = times.unique(return_inverse=True)
-        time, rope, rows = self.embed_times(times, text.dtype), self.rope(positions), time_rows * len(_TAGS) + tags
+        time, rows = self.embed_times(times, text.dtype), time_rows * len(_TAGS) + tags
+        rope = self.rope(positions).to(text.dtype)
         hidden = torch.cat([text, self.audio_proj_in(audio).to(text.dtype), self.proj_in(video).to(text.dtype)], dim=1)
         for block in self.transformer_blocks:
             hidden = block(hidden, (time, text.dtype), rows, rope)
@@ -120,11 +134,13 @@ def build(header: Header) -> MiniMaxH3:
         **{name: settings[name] for name in ("norm_eps", "qk_norm_eps", "final_norm_eps") if name in settings},
     )
     model.rope.register_buffer("inv_freq", model.rope.inv_freq, persistent=True)
+    model.rope = Rotations(model.rope, lambda table: table.chunk(2, dim=-1)[0][None, :, None])
     model.register_buffer("adaln_t_table", table and torch.zeros(table.shape))
     if table:
         model.time_embedder = None
     for block in model.transformer_blocks:
         block.adaln_proj = Modulation(block.adaln_proj.linear)
+        block.attn.set_processor(SelfAttention())
     for block in (*model.transformer_blocks, *model.token_refiner.refiner_blocks):
         block.ff.net[0] = GateFirst(block.ff.net[0].proj)
     return model
@@ -213,9 +229,10 @@ FAMILY = Family(
             Inner(("adaln_proj.linear",)),
         )
     },
-    carried=("hidden_states",),
+    carried={"hidden_states": STREAMS},
     lengths=lengths,
     attention={"transformer_blocks.*.attn": Attention(queries=STREAMS, keys=STREAMS)},
+    once={"rope": "video"},
     entry_points=("preprocess_text_embeds",),
     keep_fp32=keep_fp32,
 )

@@ -5,7 +5,8 @@ own inputs, its position among them. So it can be run on any share of the tokens
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,6 +14,9 @@ from torch import Tensor, nn
 from ..weights.header import Header
 from ..weights.keymap import KeyMap
 from ..weights.relayout import DiffusersLayout
+
+# The arguments of a `pack` that differ from step to step.
+CHANGING = ("x", "timestep", "video", "audio")
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,8 @@ class Attention:
 
     queries: tuple[str, ...]
     keys: tuple[str, ...]
+    # The layer, if there is one, whose output is all the values and is computed first. It can be sent at once.
+    values: str | None = None
 
 
 @dataclass(frozen=True)
@@ -55,12 +61,20 @@ class Inner:
     streams: tuple[str, ...] = ()
     # A maker's output is two halves that each have it.
     gated: bool = False
-    # The module whose heads these are, and its arguments that are tables with the heads at dim 1.
+    # The module whose heads these are, and which of its processor's arguments are tables with the heads at dim 2.
     attention: str | None = None
-    by_head: tuple[str, ...] = ()
+    by_head: tuple[int, ...] = ()
 
 
-def attention_heads(name: str, taker: str | None = None, by_head: tuple[str, ...] = ()) -> Inner:
+def modules_like(model: nn.Module, pattern: str) -> dict[str, nn.Module]:
+    """A wildcard never spans a dot."""
+    modules = model.named_modules()
+    return {
+        name: each for name, each in modules if name.count(".") == pattern.count(".") and fnmatchcase(name, pattern)
+    }
+
+
+def attention_heads(name: str, taker: str | None = None, by_head: tuple[int, ...] = ()) -> Inner:
     makers = tuple(f"{name}.{layer}" for part in "qkv" for layer in (f"to_{part}", f"add_{part}_proj"))
     return Inner(makers, (taker or f"{name}.to_out.0", f"{name}.to_add_out"), attention=name, by_head=by_head)
 
@@ -83,12 +97,15 @@ class Family:
     split: tuple[str, ...]
     # The lists of blocks, in the order they run, each with its blocks' inner dimensions.
     stacks: Mapping[str, tuple[Inner, ...]]
-    # The arguments of a block that it returns changed, in the order that it returns them.
-    carried: tuple[str, ...]
+    # The arguments of a block that it returns changed, in the order that it returns them, with their streams.
+    carried: Mapping[str, tuple[str, ...]]
     # (model, width, height, frames) -> the tokens in each stream, for `parallel-dit plan`.
     lengths: Callable[[Any, int, int, int], dict[str, int]]
     # Every attention module that the forward uses, by name, with `*` for a block's number.
     attention: Mapping[str, Attention]
+    # Linear layers and weightless modules that give the same at every step, each with the stream that it works on.
+    # They must depend on no more than the sizes of the arguments in `CHANGING`.
+    once: Mapping[str, str] = field(default_factory=dict)
     # Methods of the model that ComfyUI calls before it samples. They run whole on each worker.
     entry_points: tuple[str, ...] = ()
     # Patterns of the parameters that ComfyUI keeps in fp32 whatever the model's dtype.

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import torch.nn.functional as F
+import comfy_kitchen as kitchen
 from diffusers import WanTransformer3DModel
 from diffusers.models.transformers.transformer_flux import FluxPosEmbed
 from einops import rearrange
@@ -11,7 +11,19 @@ from torch import Tensor, nn, zeros
 from ..weights.header import Header
 from ..weights.keymap import under
 from ..weights.relayout import DiffusersLayout
-from .common import Supplied, from_patches, grid_positions, patch_count, require_latent, require_text, to_patches
+from .common import (
+    Rotations,
+    Supplied,
+    attention,
+    by_head,
+    from_patches,
+    grid_positions,
+    neighbours_paired,
+    patch_count,
+    require_latent,
+    require_text,
+    to_patches,
+)
 from .record import Attention, Family, Packed, Tokens, attention_heads, feed_forward
 
 _ATTENTION = {"q": "to_q", "k": "to_k", "v": "to_v", "o": "to_out.0"}
@@ -42,22 +54,33 @@ class PatchEmbedding(nn.Conv3d):
         return super().forward(input.float()).to(input.dtype)
 
 
-class ImageAndTextAttention:
+class SelfAttention:
+    """With the rope kernel that ComfyUI uses."""
+
+    def __call__(self, attn: Any, hidden: Tensor, context: None, mask: None, rope: Tensor) -> Tensor:
+        v = by_head(attn, attn.to_v(hidden))
+        q, k = by_head(attn, attn.norm_q(attn.to_q(hidden))), by_head(attn, attn.norm_k(attn.to_k(hidden)))
+        q, k = kitchen.apply_rope(q, k, rope)
+        return attn.to_out[0](attention(q, k, v))
+
+
+class CrossAttention:
     """diffusers' processor assumes 512 text tokens and an image. With no image, ComfyUI reads the text twice."""
 
-    image_tokens: int | None = None
+    def __call__(self, attn: Any, hidden: Tensor, context: tuple[Tensor, Tensor], *unused: None) -> Tensor:
+        text, image = context
+        q = by_head(attn, attn.norm_q(attn.to_q(hidden)))
+        out = attention(q, by_head(attn, attn.norm_k(attn.to_k(text))), by_head(attn, attn.to_v(text)))
+        if attn.add_k_proj is not None:
+            k, v = attn.norm_added_k(attn.add_k_proj(image)), attn.add_v_proj(image)
+            out = out + attention(q, by_head(attn, k), by_head(attn, v))
+        return attn.to_out[0](out)
 
-    def __call__(self, attn: Any, hidden: Tensor, context: Tensor, *unused: None) -> Tensor:
-        def heads(tokens: Tensor) -> Tensor:
-            return tokens.unflatten(2, (attn.heads, -1)).transpose(1, 2)
 
-        image, text = context[:, : self.image_tokens], context[:, self.image_tokens :]
-        q = heads(attn.norm_q(attn.to_q(hidden)))
-        out = F.scaled_dot_product_attention(q, heads(attn.norm_k(attn.to_k(text))), heads(attn.to_v(text)))
-        out = out + F.scaled_dot_product_attention(
-            q, heads(attn.norm_added_k(attn.add_k_proj(image))), heads(attn.add_v_proj(image))
-        )
-        return attn.to_out[0](out.transpose(1, 2).flatten(2))
+def _image_apart(embedder: nn.Module, inputs: Any, outputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """diffusers would join the image's tokens to the text's."""
+    time, modulation, text, image = outputs
+    return time, modulation, (text, text if image is None else image), None
 
 
 class Wan(WanTransformer3DModel):
@@ -67,10 +90,9 @@ class Wan(WanTransformer3DModel):
         if image is not None and self.image_positions is not None:
             length = min(image.shape[1], self.image_positions.shape[1])
             image = image[:, :length] + self.image_positions[:, :length]
-        self.image_attention.image_tokens = None if image is None else image.shape[1]
         # diffusers wants a video. Any list of patches is one, a single patch high and wide.
         video = rearrange(patches, "b n (c y x) -> b c n y x", y=2, x=2)
-        with self.rope.giving([table[None, :, None] for table in self.rope_tables(positions[0])]):
+        with self.rope.giving(self.rotations(positions[0])):
             (out,) = super().forward(video, timestep, text, image, return_dict=False)
         return (rearrange(out, "b c n y x -> b n (c y x)"),)
 
@@ -94,13 +116,16 @@ def build(header: Header) -> Wan:
         added_kv_proj_dim=width if reads_image else None,
     )
     model.patch_embedding = PatchEmbedding(channels, width, (1, 2, 2), (1, 2, 2))
-    model.rope_tables = FluxPosEmbed(10000, [model.rope.t_dim, model.rope.h_dim, model.rope.w_dim])
+    model.rotations = Rotations(
+        FluxPosEmbed(10000, [model.rope.t_dim, model.rope.h_dim, model.rope.w_dim]), neighbours_paired
+    )
     model.rope = Supplied()
     table = header.entries.get("img_emb.emb_pos")
     model.image_positions = table and nn.Parameter(zeros(table.shape))
-    model.image_attention = ImageAndTextAttention()
-    for block in model.blocks if reads_image else ():
-        block.attn2.set_processor(model.image_attention)
+    model.condition_embedder.register_forward_hook(_image_apart)
+    for block in model.blocks:
+        block.attn1.set_processor(SelfAttention())
+        block.attn2.set_processor(CrossAttention())
     return model
 
 
@@ -135,11 +160,17 @@ FAMILY = Family(
     pack=pack,
     split=("video",),
     stacks={"blocks": (attention_heads("attn1"), attention_heads("attn2"), feed_forward("ffn", "video"))},
-    carried=("hidden_states",),
+    carried={"hidden_states": ("video",)},
     lengths=lengths,
     attention={
-        "blocks.*.attn1": Attention(queries=("video",), keys=("video",)),
+        "blocks.*.attn1": Attention(queries=("video",), keys=("video",), values="to_v"),
         "blocks.*.attn2": Attention(queries=("video",), keys=("text",)),
+    },
+    once={
+        "rotations": "video",
+        "condition_embedder.text_embedder.linear_?": "text",
+        "blocks.*.attn2.to_[kv]": "text",
+        "blocks.*.attn2.add_[kv]_proj": "text",
     },
     keep_fp32=lambda model: ("patch_embedding.*",),
     diffusers=DiffusersLayout(

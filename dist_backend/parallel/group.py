@@ -4,7 +4,8 @@ Ulysses, ring, pipelines and gathering are all written with the first. It is the
 gloo do at uneven sizes, so the CPU tests exercise every exchange that a GPU makes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,6 +65,13 @@ class Group:
             async_op=True,
         )
         return Transfer(work, flat, incoming, device, self._meter)
+
+    @contextmanager
+    def counted_once(self) -> Iterator[None]:
+        """For a number of exchanges that depends on sizes, and so may differ from other groups'."""
+        before = self._meter.exchanges
+        yield
+        self._meter.exchanges = before + 1
 
     def only(self, rank: int, count: int) -> list[int]:
         """Sizes for an exchange that involves one other rank."""

@@ -1,6 +1,6 @@
 """Which batch rows and tokens of one call each worker has: cutting the inputs, and joining the outputs."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -51,19 +51,20 @@ class Layout:
         split: Collection[str],
         patches: int = 1,
         patch: int | None = None,
+        speeds: Sequence[float] = (),
     ) -> None:
-        """It covers one `patch`, or all of them."""
-        self.axes, self.lengths, self.patch = axes, lengths, patch
-        self._batch, self._patches = batch, patches
+        """It covers one `patch`, or all of them. The sequence ranks' shares are even, or follow their `speeds`."""
+        self.axes, self.lengths, self.patch, self.patches = axes, lengths, patch, patches
+        self.speeds, self._batch = list(speeds or [1.0] * axes.sequence_size), batch
         self._rows = spans(range(batch), axes.rows.size)
         self._pieces = {
-            name: [spans(each, axes.sequence_size) for each in spans(range(length), patches)]
+            name: [spans(each, self.speeds) for each in spans(range(length), patches)]
             for name, length in lengths.items()
             if name in split
         }
 
     def is_split(self, streams: tuple[str, ...]) -> bool:
-        return self.axes.sequence_size * self._patches > 1 and streams[0] in self._pieces
+        return self.axes.sequence_size * self.patches > 1 and streams[0] in self._pieces
 
     def counts(self, streams: tuple[str, ...], all_patches: bool = False) -> list[int]:
         """Each sequence rank's real tokens in these split streams together."""
@@ -75,12 +76,24 @@ class Layout:
     def places(self, streams: tuple[str, ...], ranks: range) -> list[range]:
         """Where this patch's tokens are among all the tokens that those sequence ranks have, laid end to end."""
         counts = [len(span) for rank in ranks for stream in streams for span in self._spans(stream, rank, True)]
-        return end_to_end(counts)[self.patch :: self._patches]
+        return end_to_end(counts)[self.patch :: self.patches]
 
     def real_tokens(self, streams: tuple[str, ...]) -> list[bool] | None:
         """Which of this worker's tokens are real, or None if all are."""
         counts = [sum(map(len, self._spans(stream, self.axes.sequence_rank))) for stream in streams]
         return None if all(counts) else [count > 0 for count in counts for _ in range(max(count, 1))]
+
+    def without_stand_ins(self, tensor: Tensor, streams: tuple[str, ...]) -> Tensor:
+        real = self.real_tokens(streams)
+        return tensor if real is None else tensor[:, real]
+
+    def in_order(self, streams: tuple[str, ...]) -> list[range]:
+        """Where the tokens are, in their own order, once every sequence rank's have been laid end to end."""
+        places = end_to_end([len(each) for rank in range(self.axes.sequence_size) for each in self._own(streams, rank)])
+        return [span for at in range(len(streams)) for span in places[at :: len(streams)]]
+
+    def _own(self, streams: tuple[str, ...], rank: int) -> list[range]:
+        return [span for stream in streams for span in self._spans(stream, rank)]
 
     def cut(self, value: Any) -> Any:
         """This worker's part of one packed input."""

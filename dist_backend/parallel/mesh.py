@@ -80,6 +80,7 @@ class Mesh:
             )
         self.meter, self._device = meter, device
         self._shardings: dict[tuple[int, int], DeviceMesh] = {}
+        self._arrangements: dict[tuple[Split, int, int], Axes | None] = {}
         self._groups: dict[str, Any] = {}
         dist.init_process_group(self.backend, store=store, rank=rank, world_size=size, timeout=_NEVER)
         assert dist.group.WORLD is not None
@@ -87,6 +88,11 @@ class Mesh:
 
     def arranged(self, split: Split, stages: int = 1, tensor: int = 1) -> Axes | None:
         """None for a worker that is left idle."""
+        if (key := (split, stages, tensor)) not in self._arrangements:
+            self._arrangements[key] = self._arrange(*key)
+        return self._arrangements[key]
+
+    def _arrange(self, split: Split, stages: int, tensor: int) -> Axes | None:
         shape = (stages, split.teams, split.rows, split.ring, split.ulysses, tensor)
         ranks = torch.arange(math.prod(shape)).view(shape)
         team, rows, ring, ulysses, abreast = (

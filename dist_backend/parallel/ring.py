@@ -1,41 +1,67 @@
 """Ring attention: queries stay put, keys and values go round, and the partial results are merged."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
 from ..attention.kernels import Kernel, Partial, merge
-from ..shares import shares, take
+from ..shares import head_batches, shares, spans, take
 from .group import Group
+from .ulysses import Arrival
+from .wire import EXACT, Wire
 
 
-def ring_attention(group: Group, q: Tensor, k: Tensor, v: Tensor, key_counts: Sequence[int], kernel: Kernel) -> Tensor:
+def ring_attention(
+    group: Group, q: Tensor, k: Tensor, v: Tensor, key_counts: Sequence[int], kernel: Kernel, wire: Wire = EXACT
+) -> Tensor:
     """Tensors are `[batch, tokens, heads, dim]`. `key_counts` gives each rank's keys."""
     if group.size == 1:
         return kernel(q, k, v)[0]
-    # The caller keeps its own block alive throughout. Beyond two ranks, the block in use and the block on its
-    # way would make three, so the keys go round in two halves: a half in use and a half arriving make one.
-    laps = 1 if group.size == 2 else 2
-    pieces = [shares(count, laps) for count in key_counts]
+    if group.size == 2:
+        return _swap(group, q, k, v, key_counts, kernel, wire)
+    # The caller keeps its own block alive throughout. With the block in use and the block on its way that
+    # would make three, so the keys go round in two halves: a half in use and a half arriving make one.
+    halves = [shares(count, 2) for count in key_counts]
     total: Partial | None = None
-    for lap in range(laps):
-        own = [take(tensor, 1, pieces[group.rank], lap) for tensor in (k, v)]
-        for block in _circulate(group, own, [counts[lap] for counts in pieces]):
-            partial = kernel(q, *block)
+    for lap in range(2):
+        own = [wire.pack(take(tensor, 1, halves[group.rank], lap)) for tensor in (k, v)]
+        for block in _circulate(group, own, [counts[lap] for counts in halves]):
+            partial = kernel(q, *(wire.unpack(each, q.dtype) for each in block))
             total = partial if total is None else merge(total, partial)
             del block, partial
     assert total is not None
     return total[0].to(q.dtype)
 
 
+def _swap(group: Group, q: Tensor, k: Tensor, v: Tensor, counts: Sequence[int], kernel: Kernel, wire: Wire) -> Tensor:
+    """Two ranks pass nothing on, so each can start on the other's first heads while the rest are travelling."""
+    count = head_batches(sum(counts) // 2, q.shape[2], q.is_cuda)
+    batches = [slice(span.start, span.stop) for span in spans(range(q.shape[2]), count)]
+    with group.counted_once():
+        theirs = deque(
+            [_pass_on(group, wire.pack(each[:, :, heads]), counts[1 - group.rank]) for each in (k, v)]
+            for heads in batches
+        )
+        out, lse = kernel(q, k, v)
+        for heads in batches:
+            partial = kernel(q[:, :, heads], *[wire.unpack(arrive(), q.dtype) for arrive in theirs.popleft()])
+            out[:, :, heads] = merge((out[:, :, heads], lse[:, :, heads]), partial)[0]
+    return out
+
+
 def _circulate(group: Group, block: list[Tensor], counts: Sequence[int]) -> Iterator[list[Tensor]]:
     """Yield each rank's block in turn. While the caller works on one, the next is travelling."""
-    batch, _, heads, dim = block[0].shape
     for hop in range(1, group.size):
-        tokens = counts[(group.rank - hop) % group.size]
-        send = group.only(group.rank + 1, block[0].numel())
-        receive = group.only(group.rank - 1, batch * tokens * heads * dim)
-        transfers = [group.exchange(tensor.reshape(-1), send, receive) for tensor in block]
+        arrivals = [_pass_on(group, tensor, counts[(group.rank - hop) % group.size]) for tensor in block]
         yield block
-        block = [transfer.wait().view(batch, tokens, heads, dim) for transfer in transfers]
+        block = [arrive() for arrive in arrivals]
     yield block
+
+
+def _pass_on(group: Group, tensor: Tensor, tokens: int) -> Arrival:
+    """Send it to the next rank, and receive its like, with that many tokens, from the one before."""
+    batch, _, heads, dim = tensor.shape
+    send, receive = group.only(group.rank + 1, tensor.numel()), group.only(group.rank - 1, batch * tokens * heads * dim)
+    transfer = group.exchange(tensor.reshape(-1), send, receive)
+    return lambda: transfer.wait().view(batch, tokens, heads, dim)

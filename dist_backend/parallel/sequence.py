@@ -1,64 +1,92 @@
 """Attention between token streams, whichever of them are split."""
 
 import functools
+from collections import deque
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from ..attention.kernels import Kernel, Partial, merge
 from ..families.record import Attention
+from ..shares import head_batches, spans
 from .group import Group
 from .layout import Layout
 from .pipeline import StaleKeys
 from .ring import ring_attention
-from .ulysses import ulysses_attention
+from .ulysses import Arrival, Ulysses
+from .wire import EXACT, Wire
+
+_Number = TypeVar("_Number", int, float)
 
 
-def attend(
-    layout: Layout,
-    site: Attention,
-    kernel: Kernel,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    bias: Tensor | None,
-    stale: StaleKeys | None = None,
-) -> Tensor:
-    """This worker's rows of the attention that one worker would compute. `stale` has the other patches' keys."""
-    if not layout.is_split(site.keys):
-        return kernel(q, k, v, bias)[0]
-    if bias is not None:
-        raise NotImplementedError("An attention bias over split keys is not supported.")
-    if (real := layout.real_tokens(site.keys)) is not None:
-        k, v = k[:, real], v[:, real]
-    ring, ulysses = layout.axes.ring, layout.axes.ulysses
+class SplitAttention:
+    """The attentions of one pass through a model. `stale` has the keys of PipeFusion's other patches."""
 
-    def with_stale(k: Tensor, v: Tensor, first: int, ranks: int) -> tuple[Tensor, Tensor]:
-        if stale is None:
-            return k, v
-        return stale.refresh(
-            k, v, None if layout.patch is None else layout.places(site.keys, range(first, first + ranks))
+    def __init__(self, layout: Layout, wire: Wire = EXACT, stale: StaleKeys | None = None) -> None:
+        self._layout, self._wire, self._stale = layout, wire, stale
+        self._values: deque[Arrival] | None = None
+
+    def send_values(self, site: Attention, v: Tensor) -> None:
+        """Start the next `attend`'s values on their way, while its queries and keys are still being computed."""
+        layout = self._layout
+        if layout.axes.ulysses.size > 1 and layout.is_split(site.queries) and layout.is_split(site.keys):
+            self._values = self._ulysses(site, v).send_values(layout.without_stand_ins(v, site.keys))
+
+    def attend(self, site: Attention, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+        """This worker's rows of the attention that one worker would compute."""
+        layout, sent, self._values = self._layout, self._values, None
+        if not layout.is_split(site.keys):
+            return kernel(q, k, v, bias)[0]
+        if bias is not None:
+            raise NotImplementedError("An attention bias over split keys is not supported.")
+        k, v = (layout.without_stand_ins(each, site.keys) for each in (k, v))
+        ring, ulysses = layout.axes.ring, layout.axes.ulysses
+        if not layout.is_split(site.queries):
+            # Every worker has all the queries, so only their results need to travel, never the keys.
+            partial = kernel(q, *self._with_stale(site, k, v, layout.axes.sequence_rank, 1))
+            return _merge_across(ring, _merge_across(ulysses, partial))[0].to(q.dtype)
+        counts = [sum(each) for each in self._by_ring_rank(layout.counts(site.keys, all_patches=True))]
+
+        def round_the_ring(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            # Stale keys are kept on this side of Ulysses, so that they are never sent again.
+            k, v = self._with_stale(site, k, v, ring.rank * ulysses.size, ulysses.size)
+            return ring_attention(ring, q, k, v, counts, kernel, self._wire)
+
+        real = layout.without_stand_ins(q, site.queries)
+        if ulysses.size == 1:
+            out = round_the_ring(real, k, v)
+        else:
+            out = self._ulysses(site, q).attend(real, k, sent or v, round_the_ring)
+        if real is q:
+            return out
+        padded = torch.zeros_like(q)
+        padded[:, layout.real_tokens(site.queries)] = out
+        return padded
+
+    def _ulysses(self, site: Attention, like: Tensor) -> Ulysses:
+        layout, axes = self._layout, self._layout.axes
+        # Heads are shared alike all round the ring, and batched alike in every patch.
+        heads = spans(
+            range(like.shape[2]), [sum(each) for each in zip(*self._by_ring_rank(layout.speeds), strict=True)]
         )
+        queries = sum(layout.lengths[stream] for stream in site.queries) // (axes.ring.size * layout.patches)
+        count = head_batches(queries, max(map(len, heads)), like.is_cuda)
+        batches = list(zip(*(spans(each, count) for each in heads), strict=True))
+        counts = (self._by_ring_rank(layout.counts(streams))[axes.ring.rank] for streams in (site.queries, site.keys))
+        return Ulysses(axes.ulysses, self._wire, batches, *counts)
 
-    if not layout.is_split(site.queries):
-        # Every worker has all the queries, so only their results need to travel, never the keys.
-        partial = kernel(q, *with_stale(k, v, layout.axes.sequence_rank, 1))
-        return _merge_across(ring, _merge_across(ulysses, partial))[0].to(q.dtype)
+    def _by_ring_rank(self, values: list[_Number]) -> list[list[_Number]]:
+        size = self._layout.axes.ulysses.size
+        return [values[at : at + size] for at in range(0, len(values), size)]
 
-    def by_ring_rank(counts: list[int]) -> list[list[int]]:
-        return [counts[at : at + ulysses.size] for at in range(0, len(counts), ulysses.size)]
-
-    def round_the_ring(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        # Stale keys are kept on this side of Ulysses, so that they are never sent again.
-        counts = [sum(each) for each in by_ring_rank(layout.counts(site.keys, all_patches=True))]
-        return ring_attention(ring, q, *with_stale(k, v, ring.rank * ulysses.size, ulysses.size), counts, kernel)
-
-    queries, keys = (by_ring_rank(layout.counts(streams))[ring.rank] for streams in (site.queries, site.keys))
-    if (real := layout.real_tokens(site.queries)) is None:
-        return ulysses_attention(ulysses, q, k, v, queries, keys, round_the_ring)
-    out = torch.zeros_like(q)
-    out[:, real] = ulysses_attention(ulysses, q[:, real], k, v, queries, keys, round_the_ring)
-    return out
+    def _with_stale(self, site: Attention, k: Tensor, v: Tensor, first: int, ranks: int) -> tuple[Tensor, Tensor]:
+        if self._stale is None:
+            return k, v
+        is_patch = self._layout.patch is not None
+        return self._stale.refresh(
+            k, v, self._layout.places(site.keys, range(first, first + ranks)) if is_patch else None
+        )
 
 
 def _merge_across(group: Group, partial: Partial) -> Partial:

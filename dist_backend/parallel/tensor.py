@@ -4,10 +4,9 @@ DTensor sums the results. It does not hold the weights: it cuts evenly, and know
 """
 
 import functools
-import inspect
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -77,23 +76,39 @@ def _share_heads(attention: Any, inner: Inner, heads: slice, dim: int, counts: b
             child.forward = functools.partial(_norm_across, child, columns, counts, group)  # type: ignore[method-assign]
     attention.own_heads = heads
     if inner.by_head:
-        bind = inspect.signature(attention.forward).bind
+        attention.set_processor(_OwnTables(attention.processor, heads, inner.by_head))
 
-        def own_tables(module: nn.Module, args: Any, kwargs: Any) -> Any:
-            call = bind(*args, **kwargs)
-            for name in inner.by_head:
-                if call.arguments.get(name) is not None:
-                    call.arguments[name] = [table[:, heads] for table in call.arguments[name]]
-            return call.args, call.kwargs
 
-        attention.register_forward_pre_hook(own_tables, with_kwargs=True)
+@dataclass(frozen=True)
+class _OwnTables:
+    processor: Callable[..., Tensor]
+    heads: slice
+    places: tuple[int, ...]
+
+    def __call__(self, *args: Any) -> Tensor:
+        return self.processor(
+            *(
+                each[:, :, self.heads] if at in self.places and each is not None else each
+                for at, each in enumerate(args)
+            )
+        )
+
+
+class _OwnGates(nn.Module):
+    def __init__(self, layer: nn.Module, heads: slice) -> None:
+        super().__init__()
+        self.layer, self._heads = layer, heads
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layer(x)[..., self._heads]
 
 
 def share_gates(model: nn.Module) -> None:
     """A gate has one row a head, too few to cut in every format. Call this once the layers are in place."""
-    for module in model.modules():
-        if hasattr(module, "own_heads") and (gates := getattr(module, "to_gate_logits", None)):
-            gates.register_forward_hook(lambda layer, x, out, heads=module.own_heads: out[..., heads])
+    attention: Any
+    for attention in list(model.modules()):
+        if hasattr(attention, "own_heads") and (gates := getattr(attention, "to_gate_logits", None)):
+            attention.to_gate_logits = _OwnGates(gates, attention.own_heads)
 
 
 def _norm_across(norm: nn.RMSNorm, columns: slice, counts: bool, group: Group, x: Tensor) -> Tensor:

@@ -1,46 +1,78 @@
-"""Ulysses: trade "my tokens, every head" for "every token, my heads", attend, and trade back."""
+"""Ulysses: trade "my tokens, every head" for "every token, my heads", attend, and trade back.
 
+Each worker's heads go in several batches. While one is attended to, the later ones arrive and the earlier ones return.
+"""
+
+from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ..shares import shares
-from .group import Group, Transfer
+from .group import Group
+from .wire import Wire
+
+# Waits for a tensor that is on its way.
+Arrival = Callable[[], Tensor]
 
 
-def ulysses_attention(
-    group: Group,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    query_counts: Sequence[int],
-    key_counts: Sequence[int],
-    attend: Callable[[Tensor, Tensor, Tensor], Tensor],
-) -> Tensor:
-    """Tensors are `[batch, tokens, heads, dim]`. The counts give each rank's tokens."""
-    if group.size == 1:
-        return attend(q, k, v)
-    batch, tokens, all_heads, dim = q.shape
-    heads = shares(all_heads, group.size)
-    mine = heads[group.rank]
-    inputs = ((q, query_counts), (k, key_counts), (v, key_counts))
-    transfers = [_send_heads(group, tensor, heads, counts) for tensor, counts in inputs]
-    # On the wire the tokens come first, so that what arrives from each rank is already in place.
-    out = attend(*(transfers.pop(0).wait().view(sum(counts), batch, mine, dim).transpose(0, 1) for _, counts in inputs))
-    receive = [tokens * batch * count * dim for count in heads]
-    flat = group.exchange(
-        out.transpose(0, 1).reshape(-1), [count * batch * mine * dim for count in query_counts], receive
-    ).wait()
-    del out
-    parts = zip(flat.split(receive), heads, strict=True)
-    return torch.cat([part.view(tokens, batch, count, dim).transpose(0, 1) for part, count in parts], dim=2)
+@dataclass(frozen=True)
+class Ulysses:
+    """Tensors are `[batch, tokens, heads, dim]`."""
 
+    group: Group
+    wire: Wire
+    # For each batch of heads, those of each rank.
+    batches: Sequence[Sequence[range]]
+    # Each rank's tokens.
+    query_counts: Sequence[int]
+    key_counts: Sequence[int]
 
-def _send_heads(group: Group, tensor: Tensor, heads: list[int], token_counts: Sequence[int]) -> Transfer:
-    batch, tokens, _, dim = tensor.shape
-    send = [tokens * batch * count * dim for count in heads]
-    flat = tensor.new_empty(sum(send))
-    for slot, part in zip(flat.split(send), tensor.transpose(0, 1).split(heads, dim=2), strict=True):
-        slot.view(part.shape).copy_(part)
-    return group.exchange(flat, send, [count * batch * heads[group.rank] * dim for count in token_counts])
+    def send_values(self, v: Tensor) -> deque[Arrival]:
+        with self.group.counted_once():
+            return deque(self._send(v, heads, self.key_counts) for heads in self.batches)
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor | deque[Arrival], attend: Callable[[Tensor, Tensor, Tensor], Tensor]
+    ) -> Tensor:
+        """`v` may be what `send_values` returned."""
+        with self.group.counted_once():
+            inputs = deque(
+                (
+                    self._send(q, heads, self.query_counts),
+                    self._send(k, heads, self.key_counts),
+                    self._send(v, heads, self.key_counts) if isinstance(v, Tensor) else v.popleft(),
+                )
+                for heads in self.batches
+            )
+            returning = deque(
+                self._send_back(attend(*[arrive() for arrive in inputs.popleft()]), heads) for heads in self.batches
+            )
+            out = q.new_empty(q.shape)
+            while returning:
+                returning.popleft()(out)
+        return out
+
+    def _send(self, tensor: Tensor, heads: Sequence[range], counts: Sequence[int]) -> Arrival:
+        # On the wire the tokens come first, so that what arrives from each rank is already in place.
+        parts = [self.wire.pack(tensor[:, :, span.start : span.stop]).transpose(0, 1) for span in heads]
+        send, each_token, dtype = [part.numel() for part in parts], parts[self.group.rank].shape[1:], tensor.dtype
+        flat = parts[0].new_empty(sum(send))
+        for slot, part in zip(flat.split(send), parts, strict=True):
+            slot.view(part.shape).copy_(part)
+        transfer = self.group.exchange(flat, send, [count * each_token.numel() for count in counts])
+        return lambda: self.wire.unpack(transfer.wait().view(sum(counts), *each_token), dtype).transpose(0, 1)
+
+    def _send_back(self, result: Tensor, heads: Sequence[range]) -> Callable[[Tensor], None]:
+        packed = self.wire.pack(result).transpose(0, 1)
+        _, batch, _, width = packed.shape
+        shapes = [torch.Size((self.query_counts[self.group.rank], batch, len(span), width)) for span in heads]
+        send, receive = [count * packed.shape[1:].numel() for count in self.query_counts], [s.numel() for s in shapes]
+        transfer = self.group.exchange(packed.reshape(-1), send, receive)
+
+        def write(out: Tensor) -> None:
+            for part, shape, span in zip(transfer.wait().split(receive), shapes, heads, strict=True):
+                out[:, :, span.start : span.stop] = self.wire.unpack(part.view(shape), out.dtype).transpose(0, 1)
+
+        return write

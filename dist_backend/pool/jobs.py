@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ..shortcuts import Shortcuts
+
 
 @dataclass(frozen=True)
 class Job:
@@ -14,9 +16,11 @@ class Job:
     inputs: Mapping[str, Any]
     # Inputs too: those likely to come again before `Pool.rest`, which are then not sent again.
     constants: Mapping[str, Any] = field(default_factory=dict)
-    # For PipeFusion. Forwards with the same name, until `Pool.rest`, share stale keys. One with none is exact.
+    # Until `Pool.rest`, forwards with the same name share PipeFusion's stale keys and what the `shortcuts` keep.
+    # One with none has nothing to reuse.
     conditioning: str | None = None
     step: int = 0
+    shortcuts: Shortcuts | None = None
 
     @property
     def everything(self) -> dict[str, Any]:

@@ -2,9 +2,10 @@
 
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -15,6 +16,7 @@ from ..plan import Plan
 from ..protocol import messages as m
 from ..protocol import precision
 from ..weights.patches import Patches
+from .account import Account
 from .calls import Calls
 from .crew import Crew, Poll
 from .diagnosis import BrokenLinkError
@@ -26,7 +28,9 @@ from .splitting import Advice
 
 # NCCL takes a few seconds to connect eight GPUs. Broken peer-to-peer never does.
 _SELF_TEST_SECONDS = 45.0
-_NO_STEP_YET = dict.fromkeys(("compute_seconds", "wait_seconds", "sent_bytes", "peak_bytes", "activation_bytes"))
+_NO_STEP_YET = dict.fromkeys(
+    ("compute_seconds", "wait_seconds", "sent_bytes", "peak_bytes", "activation_bytes", "compiled_graphs")
+)
 
 
 @dataclass
@@ -53,9 +57,14 @@ class Pool:
     the exception passes on. `make_room` is called before a run, for this process to free its own device memory.
     """
 
-    def __init__(self, poll: Poll = _never_cancel, make_room: MakeRoom = _make_no_room) -> None:
+    def __init__(
+        self,
+        poll: Poll = _never_cancel,
+        make_room: MakeRoom = _make_no_room,
+        trace_folder: Callable[[], Path] = Path.cwd,
+    ) -> None:
         self.peer_to_peer = True
-        self._poll, self._make_room = poll, make_room
+        self._poll, self._make_room, self._trace_folder = poll, make_room, trace_folder
         self._lock = threading.Lock()
         self._generation: _Generation | None = None
         self._plan: Plan | None = None
@@ -100,6 +109,14 @@ class Pool:
                 results += generation.calls.run(model, plan, patches or {}, jobs[len(results) :])
         return results
 
+    def measure(self, model: ModelSpec, plan: Plan, job: Job, patches: Patches | None = None) -> tuple[Any, Tensor]:
+        """The exact result of a job whose shortcuts have a window and no methods, and the sums for a calibration."""
+        with self._working(plan) as generation:
+            self._activity = "calibrating"
+            (result,) = generation.calls.run(model, plan, patches or {}, [job])
+            assert generation.calls.measured is not None
+            return result, generation.calls.measured
+
     def transcode(
         self, vae: ModelSpec, plan: Plan, entry: str, tensors: Sequence[Tensor], whole: bool = False, room: int = 0
     ) -> list[Tensor]:
@@ -139,6 +156,8 @@ class Pool:
         """End a run. On return, its constants, its scratch memory and any unloaded models have been freed."""
         with self._if_idle() as idle:
             for generation, plan in idle:
+                account, generation.calls.account = generation.calls.account, Account()
+                account.close(self._trace_folder)
                 generation.calls.forget()
                 generation.models.rest(plan.patience)
                 generation.crew.ask(m.Rest(), plan.patience, _never_cancel)

@@ -1,7 +1,7 @@
 """Giving the planner what it needs from the workers, and remembering its choices for a run."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -15,9 +15,20 @@ from ..protocol import messages as m
 from ..protocol.values import dtype_name, map_leaves
 from ..weights.header import short_name
 from ..weights.patches import Patches
+from .balance import Balance
 from .logs import log
 from .model import ModelSpec
 from .models import Model, Models
+
+# What is computed once a run may take half of the spare memory, and this share of what the weights take.
+_ONCE_SHARE = 1 / 15
+
+
+@dataclass(frozen=True)
+class Choice:
+    split: Split
+    speeds: Sequence[float]
+    once_bytes: int
 
 
 @dataclass(frozen=True)
@@ -37,6 +48,7 @@ class Splitter:
     def __init__(self, models: Models, ask: Callable[[m.Message, Plan], list[Any]]) -> None:
         self._models, self._ask = models, ask
         self._rates: dict[tuple[torch.dtype, str], Rates] = {}
+        self.balance = Balance()
         # The last split, and if the planner chose it, why.
         self.status: dict[str, Any] | None = None
         self.forget()
@@ -45,6 +57,7 @@ class Splitter:
         self._works: dict[str, Work] = {}
         self._choices: dict[str, list[planner.Option]] = {}
         self._said: set[tuple[ModelSpec, Split]] = set()
+        self._held_speeds: dict[Split, Sequence[float]] = {}
 
     def work(self, model: Model, plan: Plan, inputs: Mapping[str, Any]) -> Work:
         shapes = map_leaves(lambda value: value.shape if isinstance(value, torch.Tensor) else None, inputs)
@@ -53,13 +66,27 @@ class Splitter:
             self._works[key] = Work(*self._ask(m.Count(model.spec.key, dict(inputs)), plan)[0])
         return self._works[key]
 
-    def choose(self, model: Model, plan: Plan, patches: Patches, works: list[Work]) -> Split:
-        """Also places the weights, around the least that the activations can take."""
+    def choose(self, model: Model, plan: Plan, patches: Patches, works: list[Work], remembers: bool) -> Choice:
+        """Also places the weights, around the least that the activations can take.
+
+        A run that `remembers` tokens from step to step keeps the shares that it began with.
+        """
         jobs, batch = len(works), min(each.batch for each in works)
         work = max(works, key=lambda each: each.batch * sum(each.lengths.values()))
         self._models.ready(model, plan, patches, _least_needed(model, plan, work, jobs, batch))
         assert model.placement is not None
-        splits = planner.allowed(plan, jobs, batch, _holds_parts(plan, model.placement))
+        splits = planner.allowed(plan, jobs, batch, _holds_parts(plan, model.placement), work.ulysses_only)
+        split = self._best(model, plan, work, splits)
+        needed, speeds = _needed(model, plan, work, split), self.balance.speeds(plan, split)
+        if remembers:
+            speeds = self._held_speeds.setdefault(split, speeds)
+        if needed * max(speeds, default=1) > model.room:
+            speeds = ()
+        spare = max(0, model.room - needed * max(speeds, default=1))
+        self.status = {**(self.status or {}), "speeds": list(speeds) or None}
+        return Choice(split, speeds, int(min(spare / 2, model.weight_bytes * _ONCE_SHARE)))
+
+    def _best(self, model: Model, plan: Plan, work: Work, splits: list[Split]) -> Split:
         if len(splits) == 1:
             self.status = asdict(splits[0]) | {"reason": None, "predicted_seconds": None}
             return splits[0]
@@ -94,7 +121,9 @@ class Splitter:
             first, *_ = ranks = self._ask(m.Clock(dtype_name(spec.compute_dtype), plan.kernel), plan)
             slowest = {name: max(each["together"][name] for each in ranks) for name in first["together"]}
             link, latency = (min(each[name] for each in ranks) for name in ("link", "latency"))
-            self._rates[key] = Rates(Compute(**first["alone"]), Compute(**slowest), link, latency, first["pair_link"])
+            speeds = [slowest["product"] / each["together"]["product"] for each in ranks]
+            alone, together = Compute(**first["alone"]), Compute(**slowest)
+            self._rates[key] = Rates(alone, together, link, latency, first["pair_link"], speeds)
         return self._rates[key]
 
 
@@ -109,4 +138,5 @@ def _needed(model: Model, plan: Plan, work: Work, split: Split) -> int:
 
 
 def _least_needed(model: Model, plan: Plan, work: Work, jobs: int, batch: int) -> int:
-    return min(_needed(model, plan, work, split) for split in planner.allowed(plan, jobs, batch, everyone=True))
+    splits = planner.allowed(plan, jobs, batch, True, work.ulysses_only)
+    return min(_needed(model, plan, work, split) for split in splits)

@@ -3,7 +3,8 @@
 Every worker gets every request, in the same order, and answers it with one `Done`, `Stopped` or `Failed`.
 """
 
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
 from typing import IO, Any, ClassVar
 
 from .frames import Blob, ProtocolError, pack_frame, read_frame
@@ -147,8 +148,17 @@ class Call(Message):
     patches: int = 1
     # How many of the first forwards take all their tokens at once.
     exact: int = 1
-    # For each team's forward, the name of the stale keys that it uses and leaves, if it does.
-    memories: list[str] | None = None
+    # For each team's forward, the name and epoch of what it uses of earlier ones and leaves for later ones, if it does.
+    memories: list[tuple[str, int]] | None = None
+    # For each team, the fields of its `Shortcuts`.
+    shortcuts: list[dict[str, Any]] | None = None
+    # Of the sequence ranks, if their shares are not even.
+    speeds: Sequence[float] = ()
+    # For what is computed once a run.
+    once_bytes: int = 0
+    compile: str | None = None
+    in_8_bits: bool = False
+    is_traced: bool = False
 
 
 @dataclass(frozen=True)
@@ -208,6 +218,8 @@ class Done(Message):
     value: Any
     # The worker's entries in the pool's status, those that changed.
     report: dict[str, Any]
+    # A call's `trace`, and what it `measured` for a calibration.
+    extras: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -230,7 +242,7 @@ Answer = Done | Stopped | Failed
 
 def pack_message(request: int, message: Message) -> list[Blob]:
     blobs: list[Blob] = []
-    body = {field.name: encode(getattr(message, field.name), blobs) for field in fields(message)}
+    body = {each.name: encode(getattr(message, each.name), blobs) for each in fields(message)}
     return pack_frame([request, type(message).__name__, body], blobs)
 
 

@@ -19,6 +19,8 @@ class CutLayer(Layer):
         """`total` sums a tensor over the workers that share the layer."""
         super().__init__(*arguments)
         self._cut, self._total = cut, total
+        if cut.dim == 0 and not cut.joins:
+            self.width = sum(map(len, cut.spans))
         self._borrowed = [(cut.local(span.start), len(span)) for span in cut.borrowed]
 
     def items(self, held: Mapping[str, Tensor], streamed: bool) -> dict[Any, Item]:

@@ -32,6 +32,8 @@ class Layer(nn.Module):
         super().__init__()
         self.name, self.stored, self.packed = name, stored, packed
         self.out_features, self.in_features = stored.shape
+        # Of its output on this worker.
+        self.width = self.out_features
         self._through, self._kept = through, kept
         # Some of diffusers' models cast an input to the dtype of a layer's weight.
         self.weight = nn.Parameter(torch.empty(0, dtype=compute), requires_grad=False)
@@ -93,7 +95,7 @@ def _add_low_rank(out: Tensor, x: Tensor, patches: Sequence[Patch]) -> Tensor:
 class Fused:
     """A layer that diffusers calls as several, such as q, k and v. It runs once for each input, as in ComfyUI."""
 
-    def __init__(self, layer: Layer, parts: int) -> None:
+    def __init__(self, layer: nn.Module, parts: int) -> None:
         self.layer, self._parts = layer, parts
         self._last: tuple[Tensor, Tensor] | None = None
         self._left = 0

@@ -31,7 +31,7 @@ Tensors = Mapping[str, Tensor]
 
 
 @functools.cache
-def _kitchen() -> Any:
+def kitchen() -> Any:
     import comfy_kitchen
     import comfy_kitchen.tensor
 
@@ -43,12 +43,12 @@ def _kitchen() -> Any:
 
 
 def allow_triton() -> None:
-    _kitchen().registry.enable("triton")
+    kitchen().registry.enable("triton")
 
 
 def _layout(name: str) -> Any:
     try:
-        return _kitchen().tensor.get_layout_class(_LAYOUTS[name])
+        return kitchen().tensor.get_layout_class(_LAYOUTS[name])
     except (ImportError, KeyError):
         raise InputError(
             f"{name} weights need a comfy-kitchen that has {_LAYOUTS[name]}. Update ComfyUI and its requirements."
@@ -109,7 +109,7 @@ class Packed:
         if self._format in INTEGER_FORMATS:
             data = data.view(torch.int8)
         params = _layout(self._format).Params(**fields, orig_dtype=dtype, orig_shape=self._weight.shape)
-        return _kitchen().tensor.QuantizedTensor(data, _LAYOUTS[self._format], params)
+        return kitchen().tensor.QuantizedTensor(data, _LAYOUTS[self._format], params)
 
     def _fields(self, tensors: Tensors) -> dict[str, Any]:
         def chosen(*names: str) -> dict[str, Any]:

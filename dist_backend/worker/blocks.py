@@ -1,13 +1,53 @@
-"""The way into each of a model's blocks: where a cancel is noticed, and where PipeFusion's stages meet."""
+"""The way into each of a model's blocks: where a cancel is noticed, stages meet and the step cache decides."""
 
+import functools
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from ..accel.step_cache import Carried, FirstBlockCache
+from ..parallel.layout import Layout
 from ..parallel.pipeline import Relay
+from ..storage.layer import Part
 from .assembly import Assembled, blocks_of
+
+# (block, args, kwargs) -> its output
+Compute = Callable[[nn.Module, Any, Any], Any]
+
+
+def plainly(block: nn.Module, args: Any, kwargs: Any) -> Any:
+    return type(block).forward(block, *args, **kwargs)
+
+
+@dataclass
+class Skipping:
+    """The first-block cache in one pass."""
+
+    cache: FirstBlockCache
+    threshold: float
+    layout: Layout
+    # The stream whose change decides.
+    stream: str
+    # Another team may need this worker's shards of the blocks that it skips.
+    still_fetches: bool
+    skips: bool = False
+
+
+@dataclass
+class Passage:
+    """How one pass goes through the blocks."""
+
+    # (place, whether the block is this stage's) -> whether its result is still wanted.
+    checkpoint: Callable[[str, bool], bool] = lambda place, is_own: True
+    relay: Relay | None = None
+    compute: Compute = plainly
+    skipping: Skipping | None = None
+    is_traced: bool = False
 
 
 class _Gate(nn.Module):
@@ -15,6 +55,9 @@ class _Gate(nn.Module):
         super().__init__()
         self.block, self.number, self._blocks = block, number, blocks
         self.bind = inspect.signature(block.forward).bind
+        self.fused = {each.fused for each in block.modules() if isinstance(each, Part)}
+        # Inside the hooks that fetch the block's weights.
+        block.forward = functools.partial(blocks.compute, block)  # type: ignore[method-assign]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._blocks.go_through(self, args, kwargs)
@@ -29,23 +72,42 @@ class Blocks:
         self._count = len(blocks)
         for number, (name, block) in enumerate(blocks.items()):
             model.module.set_submodule(name, _Gate(block, number, self))
-        # Set for each request. (place, whether the block is this stage's) -> whether its result is still wanted.
-        self.checkpoint: Callable[[str, bool], bool] = lambda place, is_own: True
-        self.relay: Relay | None = None
+        self.passage = Passage()
+
+    def compute(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        skipping = self.passage.skipping
+        return None if skipping and skipping.skips else self.passage.compute(block, args, kwargs)
 
     def go_through(self, gate: _Gate, args: Any, kwargs: Any) -> Any:
-        number, own = gate.number, self._own
-        if self.checkpoint(f"in block {number + 1} of {self._count}", number in own) and number in own:
-            out = gate.block(*args, **kwargs)
-            results = list(out) if isinstance(out, tuple) else [out]
-        else:
-            given = gate.bind(*args, **kwargs).arguments
-            results = [given[name] for name in self._carried]
+        number, own, passage = gate.number, self._own, self.passage
+        relay, skipping, out = passage.relay, passage.skipping, None
+        wanted = passage.checkpoint(f"in block {number + 1} of {self._count}", number in own) and number in own
+        if wanted and not (skipping and skipping.skips and not skipping.still_fetches):
+            with torch.profiler.record_function(f"block {number + 1}") if passage.is_traced else nullcontext():
+                out = gate.block(*args, **kwargs)
+            # An attention that was not computed leaves its rows of a fused layer untaken.
+            for fused in gate.fused:
+                fused.forget()
+        results = self._given(gate, args, kwargs) if out is None else list(out) if isinstance(out, tuple) else [out]
+        if skipping and number == 0:
+            skipping.skips = self._may_skip(skipping, self._given(gate, args, kwargs), results)
+        if skipping and number == self._count - 1:
+            results = skipping.cache.after_last(results)
         tensors = [each for each in results if isinstance(each, Tensor)]
         # Both ends act between the same two checkpoints, so that a cancel leaves nothing half sent.
-        if self.relay and number == own[-1] and not self.relay.stage.is_last:
-            self.relay.send(tensors)
-        elif self.relay and number == own[0] - 1:
-            arrived = iter(self.relay.expect(tensors)())
+        if relay and number == own[-1] and not relay.stage.is_last:
+            relay.send(tensors)
+        elif relay and number == own[0] - 1:
+            arrived = iter(relay.expect(tensors)())
             results = [None if each is None else next(arrived) for each in results]
         return tuple(results) if len(results) > 1 else results[0]
+
+    def _given(self, gate: _Gate, args: Any, kwargs: Any) -> Carried:
+        given = gate.bind(*args, **kwargs).arguments
+        return [given[name] for name in self._carried]
+
+    def _may_skip(self, skipping: Skipping, before: Any, after: Any) -> bool:
+        at, streams = next(each for each in enumerate(self._carried.values()) if skipping.stream in each[1])
+        added, team = skipping.layout.without_stand_ins(after[at] - before[at], streams), skipping.layout.axes.team
+        # Every worker adds the same numbers in the same order, so all come to the same decision.
+        return skipping.cache.may_skip(added, after, skipping.threshold, lambda sums: team.all_gather(sums).sum(0))

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from ..families.record import Packed
 from ..parallel.layout import Layout
-from ..parallel.pipeline import StaleKeys
 from ..protocol.messages import Stepped
 
 # A pass's layout, and a function that waits for its outputs.
@@ -26,12 +25,14 @@ def run_course(
     patches: int,
     exact: int,
     pack: Callable[[dict[str, Any]], Packed],
-    one_pass: Callable[[Packed, int | None, StaleKeys], Arrival | None],
+    one_pass: Callable[[Packed, int | None, int], Arrival | None],
     on_step: Callable[[Stepped], None],
 ) -> Tensor:
-    """`job` has the fields of `pool.Course`. Only the first stage's latents mean anything."""
+    """`job` has the fields of `pool.Course`, and `one_pass` gets the number of a call in it.
+
+    Only the first stage's latents mean anything.
+    """
     calls, sigmas, latent = job["calls"], job["sigmas"], job["start"]
-    stale = [StaleKeys() for _ in calls]
     history, outputs = [latent], dict[int, Any]()
     awaited: deque[tuple[int, int, Packed, Arrival]] = deque()
 
@@ -63,7 +64,7 @@ def run_course(
                 # Any further channels are conditioning.
                 x[:, : latent.shape[1]] = torch.cat([latent] * len(call["weights"]))
                 packed = pack(call["inputs"] | {"x": x, "timestep": call["timesteps"][step]})
-                if arrival := one_pass(packed, patch, stale[number]):
+                if arrival := one_pass(packed, patch, number):
                     awaited.append((step, number, packed, arrival))
         if step:
             on_step(Stepped(step - 1, history[-1]))

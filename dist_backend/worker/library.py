@@ -1,7 +1,7 @@
 """A worker's models, and the requests that load, patch, place and drop them."""
 
 from dataclasses import asdict, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -23,6 +23,9 @@ from .progress import Progress
 from .sizes import footprint
 from .vae import LoadedVae
 
+if TYPE_CHECKING:
+    from ..accel.compiler import Compiler
+
 _PROBE_BYTES = 64 * 2**20
 
 
@@ -30,6 +33,9 @@ class Library:
     def __init__(self, device: Device, kernels: Kernels, mesh: Mesh, progress: Progress) -> None:
         self._device, self._kernels, self._mesh, self._progress = device, kernels, mesh, progress
         self._models: dict[str, LoadedModel | LoadedVae] = {}
+        self.compiler: Compiler | None = None
+        # Its kernels are chosen before the first model uses any.
+        packed.kitchen()
 
     def __getitem__(self, key: str) -> Any:
         return self._models[key]
@@ -77,8 +83,16 @@ class Library:
             return stages[stage.number if stage else 0]
 
         parts = assemble(header, Precision(storage, compute, message.fast), self._device.torch, tensor, own_blocks)
-        self._models[message.model] = LoadedModel(parts, self._kernels, self._before_block, tensor.size, stage)
+        self._models[message.model] = LoadedModel(
+            parts, self._kernels, self._before_block, self._get_compiler, tensor.size, stage
+        )
         return parts.family.name, asdict(footprint(parts.residence, compute)), asdict(parts.anatomy)
+
+    def _get_compiler(self) -> "Compiler":
+        from ..accel.compiler import Compiler
+
+        self.compiler = self.compiler or Compiler(self._mesh.world.rank, self._progress.compiling)
+        return self.compiler
 
     def _before_block(self, place: str, peers: slice) -> bool:
         self._device.keep_pace()
@@ -104,6 +118,7 @@ class Library:
         return links.measure_gathering(world, device), probe.size / seconds
 
     def _place(self, message: m.Place) -> int:
+        self[message.model].forget_weights()
         residence = self[message.model].residence
         make_shard = self._mesh.sharding(message.shards, self[message.model].tensor) if message.shards > 1 else None
         residence.place(message.shards, make_shard, message.kept, self._progress.checkpoint)
@@ -112,6 +127,7 @@ class Library:
         return residence.held_bytes
 
     def _evict(self, message: m.Evict) -> None:
+        self[message.model].forget_weights()
         self[message.model].residence.discard()
         self._device.give_back()
 

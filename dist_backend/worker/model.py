@@ -1,49 +1,75 @@
 """A loaded model, and running one request of it together with the other workers."""
 
-from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+import torch
 
+from ..accel.once import Once, conditions
 from ..attention.choice import LOSSY, Kernels
 from ..attention.intercept import Intercept
 from ..cost import Split
 from ..errors import InputError, name_some
 from ..families.record import Packed
-from ..parallel import sequence
 from ..parallel.layout import Layout, batch_size, stream_lengths
 from ..parallel.mesh import Axes, Mesh
-from ..parallel.pipeline import Relay, Stage, StaleKeys
+from ..parallel.pipeline import Relay, Stage
+from ..parallel.sequence import SplitAttention
+from ..parallel.wire import Wire
 from ..protocol.messages import Call, Stepped
+from ..shortcuts import Shortcuts
 from ..storage.layer import Part
 from ..weights.keymap import rename
 from ..weights.patches import Patch
 from .assembly import Assembled
-from .blocks import Blocks
+from .attending import Attending, Memory
+from .blocks import Blocks, Passage, Skipping
+from .computing import Computing
 from .course import Arrival, run_course
 from .progress import Stop
 from .whereabouts import Whereabouts
+
+if TYPE_CHECKING:
+    from ..accel.compiler import Compiler
 
 # (place, the ranks that compute with this one) -> whether the result is still wanted.
 Checkpoint = Callable[[str, slice], bool]
 
 
+@dataclass(frozen=True)
+class _Request:
+    """This worker's part in one call."""
+
+    call: Call
+    mesh: Mesh
+    axes: Axes
+    passage: Passage
+    shortcuts: Shortcuts
+
+
 class LoadedModel:
     def __init__(
-        self, parts: Assembled, kernels: Kernels, checkpoint: Checkpoint, tensor: int = 1, stage: Stage | None = None
+        self,
+        parts: Assembled,
+        kernels: Kernels,
+        checkpoint: Checkpoint,
+        compiler: Callable[[], "Compiler"],
+        tensor: int = 1,
+        stage: Stage | None = None,
     ) -> None:
-        self.family, self._module, self.residence, self._names = (
-            parts.family,
-            parts.module,
-            parts.residence,
-            parts.names,
-        )
-        self._kernels, self._checkpoint, self.tensor, self._stage = kernels, checkpoint, tensor, stage
+        self.family, self.residence = parts.family, parts.residence
+        self._module, self._names, self._stage = parts.module, parts.names, stage
+        self._kernels, self._checkpoint, self.tensor = kernels, checkpoint, tensor
         self._fused = {each.fused for each in self._module.modules() if isinstance(each, Part)}
+        # In this order: each puts modules of its own round those that the ones before look up by name.
+        self._once = Once(self.family, self._module)
         self._whereabouts = Whereabouts(self.family, self._module)
         self._blocks = Blocks(parts)
-        self._stale: dict[str, StaleKeys] = defaultdict(StaleKeys)
+        self._computing = Computing(self.residence, self._whereabouts.sites, kernels.device, compiler)
+        self._memories: dict[str, Memory] = {}
+        # What the last request measured for a calibration: `[self-attentions, 4]`.
+        self.measured: torch.Tensor | None = None
 
     def set_patches(self, patches: dict[str, list[dict[str, Any]]], slots: list[str]) -> None:
         # ComfyUI's name for a weight may not be the file's, but both lead to the same parameter.
@@ -61,13 +87,20 @@ class LoadedModel:
     def settle(self) -> None:
         """Let go of whatever a cancelled or failed call left behind."""
         self.residence.settle()
-        self._blocks.relay = None
+        self._blocks.passage, self.measured = Passage(), None
+        self._whereabouts.end()
         for fused in self._fused:
             fused.forget()
 
+    def forget_weights(self) -> None:
+        """Drop what would be wrong once they have changed or moved."""
+        self._once.clear()
+        self._computing.clear()
+
     def rest(self) -> None:
         self.settle()
-        self._stale.clear()
+        self.forget_weights()
+        self._memories.clear()
 
     def run(self, call: Call, fetch: Callable[[Any], Any], mesh: Mesh, tell: Callable[[Stepped], None]) -> Any:
         """The result on each team's leader, and None elsewhere. `fetch` brings a job to the device."""
@@ -79,22 +112,32 @@ class LoadedModel:
             return result if mesh.world.rank == 0 else None
         if call.entry not in ("forward", "course"):
             raise InputError(f"{self.family.name} has no entry point {call.entry!r}. Call forward.")
-        axes = mesh.arranged(Split(**call.split), self._stage.count if self._stage else 1, self.tensor)
-        mesh.meter.is_comparable = axes is not None and self._stage is None
+        split = Split(**call.split)
+        axes = mesh.arranged(split, self._stage.count if self._stage else 1, self.tensor)
+        # Teams take their shortcuts separately.
+        mesh.meter.is_comparable = axes is not None and self._stage is None and not (call.shortcuts and split.teams > 1)
         if axes is None:
             return None
-        job, relay = fetch(call.jobs[axes.team_number]), self._prepare(call, axes, mesh.world.size)
+        shortcuts = Shortcuts(**call.shortcuts[axes.team_number] if call.shortcuts else {})
+        request = _Request(call, mesh, axes, self._passage(call, axes, mesh.world.size), shortcuts)
+        job, relay = call.jobs[axes.team_number], request.passage.relay
         try:
-            result = self._course(call, job, axes, tell) if call.entry == "course" else self._forward(call, job, axes)
-        except Stop:
-            if relay:
+            result = (
+                self._course(request, job, fetch, tell)
+                if call.entry == "course"
+                else self._forward(request, job, fetch)
+            )
+        except BaseException as error:
+            # The workers that share a layer must have kept the same things.
+            self._once.clear()
+            if relay and isinstance(error, Stop):
                 relay.finish()
             raise
         if relay:
             relay.finish()
         return result if axes.leads else None
 
-    def _prepare(self, call: Call, axes: Axes, workers: int) -> Relay | None:
+    def _passage(self, call: Call, axes: Axes, workers: int) -> Passage:
         stage, peers = self._stage, slice(None)
         if stage:
             peers = slice(stage.number * workers // stage.count, (stage.number + 1) * workers // stage.count)
@@ -106,53 +149,70 @@ class LoadedModel:
                 axes.abreast.meet(self._kernels.device)
             return self._checkpoint(place, peers)
 
-        self._blocks.checkpoint = checkpoint
         # A course has at most a prompt and a negative prompt in flight for each patch.
-        self._blocks.relay = Relay(stage, 2 * call.patches) if stage else None
-        return self._blocks.relay
+        return Passage(checkpoint, Relay(stage, 2 * call.patches) if stage else None, is_traced=call.is_traced)
 
     def _pack(self, inputs: dict[str, Any]) -> Packed:
         return self.family.pack(self._module, **inputs)
 
-    def _forward(self, call: Call, inputs: dict[str, Any], axes: Axes) -> Any:
-        packed = self._pack(inputs)
-        stale = self._stale[call.memories[axes.team_number]] if call.memories else None
+    def _memory(self, call: Call, team: int) -> Memory | None:
+        if not call.memories:
+            return None
+        name, epoch = call.memories[team]
+        if name not in self._memories or self._memories[name].epoch != epoch:
+            self._memories[name] = Memory(epoch)
+        return self._memories[name]
+
+    def _forward(self, request: _Request, job: dict[str, Any], fetch: Callable[[Any], Any]) -> Any:
+        call, packed, key = request.call, self._pack(fetch(job)), conditions(job)
+        memory = self._memory(call, request.axes.team_number)
         patches = [None] if call.exact else range(call.patches)
-        arrivals = [self._pass(call, axes, packed, patch, stale) for patch in patches]
+        arrivals = [self._pass(request, packed, key, patch, memory) for patch in patches]
         whole: list[Any] = [None] * len(packed.outputs)
         for layout, outputs in filter(None, arrivals):
             whole = [layout.join(*each) for each in zip(outputs(), packed.outputs, whole, strict=True)]
-        return packed.unpack(*whole) if axes.leads else None
+        return packed.unpack(*whole) if request.axes.leads else None
 
-    def _course(self, call: Call, job: dict[str, Any], axes: Axes, tell: Callable[[Stepped], None]) -> Any:
-        def one_pass(packed: Packed, patch: int | None, stale: StaleKeys) -> Arrival | None:
-            return self._pass(call, axes, packed, patch, stale)
+    def _course(
+        self, request: _Request, job: dict[str, Any], fetch: Callable[[Any], Any], tell: Callable[[Stepped], None]
+    ) -> Any:
+        keys, memories = [conditions(each["inputs"]) for each in job["calls"]], [Memory() for _ in job["calls"]]
 
-        on_step = tell if axes.leads and axes.team_number == 0 else lambda step: None
-        return run_course(job, call.patches, call.exact, self._pack, one_pass, on_step)
+        def one_pass(packed: Packed, patch: int | None, number: int) -> Arrival | None:
+            return self._pass(request, packed, keys[number], patch, memories[number])
+
+        on_step = tell if request.axes.leads and request.axes.team_number == 0 else lambda step: None
+        return run_course(fetch(job), request.call.patches, request.call.exact, self._pack, one_pass, on_step)
 
     def _pass(
-        self, call: Call, axes: Axes, packed: Packed, patch: int | None, stale: StaleKeys | None
+        self, request: _Request, packed: Packed, key: str, patch: int | None, memory: Memory | None
     ) -> Arrival | None:
         """Take one patch, or all the tokens, through this stage. Only the first stage gets the outputs."""
-        sizes = batch_size(packed.inputs), stream_lengths(packed.inputs)
-        layout = Layout(axes, *sizes, self.family.split, call.patches, patch)
-        wanted = self._kernels.preferring(call.kernel)
-        exact = self._kernels.preferring("auto") if call.kernel in LOSSY else wanted
-
-        def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
-            site = self._whereabouts.site()
-            # A lossy kernel gains nothing over the few keys of a prompt, and Sage has given NaN there.
-            kernel = wanted if site.keys[0] in self.family.split else exact
-            return sequence.attend(layout, site, kernel, q, k, v, bias, stale)
-
-        self._whereabouts.reset()
+        call, shortcuts, relay = request.call, request.shortcuts, request.passage.relay
+        batch, lengths = batch_size(packed.inputs), stream_lengths(packed.inputs)
+        layout = Layout(request.axes, batch, lengths, self.family.split, call.patches, patch, call.speeds)
+        arrangement = repr((call.split, call.speeds, call.patches, call.kernel, call.in_8_bits, batch, lengths))
+        stale = memory.stale if memory and relay else None
         if stale:
             stale.rewind()
+        wanted = self._kernels.preferring(call.kernel)
+        kernels = wanted, self._kernels.preferring("auto") if call.kernel in LOSSY else wanted
+        across = SplitAttention(layout, Wire(call.in_8_bits), stale)
+        attending = Attending(layout, across, self.family.split, kernels, shortcuts, memory or Memory())
+        intercept, skipping = Intercept(self._whereabouts.attend), None
+        if shortcuts.first_block is not None:
+            cache, still_fetches = attending.memory.first_block, call.split["teams"] > 1
+            skipping = Skipping(cache, shortcuts.first_block, layout, packed.outputs[0], still_fetches)
+        compute = self._computing.choose(call.compile, intercept, request.mesh, layout, arrangement)
+        self._blocks.passage = replace(request.passage, compute=compute, skipping=skipping)
+        # A graph would go on reading the first prompt's.
+        self._once.begin((key, arrangement), patch, 0 if call.compile == "cudagraphs" else call.once_bytes)
+        self._whereabouts.begin(attending)
         local = {name: layout.cut(value) for name, value in packed.inputs.items()}
-        with Intercept(attend):
+        with intercept:
             outputs = self._module(**local)
-        relay = self._blocks.relay
+        if attending.measured:
+            self.measured = torch.stack([sums for _, sums in sorted(attending.measured.items())])
         if relay is None:
             return layout, lambda: outputs
         if relay.stage.is_last:

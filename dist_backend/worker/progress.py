@@ -2,10 +2,11 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from ..protocol.messages import Heartbeat
-from ..system import main_thread_cpu_seconds
+from ..system import cpu_seconds_with_children, main_thread_cpu_seconds
 
 # The share of a core above which a worker counts as computing.
 _BUSY = 0.05
@@ -34,6 +35,8 @@ class Progress:
         self._last_checkpoint = time.monotonic()
         self._longest_stretch = 0.0
         self._sample = time.monotonic(), main_thread_cpu_seconds()
+        # While compiling, the CPU time so far.
+        self._compiling: float | None = None
 
     def begin(self, request: int, place: str) -> None:
         with self._changed:
@@ -61,6 +64,16 @@ class Progress:
             self.place = place
         return wanted
 
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        """A compiler's work counts as progress, on a GPU too, and in the programs that it starts."""
+        place, self.place, self._compiling = self.place, "compiling", cpu_seconds_with_children()
+        try:
+            yield
+        finally:
+            with self._changed:
+                self.place, self._compiling, self._last_checkpoint = place, None, time.monotonic()
+
     def pause(self, request: int) -> int:
         """Hold `request` at its next checkpoint, and say how many it has passed."""
         with self._changed:
@@ -80,5 +93,8 @@ class Progress:
             waiting = self.is_waiting()
             if busy and self.cpu_time_counts and not waiting:
                 self._progress += 1
+            if self._compiling is not None:
+                before, self._compiling = self._compiling, cpu_seconds_with_children()
+                self._progress += abs(self._compiling - before) > _BUSY * (self._sample[0] - then)
             place = f"{self.place}, waiting for other workers" if waiting else self.place
             return self._request, Heartbeat(place, self._progress, self._longest_stretch)

@@ -22,6 +22,7 @@ from .clock import measure_rates
 from .device import Device
 from .library import Library
 from .progress import Progress, Stop
+from .trace import traced
 
 
 class Server:
@@ -36,6 +37,7 @@ class Server:
         self._meter = Meter()
         self._held: dict[str, torch.Tensor] = {}
         self._report: dict[str, Any] = {}
+        self._extras: dict[str, Any] = {}
         self._handlers: dict[type, tuple[Any, str]] = {
             m.Start: (self._start, "opening its device"),
             m.Join: (self._join, "joining the other workers"),
@@ -57,11 +59,11 @@ class Server:
         if request == m.NO_REPLY:
             handler(message)
         else:
-            self._report, self._tell = {}, functools.partial(channel.send, request)
+            self._report, self._extras, self._tell = {}, {}, functools.partial(channel.send, request)
             try:
                 with torch.no_grad():
                     value = handler(message)
-                channel.send(request, m.Done(self._exchanges(), value, self._report))
+                channel.send(request, m.Done(self._exchanges(), value, self._report, self._extras))
             except Stop:
                 channel.send(request, m.Stopped(self._exchanges()))
             except Exception as error:
@@ -135,7 +137,14 @@ class Server:
     def _call(self, message: m.Call) -> Any:
         self._held = {slot: self._held[slot] for slot in message.keep} | map_leaves(self._here, message.hold)
         fetch = functools.partial(map_leaves, self._here)
-        return self._measured(lambda: self._library[message.model].run(message, fetch, self._mesh, self._tell))
+        model, self._meter.is_traced = self._library[message.model], message.is_traced
+        work = functools.partial(self._measured, lambda: model.run(message, fetch, self._mesh, self._tell))
+        result, trace = traced(work, self._device.is_gpu) if message.is_traced else (work(), None)
+        if compiler := self._library.compiler:
+            compiler.finish()
+        self._report["compiled_graphs"] = compiler.graphs if compiler else 0
+        self._extras = {"trace": trace, "measured": model.measured}
+        return result
 
     def _transcode(self, message: m.Transcode) -> Any:
         result = self._measured(lambda: self._library[message.model].run(message, self._mesh))

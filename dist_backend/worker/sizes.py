@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -26,7 +27,9 @@ def anatomy(family: Family, blocks: Mapping[str, nn.Module], itemsize: int) -> A
             if inner.attention:
                 module: Any = block.get_submodule(inner.attention)
                 site = family.attention[f"{stack}.*.{inner.attention}"]
-                terms[site.queries, site.keys, module.heads, width, 2 * size, 2 * module.to_k.in_features * width] += 1
+                is_kept = any(fnmatchcase(f"{name}.{inner.attention}.to_k", pattern) for pattern in family.once)
+                for_key = 0 if is_kept else 2 * module.to_k.in_features * width
+                terms[site.queries, site.keys, module.heads, width, 2 * size, for_key, bool(site.values)] += 1
                 widths[first.in_features] += 1
             elif inner.takers:
                 terms[inner.streams, (), 0, width, size + first.in_features * width, 0] += 1

@@ -55,7 +55,7 @@ class LoadedVae:
     def settle(self) -> None:
         """A call leaves nothing behind."""
 
-    rest = settle
+    rest = forget_weights = settle
 
     def run(self, request: Transcode, mesh: Mesh) -> list[Tensor | None]:
         """This worker's part of each result."""

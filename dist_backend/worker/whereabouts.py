@@ -1,12 +1,47 @@
 """Which of its family's attention modules a forward is in."""
 
 import functools
-from fnmatch import fnmatchcase
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
-from torch import nn
+from torch import Tensor, nn
 
-from ..families.record import Attention, Family
+from ..families.record import Attention, Family, modules_like
+from ..storage.layer import Layer
+
+
+class Site(nn.Module):
+    """Stands in for an attention module."""
+
+    def __init__(self, name: str, attention: nn.Module, streams: Attention, whereabouts: "Whereabouts") -> None:
+        super().__init__()
+        self.name, self.attention, self.streams, self._whereabouts = name, attention, streams, whereabouts
+        # Its number, if it is one of the self-attentions over split streams.
+        self.layer: int | None = None
+
+    def enter(self) -> None:
+        self._whereabouts.site, self._whereabouts.has_attended = self, False
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._whereabouts.guide.around(self, functools.partial(self._compute, args, kwargs))
+
+    def _compute(self, args: Any, kwargs: Any) -> Any:
+        self.enter()
+        out = self.attention(*args, **kwargs)
+        if not self._whereabouts.has_attended:
+            raise RuntimeError(f"{self.name} attended without scaled_dot_product_attention, so it cannot be split.")
+        self._whereabouts.site = None
+        return out
+
+
+class Guide(Protocol):
+    """How one pass attends."""
+
+    def around(self, site: Site, compute: Callable[[], Any]) -> Any: ...
+
+    def values_are_ready(self, site: Site, v: Tensor) -> None: ...
+
+    def attend(self, site: Site, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor: ...
 
 
 class Whereabouts:
@@ -16,29 +51,40 @@ class Whereabouts:
     tokens. Either is an error here.
     """
 
+    guide: Guide
+
     def __init__(self, family: Family, module: nn.Module) -> None:
         self._family = family
-        self.reset()
-        for pattern, site in family.attention.items():
-            for name, child in module.named_modules():
-                if name.count(".") == pattern.count(".") and fnmatchcase(name, pattern):
-                    child.register_forward_pre_hook(functools.partial(self._enter, site))
-                    child.register_forward_hook(functools.partial(self._leave, name))
+        self.site: Site | None = None
+        self.has_attended = False
+        self.sites: list[Site] = []
+        for pattern, streams in family.attention.items():
+            for name, child in modules_like(module, pattern).items():
+                self.sites.append(site := Site(name, child, streams, self))
+                module.set_submodule(name, site)
+                if streams.values and isinstance(layer := child.get_submodule(streams.values), Layer):
+                    layer.register_forward_hook(functools.partial(self._on_values, site))
+        own = [
+            site
+            for site in self.sites
+            if site.streams.queries == site.streams.keys and site.streams.keys[0] in family.split
+        ]
+        for number, site in enumerate(own):
+            site.layer = number
 
-    def reset(self) -> None:
-        self._site: Attention | None = None
-        self._called = False
+    def begin(self, guide: Guide) -> None:
+        self.guide, self.site = guide, None
 
-    def site(self) -> Attention:
-        if self._site is None:
+    def end(self) -> None:
+        """The guide may hold a transfer's buffers."""
+        vars(self).pop("guide", None)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+        if self.site is None:
             raise RuntimeError(f"{self._family.name} attends in a module that its record does not list.")
-        self._called = True
-        return self._site
+        self.has_attended = True
+        return self.guide.attend(self.site, q, k, v, bias)
 
-    def _enter(self, site: Attention, *unused: Any) -> None:
-        self._site, self._called = site, False
-
-    def _leave(self, name: str, *unused: Any) -> None:
-        if not self._called:
-            raise RuntimeError(f"{name} attended without scaled_dot_product_attention, so it cannot be split.")
-        self._site = None
+    def _on_values(self, site: Site, layer: nn.Module, x: Any, out: Tensor) -> None:
+        attention: Any = site.attention
+        self.guide.values_are_ready(site, out.unflatten(2, (attention.heads, -1)))

@@ -14,6 +14,7 @@ from support import recordings
 from support.cases import AXES, CASES, ONE_OF_EACH_FAMILY, SPLITS, TOLERANCE, distance
 from support.models import write_model
 from support.quantised import GGUF, SAFETENSORS, write_quantised
+from support.steps import run
 
 pytestmark = pytest.mark.gpu
 
@@ -129,3 +130,14 @@ def test_each_fast_kernel_errs_about_as_much_as_rounding_the_weights_did(pool, p
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_a_bias_selects_a_kernel_that_takes_one(dtype):
     assert Kernels(torch.device("cuda:0")).problem("torch_efficient", dtype, 64, biased=True) is None
+
+
+@pytest.mark.parametrize("case", ONE_OF_EACH_FAMILY)
+@pytest.mark.parametrize("backend", ["inductor", "cudagraphs"])
+@pytest.mark.parametrize("split", ["one_worker", "ulysses2", "ring2"])
+def test_compiled_and_replayed_blocks_match_plain_ones(pool, model_file, plan_for, split, backend, case):
+    model, plan = ModelSpec.of(model_file(CASES[case].model)), plan_for(split)
+    inputs = recordings.inputs_of(pool, model, plan, recordings.load(case))
+    assert (
+        distance(run(pool, model, replace(plan, compile=backend), inputs), run(pool, model, plan, inputs)) < TOLERANCE
+    )

@@ -5,10 +5,12 @@ import json
 import sys
 import weakref
 from dataclasses import replace
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
 
+from comfyui_parallel_dit.dist_backend import shares
 from comfyui_parallel_dit.dist_backend.attention.kernels import allowing_empty, torch_cpu
 from comfyui_parallel_dit.dist_backend.cost import Split
 from comfyui_parallel_dit.dist_backend.families.record import Attention, Tokens
@@ -17,7 +19,8 @@ from comfyui_parallel_dit.dist_backend.parallel.layout import Layout
 from comfyui_parallel_dit.dist_backend.parallel.mesh import Mesh
 from comfyui_parallel_dit.dist_backend.parallel.meter import Meter
 from comfyui_parallel_dit.dist_backend.parallel.ring import ring_attention
-from comfyui_parallel_dit.dist_backend.parallel.sequence import attend
+from comfyui_parallel_dit.dist_backend.parallel.sequence import SplitAttention
+from comfyui_parallel_dit.dist_backend.parallel.wire import EXACT, Wire
 
 SITES = [
     Attention(("a",), ("a",)),
@@ -28,19 +31,22 @@ SITES = [
 ]
 
 
-def worst_error(axes):
+def worst_error(axes, speeds=(), wire=EXACT):
     """Against attention written out in fp64, over sizes from one token and one head up."""
     torch.manual_seed(0)
     worst = 0.0
-    for site, tokens, heads in itertools.product(SITES, (1, 2, 3, 7, 13), (1, 3, 5)):
+    for site, tokens, heads in itertools.product(SITES, (1, 2, 3, 7, 13), (1, 3, 11)):
         lengths = {"a": tokens, "b": 2, "whole": 3}
-        layout = Layout(axes, 2, lengths, split=("a", "b"))
+        layout = Layout(axes, 2, lengths, split=("a", "b"), speeds=speeds)
         whole = [
             {name: torch.randn(2, lengths[name], heads, 8) * 2 for name in streams}
             for streams in (site.queries, site.keys, site.keys)
         ]
         local = [[layout.cut(Tokens(tensor, name)) for name, tensor in each.items()] for each in whole]
-        out = attend(layout, site, allowing_empty(torch_cpu), *(torch.cat(each, 1) for each in local), None)
+        across, (q, k, v) = SplitAttention(layout, wire), (torch.cat(each, 1) for each in local)
+        if tokens % 2:
+            across.send_values(site, v)
+        out = across.attend(site, allowing_empty(torch_cpu), q, k, v, None)
         parts = out.flatten(2).split([part.shape[1] for part in local[0]], 1)
         joined = [layout.join(part, name) for part, name in zip(parts, site.queries, strict=True)]
         if axes.leads:
@@ -72,7 +78,32 @@ def watch_ring(group):
     return seen
 
 
+def watch_heads(axes):
+    """The order of what happens: S for an exchange started, W for one waited for, and K for a kernel call."""
+    events, group = [], axes.ring if axes.ring.size > 1 else axes.ulysses
+    real = group.exchange
+
+    def exchange(*arguments):
+        transfer = real(*arguments)
+        events.append("S")
+        return SimpleNamespace(wait=lambda: (events.append("W"), transfer.wait())[1])
+
+    def kernel(q, k, v):
+        events.append("K")
+        return torch_cpu(q, k, v)
+
+    group.exchange, own = exchange, torch.randn(1, 10, 3 * axes.ulysses.size, 8)
+    across = SplitAttention(Layout(axes, 3, {"a": 20}, split=("a",)))
+    across.send_values(SITES[0], own)
+    events.append(" ")
+    across.attend(SITES[0], kernel, own, own, own, None)
+    del group.exchange
+    return "".join(events)
+
+
 if __name__ == "__main__":
+    # So that heads go in batches even at these sizes.
+    shares._KERNEL_ROWS[False] = 4
     rank, size, meter = int(sys.argv[1]), int(sys.argv[2]), Meter()
     mesh = Mesh(dist.FileStore(sys.argv[3]), rank, size, torch.device("cpu"), meter)
     shapes = [
@@ -81,6 +112,14 @@ if __name__ == "__main__":
     errors = {str(shape): worst_error(mesh.arranged(Split(1, *shape))) for shape in shapes}
     flat, staged = mesh.arranged(Split(ulysses=size)), Group(dist.group.WORLD, meter, through_host=True)
     errors["through the host"] = worst_error(replace(flat, team=staged, ulysses=staged))
-    print(json.dumps({"errors": errors, "ring": watch_ring(mesh.arranged(Split(ring=size)).ring)}))
+    mixed = [mesh.arranged(Split(ring=ring, ulysses=size // ring)) for ring in (2, 3)]
+    errors["unequal"] = worst_error(mixed[0], [3, 1, 0.2, 2, 1, 1])
+    findings = {
+        "errors": errors,
+        "8 bits": [worst_error(axes, wire=Wire(in_8_bits=True)) for axes in mixed],
+        "heads": [watch_heads(mesh.arranged(Split(rows=3, **{name: 2}))) for name in ("ulysses", "ring")],
+        "ring": watch_ring(mesh.arranged(Split(ring=size)).ring),
+    }
+    print(json.dumps(findings))
     dist.barrier()
     dist.destroy_process_group()

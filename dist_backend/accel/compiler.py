@@ -1,0 +1,155 @@
+"""Compiling a model's blocks with Inductor.
+
+Linear layers and attention stay outside the graph, as operators that call back. Inductor would only hand them to the
+same kernels, and this way no format, LoRA, shard or split can cause another compile. Alike blocks share one graph.
+"""
+
+import functools
+import logging
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch._inductor
+import torch.fx.experimental._config as shapes_config
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from ..attention.intercept import Attend, Intercept
+from ..errors import InputError
+from ..storage.layer import Layer, Part
+from .compile_cache import CompileCache
+
+log = logging.getLogger(__name__)
+
+# What the running block's operators call, by slot, with its attention last. An operator takes only plain values.
+_CALLEES: list[Any] = []
+# Every operator claims to change this, so that they keep their order. Some are collectives.
+_ORDER = torch.zeros(())
+_MOST_GRAPHS = 256
+
+
+@torch.library.custom_op("parallel_dit::layer", mutates_args=("order",))
+def _layer(order: Tensor, slot: int, x: Tensor, width: int) -> Tensor:
+    return _CALLEES[slot](x).to(x.dtype).contiguous()
+
+
+@torch.library.custom_op("parallel_dit::enter", mutates_args=("order",))
+def _enter(order: Tensor, slot: int) -> None:
+    _CALLEES[slot]()
+
+
+@torch.library.custom_op("parallel_dit::attend", mutates_args=("order",))
+def _attend(order: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+    return _CALLEES[-1](q, k, v, bias).contiguous()
+
+
+_layer.register_fake(lambda order, slot, x, width: x.new_empty(*x.shape[:-1], width))
+_enter.register_fake(lambda order, slot: None)
+_attend.register_fake(lambda order, q, k, v, bias: q.new_empty(q.shape))
+
+
+def _attend_outside(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+    return _attend(_ORDER, q, k, v, bias)
+
+
+class _Outside(nn.Module):
+    def __init__(self, layer: Any, slot: int) -> None:
+        super().__init__()
+        self.layer, self.slot, self.weight, self.width = layer, slot, layer.weight, getattr(layer, "width", None)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (
+            _layer(_ORDER, self.slot, x, self.width or x.shape[-1]) if torch.compiler.is_compiling() else self.layer(x)
+        )
+
+
+class _Entered(nn.Module):
+    def __init__(self, site: Any, slot: int) -> None:
+        super().__init__()
+        self.site, self.slot = site, slot
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            return self.site(*args, **kwargs)
+        _enter(_ORDER, self.slot)
+        return self.site.attention(*args, **kwargs)
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """A graph is compiled again for other strides, or for a view of another tensor."""
+    flat = tensor.clone(memory_format=torch.contiguous_format) if tensor.storage_offset() else tensor.contiguous()
+    return flat.view(-1).view(tensor.shape).detach()
+
+
+class Compiler:
+    """One for a worker. `watched` tells the watchdog that a compile is under way."""
+
+    def __init__(self, rank: int, watched: Callable[[], AbstractContextManager[None]]) -> None:
+        self._cache, self._watched = CompileCache(rank), watched
+        self.graphs = self._sealed = 0
+        dynamo: Any = torch._dynamo.config
+        dynamo.recompile_limit = dynamo.accumulated_recompile_limit = _MOST_GRAPHS
+        # Otherwise two lengths that happen to be equal are taken to be so always.
+        shapes_config.use_duck_shape = False
+        self._compiled = functools.cache(
+            functools.partial(torch.compile, backend=self._inductor, dynamic=True, fullgraph=True)
+        )
+
+    def run(self, intercept: Intercept, sites: Sequence[Any], block: Any, args: Any, kwargs: Any) -> Any:
+        """`sites` stand in for the model's attention modules. Each has its `attention`, and `enter` to announce it."""
+        if not hasattr(block, "callees"):
+            block.callees = _put_outside(block, sites)
+        attend: Attend = intercept.attend
+        _CALLEES[:], intercept.attend = [*block.callees, attend], _attend_outside
+        args, kwargs = pytree.tree_map_only(Tensor, _plain, (args, kwargs))
+        try:
+            return self._compiled(type(block).forward)(block, *args, **kwargs)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            cause = str(error).strip().partition("\n\n")[0]
+            raise InputError(
+                f"TorchCompileModel failed: {cause}\nInductor needs Triton on a GPU, and a C++ compiler on the CPU. "
+                "Install that, or remove the node."
+            ) from error
+        finally:
+            _CALLEES[:], intercept.attend = [], attend
+
+    def finish(self) -> None:
+        """Call after each request. A kernel's first run adds its tuning to the cache."""
+        if self._sealed != self.graphs:
+            self._cache.seal()
+            self._sealed = self.graphs
+
+    def _inductor(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        from torch._inductor.compile_fx import compile_fx
+
+        started = time.monotonic()
+        # In this process: a pool of compilers would outlive a worker that is killed.
+        # The casts are kept, so that half precision rounds where it does uncompiled.
+        options = {"compile_threads": 1, "emulate_precision_casts": True, "cpp_cache_precompile_headers": False}
+        with self._watched():
+            compiled = compile_fx(graph, inputs, config_patches=options)
+        self.graphs += 1
+        log.info("Compiled one kind of block in %.0f s", time.monotonic() - started)
+        return compiled
+
+
+def _put_outside(block: nn.Module, sites: Sequence[Any]) -> list[Any]:
+    callees: list[Any] = []
+
+    def slot(callee: Any) -> int:
+        callees.append(callee)
+        return len(callees) - 1
+
+    for name, module in reversed(list(block.named_modules())[1:]):
+        # Tensor parallel gives a norm that sums across workers a `forward` of its own.
+        if isinstance(module, Layer) or "forward" in vars(module):
+            block.set_submodule(name, _Outside(module, slot(module)))
+        elif isinstance(module, Part) and isinstance(layer := module.fused.layer, Layer):
+            module.fused.layer = _Outside(layer, slot(layer))
+        elif module in sites:
+            block.set_submodule(name, _Entered(module, slot(module.enter)))
+    return callees

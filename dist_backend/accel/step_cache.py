@@ -1,0 +1,57 @@
+"""Reusing an earlier step's work: all but the first block's, or an attention's.
+
+diffusers has hooks for both. There each rank would decide alone, from its own tokens, and they would deadlock.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# What a block carries on to the next. A stream that the call lacks is None.
+Carried = Sequence[Tensor | None]
+
+
+class FirstBlockCache:
+    def __init__(self) -> None:
+        # What the first block, and what all the others, added at the last forward that was computed.
+        self._first: Tensor | None = None
+        self._others: Carried = ()
+        self._after_first: Carried = ()
+
+    def may_skip(self, added: Tensor, carried: Carried, threshold: float, total: Callable[[Tensor], Tensor]) -> bool:
+        """`added` is by the first block, to this worker's real tokens. `total` sums over the call's workers."""
+        if threshold and self._first is not None and self._others:
+            sizes = [torch.sum(each.abs(), dtype=torch.float32) for each in (added - self._first, self._first)]
+            change, size = total(torch.stack(sizes)).tolist()
+            if change < threshold * size:
+                return True
+        self._first, self._others, self._after_first = added, (), carried
+        return False
+
+    def after_last(self, carried: Carried) -> Carried:
+        if self._others:
+            return _each(torch.add, carried, self._others)
+        self._others, self._after_first = _each(torch.sub, carried, self._after_first), ()
+        return carried
+
+
+def _each(function: Callable[[Tensor, Tensor], Tensor], left: Carried, right: Carried) -> Carried:
+    return [None if a is None or b is None else function(a, b) for a, b in zip(left, right, strict=True)]
+
+
+class Broadcast:
+    """Each attention module's last output, and how many forwards have used it."""
+
+    def __init__(self) -> None:
+        self._kept: dict[str, tuple[Any, int]] = {}
+
+    def through(self, name: str, most_uses: float, keep: bool, compute: Callable[[], Any]) -> Any:
+        out, uses = self._kept.pop(name, (None, 0))
+        if out is None or uses >= most_uses:
+            del out
+            out, uses = compute(), 0
+        if keep:
+            self._kept[name] = out, uses + 1
+        return out

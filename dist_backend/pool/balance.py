@@ -1,0 +1,51 @@
+"""Unequal devices: shares of the tokens and heads that follow how fast each worker has really computed."""
+
+import statistics
+from collections.abc import Hashable, Sequence
+
+from .. import system
+from ..cost import Split
+from ..plan import Plan
+from .logs import log
+
+# The time of a shorter call says more about the host than about the device. By whether that is a GPU.
+_SHORTEST_SECONDS = {True: 0.02, False: 0.25}
+# Speeds nearer than the first are taken as equal. Unequal shares move again only by more than the second.
+_EQUAL = 1.15
+_WORTH_MOVING = 1.05
+
+
+class Balance:
+    """A speed belongs to a place in the sequence, and is that of the slowest worker there."""
+
+    def __init__(self) -> None:
+        self._speeds: dict[Hashable, Sequence[float]] = {}
+        self._last_seen: dict[Hashable, Sequence[float]] = {}
+
+    def speeds(self, plan: Plan, split: Split) -> Sequence[float]:
+        """They average 1. Empty for even shares."""
+        return self._speeds.get((split, plan.tensor, plan.stages), ()) if plan.by_speed else ()
+
+    def observe(self, plan: Plan, split: Split, used: Sequence[float], seconds: Sequence[float]) -> None:
+        """Each rank computed for `seconds`, with shares by the `used` speeds."""
+        places, on_gpu = split.ring * split.ulysses, plan.devices[0] != "cpu"
+        busy = seconds[: split.workers * plan.tensor * plan.stages]
+        takes_turns = not on_gpu and len(busy) > system.usable_cores()
+        if not plan.by_speed or places == 1 or takes_turns or min(busy) < _SHORTEST_SECONDS[on_gpu]:
+            return
+        slowest = [max(t for rank, t in enumerate(busy) if rank // plan.tensor % places == at) for at in range(places)]
+        seen = _averaging_one([share / time for share, time in zip(used or [1.0] * places, slowest, strict=True)])
+        key, current = (split, plan.tensor, plan.stages), self.speeds(plan, split) or [1.0] * places
+        earlier, self._last_seen[key] = self._last_seen.get(key, current), seen
+        # Only as far as two calls in a row agree, so that one hiccup moves nothing.
+        agreed = _averaging_one([statistics.median(each) for each in zip(current, earlier, seen, strict=True)])
+        if max(agreed) / min(agreed) < _EQUAL:
+            self._speeds.pop(key, None)
+        elif any(max(new / old, old / new) > _WORTH_MOVING for new, old in zip(agreed, current, strict=True)):
+            self._speeds[key] = agreed
+            shares = ", ".join(f"{each / places:.0%}" for each in agreed)
+            log.info("Parallel DiT: the workers differ in speed, so their shares of the tokens will be %s.", shares)
+
+
+def _averaging_one(values: Sequence[float]) -> list[float]:
+    return [value / statistics.fmean(values) for value in values]
