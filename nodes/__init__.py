@@ -5,8 +5,10 @@ from comfy_api.latest import ComfyExtension, io
 from .bridge import host, routes
 from .checkpoint_loader import ParallelDiTCheckpointLoader
 from .config import ParallelDiTConfig
+from .fast_attention import ParallelDiTFastAttention
 from .loader import ParallelDiTLoader
 from .sampler import ParallelDiTSampler
+from .step_cache import ParallelDiTStepCache
 from .vae_loader import ParallelDiTVAELoader
 
 
@@ -22,4 +24,6 @@ class ParallelDiTExtension(ComfyExtension):
             ParallelDiTCheckpointLoader,
             ParallelDiTVAELoader,
             ParallelDiTSampler,
+            ParallelDiTStepCache,
+            ParallelDiTFastAttention,
         ]

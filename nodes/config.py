@@ -17,6 +17,10 @@ def _whole_number(name: str, tooltip: str, advanced: bool = False) -> io.Int.Inp
     return io.Int.Input(name, default=default, min=least, max=most, optional=True, advanced=advanced, tooltip=tooltip)
 
 
+def _switch(name: str, tooltip: str) -> io.Boolean.Input:
+    return io.Boolean.Input(name, default=getattr(ParallelConfig, name), optional=True, advanced=True, tooltip=tooltip)
+
+
 class ParallelDiTConfig(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
@@ -113,6 +117,14 @@ class ParallelDiTConfig(io.ComfyNode):
                     "warmup_steps",
                     "PipeFusion: first steps that run exactly. More are slower, and nearer to the exact picture.",
                     advanced=True,
+                ),
+                _switch(
+                    "share_by_speed",
+                    "A faster GPU gets more of the tokens and heads. Off, the shares are even and never change.",
+                ),
+                _switch("exchange_8bit", "LOSSY: attention's tensors travel in 8 bits. For very slow links."),
+                _switch(
+                    "use_profiler", "Writes a Chrome trace of each run's first four model calls to output/parallel_dit."
                 ),
             ],
             outputs=[Config.Output(display_name="config")],

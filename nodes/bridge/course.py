@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from ...dist_backend.pool import Course, CourseCall, Job
+from .jobs import step_of
 from .patcher import RemotePatcher
-from .remote import RemoteModel, step_of
+from .remote import RemoteModel
 
 # The functions that take a fixed sum of earlier latents and predictions, and add no noise.
 _LINEAR = ("euler", "heun", "dpm_2", "lms", "dpmpp_2m", "ipndm", "deis", "res_multistep", "unipc", "unipc_bh2")
@@ -99,7 +100,7 @@ def _probe(
 def _record(
     remote: RemoteModel, guider: Any, predict: Callable[[Tensor], Any], asked: list[Tensor]
 ) -> list[CourseCall] | None:
-    """The forwards that ComfyUI would make at each noise level, or None if the model's latent is not one tensor."""
+    """The forwards that ComfyUI would make at each noise level, or None if a course cannot stand for them."""
     channels, seen = guider.inner_model.latent_format.latent_channels, list[SimpleNamespace]()
 
     def note(job: Job, options: dict[str, Any]) -> Any:
@@ -117,7 +118,7 @@ def _record(
     finally:
         remote.instead = None
     count = len(seen) // len(asked)
-    if not isinstance(seen[0].job.inputs["x"], Tensor):
+    if seen[0].job.shortcuts or not isinstance(seen[0].job.inputs["x"], Tensor):
         return None
     return [
         CourseCall(seen[at].job.everything, torch.stack([each.timestep for each in seen[at::count]]), seen[at].weights)

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ...dist_backend.families.record import CHANGING
+from .jobs import FAST_ATTENTION, STEP_CACHES
 from .remote import refusal
 
 Fields = dict[str, Any]
@@ -31,8 +33,6 @@ _SOURCES = {
     "patches_replace": "a node that replaces blocks, such as SkipLayerGuidanceDiT",
     "rope_options": "ScaleROPE",
 }
-# Inputs that differ at each step. The others are sent once a run.
-_CHANGING = ("x", "timestep", "video", "audio")
 
 
 def _unchanged(model: Any, fields: Fields, options: Fields) -> Fields:
@@ -67,14 +67,14 @@ class Crossing:
         unknown += [
             _describe("the option", name, value)
             for name, value in options.items()
-            if name not in (*_BOOKKEEPING, *self.options) and not _is_empty(value)
+            if name not in (*_BOOKKEEPING, STEP_CACHES, FAST_ATTENTION, *self.options) and not _is_empty(value)
         ]
         if unknown:
             raise refusal(unknown)
         inputs = self.translate(model, {"context": None} | given, options)
         return (
-            {name: value for name, value in inputs.items() if name in _CHANGING},
-            {name: value for name, value in inputs.items() if name not in _CHANGING},
+            {name: value for name, value in inputs.items() if name in CHANGING},
+            {name: value for name, value in inputs.items() if name not in CHANGING},
         )
 
 

@@ -1,6 +1,7 @@
 """A `ModelPatcher` for a model whose weights are on the workers."""
 
 import math
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
@@ -10,6 +11,9 @@ from . import lora
 from .memory import Weightless
 from .precision import COMPUTE_DTYPES
 from .remote import POOL, RemoteModel, refusal
+
+# Where TorchCompileModel leaves its settings.
+_COMPILE = "torch_compile_kwargs"
 
 
 class RemotePatcher(Weightless):
@@ -23,6 +27,11 @@ class RemotePatcher(Weightless):
         """ComfyUI batches the prompt with the negative prompt only if this is large. CFG parallel needs that batch."""
         return math.inf
 
+    def add_wrapper_with_key(self, wrapper_type: str, key: str | None, wrapper: Any) -> None:
+        # That one would compile this process's weightless model. The workers compile their blocks instead.
+        if key != "torch.compile":
+            super().add_wrapper_with_key(wrapper_type, key, wrapper)
+
     def partially_load(self, device_to: torch.device, *args: Any, **kwargs: Any) -> int:
         """How ComfyUI makes this clone the one in use."""
         super().unpatch_model(unpatch_weights=False)
@@ -30,6 +39,7 @@ class RemotePatcher(Weightless):
         if not self.remote.unsupported:
             self.patch_model(load_weights=False)
             self.remote.compute_in(self.model.get_dtype_inference(), self.force_cast_weights)
+            self.remote.plan = replace(self.remote.plan, compile=self.model_options.get(_COMPILE, {}).get("backend"))
         self.model.device = device_to
         return 0
 
@@ -80,8 +90,8 @@ class RemotePatcher(Weightless):
             "an object patch, on": inside,
         }
         things = [f"{what} {name_some(names, 2)}" for what, names in found.items() if names]
-        if "torch_compile_kwargs" in self.model_options:
-            things.append("TorchCompileModel")
+        if (mode := self.model_options.get(_COMPILE, {}).get("mode")) not in (None, "default"):
+            things.append(f"compiling in the mode {mode}")
         if self.object_patches.get("manual_cast_dtype") not in (None, *COMPUTE_DTYPES):
             things.append(f"computing in {self.object_patches['manual_cast_dtype']}")
         return things

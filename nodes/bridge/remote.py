@@ -4,9 +4,11 @@ import os
 import threading
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import comfy.model_management
+import folder_paths
 import torch
 from server import PromptServer
 
@@ -15,9 +17,14 @@ from ...dist_backend.plan import Plan
 from ...dist_backend.pool import Course, Job, ModelSpec, Pool
 from ...dist_backend.weights.patches import Patches
 from .company import Company
+from .jobs import job_for
 from .memory import Tenants, make_room
 
-POOL = Pool(lambda: comfy.model_management.throw_exception_if_processing_interrupted(), make_room)
+POOL = Pool(
+    lambda: comfy.model_management.throw_exception_if_processing_interrupted(),
+    make_room,
+    lambda: Path(folder_paths.get_output_directory()) / "parallel_dit",
+)
 _TENANTS = Tenants(POOL)
 _OPEN: set["RemoteModel"] = set()
 # Models whose loader's output has gone, and which the workers still have.
@@ -29,11 +36,6 @@ def refusal(things: list[str]) -> InputError:
         f"Parallel DiT does not support {'; '.join(things)} yet. "
         "Remove what adds it, or load this model with the stock loader."
     )
-
-
-def step_of(sigma: torch.Tensor, schedule: torch.Tensor) -> int:
-    """The sampler's step that a noise level belongs to."""
-    return max(0, int((schedule.to(sigma.device) >= sigma.flatten()[0] * (1 - 1e-4)).sum()) - 1)
 
 
 class RemoteModel:
@@ -48,7 +50,7 @@ class RemoteModel:
         self.unsupported: list[str] = []
         # The samplings that are running in step, if several are.
         self.company: Company | None = None
-        # Answers forwards in place of the workers, while `course` is finding out what they would be.
+        # Answers forwards in place of the workers, while `course` finds out what they would be, or in a calibration.
         self.instead: Callable[[Job, dict[str, Any]], Any] | None = None
         _OPEN.add(self)
 
@@ -61,12 +63,7 @@ class RemoteModel:
         return POOL.call(self.spec, self.plan, inputs, entry=entry, patches=self.patches)
 
     def forward(self, inputs: dict[str, Any], constants: dict[str, Any], options: dict[str, Any]) -> Any:
-        job = Job(inputs, constants)
-        if self.plan.stages > 1 and options.get("context_window") is not None:
-            raise refusal(["context windows under PipeFusion, which would keep stale keys for every window,"])
-        if self.plan.stages > 1 and {"uuids", "sigmas", "sample_sigmas"} <= set(options):
-            # ComfyUI gives each conditioning a new uuid for each run.
-            job = Job(inputs, constants, repr(options["uuids"]), step_of(options["sigmas"], options["sample_sigmas"]))
+        job = job_for(self.plan, inputs, constants, options)
         return self.instead(job, options) if self.instead else self.run(job)
 
     def run(self, job: Job | Course) -> Any:
@@ -75,6 +72,10 @@ class RemoteModel:
     def run_each(self, jobs: list[Job | Course]) -> list[Any]:
         self._prepare()
         return POOL.call_each(self.spec, self.plan, jobs, self.patches)
+
+    def measure(self, job: Job) -> tuple[Any, torch.Tensor]:
+        self._prepare()
+        return POOL.measure(self.spec, self.plan, job, self.patches)
 
     def transcode(self, entry: str, tensors: list[torch.Tensor], whole: bool, room: int) -> list[torch.Tensor]:
         self._prepare()

@@ -140,7 +140,6 @@ LORA = {"lora_name": "lora.safetensors", "strength_model": 1.0}
         ("LoraLoaderBypassModelOnly", LORA, "bypass LoRA"),
         ("ScaleROPE", ROPE, r"rope_options \(from ScaleROPE\)"),
         ("SkipLayerGuidanceDiT", SKIP, "patches_replace.*SkipLayerGuidanceDiT"),
-        ("TorchCompileModel", {"backend": "inductor"}, "TorchCompileModel"),
         ("TestThirdPartyPatch", {"kind": "option"}, "the option someones_option"),
         ("TestThirdPartyPatch", {"kind": "patch"}, "someones_patch"),
         ("TestThirdPartyPatch", {"kind": "object"}, "diffusion_model.blocks.0.forward"),

@@ -1,0 +1,50 @@
+"""Which conditioning and step one of ComfyUI's forwards belongs to, and so which shortcuts it takes."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ...dist_backend.errors import InputError
+from ...dist_backend.plan import Plan
+from ...dist_backend.pool import Job
+from ...dist_backend.shortcuts import Shortcuts
+
+# Our keys in `transformer_options`: each `StepCache` by its method; and the window, with each step's methods.
+STEP_CACHES = "parallel_dit_step_caches"
+FAST_ATTENTION = "parallel_dit_fast_attention"
+
+
+def step_of(sigma: Tensor, schedule: Tensor) -> int:
+    """The sampler's step that a noise level belongs to."""
+    reached = int((schedule.to(sigma.device) >= sigma.flatten()[0] * (1 - 1e-4)).sum())
+    return max(0, min(reached, len(schedule) - 1) - 1)
+
+
+def job_for(plan: Plan, inputs: dict[str, Any], constants: dict[str, Any], options: dict[str, Any]) -> Job:
+    is_lossy = STEP_CACHES in options or FAST_ATTENTION in options
+    if (is_lossy or plan.stages > 1) and options.get("context_window") is not None:
+        what = "a step cache or fast attention" if is_lossy else "PipeFusion"
+        raise InputError(
+            f"Parallel DiT does not support context windows under {what}, which would keep its state for every window. "
+            "Remove one of the two."
+        )
+    if not {"uuids", "sigmas", "sample_sigmas"} <= set(options):
+        if is_lossy:
+            raise InputError(
+                "This sampler does not say which step it is at, which a step cache needs. Remove the cache."
+            )
+        return Job(inputs, constants)
+    step, steps, shortcuts = (
+        step_of(options["sigmas"], options["sample_sigmas"]),
+        len(options["sample_sigmas"]) - 1,
+        None,
+    )
+    if FAST_ATTENTION in options:
+        window, methods = options[FAST_ATTENTION]
+        rows = list(options.get("cond_or_uncond", ()))
+        half = rows.index(0) if sorted(rows) == [0, 1] else None
+        shortcuts = Shortcuts(window=window, methods=methods[step] if methods else methods, prompt_half=half)
+    for cache in options.get(STEP_CACHES, {}).values():
+        shortcuts = cache.at(step, steps, shortcuts)
+    # ComfyUI gives each conditioning a new uuid for each run.
+    return Job(inputs, constants, repr(options["uuids"]), step, shortcuts)

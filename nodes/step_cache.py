@@ -1,0 +1,64 @@
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..dist_backend.limits import MAX_STEPS
+from ..dist_backend.shortcuts import STEP_CACHES, StepCache
+from .bridge import host
+from .config import CATEGORY
+
+
+def _percent(name: str, tooltip: str) -> io.Float.Input:
+    return io.Float.Input(
+        name, default=getattr(StepCache, name), min=0, max=1, step=0.01, optional=True, tooltip=tooltip
+    )
+
+
+def _every(name: str, what: str) -> io.Int.Input:
+    tooltip = f"attention_broadcast: {what} is computed at one step in this many."
+    default = getattr(StepCache, name)
+    return io.Int.Input(name, default=default, min=1, max=MAX_STEPS, optional=True, advanced=True, tooltip=tooltip)
+
+
+class ParallelDiTStepCache(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="ParallelDiTStepCache",
+            display_name="Step Cache (Parallel DiT)",
+            category=CATEGORY,
+            description="LOSSY: reuses earlier steps' work. All the workers decide together, as one would.",
+            inputs=[
+                io.Model.Input("model", tooltip="From a Parallel DiT loader."),
+                io.Float.Input(
+                    "threshold",
+                    default=StepCache.threshold,
+                    min=0,
+                    max=10,
+                    step=0.01,
+                    optional=True,
+                    tooltip="first_block: the other blocks are skipped while the first one's effect has changed by "
+                    "less than this share. 0 is exact, and higher is faster.",
+                ),
+                io.Combo.Input(
+                    "method",
+                    options=list(STEP_CACHES),
+                    default=StepCache.method,
+                    optional=True,
+                    tooltip="first_block skips steps that change little. "
+                    "attention_broadcast (PAB) reuses each attention's output for a fixed number of steps.",
+                ),
+                _percent("start_percent", "The share of the steps that run exactly first."),
+                _percent("end_percent", "From this share of the steps on, they run exactly again."),
+                _every("self_attention_every", "self-attention"),
+                _every("cross_attention_every", "attention to the prompt, or between video and audio,"),
+            ],
+            outputs=[io.Model.Output()],
+        )
+
+    @classmethod
+    def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:
+        host.require_supported()
+        from .bridge.shortcuts import with_step_cache
+
+        return io.NodeOutput(with_step_cache(model, StepCache(**settings)))
