@@ -10,14 +10,17 @@ from comfyui_parallel_dit.dist_backend.bench.rival import ABSENT, Forward, Setup
 _DTYPE_FLAGS = {"float32": "--fp32-unet", "bfloat16": "--bf16-unet"}
 
 
+def comfyui_flags(setup: Setup) -> list[str]:
+    # With --cpu, ComfyUI defaults to a slower attention than it uses on GPUs. Give it its best.
+    return ["--use-pytorch-cross-attention", _DTYPE_FLAGS[setup.job.dtype], *["--cpu"] * (setup.device == "cpu")]
+
+
 def start_comfyui(setup: Setup) -> None:
     comfyui = find_comfyui()
     if comfyui is None:
         sys.exit(ABSENT)
     sys.path.insert(0, str(comfyui))
-    # With --cpu, ComfyUI defaults to a slower attention than it uses on GPUs. Give it its best.
-    sys.argv[1:] = ["--use-pytorch-cross-attention", _DTYPE_FLAGS[setup.job.dtype]]
-    sys.argv += ["--cpu"] if setup.device == "cpu" else []
+    sys.argv[1:] = comfyui_flags(setup)
     import comfy.options
 
     comfy.options.enable_args_parsing()

@@ -21,6 +21,7 @@ from ..pool import ModelSpec, Pool
 from ..pool.environment import worker_environment
 from ..protocol import messages
 from ..protocol.frames import write_frame
+from .flux_job import FluxJob
 from .job import Job
 from .rival import ABSENT, Setup
 
@@ -58,9 +59,12 @@ class Ours:
     def load(self) -> None:
         self._pool.load(self._model, self._plan)
 
-    def step(self) -> Step:
+    def forward(self) -> torch.Tensor:
         latent, timestep, text = self._inputs
-        output = self._pool.call(self._model, self._plan, {"x": latent, "timestep": timestep}, {"context": text})
+        return self._pool.call(self._model, self._plan, {"x": latent, "timestep": timestep}, {"context": text})
+
+    def step(self) -> Step:
+        output = self.forward()
         return Step(output, self.most("sent_bytes"), self.most("peak_bytes"), len(output))
 
     def most(self, figure: str) -> int:
@@ -85,7 +89,7 @@ class Rival:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._processes = []
         for rank, device in enumerate(devices):
-            setup = Setup(job, str(path), device, rank, len(devices), f"{path}.rendezvous")
+            setup = Setup(job, str(path), device, rank, len(devices), f"{path}.rendezvous", isinstance(job, FluxJob))
             self._processes.append(
                 subprocess.Popen(
                     [sys.executable, *command, json.dumps(asdict(setup))],

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from .turns import ratio
 
 Figure = dict[str, Any]
@@ -18,6 +20,11 @@ def timed(
 ) -> Figure:
     spans = (f"{min(times):.2f}-{max(times):.2f} s" for times in (above, below))
     return figure(name, ratio(above, below), at_most, " against ".join(spans), at_least)
+
+
+def psnr(name: str, pictures: Tensor, exact: Tensor) -> Figure:
+    each = -10 * (pictures - exact).square().flatten(1).mean(1).clamp(min=1e-12).log10()
+    return figure(f"{name}: PSNR in dB", float(each.mean()), detail=f"worst of {len(each)} pictures {each.min():.1f}")
 
 
 def sized(name: str, above: float, below: float, at_most: float | None = None) -> Figure:

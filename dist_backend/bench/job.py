@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from diffusers import WanTransformer3DModel
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from ..families.wan import KEYS
-from ..weights.keymap import renamed
+from ..weights.keymap import rename, renamed
 
 TEXT_WIDTH = 4096
 # ComfyUI's mark, and comfy-kitchen's layout with its arguments.
@@ -79,6 +79,20 @@ class Job:
                 tensors[name.replace(".weight", ".comfy_quant")] = torch.tensor(list(json.dumps(mark).encode())).byte()
         save_file(tensors, path)
         return path
+
+    def read_model(self, path: str) -> torch.nn.Module:
+        """As plain diffusers would have it."""
+        model = self.plain_model()
+        model.load_state_dict({rename(name, KEYS)[0]: weight for name, weight in load_file(path).items()})
+        for name, parameter in model.named_parameters():
+            if not any(kept in name.split(".") for kept in model._keep_in_fp32_modules):
+                parameter.data = parameter.data.to(self.torch_dtype)
+        return model
+
+    def plain_forward(
+        self, model: Any, latent: torch.Tensor, timestep: torch.Tensor, text: torch.Tensor
+    ) -> torch.Tensor:
+        return model(latent, timestep, text, return_dict=False)[0]
 
     def lora(self, rank: int) -> dict[str, torch.Tensor]:
         """On every matrix of every block."""

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from ..demo.sample import sample
 from ..plan import Plan
@@ -15,7 +14,7 @@ from ..pool import Course, CourseCall, ModelSpec, Pool
 from ..pool import Job as Forward
 from . import slow_link
 from .contenders import Contender, Independent, Ours, Step
-from .figures import Figure, figure, sized, timed
+from .figures import Figure, psnr, sized, timed
 from .job import Job
 from .turns import time_steps
 
@@ -84,10 +83,8 @@ def _losses(pool: Pool, two: tuple[str, ...]) -> list[Figure]:
 
     exact, figures = pictures(Plan(two, 2)), []
     for patches, warmup in ((2, 1), (8, 1), (2, 4)):
-        errors = F.mse_loss(pictures(Plan(two, stages=2, patches=patches, warmup=warmup)), exact, reduction="none")
-        each = -10 * errors.flatten(1).mean(1).log10()
-        name = f"PipeFusion, demo model, {patches} patches, warm-up {warmup}: PSNR in dB"
-        figures.append(figure(name, float(each.mean()), detail=f"worst of {len(each)} pictures {each.min():.1f}"))
+        lossy = pictures(Plan(two, stages=2, patches=patches, warmup=warmup))
+        figures.append(psnr(f"PipeFusion, demo model, {patches} patches, warm-up {warmup}", lossy, exact))
     return figures
 
 

@@ -3,6 +3,7 @@
 Rivals stay out of our workers' processes, because cache-dit patches diffusers' classes.
 """
 
+import functools
 import json
 import sys
 from collections.abc import Callable
@@ -10,14 +11,12 @@ from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file
 
 from .. import system
-from ..families.wan import KEYS
 from ..protocol.frames import write_frame
 from ..protocol.messages import Done, pack_message, read_message
-from ..weights.keymap import rename
 from ..worker.device import Device
+from .flux_job import FluxJob
 from .job import Job
 
 # The exit code of a rival that is not installed.
@@ -33,13 +32,14 @@ class Setup:
     rank: int
     size: int
     rendezvous: str
+    is_flux: bool
 
 
 def serve(load: Callable[[Setup], Forward]) -> None:
     """Answer each message on stdin with one step's result. The setup is the last argument, as JSON."""
     incoming, outgoing = system.take_standard_streams()
     fields = json.loads(sys.argv[-1])
-    setup = Setup(**fields | {"job": Job(**fields["job"])})
+    setup = Setup(**fields | {"job": (FluxJob if fields["is_flux"] else Job)(**fields["job"])})
     device = Device(setup.device)
     forward, inputs = load(setup), setup.job.inputs(setup.device)
     while incoming.peek(1):  # type: ignore[attr-defined]
@@ -51,17 +51,8 @@ def serve(load: Callable[[Setup], Forward]) -> None:
         write_frame(outgoing, pack_message(request, Done(0, output, report)))
 
 
-def _diffusers_model(setup: Setup) -> torch.nn.Module:
-    model = setup.job.plain_model()
-    model.load_state_dict({rename(name, KEYS)[0]: weight for name, weight in load_file(setup.path).items()})
-    for name, parameter in model.named_parameters():
-        if not any(kept in name.split(".") for kept in model._keep_in_fp32_modules):
-            parameter.data = parameter.data.to(setup.job.torch_dtype)
-    return model.to(setup.device).eval()
-
-
-def _forward(model: torch.nn.Module) -> Forward:
-    return lambda latent, timestep, text: model(latent, timestep, text, return_dict=False)[0]
+def _diffusers(setup: Setup) -> Forward:
+    return functools.partial(setup.job.plain_forward, setup.job.read_model(setup.path).to(setup.device).eval())
 
 
 def _cache_dit(setup: Setup) -> Forward:
@@ -71,10 +62,12 @@ def _cache_dit(setup: Setup) -> Forward:
         sys.exit(ABSENT)
     backend = "gloo" if setup.device == "cpu" else "nccl"
     dist.init_process_group(backend, store=dist.FileStore(setup.rendezvous), rank=setup.rank, world_size=setup.size)
-    model = _diffusers_model(setup)
-    cache_dit.enable_cache(model, parallelism_config=cache_dit.ParallelismConfig(ulysses_size=setup.size))
-    return _forward(model)
+    model = setup.job.read_model(setup.path).to(setup.device).eval()
+    # It has an asynchronous Ulysses for Flux, and none for Wan.
+    config = cache_dit.ParallelismConfig(ulysses_size=setup.size, ulysses_async=isinstance(setup.job, FluxJob))
+    cache_dit.enable_cache(model, parallelism_config=config)
+    return functools.partial(setup.job.plain_forward, model)
 
 
 if __name__ == "__main__":
-    serve(_cache_dit if sys.argv[1] == "cache-dit" else lambda setup: _forward(_diffusers_model(setup)))
+    serve(_cache_dit if sys.argv[1] == "cache-dit" else _diffusers)

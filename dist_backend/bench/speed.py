@@ -68,7 +68,7 @@ def _contenders(stack: contextlib.ExitStack, job: Job, devices: tuple[str, ...],
 
 def _targets(seconds: dict[str, list[float]]) -> list[dict[str, Any]]:
     wanted = [
-        (ULYSSES, LIMIT, 0.95),
+        (ULYSSES, LIMIT, 0.97),
         (ULYSSES, CACHE_DIT, 1.0),
         (ONE, DIFFUSERS, 0.97),
         (ONE, STOCK, 0.97),

@@ -1,5 +1,6 @@
 """`parallel-dit bench`."""
 
+import importlib.util
 import json
 import math
 import os
@@ -11,20 +12,27 @@ from typing import Any
 import torch
 
 from ..bench.job import JOBS, PIPELINE_JOBS, PLANNER_JOBS, WEIGHT_JOBS
+from ..bench.link import LINK_JOBS, measure_link
 from ..bench.loading import measure_loading
+from ..bench.lossy import LOSSY_JOBS, measure_lossy
 from ..bench.memory import measure_memory
+from ..bench.overheads import measure_overheads
 from ..bench.parts import measure_parts
 from ..bench.planner import measure_planner
 from ..bench.speed import measure_speed
 from ..bench.vae import VAE_JOBS, measure_vae
 from ..bench.weights import measure_weights
 from ..config import ParallelConfig
+from ..errors import InputError
 from ..plan import make_plan
 from .main import SECTIONS
 from .table import megabytes, print_table
 
 # The title, the function, its job at each size, and the rounds by default.
 _FIGURES: dict[str, Any] = {
+    "link": ("Hiding the link", measure_link, LINK_JOBS, 5),
+    "overheads": ("Overheads", measure_overheads, {size: jobs[0] for size, jobs in JOBS.items()}, 3),
+    "lossy": ("The lossy methods", measure_lossy, LOSSY_JOBS, 3),
     "loading": ("Loading", measure_loading, WEIGHT_JOBS, 5),
     "weights": ("Sharding, offload and quantised files", measure_weights, WEIGHT_JOBS, 3),
     "parts": ("Tensor parallel and PipeFusion", measure_parts, PIPELINE_JOBS, 3),
@@ -46,9 +54,11 @@ def run(arguments: Namespace) -> int:
     speed_job, memory_job = JOBS[size]
     sections = arguments.only or SECTIONS
     results: dict[str, Any] = {"devices": devices, "torch": torch.__version__}
-    if arguments.json:
-        # Fail now rather than after the measuring.
-        arguments.json.touch()
+    # Fail now rather than after the measuring.
+    if arguments.plot and not ({"speed", "link"} & set(sections) and importlib.util.find_spec("matplotlib")):
+        raise InputError('--plot needs the speed or link section, and matplotlib: pip install ".[bench]"')
+    for path in filter(None, (arguments.json, arguments.plot)):
+        path.touch()
     with tempfile.TemporaryDirectory(prefix="parallel-dit-bench-") as folder:
         for name in (name for name in SECTIONS if name in sections):
             if name == "speed":
@@ -63,6 +73,10 @@ def run(arguments: Namespace) -> int:
                 _print_figures(title, results[name])
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=1) + "\n")
+    if arguments.plot:
+        from ..bench.plot import write_plot
+
+        write_plot(results, arguments.plot)
     return 0
 
 

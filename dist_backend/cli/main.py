@@ -10,7 +10,7 @@ from pathlib import Path
 from ..errors import ParallelDiTError
 
 # The benchmarks, in the order that they run.
-SECTIONS = ("speed", "loading", "weights", "parts", "planner", "vae", "memory")
+SECTIONS = ("speed", "link", "overheads", "lossy", "loading", "weights", "parts", "planner", "vae", "memory")
 
 
 def _count(text: str) -> int:
@@ -38,6 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--size", choices=("reference", "real", "tiny"), help="default: real on GPUs, else reference")
     bench.add_argument("--rounds", type=_count, help="timed steps for each contender (default: 7, or 3 for long ones)")
     bench.add_argument("--json", type=Path, help="also write the figures to this file")
+    bench.add_argument("--plot", type=Path, help="draw the speed and link sections' speed-ups in this PNG file")
     plan = command("plan", "Show how a model would be split at a size, and the alternatives.", "auto")
     plan.add_argument("model", type=Path, help="a model's file or folder; only its header is read")
     plan.add_argument("--width", type=_count, default=1024)

@@ -7,6 +7,7 @@ import torch
 
 from ..plan import Plan
 from ..pool import Job, ModelSpec, Pool
+from ..shortcuts import Shortcuts
 from . import scene
 
 WEIGHTS = Path(__file__).with_name("house.safetensors")
@@ -27,8 +28,13 @@ def sample(
     steps: int,
     prompts: Sequence[Sequence[str]] = PROMPTS,
     on_step: Callable[[], object] = lambda: None,
+    shortcuts: Callable[[int], Shortcuts | None] = lambda step: None,
+    sums: dict[int, torch.Tensor] | None = None,
 ) -> torch.Tensor:
-    """One `[3, height, width]` picture in 0..1 for each prompt, by Euler steps with CFG."""
+    """One `[3, height, width]` picture in 0..1 for each prompt, by Euler steps with CFG.
+
+    With `sums`, what each step measures for a calibration is added to them.
+    """
     model = ModelSpec.of(WEIGHTS)
     text = torch.stack([scene.encode_prompt(words) for words in (*prompts, *[scene.NO_PROMPT] * len(prompts))])
     latent = torch.randn(len(prompts), *scene.LATENT_SHAPE, generator=torch.Generator().manual_seed(seed))
@@ -36,7 +42,13 @@ def sample(
     sigmas = _SHIFT * even / (1 + (_SHIFT - 1) * even)
     for step, (sigma, change) in enumerate(zip(sigmas, sigmas.diff(), strict=False)):
         inputs = {"x": scene.with_places(torch.cat([latent, latent])), "timestep": (sigma * 1000).expand(len(text))}
-        wanted, plain = pool.call_each(model, plan, [Job(inputs, {"context": text}, "prompts", step)])[0].chunk(2)
+        job = Job(inputs, {"context": text}, "prompts", step, shortcuts(step))
+        if sums is None:
+            (velocity,) = pool.call_each(model, plan, [job])
+        else:
+            velocity, measured = pool.measure(model, plan, job)
+            sums[step] = sums.get(step, 0) + measured
+        wanted, plain = velocity.chunk(2)
         latent = latent + change * torch.lerp(plain, wanted, _CFG)
         on_step()
     pool.rest()

@@ -1,0 +1,53 @@
+"""A step shaped like Flux.1's at 1024 x 1024, cut to one block of each kind."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers import FluxTransformer2DModel
+
+from ..families.common import from_patches, grid_positions, to_patches
+from .job import Job
+
+
+@dataclass(frozen=True)
+class FluxJob(Job):
+    def __str__(self) -> str:
+        return (
+            f"Flux, {self.blocks} double and {self.blocks} single block(s), {self.heads} heads of 128, "
+            f"{self.tokens:,} image and {self.text_tokens} text tokens, {self.dtype}"
+        )
+
+    def write_model(self, path: Path, quantised: str | None = None) -> Path:
+        torch.manual_seed(0)
+        sizes = {"num_layers": self.blocks, "num_single_layers": self.blocks, "num_attention_heads": self.heads}
+        torch.nn.Module.to(FluxTransformer2DModel(**sizes), self.torch_dtype).save_pretrained(path)
+        return path
+
+    def inputs(self, device: str = "cpu") -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        latent, timestep, text = super().inputs(device)
+        return latent[:, :, 0], timestep / 1000, text
+
+    def read_model(self, path: str) -> torch.nn.Module:
+        return FluxTransformer2DModel.from_pretrained(path, torch_dtype=self.torch_dtype, local_files_only=True)
+
+    def plain_forward(
+        self, model: Any, latent: torch.Tensor, timestep: torch.Tensor, text: torch.Tensor
+    ) -> torch.Tensor:
+        patches, grid = to_patches(latent[:, :, None])
+        pooled, text_places = (
+            text.new_zeros(1, model.config.pooled_projection_dim),
+            timestep.new_zeros(text.shape[1], 3),
+        )
+        (out,) = model(
+            patches, text, pooled, timestep, grid_positions(grid, latent.device)[0], text_places, return_dict=False
+        )
+        return from_patches(out, (1, *latent.shape[2:]))[:, :, 0]
+
+
+FLUX_JOBS = {
+    "reference": FluxJob(24, 12288, 1, (1, 64, 64)),
+    "real": FluxJob(24, 12288, 12, (1, 64, 64), dtype="bfloat16"),
+    "tiny": FluxJob(2, 1024, 1, (1, 8, 8), text_tokens=8),
+}

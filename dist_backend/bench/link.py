@@ -1,0 +1,69 @@
+"""How much of the link is hidden: two workers on the slow link, against the limit and against cache-dit."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ..plan import Plan
+from ..pool import Pool
+from . import rival, slow_link
+from .contenders import Contender, Independent, NotInstalled, Ours, Rival
+from .figures import figure, timed
+from .flux_job import FLUX_JOBS, FluxJob
+from .job import JOBS, Job
+from .speed import CACHE_DIT, LIMIT, ONE, RING, ULYSSES
+from .turns import ratio, time_steps
+
+LINK_JOBS = {size: (JOBS[size][0], FLUX_JOBS[size]) for size in JOBS}
+# Of each of our splits, against the limit and against cache-dit.
+_TARGETS = {"Wan": {LIMIT: 0.92, CACHE_DIT: 1.25}, "Flux": {CACHE_DIT: 1.0}}
+
+
+def measure_link(jobs: tuple[Job, FluxJob], devices: tuple[str, ...], rounds: int, folder: Path) -> dict[str, Any]:
+    section: dict[str, Any] = {"job": "\n".join(map(str, jobs)), "figures": [], "absent": []}
+    on_cpu = devices[0] == "cpu"
+    if len(devices) < 2 or (on_cpu and not slow_link.is_available()):
+        return section | {"absent": ["two devices, and on the CPU a network namespace for the slow link"]}
+    for (name, targets), job in zip(_TARGETS.items(), jobs, strict=True):
+        arguments = name, asdict(job), devices[:2], rounds, str(job.write_model(folder / f"link-{name}.safetensors"))
+        seconds, facts = slow_link.on_slow_link(compare, *arguments) if on_cpu else compare(*arguments)
+        for split in (ULYSSES, RING):
+            for other in (other for other in targets if other in seconds):
+                title = f"{name}, {split}: speed / {other}"
+                section["figures"].append(timed(title, seconds[other], seconds[split], at_least=targets[other]))
+        section["figures"] += [figure(f"{name}, {fact}", value) for fact, value in facts.items()]
+        if ONE in seconds:
+            section["speed_ups"] = {other: ratio(seconds[ONE], times) for other, times in seconds.items()}
+        section["absent"] = [] if CACHE_DIT in seconds else [CACHE_DIT]
+    return section
+
+
+def compare(
+    name: str, fields: dict[str, Any], devices: Sequence[str], rounds: int, file: str
+) -> tuple[dict[str, list[float]], dict[str, float]]:
+    job, path, two = (FluxJob if name == "Flux" else Job)(**fields), Path(file), tuple(devices)
+    with contextlib.ExitStack() as stack:
+        pool, facts = stack.enter_context(Pool()), {}
+        ours = {RING: Ours(pool, Plan(two, ring=2), job, path), ULYSSES: Ours(pool, Plan(two, 2), job, path)}
+        contenders: dict[str, Contender] = dict(ours)
+        for split, each in ours.items():
+            each.step()
+            workers = pool.status()["workers"]
+            # The slower worker's: the other also waits for it.
+            shares = [each["wait_seconds"] / (each["wait_seconds"] + each["compute_seconds"]) for each in workers]
+            facts[f"{split}: share of the first step spent waiting"] = min(shares)
+        command = ["-m", rival.__name__, "cache-dit"]
+        theirs = stack.enter_context(contextlib.closing(Rival(command, two, job, path)))
+        with contextlib.suppress(NotInstalled):
+            theirs.step()
+            contenders[CACHE_DIT] = theirs
+        if LIMIT in _TARGETS[name]:
+            singles = [Ours(stack.enter_context(Pool()), Plan((device,)), job, path) for device in two]
+            contenders = {ONE: singles[0], LIMIT: Independent(singles), **contenders}
+            contenders[LIMIT].step()
+        seconds, last = time_steps(contenders, rounds, name)
+    reference = last[ULYSSES].output.float()
+    apart = max(float((step.output - reference).abs().max() / reference.abs().max()) for step in last.values())
+    return seconds, facts | {"largest difference between contenders, in millionths": apart * 1e6}

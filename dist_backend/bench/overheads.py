@@ -1,0 +1,106 @@
+"""What stands between a step and a user's run: a real server, a slower worker, and each request's fixed cost."""
+
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..plan import Plan
+from ..pool import Pool
+from .contenders import Contender, Independent, NotInstalled, Ours, start_script
+from .figures import Figure, figure, timed
+from .job import JOBS, Job
+from .turns import time_steps, turns
+
+_TINY_STEPS = 200
+
+
+def measure_overheads(job: Job, devices: tuple[str, ...], rounds: int, folder: Path) -> dict[str, Any]:
+    if len(devices) < 2:
+        return {"job": str(job), "figures": [], "absent": ["two devices"]}
+    two, path, absent = devices[:2], job.write_model(folder / "overheads.safetensors"), []
+    figures = _fixed_cost(two, folder)
+    if two[0] == "cpu" and hasattr(os, "sched_setaffinity") and len(os.sched_getaffinity(0)) > 1:
+        figures += _one_at_half_speed(job, two, rounds, path)
+    else:
+        absent.append("two cores to pin workers to")
+    try:
+        figures += _in_a_server(job, two, rounds, path)
+    except NotInstalled:
+        absent.append("stock ComfyUI")
+    return {"job": str(job), "figures": figures, "absent": absent}
+
+
+def _fixed_cost(two: tuple[str, ...], folder: Path) -> list[Figure]:
+    """With four tokens, there is no arithmetic for a second worker to save."""
+    job = replace(JOBS["tiny"][0], grid=(1, 2, 2), text_tokens=1)
+    path, times = job.write_model(folder / "tiny.safetensors"), dict[str, list[float]]()
+    model, inputs = job.read_model(str(path)).to(two[0]), job.inputs(two[0])
+    with Pool() as pool, torch.no_grad():
+        ours = Ours(pool, Plan(two, 2), job, path)
+        steps = {"here": lambda: job.plain_forward(model, *inputs).cpu(), "remote": ours.forward}
+        for name in turns(steps, _TINY_STEPS, "fixed cost"):
+            started = time.perf_counter()
+            steps[name]()
+            times.setdefault(name, []).append(1000 * (time.perf_counter() - started))
+    here, remote = (statistics.median(times[name]) for name in steps)
+    return [
+        figure("a remote step's fixed cost, in ms", remote - here, 5, f"{remote:.1f} against {here:.1f} ms in process")
+    ]
+
+
+def _one_at_half_speed(job: Job, two: tuple[str, ...], rounds: int, path: Path) -> list[Figure]:
+    """The second worker shares its core with a busy process."""
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    with contextlib.ExitStack() as stack:
+        pool, *pools = (stack.enter_context(Pool()) for _ in range(3))
+        ours = {name: Ours(pool, Plan(two, 2, by_speed=name == "by speed"), job, path) for name in ("even", "by speed")}
+        singles = [Ours(each, Plan(two[:1]), job, path) for each in pools]
+        Independent(singles).step()
+        ours["even"].step()
+        busy = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+        stack.callback(busy.kill)
+        pids = [worker["pid"] for each in (pool, *pools) for worker in each.status()["workers"]]
+        for pid, core in zip([*pids, busy.pid], [*cores, *cores, cores[1]], strict=True):
+            os.sched_setaffinity(pid, {core})
+        for _ in range(2):
+            ours["by speed"].step()
+
+        def speed(contender: Contender, steps: int = 1) -> float:
+            started = time.perf_counter()
+            return sum(contender.step().count for _ in range(steps)) / (time.perf_counter() - started)
+
+        speeds: dict[str, list[float]] = {name: [] for name in (*ours, "sum", "slow share")}
+        for name in turns(["even", "by speed", "sum"], rounds, "one at half speed"):
+            if name in ours:
+                speeds[name].append(speed(ours[name]))
+                continue
+            with ThreadPoolExecutor(2) as threads:
+                quick, slow = threads.map(speed, singles, (2, 1))
+            speeds["sum"].append(quick + slow)
+            speeds["slow share"].append(slow / quick)
+    seconds = {name: [1 / each for each in listed] for name, listed in speeds.items()}
+    return [
+        figure("the slowed worker's speed / the other's", statistics.median(speeds["slow share"])),
+        timed("shares by speed: speed / the two speeds' sum", seconds["sum"], seconds["by speed"], at_least=0.9),
+        timed("even shares: speed / the two speeds' sum", seconds["sum"], seconds["even"]),
+    ]
+
+
+def _in_a_server(job: Job, two: tuple[str, ...], rounds: int, path: Path) -> list[Figure]:
+    with contextlib.ExitStack() as stack:
+        stock = [start_script(stack, "comfyui_server.py 0", (device,), job, path) for device in two]
+        ours = start_script(stack, "comfyui_server.py 2", two[:1], job, path)
+        seconds = time_steps({"stock": stock[0], "ours": ours, "limit": Independent(stock)}, rounds, "KSampler")[0]
+    return [
+        timed("KSampler in a server: speed / stock's", seconds["stock"], seconds["ours"]),
+        timed("KSampler in a server: speed / two stock servers'", seconds["limit"], seconds["ours"], at_least=0.95),
+    ]
