@@ -27,7 +27,9 @@ def measure_link(jobs: tuple[Job, FluxJob], devices: tuple[str, ...], rounds: in
     if len(devices) < 2 or (on_cpu and not slow_link.is_available()):
         return section | {"absent": ["two devices, and on the CPU a network namespace for the slow link"]}
     for (name, targets), job in zip(_TARGETS.items(), jobs, strict=True):
-        arguments = name, asdict(job), devices[:2], rounds, str(job.write_model(folder / f"link-{name}.safetensors"))
+        # A step of Flux takes three times as long.
+        count = rounds if name == "Wan" else (rounds + 1) // 2
+        arguments = name, asdict(job), devices[:2], count, str(job.write_model(folder / f"link-{name}.safetensors"))
         seconds, facts = slow_link.on_slow_link(compare, *arguments) if on_cpu else compare(*arguments)
         for split in (ULYSSES, RING):
             for other in (other for other in targets if other in seconds):

@@ -42,19 +42,24 @@ def measure_overheads(job: Job, devices: tuple[str, ...], rounds: int, folder: P
 def _fixed_cost(two: tuple[str, ...], folder: Path) -> list[Figure]:
     """With four tokens, there is no arithmetic for a second worker to save."""
     job = replace(JOBS["tiny"][0], grid=(1, 2, 2), text_tokens=1)
-    path, times = job.write_model(folder / "tiny.safetensors"), dict[str, list[float]]()
+    path, figures = job.write_model(folder / "tiny.safetensors"), []
     model, inputs = job.read_model(str(path)).to(two[0]), job.inputs(two[0])
-    with Pool() as pool, torch.no_grad():
-        ours = Ours(pool, Plan(two, 2), job, path)
-        steps = {"here": lambda: job.plain_forward(model, *inputs).cpu(), "remote": ours.forward}
-        for name in turns(steps, _TINY_STEPS, "fixed cost"):
-            started = time.perf_counter()
-            steps[name]()
-            times.setdefault(name, []).append(1000 * (time.perf_counter() - started))
-    here, remote = (statistics.median(times[name]) for name in steps)
-    return [
-        figure("a remote step's fixed cost, in ms", remote - here, 5, f"{remote:.1f} against {here:.1f} ms in process")
-    ]
+    for count in (1, 2):
+        times: dict[str, list[float]] = {"here": [], "remote": [], "request": []}
+        with Pool() as pool, torch.no_grad():
+            ours = Ours(pool, Plan(two[:count], count), job, path)
+            for name in turns(["here", "remote"], _TINY_STEPS, "fixed cost"):
+                started = time.perf_counter()
+                _ = ours.forward() if name == "remote" else job.plain_forward(model, *inputs).cpu()
+                times[name].append(time.perf_counter() - started)
+                if name == "remote":
+                    first = pool.status()["workers"][0]
+                    times["request"].append(times[name][-1] - first["compute_seconds"] - first["wait_seconds"])
+        here, remote, request = (1000 * statistics.median(each) for each in times.values())
+        detail = f"{remote:.1f} ms against {here:.1f} ms in process"
+        figures.append(figure(f"{count} worker(s): a remote step's fixed cost, in ms", remote - here, 5, detail))
+        figures.append(figure("    of which the request and its answer", request))
+    return figures
 
 
 def _one_at_half_speed(job: Job, two: tuple[str, ...], rounds: int, path: Path) -> list[Figure]:
