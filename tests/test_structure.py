@@ -90,7 +90,7 @@ def run_alone(model_file, change):
     parts.residence.place(1, None, 1.0, lambda place: None)
     parts = replace(parts, family=change(parts.family, parts.module) or parts.family)
     alone = Group(None, meter)
-    mesh = SimpleNamespace(world=alone, meter=meter, arranged=lambda *shape: Axes(alone, 0, *[alone] * 4, leads=True))
+    mesh = SimpleNamespace(world=alone, meter=meter, arranged=lambda *shape: Axes(alone, 0, *[alone] * 5, leads=True))
     call = Call("", "forward", [recordings.load("wan_t2v")["inputs"]], [], {}, {}, "auto")
     LoadedModel(parts, Kernels(cpu), lambda place, peers: True, None).run(call, lambda job: job, mesh, print)
 

@@ -88,9 +88,11 @@ def _plain(tensor: Tensor) -> Tensor:
 class Compiler:
     """One for a worker. `watched` tells the watchdog that a compile is under way."""
 
-    def __init__(self, rank: int, watched: Callable[[], AbstractContextManager[None]]) -> None:
+    def __init__(self, rank: int, device: torch.device, watched: Callable[[], AbstractContextManager[None]]) -> None:
         self._cache, self._watched = CompileCache(rank), watched
         self.graphs = self._sealed = 0
+        # A graph with any tensor on the CPU would need a C++ compiler.
+        _ORDER.data = _ORDER.to(device)
         dynamo: Any = torch._dynamo.config
         dynamo.recompile_limit = dynamo.accumulated_recompile_limit = _MOST_GRAPHS
         # Otherwise two lengths that happen to be equal are taken to be so always.

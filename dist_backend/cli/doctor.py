@@ -67,7 +67,9 @@ def advise(devices: tuple[str, ...], workers: list[dict[str, Any]], peer_to_peer
             "Peer-to-peer is broken here. Set NCCL_P2P_DISABLE=1 to start sooner, or turn off IOMMU and ACS to mend it."
         )
     if len({worker["name"] for worker in workers}) > 1:
-        advice.append("The GPUs differ, and each gets an equal share. Leave a much slower one out of devices.")
+        advice.append(
+            "The GPUs differ. Tokens are shared by speed, but rows, layers and stages evenly: prefer Ulysses."
+        )
     for rank, (device, worker) in enumerate(zip(devices, workers, strict=True)):
         if worker["free_bytes"] < 0.8 * worker["total_bytes"]:
             advice.append(f"{device} has only {megabytes(worker['free_bytes'])} free. Close what else is using it.")

@@ -41,6 +41,8 @@ class Axes:
     ulysses: Group
     # Across teams and rows, which otherwise exchange nothing until the end.
     abreast: Group
+    # The team, with those that have the other parts of its layers.
+    deciders: Group
     # It answers for its team.
     leads: bool
 
@@ -95,13 +97,13 @@ class Mesh:
     def _arrange(self, split: Split, stages: int, tensor: int) -> Axes | None:
         shape = (stages, split.teams, split.rows, split.ring, split.ulysses, tensor)
         ranks = torch.arange(math.prod(shape)).view(shape)
-        team, rows, ring, ulysses, abreast = (
-            self._along(ranks, *dims) for dims in ((2, 3, 4), (2,), (3,), (4,), (1, 2))
+        team, rows, ring, ulysses, abreast, deciders = (
+            self._along(ranks, *dims) for dims in ((2, 3, 4), (2,), (3,), (4,), (1, 2), (2, 3, 4, 5))
         )
         if self.world.rank >= ranks.numel():
             return None
         stage, number, *others = (ranks == self.world.rank).nonzero()[0].tolist()
-        return Axes(team, number, rows, ring, ulysses, abreast, leads=not stage and not any(others))
+        return Axes(team, number, rows, ring, ulysses, abreast, deciders, leads=not stage and not any(others))
 
     def neighbours(self, count: int) -> Group:
         """This worker's run of `count`."""

@@ -108,6 +108,7 @@ class Blocks:
 
     def _may_skip(self, skipping: Skipping, before: Any, after: Any) -> bool:
         at, streams = next(each for each in enumerate(self._carried.values()) if skipping.stream in each[1])
-        added, team = skipping.layout.without_stand_ins(after[at] - before[at], streams), skipping.layout.axes.team
+        added = skipping.layout.without_stand_ins(after[at] - before[at], streams)
         # Every worker adds the same numbers in the same order, so all come to the same decision.
-        return skipping.cache.may_skip(added, after, skipping.threshold, lambda sums: team.all_gather(sums).sum(0))
+        gather = skipping.layout.axes.deciders.all_gather
+        return skipping.cache.may_skip(added, after, skipping.threshold, lambda sums: gather(sums).sum(0))

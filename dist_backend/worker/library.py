@@ -91,7 +91,7 @@ class Library:
     def _get_compiler(self) -> "Compiler":
         from ..accel.compiler import Compiler
 
-        self.compiler = self.compiler or Compiler(self._mesh.world.rank, self._progress.compiling)
+        self.compiler = self.compiler or Compiler(self._mesh.world.rank, self._device.torch, self._progress.compiling)
         return self.compiler
 
     def _before_block(self, place: str, peers: slice) -> bool:

@@ -13,7 +13,7 @@ from .precision import COMPUTE_DTYPES
 from .remote import POOL, RemoteModel, refusal
 
 # Where TorchCompileModel leaves its settings.
-_COMPILE = "torch_compile_kwargs"
+COMPILE_SETTINGS = "torch_compile_kwargs"
 
 
 class RemotePatcher(Weightless):
@@ -39,7 +39,9 @@ class RemotePatcher(Weightless):
         if not self.remote.unsupported:
             self.patch_model(load_weights=False)
             self.remote.compute_in(self.model.get_dtype_inference(), self.force_cast_weights)
-            self.remote.plan = replace(self.remote.plan, compile=self.model_options.get(_COMPILE, {}).get("backend"))
+            self.remote.plan = replace(
+                self.remote.plan, compile=self.model_options.get(COMPILE_SETTINGS, {}).get("backend")
+            )
         self.model.device = device_to
         return 0
 
@@ -90,7 +92,7 @@ class RemotePatcher(Weightless):
             "an object patch, on": inside,
         }
         things = [f"{what} {name_some(names, 2)}" for what, names in found.items() if names]
-        if (mode := self.model_options.get(_COMPILE, {}).get("mode")) not in (None, "default"):
+        if (mode := self.model_options.get(COMPILE_SETTINGS, {}).get("mode")) not in (None, "default"):
             things.append(f"compiling in the mode {mode}")
         if self.object_patches.get("manual_cast_dtype") not in (None, *COMPUTE_DTYPES):
             things.append(f"computing in {self.object_patches['manual_cast_dtype']}")

@@ -9,7 +9,8 @@ import nodes as comfy_nodes
 
 from .company import Company
 from .course import with_full_pipeline
-from .patcher import RemotePatcher
+from .jobs import FAST_ATTENTION
+from .patcher import COMPILE_SETTINGS, RemotePatcher
 
 Inputs = dict[str, Any]
 
@@ -62,7 +63,10 @@ def _hooks(model: RemotePatcher) -> list[str]:
     """Other nodes' code that runs at each step. It may keep state, as APG's momentum does, or read the whole latent."""
     options = model.model_options
     inner = options.get("transformer_options", {})
-    found = [name for name in options if name != "transformer_options"]
+    found = [name for name in options if name not in ("transformer_options", COMPILE_SETTINGS)]
     for table in (model.wrappers, model.callbacks, inner.get("wrappers", {}), inner.get("callbacks", {})):
-        found += [f"a {name} hook" for name, keyed in table.items() if any(keyed.values())]
+        hooked = (
+            name for name, keyed in table.items() for key, each in keyed.items() if each and key != FAST_ATTENTION
+        )
+        found += [f"a {name} hook" for name in hooked]
     return found

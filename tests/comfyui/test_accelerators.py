@@ -56,7 +56,13 @@ def test_cudagraphs_on_the_cpu_gives_the_same_result_and_says_that_it_has_none(s
         ("ParallelDiTFastAttention", FAST | {"threshold": 0}, FAST | {"threshold": 2}),
     ],
 )
-@pytest.mark.parametrize(("case", "sampler"), [("wan_t2v", "euler"), ("flux_schnell", "heun"), ("ltx23_i2v", "euler")])
+@pytest.mark.parametrize(
+    ("case", "sampler"),
+    [
+        ("wan_t2v", "euler"),
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in (("flux_schnell", "heun"), ("ltx23_i2v", "euler"))),
+    ],
+)
 def test_a_lossy_node_is_exact_when_idle_and_otherwise_the_same_on_any_split(server, node, exact, lossy, case, sampler):
     skip_unless_host_has(case)
     options = {"case": case, "sampling": STEPS | {"sampler_name": sampler}}
@@ -73,7 +79,9 @@ def test_a_calibration_is_made_once_serves_every_variation_and_is_made_again_for
         result = flow.patch("ParallelDiTFastAttention", **FAST, threshold=2).sample(sampler, steps=4, **changes).run()
         return result[0], server.log().count("calibrating fast attention") - before
 
-    (both, first), (second, again) = run("ParallelDiTSampler", variations=2), run(seed=6)
+    both, first = run("ParallelDiTSampler", variations=2)
+    assert server.status()["split"]["teams"] == 2
+    second, again = run(seed=6)
     assert (first, again, run(tensors=lora("wan_t2v"))[1]) == (1, 0, 1)
     assert distance(both[1:], second) < TOLERANCE
 
