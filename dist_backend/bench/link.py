@@ -1,15 +1,16 @@
 """How much of the link is hidden: two workers on the slow link, against the limit and against cache-dit."""
 
 import contextlib
+import statistics
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from ..plan import Plan
 from ..pool import Pool
 from . import rival, slow_link
-from .contenders import Contender, Independent, NotInstalled, Ours, Rival
+from .contenders import Contender, Independent, NotInstalled, Ours, Rival, Step
 from .figures import figure, timed
 from .flux_job import FLUX_JOBS, FluxJob
 from .job import JOBS, Job
@@ -19,6 +20,21 @@ from .turns import ratio, time_steps
 LINK_JOBS = {size: (JOBS[size][0], FLUX_JOBS[size]) for size in JOBS}
 # Of each of our splits, against the limit and against cache-dit.
 _TARGETS = {"Wan": {LIMIT: 0.92, CACHE_DIT: 1.25}, "Flux": {CACHE_DIT: 1.0}}
+
+
+@dataclass(frozen=True)
+class _Watched:
+    """Notes the workers' mean share of each step spent waiting, for the link or for each other."""
+
+    ours: Ours
+    pool: Pool
+    shares: list[float]
+
+    def step(self) -> Step:
+        step, workers = self.ours.step(), self.pool.status()["workers"]
+        waiting, computing = (sum(each[name] for each in workers) for name in ("wait_seconds", "compute_seconds"))
+        self.shares.append(waiting / (waiting + computing))
+        return step
 
 
 def measure_link(jobs: tuple[Job, FluxJob], devices: tuple[str, ...], rounds: int, folder: Path) -> dict[str, Any]:
@@ -47,15 +63,10 @@ def compare(
 ) -> tuple[dict[str, list[float]], dict[str, float]]:
     job, path, two = (FluxJob if name == "Flux" else Job)(**fields), Path(file), tuple(devices)
     with contextlib.ExitStack() as stack:
-        pool, facts = stack.enter_context(Pool()), {}
+        pool, waits = stack.enter_context(Pool()), dict[str, list[float]]()
         ours = {RING: Ours(pool, Plan(two, ring=2), job, path), ULYSSES: Ours(pool, Plan(two, 2), job, path)}
         contenders: dict[str, Contender] = dict(ours)
-        for split, each in ours.items():
-            each.step()
-            workers = pool.status()["workers"]
-            # The slower worker's: the other also waits for it.
-            shares = [each["wait_seconds"] / (each["wait_seconds"] + each["compute_seconds"]) for each in workers]
-            facts[f"{split}: share of the first step spent waiting"] = min(shares)
+        ours[ULYSSES].step()
         command = ["-m", rival.__name__, "cache-dit"]
         theirs = stack.enter_context(contextlib.closing(Rival(command, two, job, path)))
         with contextlib.suppress(NotInstalled):
@@ -65,7 +76,10 @@ def compare(
             singles = [Ours(stack.enter_context(Pool()), Plan((device,)), job, path) for device in two]
             contenders = {ONE: singles[0], LIMIT: Independent(singles), **contenders}
             contenders[LIMIT].step()
+        for split, each in ours.items():
+            contenders[split] = _Watched(each, pool, waits.setdefault(split, []))
         seconds, last = time_steps(contenders, rounds, name)
+    facts = {f"{split}: share of a step spent waiting": statistics.median(each) for split, each in waits.items()}
     reference = last[ULYSSES].output.float()
     apart = max(float((step.output - reference).abs().max() / reference.abs().max()) for step in last.values())
     return seconds, facts | {"largest difference between contenders, in millionths": apart * 1e6}

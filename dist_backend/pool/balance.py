@@ -10,8 +10,9 @@ from .logs import log
 
 # The time of a shorter call says more about the host than about the device. By whether that is a GPU.
 _SHORTEST_SECONDS = {True: 0.02, False: 0.25}
-# Speeds nearer than the first are taken as equal. Unequal shares move again only by more than the second.
-_EQUAL = 1.15
+# Speeds nearer than this are taken as equal. A CPU core's drifts with whatever else the machine is doing.
+_EQUAL = {True: 1.15, False: 1.4}
+# Unequal shares move again only by more than this.
 _WORTH_MOVING = 1.05
 
 
@@ -39,7 +40,7 @@ class Balance:
         earlier, self._last_seen[key] = self._last_seen.get(key, current), seen
         # Only as far as two calls in a row agree, so that one hiccup moves nothing.
         agreed = _averaging_one([statistics.median(each) for each in zip(current, earlier, seen, strict=True)])
-        if max(agreed) / min(agreed) < _EQUAL:
+        if max(agreed) / min(agreed) < _EQUAL[on_gpu]:
             self._speeds.pop(key, None)
         elif any(max(new / old, old / new) > _WORTH_MOVING for new, old in zip(agreed, current, strict=True)):
             self._speeds[key] = agreed
