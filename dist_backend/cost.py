@@ -157,14 +157,16 @@ def _term_seconds(
     # The share of the attention that has batches of heads travelling beside it.
     beside = 1 - 1 / head_batches(all_queries, own_heads, on_gpu)
     link = rates.link * (size if plan.in_8_bits else 1)
+    early = queries * term.for_query / plan.tensor * compute.product * term.sends_early
     total += attending
     if split.ulysses > 1:
         moved = 2 * (queries + keys) * inner * size
         sending = moved * busiest * (1 - 1 / split.ulysses) / link
-        sending -= min(sending / 4, queries * term.for_query / plan.tensor * compute.product) * term.sends_early
+        sending -= min(sending / 4, early)
         total += sending - beside * min(sending, attending) + moved * compute.byte + 4 * rates.latency
     # A hop travels while the last one's keys are attended to, and between two workers while its own first are.
     hidden = attending / split.ring * (1 + beside * (split.ring == 2))
+    hidden += early * (split.ring == 2 and split.ulysses == 1)
     hop = max(0, 2 * keys * inner * size * busiest / link - hidden)
     merging = 8 * queries * inner * 4 * compute.byte + 2 * rates.latency
     return total + (split.ring - 1) * (hop + merging * (1 if split.ring == 2 else 2))

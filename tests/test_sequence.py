@@ -54,7 +54,7 @@ def test_ulysses_sends_values_early_and_attends_to_one_batch_of_heads_while_the_
 
 
 def test_two_ring_workers_attend_to_their_own_keys_first_and_to_the_others_as_they_arrive(findings):
-    assert {rank["heads"][1] for rank in findings} == {" " + "SS" * 3 + "K" + "WWK" * 3}
+    assert {rank["heads"][1] for rank in findings} == {"SSS " + "SSS" + "K" + "WWK" * 3}
 
 
 def test_8_bit_exchange_is_near_but_not_exact(findings):

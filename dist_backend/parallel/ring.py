@@ -11,15 +11,24 @@ from .group import Group
 from .ulysses import Arrival
 from .wire import EXACT, Wire
 
+_Sent = deque[Arrival] | None
+
 
 def ring_attention(
-    group: Group, q: Tensor, k: Tensor, v: Tensor, key_counts: Sequence[int], kernel: Kernel, wire: Wire = EXACT
+    group: Group,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key_counts: Sequence[int],
+    kernel: Kernel,
+    wire: Wire = EXACT,
+    sent: _Sent = None,
 ) -> Tensor:
-    """Tensors are `[batch, tokens, heads, dim]`. `key_counts` gives each rank's keys."""
+    """Tensors are `[batch, tokens, heads, dim]`. `key_counts` gives each rank's keys. `sent` is `swap_early` of `v`."""
     if group.size == 1:
         return kernel(q, k, v)[0]
     if group.size == 2:
-        return _swap(group, q, k, v, key_counts, kernel, wire)
+        return _swap(group, q, k, v, key_counts, kernel, wire, sent)
     # The caller keeps its own block alive throughout. With the block in use and the block on its way that
     # would make three, so the keys go round in two halves: a half in use and a half arriving make one.
     halves = [shares(count, 2) for count in key_counts]
@@ -34,15 +43,29 @@ def ring_attention(
     return total[0].to(q.dtype)
 
 
-def _swap(group: Group, q: Tensor, k: Tensor, v: Tensor, counts: Sequence[int], kernel: Kernel, wire: Wire) -> Tensor:
-    """Two ranks pass nothing on, so each can start on the other's first heads while the rest are travelling."""
-    count = head_batches(sum(counts) // 2, q.shape[2], q.is_cuda)
-    batches = [slice(span.start, span.stop) for span in spans(range(q.shape[2]), count)]
+def swap_early(group: Group, tensor: Tensor, counts: Sequence[int], wire: Wire) -> deque[Arrival]:
+    """Between two ranks, start all of it on its way, a batch of heads at a time."""
     with group.counted_once():
-        theirs = deque(
-            [_pass_on(group, wire.pack(each[:, :, heads]), counts[1 - group.rank]) for each in (k, v)]
-            for heads in batches
-        )
+        parts = (wire.pack(tensor[:, :, heads]) for heads in _batches(tensor, counts))
+        return deque(_pass_on(group, part, counts[1 - group.rank]) for part in parts)
+
+
+def _batches(like: Tensor, counts: Sequence[int]) -> list[slice]:
+    count = head_batches(sum(counts) // 2, like.shape[2], like.is_cuda)
+    return [slice(span.start, span.stop) for span in spans(range(like.shape[2]), count)]
+
+
+def _swap(
+    group: Group, q: Tensor, k: Tensor, v: Tensor, counts: Sequence[int], kernel: Kernel, wire: Wire, sent: _Sent
+) -> Tensor:
+    """Two ranks pass nothing on, so each can start on the other's first heads while the rest are travelling."""
+    batches = _batches(q, counts)
+
+    def send(tensor: Tensor) -> Arrival:
+        return _pass_on(group, wire.pack(tensor), counts[1 - group.rank])
+
+    with group.counted_once():
+        theirs = deque((send(k[:, :, heads]), sent.popleft() if sent else send(v[:, :, heads])) for heads in batches)
         out, lse = kernel(q, k, v)
         for heads in batches:
             partial = kernel(q[:, :, heads], *[wire.unpack(arrive(), q.dtype) for arrive in theirs.popleft()])

@@ -13,7 +13,7 @@ from ..shares import head_batches, spans
 from .group import Group
 from .layout import Layout
 from .pipeline import StaleKeys
-from .ring import ring_attention
+from .ring import ring_attention, swap_early
 from .ulysses import Arrival, Ulysses
 from .wire import EXACT, Wire
 
@@ -30,8 +30,13 @@ class SplitAttention:
     def send_values(self, site: Attention, v: Tensor) -> None:
         """Start the next `attend`'s values on their way, while its queries and keys are still being computed."""
         layout = self._layout
-        if layout.axes.ulysses.size > 1 and layout.is_split(site.queries) and layout.is_split(site.keys):
-            self._values = self._ulysses(site, v).send_values(layout.without_stand_ins(v, site.keys))
+        if not (layout.is_split(site.queries) and layout.is_split(site.keys)):
+            return
+        v = layout.without_stand_ins(v, site.keys)
+        if layout.axes.ulysses.size > 1:
+            self._values = self._ulysses(site, v).send_values(v)
+        elif layout.axes.ring.size == 2 and self._stale is None:
+            self._values = swap_early(layout.axes.ring, v, layout.counts(site.keys), self._wire)
 
     def attend(self, site: Attention, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
         """This worker's rows of the attention that one worker would compute."""
@@ -51,7 +56,7 @@ class SplitAttention:
         def round_the_ring(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             # Stale keys are kept on this side of Ulysses, so that they are never sent again.
             k, v = self._with_stale(site, k, v, ring.rank * ulysses.size, ulysses.size)
-            return ring_attention(ring, q, k, v, counts, kernel, self._wire)
+            return ring_attention(ring, q, k, v, counts, kernel, self._wire, sent if ulysses.size == 1 else None)
 
         real = layout.without_stand_ins(q, site.queries)
         if ulysses.size == 1:
