@@ -40,7 +40,9 @@ def options(gpus, tokens, batch, link, jobs=1, room=10**12, **settings):
     [
         (8, 32760, 1, 300e9, 1, Split(ulysses=8)),
         (2, 32760, 2, 6e9, 1, Split(rows=2)),
-        (2, 32760, 1, 3e9, 1, Split(ring=2)),
+        (2, 32760, 1, 3e9, 1, Split(ulysses=2)),
+        # Its 40 heads do not divide by 16.
+        (16, 75600, 1, 300e9, 1, Split(ring=2, ulysses=8)),
         (4, 1024, 1, 0.3e9, 1, Split()),
         (4, 1024, 2, 0.3e9, 1, Split(rows=2)),
         (4, 4096, 1, 6e9, 4, Split(teams=4)),
