@@ -1,5 +1,7 @@
 import functools
+import itertools
 import os
+import zlib
 
 import pytest
 import torch
@@ -19,7 +21,29 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
 
 
+# Large tables of cases, of which CI has time for a third.
+THINNED = (
+    *(f"comfyui/test_{name}.py" for name in ("axes", "formats", "loras", "parity", "stock_nodes", "vae")),
+    "::test_nothing_outlives_comfyui",
+    "::test_every_pair_of_axes_matches_the_stock_model",
+    "::test_where_the_weights_are_changes_no_bit",
+    "::test_every_split_takes_the_shortcuts_that_one_worker_does",
+)
+
+
+def thin(items):
+    """Mark all but a fixed, scattered third of each such test's cases as slow."""
+    tables = [
+        each for each in items if any(name in each.nodeid for name in THINNED) and not each.get_closest_marker("slow")
+    ]
+    for _, cases in itertools.groupby(tables, lambda each: each.function):
+        scattered = sorted(cases, key=lambda each: zlib.crc32(each.name.encode()))
+        for each in scattered[max(2, len(scattered) // 3) :]:
+            each.add_marker(pytest.mark.slow)
+
+
 def pytest_collection_modifyitems(items):
+    thin(items)
     missing = {
         "comfyui": None if find_comfyui() else "no ComfyUI checkout: set COMFYUI_PATH",
         "gpu": None if torch.cuda.is_available() else "no CUDA device",
