@@ -23,10 +23,8 @@ torch.set_num_threads(1)
 
 # Large tables of cases, of which CI has time for a third.
 THINNED = (
-    *(f"comfyui/test_{name}.py" for name in ("axes", "formats", "loras", "parity", "stock_nodes", "vae")),
-    "::test_nothing_outlives_comfyui",
-    "::test_every_pair_of_axes_matches_the_stock_model",
-    "::test_where_the_weights_are_changes_no_bit",
+    "tests/comfyui/",
+    *(f"tests/test_{name}.py" for name in ("accelerators", "axes", "pipefusion", "recorded_parity", "sharding")),
     "::test_every_split_takes_the_shortcuts_that_one_worker_does",
 )
 
