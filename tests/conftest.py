@@ -23,7 +23,8 @@ torch.set_num_threads(1)
 
 # Large tables of cases, of which CI has time for a third.
 THINNED = (
-    "tests/comfyui/",
+    *(f"comfyui/test_{name}.py" for name in ("axes", "formats", "loras", "parity", "stock_nodes")),
+    "::test_nothing_outlives_comfyui",
     *(f"tests/test_{name}.py" for name in ("accelerators", "axes", "pipefusion", "recorded_parity", "sharding")),
     "::test_every_split_takes_the_shortcuts_that_one_worker_does",
 )
