@@ -30,6 +30,15 @@ class Split:
     def workers(self) -> int:
         return self.teams * self.rows * self.ring * self.ulysses
 
+    def busy(self, plan: Plan) -> int:
+        """Over all the stages and the parts of each layer."""
+        return self.workers * plan.tensor * plan.stages
+
+    def by_place(self, plan: Plan, values: Sequence[float]) -> list[list[float]]:
+        """The busy ranks' `values`, for each place in the sequence."""
+        places, busy = self.ring * self.ulysses, list(enumerate(values[: self.busy(plan)]))
+        return [[value for rank, value in busy if rank // plan.tensor % places == at] for at in range(places)]
+
     def __str__(self) -> str:
         names = {"samplings": self.teams, "batch rows": self.rows, "ring": self.ring, "Ulysses": self.ulysses}
         return " x ".join(f"{name} {degree}" for name, degree in names.items() if degree > 1) or "one worker"
@@ -59,8 +68,6 @@ class Term:
     inner: int
     for_query: int
     for_key: int
-    # The values leave while the queries and keys are being computed.
-    sends_early: bool = False
 
 
 @dataclass(frozen=True)
@@ -105,13 +112,10 @@ class Rates:
 
     def gain(self, plan: Plan, split: Split) -> float:
         """How much faster than the slowest device the split's workers are, with shares that follow their speeds."""
-        busy, places = self.speeds[: split.workers * plan.tensor * plan.stages], split.ring * split.ulysses
         if max(self.speeds, default=1) < _UNEQUAL:
             return 1
-        each = [
-            min(speed for rank, speed in enumerate(busy) if rank // plan.tensor % places == at) for at in range(places)
-        ]
-        return sum(each) / places if plan.by_speed else min(each)
+        each = list(map(min, split.by_place(plan, self.speeds)))
+        return sum(each) / len(each) if plan.by_speed else min(each)
 
     def compute(self, busy: int, workers: int, gain: float) -> Compute:
         pairs = zip(vars(self.alone).values(), (each / gain for each in vars(self.together).values()), strict=True)
@@ -119,7 +123,7 @@ class Rates:
 
 
 def seconds(plan: Plan, split: Split, work: Work, anatomy: Anatomy, rates: Rates) -> float:
-    busy, workers = split.workers * plan.tensor * plan.stages, len(plan.devices)
+    busy, workers = split.busy(plan), len(plan.devices)
     compute = rates.compute(busy, workers, rates.gain(plan, split))
     rates = replace(rates, link=max(rates.link, min(rates.pair_link, rates.link * workers / busy)))
     total = sum(term.count * _term_seconds(term, plan, split, work, anatomy, compute, rates) for term in anatomy.terms)
@@ -157,12 +161,13 @@ def _term_seconds(
     # The share of the attention that has batches of heads travelling beside it.
     beside = 1 - 1 / head_batches(all_queries, own_heads, on_gpu)
     link = rates.link * (size if plan.in_8_bits else 1)
-    early = queries * term.for_query / plan.tensor * compute.product * term.sends_early
+    # The values and the keys leave while the next projection is computed.
+    early = queries * term.for_query / plan.tensor * compute.product
     total += attending
     if split.ulysses > 1:
         moved = 2 * (queries + keys) * inner * size
         sending = moved * busiest * (1 - 1 / split.ulysses) / link
-        sending -= min(sending / 4, early)
+        sending -= min(sending / 2, early)
         total += sending - beside * min(sending, attending) + moved * compute.byte + 4 * rates.latency
     # A hop travels while the last one's keys are attended to, and between two workers while its own first are.
     hidden = attending / split.ring * (1 + beside * (split.ring == 2))

@@ -9,6 +9,7 @@ from torch import Tensor
 # Queries times heads below which an attention kernel leaves some of a device unused.
 _KERNEL_ROWS = {True: 32768, False: 1024}
 _MOST_BATCHES = 8
+_SMALL_BYTES = 2**16
 
 
 def shares(total: int, parts: int | Sequence[float]) -> list[int]:
@@ -24,6 +25,11 @@ def shares(total: int, parts: int | Sequence[float]) -> list[int]:
 def head_batches(queries: int, heads: int, on_gpu: bool) -> int:
     """How many batches to exchange a worker's heads in, so that one is attended to while the others travel."""
     return max(1, min(heads, _MOST_BATCHES, queries * heads // _KERNEL_ROWS[on_gpu]))
+
+
+def is_small(size: int) -> bool:
+    """Whether sending that many bytes takes less time than starting an exchange does."""
+    return size < _SMALL_BYTES
 
 
 def take(tensor: Tensor, dim: int, counts: Sequence[int], part: int) -> Tensor:

@@ -12,9 +12,11 @@ import pytest
 from comfyui_parallel_dit.dist_backend.errors import InputError, StallError, WorkerError
 from comfyui_parallel_dit.dist_backend.plan import Plan
 from comfyui_parallel_dit.dist_backend.pool import ModelSpec, Pool
+from comfyui_parallel_dit.dist_backend.shortcuts import Shortcuts
 from support import recordings
 from support.cases import TOLERANCE, distance
 from support.faults import Faults, wait_for_exit
+from support.steps import drifted, job
 
 TWO = Plan(("cpu", "cpu"), ulysses=2)
 IMPATIENT = replace(TWO, patience=2)
@@ -129,6 +131,33 @@ def test_a_cancel_stops_all_ranks_inside_the_step_and_keeps_the_weights(rig, pla
     assert time.monotonic() - started < 2 * 1.5 + 1, "the step has four blocks"
     assert rig.pool.holds(rig.model)
     assert rig.works(plan) == workers
+
+
+@pytest.mark.parametrize(
+    "shortcuts",
+    [Shortcuts(first_block=0.1), Shortcuts(broadcast=(2, 2)), Shortcuts(window=4, methods=[0] * 4)],
+    ids=["first_block", "broadcast", "fast"],
+)
+def test_a_cancel_under_a_lossy_method_leaves_nothing_for_the_next_call(rig, shortcuts):
+    workers, inputs = rig.works(), rig.recording["inputs"]
+    rig.pool.call_each(rig.model, TWO, [job(drifted(inputs, 0.001), 0, shortcuts)])
+    rig.faults.set("spin", "block", seconds=0.3)
+    rig.cancel = rig.faults.reached
+    with pytest.raises(Cancelled):
+        rig.pool.call_each(rig.model, TWO, [job(drifted(inputs, 1), 1, shortcuts)])
+    rig.faults.clear()
+    (ours,) = rig.pool.call_each(rig.model, TWO, [job(inputs, 0, shortcuts)])
+    assert distance(ours, rig.recording["output"]) < TOLERANCE
+    assert rig.pids() == workers
+
+
+@pytest.mark.slow
+def test_a_cancel_during_a_compile_ends_the_wait(rig):
+    rig.works()
+    rig.cancel = lambda: any(worker["place"] == "compiling" for worker in rig.pool.status()["workers"])
+    with pytest.raises(Cancelled):
+        rig.call(replace(TWO, compile="inductor"))
+    rig.works()
 
 
 def test_a_cancel_during_a_load_keeps_the_workers(rig):

@@ -49,12 +49,12 @@ def test_ring_computes_while_the_next_block_travels(findings):
     assert all([travelling for _, travelling in rank["ring"]] == lap * 2 for rank in findings)
 
 
-def test_ulysses_sends_values_early_and_attends_to_one_batch_of_heads_while_the_others_travel(findings):
-    assert {rank["heads"][0] for rank in findings} == {"SSS " + "SS" * 3 + "WWWKS" * 3 + "WWW"}
+def test_ulysses_sends_keys_and_values_early_and_attends_to_one_batch_of_heads_while_the_others_travel(findings):
+    assert {rank["heads"][0] for rank in findings} == {"SSS SSS " + "SSS" + "WWWKS" * 3 + "WWW"}
 
 
 def test_two_ring_workers_attend_to_their_own_keys_first_and_to_the_others_as_they_arrive(findings):
-    assert {rank["heads"][1] for rank in findings} == {"SSS " + "SSS" + "K" + "WWK" * 3}
+    assert {rank["heads"][1] for rank in findings} == {"SSS SSS " + "K" + "WWK" * 3}
 
 
 def test_8_bit_exchange_is_near_but_not_exact(findings):

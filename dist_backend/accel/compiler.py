@@ -42,6 +42,11 @@ def _enter(order: Tensor, slot: int) -> None:
     _CALLEES[slot]()
 
 
+@torch.library.custom_op("parallel_dit::ready", mutates_args=("order",))
+def _ready(order: Tensor, slot: int, role: str, tensor: Tensor) -> None:
+    _CALLEES[slot](role, tensor)
+
+
 @torch.library.custom_op("parallel_dit::attend", mutates_args=("order",))
 def _attend(order: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
     return _CALLEES[-1](q, k, v, bias).contiguous()
@@ -49,6 +54,7 @@ def _attend(order: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None)
 
 _layer.register_fake(lambda order, slot, x, width: x.new_empty(*x.shape[:-1], width))
 _enter.register_fake(lambda order, slot: None)
+_ready.register_fake(lambda order, slot, role, tensor: None)
 _attend.register_fake(lambda order, q, k, v, bias: q.new_empty(q.shape))
 
 
@@ -68,9 +74,16 @@ class _Outside(nn.Module):
 
 
 class _Entered(nn.Module):
-    def __init__(self, site: Any, slot: int) -> None:
+    def __init__(self, site: Any, slot: int, ready_slot: int) -> None:
         super().__init__()
-        self.site, self.slot = site, slot
+        self.site, self.slot, self.ready_slot = site, slot, ready_slot
+        vars(site.attention)["on_ready"] = self.on_ready
+
+    def on_ready(self, role: str, tensor: Tensor) -> None:
+        if torch.compiler.is_compiling():
+            _ready(_ORDER, self.ready_slot, role, tensor)
+        else:
+            self.site.on_ready(role, tensor)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
@@ -153,5 +166,5 @@ def _put_outside(block: nn.Module, sites: Sequence[Any]) -> list[Any]:
         elif isinstance(module, Part) and isinstance(layer := module.fused.layer, Layer):
             module.fused.layer = _Outside(layer, slot(layer))
         elif module in sites:
-            block.set_submodule(name, _Entered(module, slot(module.enter)))
+            block.set_submodule(name, _Entered(module, slot(module.enter), slot(module.on_ready)))
     return callees

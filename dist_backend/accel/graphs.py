@@ -27,12 +27,12 @@ class Graphs:
         self._replays: dict[Hashable, Callable[[], None]] = {}
         self._pool: Any = None
 
-    def run(self, layout: Hashable, block: nn.Module, args: Any, kwargs: Any) -> Any:
+    def run(self, forward: Callable[..., Any], layout: Hashable, block: nn.Module, args: Any, kwargs: Any) -> Any:
         leaves, tree = pytree.tree_flatten((args, kwargs))
         key = block, layout, tuple((each.shape, each.dtype) if isinstance(each, Tensor) else each for each in leaves)
         if key not in self._seen:
             # The first time, kernels are chosen and links are opened, which a graph cannot hold.
-            out = type(block).forward(block, *args, **kwargs)
+            out = forward(block, args, kwargs)
             results, shape = pytree.tree_flatten(out)
             self._seen[key] = [self._buffer(("out", at), each) for at, each in enumerate(results)], shape
             return out
@@ -41,9 +41,7 @@ class Graphs:
 
         def compute() -> None:
             args, kwargs = pytree.tree_unflatten(inputs, tree)
-            for kept, each in zip(
-                outputs, pytree.tree_leaves(type(block).forward(block, *args, **kwargs)), strict=True
-            ):
+            for kept, each in zip(outputs, pytree.tree_leaves(forward(block, args, kwargs)), strict=True):
                 if kept is not None:
                     kept.copy_(each)
 

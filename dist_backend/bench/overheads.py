@@ -84,9 +84,12 @@ def _one_at_half_speed(job: Job, two: tuple[str, ...], rounds: int, path: Path) 
             return sum(contender.step().count for _ in range(steps)) / (time.perf_counter() - started)
 
         speeds: dict[str, list[float]] = {name: [] for name in (*ours, "sum", "slow share")}
+        waits: dict[str, list[float]] = {name: [] for name in ours}
         for name in turns(["even", "by speed", "sum"], rounds, "one at half speed"):
             if name in ours:
                 speeds[name].append(speed(ours[name]))
+                quick = pool.status()["workers"][0]
+                waits[name].append(quick["wait_seconds"] * speeds[name][-1])
                 continue
             with ThreadPoolExecutor(2) as threads:
                 quick, slow = threads.map(speed, singles, (2, 1))
@@ -96,6 +99,7 @@ def _one_at_half_speed(job: Job, two: tuple[str, ...], rounds: int, path: Path) 
     return [
         figure("the slowed worker's speed / the other's", statistics.median(speeds["slow share"])),
         timed("shares by speed: speed / the two speeds' sum", seconds["sum"], seconds["by speed"], at_least=0.9),
+        figure("    the quick worker's share of a step spent waiting", statistics.median(waits["by speed"])),
         timed("even shares: speed / the two speeds' sum", seconds["sum"], seconds["even"]),
     ]
 

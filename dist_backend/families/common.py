@@ -50,6 +50,13 @@ def by_head(attn: Any, tokens: Tensor) -> Tensor:
     return tokens.unflatten(2, (attn.heads, -1))
 
 
+def ready(attn: Any, role: str, tensor: Tensor) -> Tensor:
+    """Say that these are the next attention's keys ("k") or values ("v"), so that work on them can begin."""
+    if hasattr(attn, "on_ready"):
+        attn.on_ready(role, tensor)
+    return tensor
+
+
 def attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
     """From `[batch, tokens, heads, dim]` to `[batch, tokens, width]`."""
     out = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), bias)

@@ -21,6 +21,7 @@ from .common import (
     grid_positions,
     neighbours_paired,
     patch_count,
+    ready,
     require_latent,
     require_text,
     to_patches,
@@ -72,14 +73,19 @@ class JointAttention:
     """With the rope kernel that ComfyUI uses."""
 
     def __call__(self, attn: Any, hidden: Tensor, text: Tensor | None, mask: None, rope: Tensor) -> Any:
-        q, k, v = (by_head(attn, layer(hidden)) for layer in (attn.to_q, attn.to_k, attn.to_v))
-        q, k = attn.norm_q(q), attn.norm_k(k)
-        if text is not None:
-            q = torch.cat([attn.norm_added_q(by_head(attn, attn.add_q_proj(text))), q], dim=1)
-            k = torch.cat([attn.norm_added_k(by_head(attn, attn.add_k_proj(text))), k], dim=1)
-            v = torch.cat([by_head(attn, attn.add_v_proj(text)), v], dim=1)
-        q, k = kitchen.apply_rope(q, k, rope)
-        out = attention(q, k, v)
+        def project(part: str) -> Tensor:
+            streams = [(f"to_{part}", f"norm_{part}", hidden)]
+            if text is not None:
+                streams.insert(0, (f"add_{part}_proj", f"norm_added_{part}", text))
+            pieces = []
+            for layer, norm, tokens in streams:
+                piece = by_head(attn, getattr(attn, layer)(tokens))
+                pieces.append(piece if part == "v" else getattr(attn, norm)(piece))
+            return pieces[0] if text is None else torch.cat(pieces, dim=1)
+
+        v = ready(attn, "v", project("v"))
+        k = ready(attn, "k", kitchen.apply_rope1(project("k"), rope))
+        out = attention(kitchen.apply_rope1(project("q"), rope), k, v)
         if text is None:
             return out
         return attn.to_out[0](out[:, text.shape[1] :]), attn.to_add_out(out[:, : text.shape[1]])

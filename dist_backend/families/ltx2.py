@@ -17,7 +17,7 @@ from .record import Attention, Family, Packed, Tokens, attention_heads, feed_for
 
 _ROPES = {"rope": "video", "cross_attn_rope": "video", "audio_rope": "audio", "cross_attn_audio_rope": "audio"}
 _SITES = {
-    "attn1": Attention(queries=("video",), keys=("video",), values="to_v"),
+    "attn1": Attention(queries=("video",), keys=("video",)),
     "attn2": Attention(queries=("video",), keys=("text",)),
     "audio_attn1": Attention(queries=("audio",), keys=("audio",)),
     "audio_attn2": Attention(queries=("audio",), keys=("text",)),

@@ -13,7 +13,7 @@ from diffusers import LTX2VideoTransformer3DModel
 from diffusers.models.transformers.transformer_ltx2 import LTX2VideoTransformerBlock
 from torch import Tensor
 
-from .common import attention, by_head, require_text
+from .common import attention, by_head, ready, require_text
 
 _CONNECTOR_TOKENS = 1024
 
@@ -55,11 +55,13 @@ class GatedAttention:
         self, attn: Any, hidden: Tensor, context: Tensor | None, bias: Tensor | None, rope: Any, key_rope: Any
     ) -> Tensor:
         context = hidden if context is None else context
-        v = by_head(attn, attn.to_v(context))
-        q, k = by_head(attn, attn.norm_q(attn.to_q(hidden))), by_head(attn, attn.norm_k(attn.to_k(context)))
+        v = ready(attn, "v", by_head(attn, attn.to_v(context)))
+        k = by_head(attn, attn.norm_k(attn.to_k(context)))
+        if rope is not None:
+            k = ready(attn, "k", kitchen.apply_rope_split_half1(k, rope if key_rope is None else key_rope))
+        q = by_head(attn, attn.norm_q(attn.to_q(hidden)))
         if rope is not None:
             q = kitchen.apply_rope_split_half1(q, rope)
-            k = kitchen.apply_rope_split_half1(k, rope if key_rope is None else key_rope)
         out = attention(q, k, v, None if bias is None else bias[:, None])
         if attn.to_gate_logits is not None:
             out = (by_head(attn, out) * (2 * attn.to_gate_logits(hidden).sigmoid())[..., None]).flatten(2)

@@ -13,7 +13,17 @@ from torch import Tensor, nn
 from ..errors import InputError
 from ..weights.header import Header
 from ..weights.keymap import KeyMap, under
-from .common import Rotations, attention, by_head, from_patches, patch_count, require_latent, require_text, to_patches
+from .common import (
+    Rotations,
+    attention,
+    by_head,
+    from_patches,
+    patch_count,
+    ready,
+    require_latent,
+    require_text,
+    to_patches,
+)
 from .record import Attention, Family, Inner, Packed, Tokens, attention_heads, feed_forward
 
 _BLOCK: KeyMap = {
@@ -74,7 +84,8 @@ class SelfAttention:
     """With the fused norm and rope kernel that ComfyUI uses."""
 
     def __call__(self, attn: Any, hidden: Tensor, rope: Tensor, mask: None) -> Tensor:
-        q, k, v = (by_head(attn, layer(hidden)) for layer in (attn.to_q, attn.to_k, attn.to_v))
+        v = ready(attn, "v", by_head(attn, attn.to_v(hidden)))
+        q, k = by_head(attn, attn.to_q(hidden)), by_head(attn, attn.to_k(hidden))
         gains = attn.norm_q.weight, attn.norm_k.weight
         q, k = kitchen.rms_rope_split_half(q, k, rope, *gains, attn.norm_q.eps, 2 * rope.shape[-3])
         return attn.to_out[0](attention(q, k, v))

@@ -46,8 +46,6 @@ class Attention:
 
     queries: tuple[str, ...]
     keys: tuple[str, ...]
-    # The layer, if there is one, whose output is all the values and is computed first. It can be sent at once.
-    values: str | None = None
 
 
 @dataclass(frozen=True)

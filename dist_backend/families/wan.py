@@ -20,6 +20,7 @@ from .common import (
     grid_positions,
     neighbours_paired,
     patch_count,
+    ready,
     require_latent,
     require_text,
     to_patches,
@@ -58,9 +59,9 @@ class SelfAttention:
     """With the rope kernel that ComfyUI uses."""
 
     def __call__(self, attn: Any, hidden: Tensor, context: None, mask: None, rope: Tensor) -> Tensor:
-        v = by_head(attn, attn.to_v(hidden))
-        q, k = by_head(attn, attn.norm_q(attn.to_q(hidden))), by_head(attn, attn.norm_k(attn.to_k(hidden)))
-        q, k = kitchen.apply_rope(q, k, rope)
+        v = ready(attn, "v", by_head(attn, attn.to_v(hidden)))
+        k = ready(attn, "k", kitchen.apply_rope1(by_head(attn, attn.norm_k(attn.to_k(hidden))), rope))
+        q = kitchen.apply_rope1(by_head(attn, attn.norm_q(attn.to_q(hidden))), rope)
         return attn.to_out[0](attention(q, k, v))
 
 
@@ -163,7 +164,7 @@ FAMILY = Family(
     carried={"hidden_states": ("video",)},
     lengths=lengths,
     attention={
-        "blocks.*.attn1": Attention(queries=("video",), keys=("video",), values="to_v"),
+        "blocks.*.attn1": Attention(queries=("video",), keys=("video",)),
         "blocks.*.attn2": Attention(queries=("video",), keys=("text",)),
     },
     once={

@@ -68,14 +68,11 @@ class Layout:
 
     def counts(self, streams: tuple[str, ...], all_patches: bool = False) -> list[int]:
         """Each sequence rank's real tokens in these split streams together."""
-        return [
-            sum(len(span) for stream in streams for span in self._spans(stream, rank, all_patches))
-            for rank in range(self.axes.sequence_size)
-        ]
+        return [sum(map(len, self._own(streams, rank, all_patches))) for rank in range(self.axes.sequence_size)]
 
     def places(self, streams: tuple[str, ...], ranks: range) -> list[range]:
         """Where this patch's tokens are among all the tokens that those sequence ranks have, laid end to end."""
-        counts = [len(span) for rank in ranks for stream in streams for span in self._spans(stream, rank, True)]
+        counts = [len(span) for rank in ranks for span in self._own(streams, rank, all_patches=True)]
         return end_to_end(counts)[self.patch :: self.patches]
 
     def real_tokens(self, streams: tuple[str, ...]) -> list[bool] | None:
@@ -92,8 +89,8 @@ class Layout:
         places = end_to_end([len(each) for rank in range(self.axes.sequence_size) for each in self._own(streams, rank)])
         return [span for at in range(len(streams)) for span in places[at :: len(streams)]]
 
-    def _own(self, streams: tuple[str, ...], rank: int) -> list[range]:
-        return [span for stream in streams for span in self._spans(stream, rank)]
+    def _own(self, streams: tuple[str, ...], rank: int, all_patches: bool = False) -> list[range]:
+        return [span for stream in streams for span in self._spans(stream, rank, all_patches)]
 
     def cut(self, value: Any) -> Any:
         """This worker's part of one packed input."""

@@ -8,10 +8,8 @@ from torch import Tensor
 from ..attention.kernels import Kernel, Partial, merge
 from ..shares import head_batches, shares, spans, take
 from .group import Group
-from .ulysses import Arrival
+from .ulysses import Arrival, Sent
 from .wire import EXACT, Wire
-
-_Sent = deque[Arrival] | None
 
 
 def ring_attention(
@@ -22,13 +20,13 @@ def ring_attention(
     key_counts: Sequence[int],
     kernel: Kernel,
     wire: Wire = EXACT,
-    sent: _Sent = None,
+    sent: Sent | None = None,
 ) -> Tensor:
-    """Tensors are `[batch, tokens, heads, dim]`. `key_counts` gives each rank's keys. `sent` is `swap_early` of `v`."""
+    """Tensors are `[batch, tokens, heads, dim]`. `key_counts` gives each rank's keys. `sent` is by `swap_early`."""
     if group.size == 1:
         return kernel(q, k, v)[0]
     if group.size == 2:
-        return _swap(group, q, k, v, key_counts, kernel, wire, sent)
+        return _swap(group, q, k, v, key_counts, kernel, wire, sent or {})
     # The caller keeps its own block alive throughout. With the block in use and the block on its way that
     # would make three, so the keys go round in two halves: a half in use and a half arriving make one.
     halves = [shares(count, 2) for count in key_counts]
@@ -56,16 +54,16 @@ def _batches(like: Tensor, counts: Sequence[int]) -> list[slice]:
 
 
 def _swap(
-    group: Group, q: Tensor, k: Tensor, v: Tensor, counts: Sequence[int], kernel: Kernel, wire: Wire, sent: _Sent
+    group: Group, q: Tensor, k: Tensor, v: Tensor, counts: Sequence[int], kernel: Kernel, wire: Wire, sent: Sent
 ) -> Tensor:
     """Two ranks pass nothing on, so each can start on the other's first heads while the rest are travelling."""
     batches = _batches(q, counts)
 
-    def send(tensor: Tensor) -> Arrival:
-        return _pass_on(group, wire.pack(tensor), counts[1 - group.rank])
+    def send(role: str, tensor: Tensor) -> Arrival:
+        return sent[role].popleft() if role in sent else _pass_on(group, wire.pack(tensor), counts[1 - group.rank])
 
     with group.counted_once():
-        theirs = deque((send(k[:, :, heads]), sent.popleft() if sent else send(v[:, :, heads])) for heads in batches)
+        theirs = deque((send("k", k[:, :, heads]), send("v", v[:, :, heads])) for heads in batches)
         out, lse = kernel(q, k, v)
         for heads in batches:
             partial = kernel(q[:, :, heads], *[wire.unpack(arrive(), q.dtype) for arrive in theirs.popleft()])

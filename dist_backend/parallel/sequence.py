@@ -1,7 +1,6 @@
 """Attention between token streams, whichever of them are split."""
 
 import functools
-from collections import deque
 from typing import TypeVar
 
 import torch
@@ -9,12 +8,12 @@ from torch import Tensor
 
 from ..attention.kernels import Kernel, Partial, merge
 from ..families.record import Attention
-from ..shares import head_batches, spans
+from ..shares import head_batches, is_small, spans
 from .group import Group
 from .layout import Layout
 from .pipeline import StaleKeys
 from .ring import ring_attention, swap_early
-from .ulysses import Arrival, Ulysses
+from .ulysses import Sent, Ulysses
 from .wire import EXACT, Wire
 
 _Number = TypeVar("_Number", int, float)
@@ -25,22 +24,26 @@ class SplitAttention:
 
     def __init__(self, layout: Layout, wire: Wire = EXACT, stale: StaleKeys | None = None) -> None:
         self._layout, self._wire, self._stale = layout, wire, stale
-        self._values: deque[Arrival] | None = None
+        self._sent: Sent = {}
 
-    def send_values(self, site: Attention, v: Tensor) -> None:
-        """Start the next `attend`'s values on their way, while its queries and keys are still being computed."""
+    def send_early(self, site: Attention, role: str, tensor: Tensor) -> None:
+        """Start the next `attend`'s keys or values on their way, while the other projections are being computed."""
         layout = self._layout
-        if not (layout.is_split(site.queries) and layout.is_split(site.keys)):
+        if not (layout.is_split(site.queries) and layout.is_split(site.keys)) or self._is_small(site, tensor):
             return
-        v = layout.without_stand_ins(v, site.keys)
+        tensor = layout.without_stand_ins(tensor, site.keys)
         if layout.axes.ulysses.size > 1:
-            self._values = self._ulysses(site, v).send_values(v)
+            self._sent[role] = self._ulysses(site, tensor).send_early(tensor)
         elif layout.axes.ring.size == 2 and self._stale is None:
-            self._values = swap_early(layout.axes.ring, v, layout.counts(site.keys), self._wire)
+            self._sent[role] = swap_early(layout.axes.ring, tensor, layout.counts(site.keys), self._wire)
+
+    def _is_small(self, site: Attention, like: Tensor) -> bool:
+        tokens = sum(self._layout.lengths[stream] for stream in site.keys)
+        return site.queries == site.keys and is_small(tokens * len(like) * like.shape[2:].numel() * like.itemsize)
 
     def attend(self, site: Attention, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
         """This worker's rows of the attention that one worker would compute."""
-        layout, sent, self._values = self._layout, self._values, None
+        layout, sent, self._sent = self._layout, self._sent, {}
         if not layout.is_split(site.keys):
             return kernel(q, k, v, bias)[0]
         if bias is not None:
@@ -56,13 +59,15 @@ class SplitAttention:
         def round_the_ring(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             # Stale keys are kept on this side of Ulysses, so that they are never sent again.
             k, v = self._with_stale(site, k, v, ring.rank * ulysses.size, ulysses.size)
-            return ring_attention(ring, q, k, v, counts, kernel, self._wire, sent if ulysses.size == 1 else None)
+            return ring_attention(ring, q, k, v, counts, kernel, self._wire, sent if ulysses.size == 1 else {})
 
         real = layout.without_stand_ins(q, site.queries)
         if ulysses.size == 1:
             out = round_the_ring(real, k, v)
+        elif self._is_small(site, q):
+            out = self._ulysses(site, q).attend_at_once(real, k, v, round_the_ring)
         else:
-            out = self._ulysses(site, q).attend(real, k, sent or v, round_the_ring)
+            out = self._ulysses(site, q).attend(real, k, v, sent, round_the_ring)
         if real is q:
             return out
         padded = torch.zeros_like(q)

@@ -15,6 +15,9 @@ from .wire import Wire
 
 # Waits for a tensor that is on its way.
 Arrival = Callable[[], Tensor]
+# The keys ("k") and the values ("v") that left early, a batch of heads at a time.
+Sent = dict[str, deque[Arrival]]
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -29,21 +32,26 @@ class Ulysses:
     query_counts: Sequence[int]
     key_counts: Sequence[int]
 
-    def send_values(self, v: Tensor) -> deque[Arrival]:
+    def send_early(self, tensor: Tensor) -> deque[Arrival]:
         with self.group.counted_once():
-            return deque(self._send(v, heads, self.key_counts) for heads in self.batches)
+            return deque(self._send(tensor, heads, self.key_counts) for heads in self.batches)
 
-    def attend(
-        self, q: Tensor, k: Tensor, v: Tensor | deque[Arrival], attend: Callable[[Tensor, Tensor, Tensor], Tensor]
-    ) -> Tensor:
-        """`v` may be what `send_values` returned."""
+    def attend_at_once(self, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
+        """With one exchange each way for a batch of heads. The queries and the keys must be of the same tokens."""
+        together, out = torch.cat([q, k, v]), q.new_empty(q.shape)
+        with self.group.counted_once():
+            for heads in self.batches:
+                arrived = self._send(together, heads, self.key_counts)()
+                self._send_back(attend(*arrived.unflatten(0, (3, len(q)))), heads)(out)
+        return out
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, sent: Sent, attend: Attend) -> Tensor:
+        def send(role: str, tensor: Tensor, heads: Sequence[range]) -> Arrival:
+            return sent[role].popleft() if role in sent else self._send(tensor, heads, self.key_counts)
+
         with self.group.counted_once():
             inputs = deque(
-                (
-                    self._send(q, heads, self.query_counts),
-                    self._send(k, heads, self.key_counts),
-                    self._send(v, heads, self.key_counts) if isinstance(v, Tensor) else v.popleft(),
-                )
+                (self._send(q, heads, self.query_counts), send("k", k, heads), send("v", v, heads))
                 for heads in self.batches
             )
             returning = deque(

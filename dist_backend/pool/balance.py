@@ -30,11 +30,11 @@ class Balance:
     def observe(self, plan: Plan, split: Split, used: Sequence[float], seconds: Sequence[float]) -> None:
         """Each rank computed for `seconds`, with shares by the `used` speeds."""
         places, on_gpu = split.ring * split.ulysses, plan.devices[0] != "cpu"
-        busy = seconds[: split.workers * plan.tensor * plan.stages]
+        busy = seconds[: split.busy(plan)]
         takes_turns = not on_gpu and len(busy) > system.usable_cores()
         if not plan.by_speed or places == 1 or takes_turns or min(busy) < _SHORTEST_SECONDS[on_gpu]:
             return
-        slowest = [max(t for rank, t in enumerate(busy) if rank // plan.tensor % places == at) for at in range(places)]
+        slowest = map(max, split.by_place(plan, seconds))
         seen = _averaging_one([share / time for share, time in zip(used or [1.0] * places, slowest, strict=True)])
         key, current = (split, plan.tensor, plan.stages), self.speeds(plan, split) or [1.0] * places
         earlier, self._last_seen[key] = self._last_seen.get(key, current), seen

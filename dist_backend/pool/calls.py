@@ -111,7 +111,7 @@ class Calls:
         self, call: m.Call, plan: Plan, steps: Collection[int] | None, on_step: OnStep | None = None
     ) -> list[Any]:
         started, split = time.perf_counter(), Split(**call.split)
-        answers = self._answers(call, plan, on_step)[: split.workers * plan.tensor * plan.stages]
+        answers = self._answers(call, plan, on_step)[: split.busy(plan)]
         self.account.add(steps, time.perf_counter() - started, answers)
         self.splitter.balance.observe(plan, split, call.speeds, [each.report["compute_seconds"] for each in answers])
         measured = [each.extras["measured"] for each in answers if each.extras["measured"] is not None]

@@ -59,6 +59,13 @@ class Layer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self._product(x, self.bias)
 
+    def is_plain_for(self, x: Tensor) -> bool:
+        """Whether its product is one of its matrix as that is kept, so that any rows can be had at no extra cost."""
+        return not (self.packed or self.live) and self._kept == x.dtype
+
+    def some_rows(self, x: Tensor, rows: slice) -> Tensor:
+        return F.linear(x, self.tensors["data"][rows], None if self.bias is None else self.bias[rows].to(x.dtype))
+
     def _patched(self, matrix: Tensor, patches: Sequence[Patch]) -> Tensor:
         return functools.reduce(apply, patches, matrix)
 
@@ -66,6 +73,8 @@ class Layer(nn.Module):
         return patches
 
     def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if self.is_plain_for(x) and (bias is None or bias.dtype == self._kept):
+            return F.linear(x, self.tensors["data"], bias)
         if "pre_quant_scale" in self.tensors:
             x = x * self.tensors["pre_quant_scale"].to(x.dtype)
         bias = None if bias is None else bias.to(x.dtype)
@@ -93,7 +102,7 @@ def _add_low_rank(out: Tensor, x: Tensor, patches: Sequence[Patch]) -> Tensor:
 
 
 class Fused:
-    """A layer that diffusers calls as several, such as q, k and v. It runs once for each input, as in ComfyUI."""
+    """A layer that diffusers calls as several, such as q, k and v. It is unpacked once for each input."""
 
     def __init__(self, layer: nn.Module, parts: int) -> None:
         self.layer, self._parts = layer, parts
@@ -115,11 +124,21 @@ class Fused:
 class Part(nn.Module):
     """Some rows of a fused layer."""
 
-    def __init__(self, fused: Fused, rows: Sequence[Rows]) -> None:
+    def __init__(self, fused: Fused, rows: Sequence[Rows], is_in_block: bool) -> None:
+        """Outside a block, only a call of the whole layer fetches its weights."""
         super().__init__()
-        self.fused, self._rows, self.weight = fused, rows, fused.layer.weight
+        self.fused, self._rows, self.weight, self._is_in_block = fused, rows, fused.layer.weight, is_in_block
 
     def forward(self, x: Tensor) -> Tensor:
-        out = self.fused(x)
-        pieces = [out[..., rows.start : rows.stop] for rows in self._rows]
+        layer, spans = self.fused.layer, [slice(rows.start, rows.stop) for rows in self._rows]
+        # Apart, the first part can travel while the next is computed.
+        if self._is_in_block and type(layer) is Layer and layer.is_plain_for(x):
+            pieces = [layer.some_rows(x, span) for span in spans]
+        else:
+            out = self.fused(x)
+            pieces = [out[..., span] for span in spans]
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=-1)
+
+
+def fused_in(module: nn.Module) -> set[Fused]:
+    return {each.fused for each in module.modules() if isinstance(each, Part)}

@@ -103,7 +103,7 @@ def assemble(
             paths = [name.removesuffix(".weight") for name in names]
             sides = sum(linears[each].out_features for each in paths), linears[path].in_features
             homes[path] = layer = _layer(source, replace(stored, shape=sides), own, device, cuts.get(source), tensor)
-            _install(module, layer, {each: rows[f"{each}.weight"] for each in paths}, cuts.get(source))
+            _install(module, layer, {each: rows[f"{each}.weight"] for each in paths}, cuts.get(source), bool(block))
             layers.setdefault(block or path, []).append(layer)
         else:
             owner = homes[path] if path in linears else module.get_submodule(path)
@@ -145,12 +145,14 @@ def _layer(
     return CutLayer(cut, tensor.total, *arguments) if cut and tensor else Layer(*arguments)
 
 
-def _install(module: nn.Module, layer: Layer, places: Mapping[str, tuple[Rows, ...]], cut: Cut | None) -> None:
+def _install(
+    module: nn.Module, layer: Layer, places: Mapping[str, tuple[Rows, ...]], cut: Cut | None, is_in_block: bool
+) -> None:
     fused = Fused(layer, len(places))
     for path, rows in places.items():
         if cut and not cut.joins:
             rows = tuple(Rows(each.source, cut.local(each.start), cut.local(each.stop)) for each in rows)
-        module.set_submodule(path, layer if len(places) == len(rows) == 1 else Part(fused, rows))
+        module.set_submodule(path, layer if len(places) == len(rows) == 1 else Part(fused, rows, is_in_block))
 
 
 def _activate_in_place(module: nn.Module) -> None:

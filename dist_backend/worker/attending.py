@@ -51,8 +51,8 @@ class Attending:
         most_uses = math.inf if Method.SHARE in method else every
         return self.memory.broadcast.through(site.name, most_uses, every > 1 or Method.KEEP_OUTPUT in method, compute)
 
-    def values_are_ready(self, site: Site, v: Tensor) -> None:
-        self.across.send_values(site.streams, self._rows(site, v))
+    def send_early(self, site: Site, role: str, tensor: Tensor) -> None:
+        self.across.send_early(site.streams, role, self._rows(site, tensor))
 
     def attend(self, site: Site, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
         kernel = self.kernels[site.streams.keys[0] not in self.split]

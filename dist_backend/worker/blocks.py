@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..accel.step_cache import Carried, FirstBlockCache
 from ..parallel.layout import Layout
 from ..parallel.pipeline import Relay
-from ..storage.layer import Part
+from ..storage.layer import fused_in
 from .assembly import Assembled, blocks_of
 
 # (block, args, kwargs) -> its output
@@ -55,7 +55,7 @@ class _Gate(nn.Module):
         super().__init__()
         self.block, self.number, self._blocks = block, number, blocks
         self.bind = inspect.signature(block.forward).bind
-        self.fused = {each.fused for each in block.modules() if isinstance(each, Part)}
+        self.fused = fused_in(block)
         # Inside the hooks that fetch the block's weights.
         block.forward = functools.partial(blocks.compute, block)  # type: ignore[method-assign]
 

@@ -53,4 +53,4 @@ class Computing:
         # A replay's exchanges are not counted.
         mesh.meter.is_comparable = False
         # The CPU goes through the graphs' buffers all the same, so that it runs the code that a GPU does.
-        return plainly if found and found != ["the CPU"] else functools.partial(self._graphs.run, key)
+        return plainly if found and found != ["the CPU"] else functools.partial(self._graphs.run, plainly, key)

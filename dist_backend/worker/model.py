@@ -19,7 +19,7 @@ from ..parallel.sequence import SplitAttention
 from ..parallel.wire import Wire
 from ..protocol.messages import Call, Stepped
 from ..shortcuts import Shortcuts
-from ..storage.layer import Part
+from ..storage.layer import fused_in
 from ..weights.keymap import rename
 from ..weights.patches import Patch
 from .assembly import Assembled
@@ -61,7 +61,7 @@ class LoadedModel:
         self.family, self.residence = parts.family, parts.residence
         self._module, self._names, self._stage = parts.module, parts.names, stage
         self._kernels, self._checkpoint, self.tensor = kernels, checkpoint, tensor
-        self._fused = {each.fused for each in self._module.modules() if isinstance(each, Part)}
+        self._fused = fused_in(self._module)
         # In this order: each puts modules of its own round those that the ones before look up by name.
         self._once = Once(self.family, self._module)
         self._whereabouts = Whereabouts(self.family, self._module)

@@ -29,7 +29,7 @@ def anatomy(family: Family, blocks: Mapping[str, nn.Module], itemsize: int) -> A
                 site = family.attention[f"{stack}.*.{inner.attention}"]
                 is_kept = any(fnmatchcase(f"{name}.{inner.attention}.to_k", pattern) for pattern in family.once)
                 for_key = 0 if is_kept else 2 * module.to_k.in_features * width
-                terms[site.queries, site.keys, module.heads, width, 2 * size, for_key, bool(site.values)] += 1
+                terms[site.queries, site.keys, module.heads, width, 2 * size, for_key] += 1
                 widths[first.in_features] += 1
             elif inner.takers:
                 terms[inner.streams, (), 0, width, size + first.in_features * width, 0] += 1

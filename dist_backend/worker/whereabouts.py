@@ -7,7 +7,6 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from ..families.record import Attention, Family, modules_like
-from ..storage.layer import Layer
 
 
 class Site(nn.Module):
@@ -18,6 +17,10 @@ class Site(nn.Module):
         self.name, self.attention, self.streams, self._whereabouts = name, attention, streams, whereabouts
         # Its number, if it is one of the self-attentions over split streams.
         self.layer: int | None = None
+        vars(attention)["on_ready"] = self.on_ready
+
+    def on_ready(self, role: str, tensor: Tensor) -> None:
+        self._whereabouts.guide.send_early(self, role, tensor)
 
     def enter(self) -> None:
         self._whereabouts.site, self._whereabouts.has_attended = self, False
@@ -39,7 +42,7 @@ class Guide(Protocol):
 
     def around(self, site: Site, compute: Callable[[], Any]) -> Any: ...
 
-    def values_are_ready(self, site: Site, v: Tensor) -> None: ...
+    def send_early(self, site: Site, role: str, tensor: Tensor) -> None: ...
 
     def attend(self, site: Site, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor: ...
 
@@ -62,8 +65,6 @@ class Whereabouts:
             for name, child in modules_like(module, pattern).items():
                 self.sites.append(site := Site(name, child, streams, self))
                 module.set_submodule(name, site)
-                if streams.values and isinstance(layer := child.get_submodule(streams.values), Layer):
-                    layer.register_forward_hook(functools.partial(self._on_values, site))
         own = [
             site
             for site in self.sites
@@ -84,7 +85,3 @@ class Whereabouts:
             raise RuntimeError(f"{self._family.name} attends in a module that its record does not list.")
         self.has_attended = True
         return self.guide.attend(self.site, q, k, v, bias)
-
-    def _on_values(self, site: Site, layer: nn.Module, x: Any, out: Tensor) -> None:
-        attention: Any = site.attention
-        self.guide.values_are_ready(site, out.unflatten(2, (attention.heads, -1)))

@@ -45,7 +45,9 @@ def worst_error(axes, speeds=(), wire=EXACT):
         local = [[layout.cut(Tokens(tensor, name)) for name, tensor in each.items()] for each in whole]
         across, (q, k, v) = SplitAttention(layout, wire), (torch.cat(each, 1) for each in local)
         if tokens % 2:
-            across.send_values(site, v)
+            across.send_early(site, "v", v)
+        if tokens % 3:
+            across.send_early(site, "k", k)
         out = across.attend(site, allowing_empty(torch_cpu), q, k, v, None)
         parts = out.flatten(2).split([part.shape[1] for part in local[0]], 1)
         joined = [layout.join(part, name) for part, name in zip(parts, site.queries, strict=True)]
@@ -94,16 +96,17 @@ def watch_heads(axes):
 
     group.exchange, own = exchange, torch.randn(1, 10, 3 * axes.ulysses.size, 8)
     across = SplitAttention(Layout(axes, 3, {"a": 20}, split=("a",)))
-    across.send_values(SITES[0], own)
-    events.append(" ")
+    for role in "vk":
+        across.send_early(SITES[0], role, own)
+        events.append(" ")
     across.attend(SITES[0], kernel, own, own, own, None)
     del group.exchange
     return "".join(events)
 
 
 if __name__ == "__main__":
-    # So that heads go in batches even at these sizes.
-    shares._KERNEL_ROWS[False] = 4
+    # So that heads go in batches even at these sizes, and only the smallest tensors travel together.
+    shares._KERNEL_ROWS[False], shares._SMALL_BYTES = 4, 700
     rank, size, meter = int(sys.argv[1]), int(sys.argv[2]), Meter()
     mesh = Mesh(dist.FileStore(sys.argv[3]), rank, size, torch.device("cpu"), meter)
     shapes = [
