@@ -52,7 +52,7 @@ class Work:
     # How many such batches stale keys or caches are kept for, and the caches' tensors for each token.
     conditionings: int = 1
     kept: int = 0
-    # Fast attention needs every token and row of its heads in one place.
+    # Fast attention needs every token and row of its heads in one place, and NAG every row.
     ulysses_only: bool = False
 
 

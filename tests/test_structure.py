@@ -38,7 +38,8 @@ SHARED = {
 # What each part may import, besides itself and `SHARED`.
 ALLOWED = {
     "nodes": {"pool", "protocol", "weights", "families"},
-    "cli": {"pool", "bench", "demo", "families", "weights"},
+    "cli": {"pool", "bench", "demo", "families", "weights", "templates"},
+    "templates": {"families"},
     "bench": {"demo", "pool", "protocol", "families", "weights", "worker"},
     "demo": {"pool"},
     "pool": {"protocol", "weights"},

@@ -13,7 +13,8 @@ from comfyui_parallel_dit.dist_backend.errors import InputError
 from comfyui_parallel_dit.dist_backend.weights.files import read_header
 from comfyui_parallel_dit.dist_backend.weights.keymap import Rows, Swapped, map_rows, under
 from comfyui_parallel_dit.dist_backend.worker.assembly import Precision, assemble, outline
-from support.models import TINY_LTX, header_of, metadata, weights
+from support.catalogue import TINY_LTX, Model
+from support.models import header_of, metadata, weights
 
 GOOD = save({"a.weight": torch.ones(2, 3), "b": torch.ones(4, dtype=torch.bfloat16)}, {"config": "{}"})
 
@@ -110,22 +111,24 @@ def shapes(name):
 @pytest.mark.parametrize(
     ("name", "changes", "settings", "message"),
     [
-        ("wan_t2v", {"head.modulation": None}, None, "not a model that Parallel DiT supports .Wan, Flux.1"),
+        ("wan_t2v", {"head.modulation": None}, None, "not a model that Parallel DiT supports .*Wan, "),
         ("wan_t2v", {"text_embedding.0.weight": None}, None, "lacks the weight text_embedding.0.weight"),
         ("wan_t2v", {"blocks.1.ffn.2.weight": (256, 8)}, None, r"blocks.1.ffn.2.weight of shape \[256, 8\]"),
-        ("wan_t2v", {"ref_conv.weight": (256, 16, 2, 2)}, None, "no place for: ref_conv.weight"),
+        ("wan_t2v", {"cond_encoder.weight": (256, 16, 2, 2)}, None, "no place for: cond_encoder.weight"),
         ("wan_t2v", {"blocks.0.ffn.0.scale_weight": ()}, None, "no place for: blocks.0.ffn.0.scale_weight"),
         ("wan_t2v", {}, {"num_heads": 0}, "sizes that no Wan model has"),
-        ("ltx23", {}, TINY_LTX | {"rope_type": "interleaved"}, "rope_type = interleaved.*LTX-2.3 has split"),
+        ("ltx23", {}, TINY_LTX | {"rope_type": "interleaved"}, "rope_type = interleaved.*LTX-2 has split"),
     ],
 )
 def test_weights_that_do_not_fit_are_refused_by_name(name, changes, settings, message):
     found = {key: shape for key, shape in (shapes(name) | changes).items() if shape is not None}
     with pytest.raises(InputError, match=message):
-        outline(header_of(found, metadata(settings)))
+        outline(header_of(found, metadata(Model({}, settings=settings))))
 
 
-@pytest.mark.parametrize("name", ["wan21_flf", "flux_dev", "minimax_pruned", "minimax_full", "ltx23"])
+@pytest.mark.parametrize(
+    "name", ["wan21_flf", "flux_dev", "minimax_pruned", "minimax_full", "ltx23", "z_image", "sd35", "wan_animate"]
+)
 def test_no_tensor_is_left_unloaded(model_file, name):
     header = read_header(str(model_file(name)))
     parts = assemble(header, Precision(torch.bfloat16, torch.bfloat16), torch.device("cpu"))

@@ -33,8 +33,8 @@ class Intercept(TorchFunctionMode):
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Tensor:
-        if dropout_p or is_causal or scale is not None or enable_gqa:
-            raise NotImplementedError("Attention with dropout, causality, a scale or grouped keys is not supported.")
+        if dropout_p or is_causal or scale is not None:
+            raise NotImplementedError("Attention with dropout, causality or a scale is not supported.")
         if attn_mask is not None and attn_mask.dtype == torch.bool:
             raise NotImplementedError("A family must pass attention masks as an additive bias.")
         return self.attend(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), attn_mask).transpose(1, 2)

@@ -40,6 +40,17 @@ def allowing_empty(kernel: Kernel) -> Kernel:
     return attend
 
 
+def grouped(kernel: Kernel) -> Kernel:
+    """For keys and values with fewer heads than the queries, each of which serves a run of them."""
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Partial:
+        if q.shape[2] != k.shape[2]:
+            k, v = (each.repeat_interleave(q.shape[2] // k.shape[2], dim=2) for each in (k, v))
+        return kernel(q, k, v, bias)
+
+    return attend
+
+
 def _heads_first(*tensors: Tensor) -> list[Tensor]:
     return [tensor.transpose(1, 2) for tensor in tensors]
 

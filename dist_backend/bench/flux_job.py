@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from diffusers import FluxTransformer2DModel
 
-from ..families.common import from_patches, grid_positions, to_patches
+from ..families.patches import from_patches, grid_of, grid_positions, to_patches
 from .job import Job
 
 
@@ -35,7 +35,7 @@ class FluxJob(Job):
     def plain_forward(
         self, model: Any, latent: torch.Tensor, timestep: torch.Tensor, text: torch.Tensor
     ) -> torch.Tensor:
-        patches, grid = to_patches(latent[:, :, None])
+        patches, grid = to_patches(latent), grid_of(latent.shape)
         pooled, text_places = (
             text.new_zeros(1, model.config.pooled_projection_dim),
             timestep.new_zeros(text.shape[1], 3),
@@ -43,7 +43,7 @@ class FluxJob(Job):
         (out,) = model(
             patches, text, pooled, timestep, grid_positions(grid, latent.device)[0], text_places, return_dict=False
         )
-        return from_patches(out, (1, *latent.shape[2:]))[:, :, 0]
+        return from_patches(out, latent.shape)
 
 
 FLUX_JOBS = {

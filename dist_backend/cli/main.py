@@ -23,9 +23,10 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="parallel-dit", description="One picture or video on several GPUs at once.")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, summary: str, devices: str) -> argparse.ArgumentParser:
+    def command(name: str, summary: str, devices: str | None) -> argparse.ArgumentParser:
         each = commands.add_parser(name, help=summary, description=summary)
-        each.add_argument("--devices", default=devices, help=f"auto, cpu, or GPU numbers (default: {devices})")
+        if devices:
+            each.add_argument("--devices", default=devices, help=f"auto, cpu, or GPU numbers (default: {devices})")
         each.add_argument("--verbose", action="store_true", help="show what the pool and the workers log")
         return each
 
@@ -49,6 +50,9 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--config", type=Path, help="a config in JSON")
     plan.add_argument("--save-config", type=Path, help="write the config in use to this file")
     command("doctor", "Check the devices, kernels and links, and say what to change.", "auto")
+    templates = command("templates", "Say which of ComfyUI's workflow templates are supported, and why not.", None)
+    templates.add_argument("--unsupported", action="store_true", help="list only those that are not")
+    templates.add_argument("--json", type=Path, help="also write every verdict to this file")
     return parser
 
 

@@ -7,7 +7,27 @@ from ..weights.relayout import relayout
 from .record import Family
 
 # Each module has a `FAMILY`. They import diffusers, which takes seconds, so they are loaded on demand.
-_MODULES = ("wan", "flux", "minimax_h3", "ltx2")
+# A variant comes before the family whose markers it shares.
+_MODULES = (
+    "minimax_h3",
+    "ltx2",
+    "z_image",
+    "wan_vace",
+    "wan_animate",
+    "wan",
+    "qwen_image",
+    "krea2",
+    "flux2",
+    "flux",
+    "hunyuan_video",
+    "sd3",
+    "chroma",
+    "ltx_video",
+    "cogvideox",
+    "pixart",
+)
+# The original layouts that have a `proj_out`, as all of diffusers' do, each have one of these too.
+_ORIGINAL = ("patchify_proj.weight", "txt_norm.weight", "blocks.0.norm1.linear.weight")
 
 
 def all_families() -> list[Family]:
@@ -16,8 +36,8 @@ def all_families() -> list[Family]:
 
 def in_original_layout(header: Header) -> Header:
     """`header`, translated if it has diffusers' names for a family that has others in its own files."""
-    # Of the original layouts only LTX's has these too. Other files need not wait for diffusers to be imported.
-    if "proj_out.weight" not in header.entries or "patchify_proj.weight" in header.entries:
+    # Other files need not wait for diffusers to be imported.
+    if "proj_out.weight" not in header.entries or any(name in header.entries for name in _ORIGINAL):
         return header
     families = [(family, family.diffusers) for family in all_families() if family.diffusers]
     for family, layout in families:

@@ -1,94 +1,69 @@
-"""Pieces that several families need."""
+"""Layers and checks that several families need."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor, nn
 
 from ..errors import InputError
+from ..weights.header import Header
+
+MLP = {"0": "linear_1", "2": "linear_2"}
 
 
-class Supplied(nn.Module):
-    """Takes the place of a submodule whose result the family works out itself, before diffusers' forward."""
+class Modulation(NamedTuple):
+    """`[batch, times, width]`, and which of the times each token has. With no `rows`, all have the first."""
 
-    value: Any = None
+    values: Tensor
+    rows: Tensor | None = None
 
-    @contextmanager
-    def giving(self, value: Any) -> Iterator[None]:
-        self.value = value
-        try:
-            yield
-        finally:
-            self.value = None
+    def parts(self, count: int, layer: nn.Module | None = None) -> list["Modulation"]:
+        values = self.values if layer is None else layer(F.silu(self.values))
+        return [Modulation(each, self.rows) for each in values.chunk(count, dim=-1)]
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.value
+    def spread(self) -> Tensor:
+        return self.values[:, :1] if self.rows is None else self.values[:, self.rows[0]]
 
 
-class Rotations(nn.Module):
-    """The cosines and sines of diffusers' `tables`, as the 2x2 matrices that comfy-kitchen's rope kernels take."""
+def modulate(tokens: Tensor, shift: Modulation, scale: Modulation) -> Tensor:
+    return torch.addcmul(shift.spread(), tokens, Modulation(1 + scale.values, scale.rows).spread())
 
-    def __init__(self, tables: nn.Module, by_pair: Callable[[Tensor], Tensor]) -> None:
-        """`by_pair` lays one table out as `[batch, tokens, heads, pairs]`."""
+
+def finite(tokens: Tensor) -> Tensor:
+    """Where ComfyUI reins in an overflow of fp16."""
+    return tokens.nan_to_num(0.0, 65504, -65504) if tokens.dtype == torch.float16 else tokens
+
+
+class GateFirst(nn.Module):
+    """diffusers' SwiGLU has the gate in the second half of its rows, and the files have it in the first."""
+
+    def __init__(self, proj: nn.Linear) -> None:
         super().__init__()
-        self.tables, self._by_pair = tables, by_pair
+        self.proj = proj
 
-    def forward(self, positions: Tensor) -> Tensor:
-        cos, sin = map(self._by_pair, self.tables(positions))
-        return torch.stack([cos, -sin, sin, cos], dim=-1).unflatten(-1, (2, 2))
-
-
-def neighbours_paired(table: Tensor) -> Tensor:
-    return table[None, :, None, ::2]
+    def forward(self, hidden: Tensor) -> Tensor:
+        gate, value = self.proj(hidden).chunk(2, dim=-1)
+        return F.silu(gate).mul_(value)
 
 
-def by_head(attn: Any, tokens: Tensor) -> Tensor:
-    return tokens.unflatten(2, (attn.heads, -1))
+class PatchEmbedding(nn.Module):
+    """A convolution whose stride is its size, applied to tokens that are already patches."""
+
+    def __init__(self, header: Header, name: str) -> None:
+        super().__init__()
+        shape = header.shape(f"{name}.weight")
+        self.weight, self.channels = nn.Parameter(torch.empty(shape)), shape[1]
+        self.bias = nn.Parameter(torch.empty(shape[0])) if f"{name}.bias" in header.entries else None
+
+    def forward(self, patches: Tensor) -> Tensor:
+        return F.linear(patches.to(self.weight.dtype), self.weight.flatten(1), self.bias).to(patches.dtype)
 
 
-def ready(attn: Any, role: str, tensor: Tensor) -> Tensor:
-    """Say that these are the next attention's keys ("k") or values ("v"), so that work on them can begin."""
-    if hasattr(attn, "on_ready"):
-        attn.on_ready(role, tensor)
-    return tensor
-
-
-def attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
-    """From `[batch, tokens, heads, dim]` to `[batch, tokens, width]`."""
-    out = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), bias)
-    return out.transpose(1, 2).flatten(2)
-
-
-def to_patches(latent: Tensor) -> tuple[Tensor, tuple[int, int, int]]:
-    """`[batch, channels, frames, height, width]` to tokens of 2x2 cells, and the grid that they form.
-
-    An odd side wraps round, as in ComfyUI.
-    """
-    height, width = latent.shape[-2:]
-    if height % 2 or width % 2:
-        latent = F.pad(latent, (0, width % 2, 0, height % 2, 0, 0), mode="circular")
-    grid = (latent.shape[2], latent.shape[3] // 2, latent.shape[4] // 2)
-    return rearrange(latent, "b c f (h y) (w x) -> b (f h w) (c y x)", y=2, x=2), grid
-
-
-def from_patches(tokens: Tensor, shape: Sequence[int]) -> Tensor:
-    """The inverse of `to_patches`, for a latent whose shape ends in `frames, height, width`."""
-    frames, height, width = shape[-3:]
-    latent = rearrange(tokens, "b (f h w) (c y x) -> b c f (h y) (w x)", f=frames, h=(height + 1) // 2, y=2, x=2)
-    return latent[..., :height, :width]
-
-
-def patch_count(width: int, height: int, side: int) -> int:
-    return -(-width // side) * -(-height // side)
-
-
-def grid_positions(grid: Sequence[int], device: torch.device) -> Tensor:
-    """`[1, tokens, 3]`: each token's frame, row and column."""
-    return torch.cartesian_prod(*(torch.arange(size, dtype=torch.float32, device=device) for size in grid))[None]
+def keep_table(module: nn.Module, attribute: str, header: Header, name: str) -> None:
+    """Give the file's tensor `name` a place. The attribute is None if the file has none."""
+    entry = header.entries.get(name)
+    module.register_buffer(attribute, entry and torch.empty(entry.shape))
 
 
 def require_text(text: Tensor | None, width: int, family: str) -> Tensor:
@@ -107,3 +82,12 @@ def require_latent(latent: Tensor, dims: int, channels: int, family: str) -> Non
             f"The latent has shape {list(latent.shape)}, but this {family} model reads {dims} dims with {channels} "
             f"channels. Make the latent with {family}'s own VAE or empty-latent node."
         )
+
+
+def require_pooled(pooled: Tensor | None, width: int, family: str) -> Tensor:
+    if pooled is None or pooled.shape[-1] < width:
+        raise InputError(
+            f"The prompt has no pooled output of {width} values, which {family} reads. "
+            f"Encode the prompt with all of {family}'s own text encoders."
+        )
+    return pooled[:, :width]

@@ -1,20 +1,26 @@
-"""LTX-2.3: video with audio, from text or from an image. The model itself is in `ltx2_model`."""
+"""LTX-2.0 to 2.5: video with audio. The model itself is in `ltx2_model`."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import comfy_kitchen as kitchen
 import torch
+import torch.nn.functional as F
 from diffusers.models.condition_embedders.condition_embedder_ltx2 import LTX2ConnectorTransformer1d
 from diffusers.models.transformers.transformer_ltx2 import LTX2Attention
 from einops import rearrange
 from torch import Tensor, nn
 
-from ..errors import InputError
 from ..weights.header import Header
 from ..weights.keymap import under
-from .common import Rotations, patch_count, require_latent, require_text
-from .ltx2_model import LTX2, Block, GatedAttention
+from .attention import Rotations
+from .common import keep_table, require_text
+from .ltx2_model import LTX2, Block, GatedAttention, TextScaler
+from .ltx_tokens import Placing, text_mask, video_tokens
+from .patches import patch_count
 from .record import Attention, Family, Packed, Tokens, attention_heads, feed_forward
 
+_AUDIO_TOKEN_SECONDS = 0.04
 _ROPES = {"rope": "video", "cross_attn_rope": "video", "audio_rope": "audio", "cross_attn_audio_rope": "audio"}
 _SITES = {
     "attn1": Attention(queries=("video",), keys=("video",)),
@@ -34,6 +40,7 @@ KEYS = {
     **under("transformer_blocks.*", "transformer_blocks.*", _BLOCK),
     **under("video_embeddings_connector", "video_connector", _CONNECTOR),
     **under("audio_embeddings_connector", "audio_connector", _CONNECTOR),
+    "keyframes_abs_pos_embedding": "keyframe_mark",
     "patchify_proj": "proj_in",
     "audio_patchify_proj": "audio_proj_in",
     "adaln_single": "time_embed",
@@ -45,25 +52,17 @@ KEYS = {
     "av_ca_a2v_gate_adaln_single": "av_cross_attn_video_a2v_gate",
     "av_ca_v2a_gate_adaln_single": "av_cross_attn_audio_v2a_gate",
 }
-# Settings that change the computation and leave no trace in the weights' shapes, as LTX-2.3 has them.
-_VERSION = {
-    "cross_attention_adaln": True,
-    "caption_proj_before_connector": True,
-    "rope_type": "split",
-    "frequencies_precision": "float64",
-    "use_middle_indices_grid": True,
-    "causal_temporal_positioning": True,
-}
 
 
 def build(header: Header) -> LTX2:
     settings = header.settings()
-    for name, value in _VERSION.items():
-        if settings.get(name) != value:
-            raise header.error(
-                f"has {name} = {settings.get(name)} in its header, where LTX-2.3 has {value}. "
-                "Other versions of LTX are not supported yet: use the stock loader."
-            )
+    if settings.get("rope_type") != "split":
+        raise header.error(
+            f"has rope_type = {settings.get('rope_type')} in its header, where every LTX-2 has split. "
+            "Use the original file, or the stock loader."
+        )
+    modulates_text = settings.get("cross_attention_adaln", False)
+    projects_late = not settings.get("caption_proj_before_connector", False)
     width, channels = header.shape("patchify_proj.weight")
     audio_width, audio_channels = header.shape("audio_patchify_proj.weight")
     heads, audio_heads = settings.get("num_attention_heads", 32), settings.get("audio_num_attention_heads", 32)
@@ -92,23 +91,35 @@ def build(header: Header) -> LTX2:
         audio_pos_embed_max_pos=settings.get("audio_positional_embedding_max_pos", (20,))[0],
         timestep_scale_multiplier=settings.get("timestep_scale_multiplier", 1000),
         cross_attn_timestep_scale_multiplier=settings.get("av_ca_timestep_scale_multiplier", 1),
-        cross_attn_mod=True,
-        audio_cross_attn_mod=True,
-        use_prompt_embeddings=False,
+        cross_attn_mod=modulates_text,
+        audio_cross_attn_mod=modulates_text,
+        caption_channels=settings.get("caption_channels", 3840),
+        use_prompt_embeddings=projects_late,
+        rope_double_precision=settings.get("frequencies_precision") == "float64",
     )
+    model.placing, model.reads_middles = Placing.of(settings), settings.get("use_middle_indices_grid", False)
+    model.text_widths = [model.config.caption_channels] * 2 if projects_late else [width, audio_width]
+    for name, size in (
+        () if projects_late else (("caption_projection", width), ("audio_caption_projection", audio_width))
+    ):
+        is_there = f"{name}.linear_1.weight" in header.entries
+        setattr(model, name, TextScaler(model.config.caption_channels, size) if is_there else None)
+    keep_table(model, "keyframe_mark", header, "keyframes_abs_pos_embedding")
     model.cross_attn_rope.num_attention_heads = audio_heads
     options = {
         "video_gated_attn": gated,
         "audio_gated_attn": gated,
-        "video_cross_attn_adaln": True,
-        "audio_cross_attn_adaln": True,
+        "video_cross_attn_adaln": modulates_text,
+        "audio_cross_attn_adaln": modulates_text,
+        "ff_bias": settings.get("ff_bias", True),
+        "audio_ff_bias": settings.get("audio_ff_bias", True),
     }
     model.transformer_blocks = nn.ModuleList(
         Block(dim=width, audio_dim=audio_width, **sizes, **options) for _ in range(header.count("transformer_blocks"))
     )
     for module in model.transformer_blocks.modules():
         if isinstance(module, LTX2Attention):
-            module.set_processor(GatedAttention())
+            module.set_processor(GatedAttention(kitchen.apply_rope_split_half1))
     for name in _ROPES:
         model.add_module(name, Rotations(model.get_submodule(name), lambda table: table.transpose(1, 2)))
     connector_heads = settings.get("connector_num_attention_heads", 30)
@@ -138,48 +149,48 @@ def pack(
     x: Sequence[Tensor],
     timestep: Sequence[Tensor],
     context: Tensor | None,
-    frame_rate: float = 25,
     attention_mask: Tensor | None = None,
+    ref_audio: Tensor | None = None,
+    **guiding: Any,
 ) -> Packed:
     """`x` and `timestep` are `[video, audio]`, and `x` may lack the audio. A timestep is per row or per token."""
-    video, config = x[0], model.config
-    require_latent(video, 5, config.in_channels, "LTX-2.3")
-    text = require_text(context, sum(model.text_widths()), "LTX-2.3")
-    bias = None
-    if attention_mask is not None:
-        if attention_mask.is_floating_point() or attention_mask.shape != text.shape[:2]:
-            raise InputError("Parallel DiT takes LTX's attention_mask only as one 0 or 1 for each text token.")
-        bias = (attention_mask[:, None].to(text.dtype) - 1) * torch.finfo(text.dtype).max
-    frames, height, width = video.shape[2:]
-    places = model.rope.tables.prepare_video_coords(1, frames, height, width, video.device, fps=1)
-    # Not a division: rope multiplies the last bit of a position by 15,000.
-    places[:, 0] *= 1 / frame_rate
-    streams = {"video": (rearrange(video, "b c f h w -> b (f h w) c"), places)}
+    config, text = model.config, require_text(context, sum(model.text_widths), "LTX-2")
+    times = [each.reshape(len(x[0]), -1) * config.timestep_scale_multiplier for each in timestep]
+    inputs, to_video = video_tokens(model, x[0], times[0], "LTX-2", **guiding)
+    inputs |= {"text": Tokens(text, "text"), "text_bias": text_mask(attention_mask, text)}
+    streams, times[0], heard = ["video"], inputs["video_times"].tensor, 0
     if len(x) > 1 and x[1].numel():
-        places = model.audio_rope.tables.prepare_audio_coords(1, x[1].shape[2], video.device)
-        streams["audio"] = (rearrange(x[1], "b c t bins -> b t (c bins)"), places)
-    times = [each.reshape(len(video), -1) * config.timestep_scale_multiplier for each in timestep]
+        audio, coordinates = rearrange(x[1], "b c t bins -> b t (c bins)"), model.audio_rope.tables.prepare_audio_coords
+        places = coordinates(1, audio.shape[1], audio.device)
+        if ref_audio is not None:
+            # It is clean, and ends one token before the start.
+            earlier = coordinates(1, heard := ref_audio.shape[1], audio.device)
+            places = torch.cat([earlier - (float(earlier.max()) + _AUDIO_TOKEN_SECONDS), places], dim=2)
+            times[1] = F.pad(times[1].expand(-1, audio.shape[1]), (heard, 0))
+            audio = torch.cat([ref_audio.to(audio.dtype).expand(len(audio), -1, -1), audio], dim=1)
+        streams.append("audio")
+        inputs |= {"audio": Tokens(audio, "audio"), "audio_places": Tokens(places, "audio", dim=2)}
+        inputs["audio_times"] = Tokens(times[1], "audio")
     gate_scale = config.cross_attn_timestep_scale_multiplier / config.timestep_scale_multiplier
-    inputs: dict[str, object] = {"text": Tokens(text, "text"), "text_bias": bias}
-    for index, (name, (tokens, places)) in enumerate(streams.items()):
-        inputs[name] = Tokens(tokens, name)
-        inputs[f"{name}_places"] = Tokens(places, name, dim=2)
-        inputs[f"{name}_times"] = Tokens(times[index], name)
+    for index, name in enumerate(streams):
         inputs[f"{name}_prompt_time"] = times[index].amax(dim=1, keepdim=True)
         # Each stream's gate follows the noisiest token of the other, over the whole batch.
         inputs[f"{name}_gate_time"] = times[1 - index].max().view(1, 1) * gate_scale
 
     def unpack(video_out: Tensor, audio_out: Tensor | None = None) -> Tensor | list[Tensor]:
-        video_out = rearrange(video_out, "b (f h w) c -> b c f h w", f=frames, h=height)
         if audio_out is None:
-            return video_out
-        return [video_out, rearrange(audio_out, "b t (c bins) -> b c t bins", c=x[1].shape[1])]
+            return to_video(video_out)
+        return [to_video(video_out), rearrange(audio_out[:, heard:], "b t (c bins) -> b c t bins", c=x[1].shape[1])]
 
     return Packed(inputs, tuple(streams), unpack)
 
 
 FAMILY = Family(
-    name="LTX-2.3",
+    name="LTX-2",
+    variants="2.0, 2.3 and 2.5, with audio or without",
+    reads="Start images, guides with strengths and masks, reference audio, masks",
+    nodes=("SkipLayerGuidanceDiT", "LTXVReferenceAudio"),
+    files=r"^ltx-2",
     markers=("adaln_single.linear.weight", "audio_adaln_single.linear.weight"),
     build=build,
     keys=KEYS,
@@ -200,6 +211,7 @@ FAMILY = Family(
         "text": 1024,
     },
     attention={f"transformer_blocks.*.{name}": site for name, site in _SITES.items()},
-    once=_ROPES,
+    once=_ROPES | {"*caption_projection.linear_?": "text"},
+    steered={"double_block": "transformer_blocks"},
     entry_points=("preprocess_text_embeds",),
 )

@@ -1,9 +1,11 @@
-"""LTX-2.3 on diffusers' layers, wired as ComfyUI wires them.
+"""LTX-2 and LTX-Video on diffusers' layers, wired as ComfyUI wires them.
 
 The two differ in what the video-to-audio attention reads and in which timesteps drive the gates. diffusers also
 keeps 14 modulation vectors for every token; here they are kept for each distinct timestep and spread when used.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import comfy_kitchen as kitchen
@@ -11,9 +13,10 @@ import torch
 import torch.nn.functional as F
 from diffusers import LTX2VideoTransformer3DModel
 from diffusers.models.transformers.transformer_ltx2 import LTX2VideoTransformerBlock
-from torch import Tensor
+from torch import Tensor, nn
 
-from .common import attention, by_head, ready, require_text
+from .attention import attend, attention, by_head
+from .common import require_text
 
 _CONNECTOR_TOKENS = 1024
 
@@ -40,39 +43,68 @@ class Stream(NamedTuple):
     own: Times
     cross: Times
     gate: Times
-    prompt: Times
+    prompt: Times | None
     final: Times
     text: Tensor
     text_bias: Tensor | None
+    # Of its attention to itself.
+    bias: Tensor | None
     rope: Tensor
     cross_rope: Tensor
 
 
+def embed_times(layer: Any, timesteps: Tensor, dtype: torch.dtype) -> tuple[Times, Times]:
+    """For the blocks, and for the last layer."""
+    distinct, rows = timesteps.unique(return_inverse=True)
+    values, embedding = layer(distinct, hidden_dtype=dtype)
+    return Times(values.unflatten(1, (-1, embedding.shape[1])), rows), Times(embedding[:, None].expand(-1, 2, -1), rows)
+
+
+@dataclass(frozen=True)
 class GatedAttention:
-    """With the rope kernel that ComfyUI uses."""
+    # The rope kernel that ComfyUI uses.
+    turn: Callable[[Tensor, Tensor], Tensor]
 
     def __call__(
-        self, attn: Any, hidden: Tensor, context: Tensor | None, bias: Tensor | None, rope: Any, key_rope: Any
+        self, attn: Any, hidden: Tensor, context: Tensor | None, bias: Tensor | None, rope: Any, key_rope: Any = None
     ) -> Tensor:
-        context = hidden if context is None else context
-        v = ready(attn, "v", by_head(attn, attn.to_v(context)))
-        k = by_head(attn, attn.norm_k(attn.to_k(context)))
-        if rope is not None:
-            k = ready(attn, "k", kitchen.apply_rope_split_half1(k, rope if key_rope is None else key_rope))
-        q = by_head(attn, attn.norm_q(attn.to_q(hidden)))
-        if rope is not None:
-            q = kitchen.apply_rope_split_half1(q, rope)
-        out = attention(q, k, v, None if bias is None else bias[:, None])
-        if attn.to_gate_logits is not None:
+        """With a `context`, `bias` is a mask of it. Otherwise it is for `attend`."""
+
+        def project(part: str) -> Tensor:
+            tokens = getattr(attn, f"to_{part}")(hidden if part == "q" or context is None else context)
+            if part == "v":
+                return by_head(attn, tokens)
+            heads = by_head(attn, getattr(attn, f"norm_{part}")(tokens))
+            return heads if rope is None else self.turn(heads, rope if part == "q" or key_rope is None else key_rope)
+
+        if context is None:
+            out = attend(attn, project, bias)
+        else:
+            out = attention(project("q"), project("k"), project("v"), None if bias is None else bias[:, None])
+        if getattr(attn, "to_gate_logits", None) is not None:
             out = (by_head(attn, out) * (2 * attn.to_gate_logits(hidden).sigmoid())[..., None]).flatten(2)
         return attn.to_out[0](out)
 
 
-def _attend_within(tokens: Tensor, stream: Stream, table: Tensor, text_table: Tensor, attn1: Any, attn2: Any) -> Tensor:
-    own = stream.own
-    out = attn1(own.norm_and_modulate(tokens, table, 0, 1), query_rotary_emb=stream.rope)
+class TextScaler(nn.Module):
+    """A projection that some files apply before the connector."""
+
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.linear_1, self._scale = nn.Linear(inputs, width), (width / inputs) ** 0.5
+
+    def forward(self, text: Tensor) -> Tensor:
+        return self.linear_1(F.rms_norm(text, text.shape[-1:], eps=1e-6) * self._scale)
+
+
+def _attend_within(tokens: Tensor, stream: Stream, block: nn.Module, prefix: str) -> Tensor:
+    own, table = stream.own, getattr(block, f"{prefix}scale_shift_table")
+    attn1, attn2 = getattr(block, f"{prefix}attn1"), getattr(block, f"{prefix}attn2")
+    out = attn1(own.norm_and_modulate(tokens, table, 0, 1), None, stream.bias, stream.rope)
     tokens = torch.addcmul(tokens, out, own.part(table, 2))
-    text = stream.prompt.modulate(stream.text, text_table, 0, 1)
+    if stream.prompt is None:
+        return tokens + attn2(F.rms_norm(tokens, tokens.shape[-1:], eps=1e-6), stream.text, stream.text_bias)
+    text = stream.prompt.modulate(stream.text, getattr(block, f"{prefix}prompt_scale_shift_table"), 0, 1)
     out = attn2(own.norm_and_modulate(tokens, table, 6, 7), text, stream.text_bias)
     return torch.addcmul(tokens, out, own.part(table, 8))
 
@@ -83,10 +115,9 @@ def _feed_forward(tokens: Tensor, stream: Stream, table: Tensor, layer: Any) -> 
 
 class Block(LTX2VideoTransformerBlock):
     def forward(self, video: Tensor, v: Stream, audio: Tensor | None, a: Stream | None) -> tuple[Tensor, Tensor | None]:
-        video = _attend_within(video, v, self.scale_shift_table, self.prompt_scale_shift_table, self.attn1, self.attn2)
+        video = _attend_within(video, v, self, "")
         if audio is not None and a is not None:
-            tables = self.audio_scale_shift_table, self.audio_prompt_scale_shift_table
-            audio = _attend_within(audio, a, *tables, self.audio_attn1, self.audio_attn2)
+            audio = _attend_within(audio, a, self, "audio_")
             v_table, a_table = self.video_a2v_cross_attn_scale_shift_table, self.audio_a2v_cross_attn_scale_shift_table
             heard = F.rms_norm(audio, audio.shape[-1:], eps=1e-6)
             queries, keys = v.cross.norm_and_modulate(video, v_table, 1, 0), a.cross.modulate(heard, a_table, 1, 0)
@@ -101,51 +132,57 @@ class Block(LTX2VideoTransformerBlock):
 
 
 class LTX2(LTX2VideoTransformer3DModel):
-    def text_widths(self) -> list[int]:
-        return [self.config.cross_attention_dim, self.config.audio_cross_attention_dim]
+    """`text_widths` are those of the video's and the audio's text after the connectors."""
+
+    text_widths: list[int]
 
     def preprocess_text_embeds(self, text: Tensor, unprocessed: bool = False) -> Tensor:
-        require_text(text, sum(self.text_widths()), "LTX-2.3")
-        if not unprocessed:
+        config, width = self.config, text.shape[-1]
+        apart = config.cross_attention_dim + config.audio_cross_attention_dim
+        if not unprocessed and width in (apart, 2 * config.caption_channels):
             return text
+        is_shared = config.use_prompt_embeddings or self.caption_projection is not None
+        require_text(text, config.caption_channels if is_shared else apart, "LTX-2")
+        video, audio = (text, text) if is_shared else text.split(self.text_widths, dim=-1)
+        if is_shared and not config.use_prompt_embeddings:
+            video, audio = self.caption_projection(video), self.audio_caption_projection(audio)
         # The connectors fill the masked places with their learned registers.
         length = max(_CONNECTOR_TOKENS, text.shape[1])
-        length += -length % self.video_connector.num_learnable_registers
-        mask = F.pad(text.new_zeros(text.shape[:2]), (0, length - text.shape[1]), value=-10000)
-        video, audio = F.pad(text, (0, 0, 0, length - text.shape[1])).split(self.text_widths(), dim=-1)
-        return torch.cat([self.video_connector(video, mask)[0], self.audio_connector(audio, mask)[0]], dim=-1)
+        room = length + -length % self.video_connector.num_learnable_registers - text.shape[1]
+        mask = F.pad(text.new_zeros(text.shape[:2]), (0, room), value=-10000)
+        both = (self.video_connector, video), (self.audio_connector, audio)
+        return torch.cat([connector(F.pad(each, (0, 0, 0, room)), mask)[0] for connector, each in both], dim=-1)
 
     def describe(self, name: str, text: Tensor, bias: Tensor | None, facts: dict[str, Tensor]) -> Stream:
-        if name == "video":
-            own, prompt, ropes = self.time_embed, self.prompt_adaln, (self.rope, self.cross_attn_rope)
-            cross, gate = self.av_cross_attn_video_scale_shift, self.av_cross_attn_video_a2v_gate
-        else:
-            own, prompt, ropes = (
-                self.audio_time_embed,
-                self.audio_prompt_adaln,
-                (self.audio_rope, self.cross_attn_audio_rope),
-            )
-            cross, gate = self.av_cross_attn_audio_scale_shift, self.av_cross_attn_audio_v2a_gate
+        prefix, gate = ("", "video_a2v") if name == "video" else ("audio_", "audio_v2a")
 
-        def embed(layer: Any, fact: str) -> tuple[Times, Times]:
-            distinct, rows = facts[f"{name}_{fact}"].unique(return_inverse=True)
-            values, embedding = layer(distinct, hidden_dtype=text.dtype)
-            return Times(values.unflatten(1, (layer.num_mod_params, -1)), rows), Times(
-                embedding[:, None].expand(-1, 2, -1), rows
-            )
+        def embed(layer: str, fact: str) -> tuple[Times, Times]:
+            return embed_times(self.get_submodule(layer), facts[f"{name}_{fact}"], text.dtype)
 
-        places = facts[f"{name}_places"]
-        rope, cross_rope = ropes[0](places), ropes[1](places[:, :1])
-        times, final = embed(own, "times")
-        others = embed(cross, "times")[0], embed(gate, "gate_time")[0], embed(prompt, "prompt_time")[0]
-        return Stream(times, *others, final, text, bias, rope, cross_rope)
+        places, (own, final) = facts[f"{name}_places"], embed(f"{prefix}time_embed", "times")
+        if self.config.use_prompt_embeddings:
+            text = self.get_submodule(f"{prefix}caption_projection")(text)
+        return Stream(
+            own,
+            embed(f"av_cross_attn_{name}_scale_shift", "times")[0],
+            embed(f"av_cross_attn_{gate}_gate", "gate_time")[0],
+            embed(f"{prefix}prompt_adaln", "prompt_time")[0] if self.config.cross_attn_mod else None,
+            final,
+            text,
+            bias,
+            facts.get(f"{name}_bias"),
+            self.get_submodule(f"{prefix}rope")(places if self.reads_middles else places[..., 0]),
+            self.get_submodule(f"cross_attn_{prefix}rope")(places[:, :1]),
+        )
 
     def forward(
         self, video: Tensor, text: Tensor, text_bias: Tensor | None, audio: Tensor | None = None, **facts: Tensor
     ) -> tuple[Tensor, ...]:
-        video_text, audio_text = text.split(self.text_widths(), dim=-1)
+        video_text, audio_text = text.split(self.text_widths, dim=-1)
         v, a = self.describe("video", video_text, text_bias, facts), None
         video = self.proj_in(video)
+        if self.keyframe_mark is not None:
+            video = video + facts["is_keyframe"] * self.keyframe_mark
         if audio is not None:
             audio, a = self.audio_proj_in(audio), self.describe("audio", audio_text, text_bias, facts)
         for block in self.transformer_blocks:

@@ -13,17 +13,9 @@ from torch import Tensor, nn
 from ..errors import InputError
 from ..weights.header import Header
 from ..weights.keymap import KeyMap, under
-from .common import (
-    Rotations,
-    attention,
-    by_head,
-    from_patches,
-    patch_count,
-    ready,
-    require_latent,
-    require_text,
-    to_patches,
-)
+from .attention import Rotations, attention, by_head, ready
+from .common import GateFirst, require_latent, require_text
+from .patches import from_patches, patch_count, to_patches
 from .record import Attention, Family, Inner, Packed, Tokens, attention_heads, feed_forward
 
 _BLOCK: KeyMap = {
@@ -66,18 +58,6 @@ class Modulation(nn.Module):
     def forward(self, time_and_dtype: tuple[Tensor, torch.dtype]) -> tuple[Tensor, ...]:
         time, dtype = time_and_dtype
         return self.linear(time).to(dtype).view(len(time) * len(_TAGS), -1).chunk(6, dim=-1)
-
-
-class GateFirst(nn.Module):
-    """diffusers' SwiGLU has the gate in the second half of its rows, and the files have it in the first."""
-
-    def __init__(self, proj: nn.Linear) -> None:
-        super().__init__()
-        self.proj = proj
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        gate, value = self.proj(hidden).chunk(2, dim=-1)
-        return F.silu(gate).mul_(value)
 
 
 class SelfAttention:
@@ -191,7 +171,7 @@ def pack(
     made = {
         "text": require_text(context, model.config.hidden_size, "MiniMax H3"),
         "audio": rearrange(audio.float(), "1 c stereo t -> 1 (stereo t) c"),
-        "video": to_patches(video.float())[0],
+        "video": to_patches(video.float()),
     }
     inputs = {}
     for stream, tokens in made.items():
@@ -228,6 +208,10 @@ def lengths(model: MiniMaxH3, width: int, height: int, frames: int) -> dict[str,
 
 FAMILY = Family(
     name="MiniMax H3",
+    variants="Pruned and full files, with audio",
+    reads="Keyframes, references, video and audio masks",
+    nodes=("SkipLayerGuidanceDiT",),
+    files=r"^minimax_h3",
     markers=("video_patch_proj.weight", "audio_patch_proj.weight"),
     build=build,
     keys=KEYS,
@@ -244,6 +228,7 @@ FAMILY = Family(
     lengths=lengths,
     attention={"transformer_blocks.*.attn": Attention(queries=STREAMS, keys=STREAMS)},
     once={"rope": "video"},
+    steered={"double_block": "transformer_blocks"},
     entry_points=("preprocess_text_embeds",),
     keep_fp32=keep_fp32,
 )

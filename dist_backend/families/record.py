@@ -16,7 +16,7 @@ from ..weights.keymap import KeyMap
 from ..weights.relayout import DiffusersLayout
 
 # The arguments of a `pack` that differ from step to step.
-CHANGING = ("x", "timestep", "video", "audio")
+CHANGING = ("x", "timestep", "video", "audio", "next_sigma", "control")
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,8 @@ class Inner:
     streams: tuple[str, ...] = ()
     # A maker's output is two halves that each have it.
     gated: bool = False
-    # The module whose heads these are, and which of its processor's arguments are tables with the heads at dim 2.
+    # The module whose heads these are (those of its keys, if it has fewer),
+    # and which of its processor's arguments are tables with the heads at dim 2.
     attention: str | None = None
     by_head: tuple[int, ...] = ()
 
@@ -84,6 +85,10 @@ def feed_forward(name: str, *streams: str, gated: bool = False) -> Inner:
 @dataclass(frozen=True)
 class Family:
     name: str
+    # For the table of models in the docs.
+    variants: str
+    # A pattern for the usual names of its files, by which a template's model is told without the file.
+    files: str
     # A file is of this family if it has all these weights.
     markers: tuple[str, ...]
     # Called on the meta device.
@@ -101,7 +106,17 @@ class Family:
     lengths: Callable[[Any, int, int, int], dict[str, int]]
     # Every attention module that the forward uses, by name, with `*` for a block's number.
     attention: Mapping[str, Attention]
-    # Linear layers and weightless modules that give the same at every step, each with the stream that it works on.
+    # What it reads besides a prompt, and the beginnings of the ids of the stock nodes that may reach inside it.
+    reads: str = ""
+    nodes: tuple[str, ...] = ()
+    # Entries of `keys` that depend on the file, and the beginnings of names in it that nothing needs.
+    more_keys: Callable[[Header], KeyMap] = lambda header: {}
+    unused: tuple[str, ...] = ()
+    # The stack that ComfyUI means by "double_block" and "single_block" when it skips blocks, and the one after whose
+    # blocks it adds a ControlNet's "input" and "output". A block that has another's work to do as well can have a
+    # `without_own_layers`, which is called when it is skipped.
+    steered: Mapping[str, str] = field(default_factory=dict)
+    # Linear layers, and modules with none inside, that give the same at every step, each with its stream.
     # They must depend on no more than the sizes of the arguments in `CHANGING`.
     once: Mapping[str, str] = field(default_factory=dict)
     # Methods of the model that ComfyUI calls before it samples. They run whole on each worker.

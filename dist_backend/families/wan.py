@@ -1,35 +1,28 @@
-"""Wan 2.1 and 2.2: text to video, image to video, first and last frame, and the 5B model."""
+"""Wan 2.1 and 2.2: from text, images and cameras, the Fun variants, and the 5B model."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import comfy_kitchen as kitchen
+import torch
+import torch.nn.functional as F
 from diffusers import WanTransformer3DModel
-from diffusers.models.transformers.transformer_flux import FluxPosEmbed
+from diffusers.models.transformers.transformer_wan import WanAttention, WanTransformerBlock
 from einops import rearrange
-from torch import Tensor, nn, zeros
+from torch import Tensor, nn
 
+from ..errors import InputError
 from ..weights.header import Header
 from ..weights.keymap import under
 from ..weights.relayout import DiffusersLayout
-from .common import (
-    Rotations,
-    Supplied,
-    attention,
-    by_head,
-    from_patches,
-    grid_positions,
-    neighbours_paired,
-    patch_count,
-    ready,
-    require_latent,
-    require_text,
-    to_patches,
-)
+from .attention import attend, attention, axial_rope, by_head
+from .common import MLP, PatchEmbedding, keep_table, require_latent, require_text
+from .patches import Rope, from_patches, grid_of, grid_positions, lengthened, numbered, patch_count, to_patches
 from .record import Attention, Family, Packed, Tokens, attention_heads, feed_forward
 
 _ATTENTION = {"q": "to_q", "k": "to_k", "v": "to_v", "o": "to_out.0"}
 _IMAGE_ATTENTION = {"k_img": "add_k_proj", "v_img": "add_v_proj", "norm_k_img": "norm_added_k"}
-_BLOCK = {
+BLOCK = {
     **under("self_attn", "attn1", _ATTENTION),
     **under("cross_attn", "attn2", _ATTENTION | _IMAGE_ATTENTION),
     "norm3": "norm2",
@@ -39,30 +32,29 @@ _BLOCK = {
 }
 _IMAGE_EMBEDDER = {"0": "norm1", "1": "ff.net.0.proj", "3": "ff.net.2", "4": "norm2"}
 KEYS = {
-    **under("blocks.*", "blocks.*", _BLOCK),
-    **under("text_embedding", "condition_embedder.text_embedder", {"0": "linear_1", "2": "linear_2"}),
-    **under("time_embedding", "condition_embedder.time_embedder", {"0": "linear_1", "2": "linear_2"}),
+    **under("blocks.*", "blocks.*", BLOCK),
+    **under("text_embedding", "condition_embedder.text_embedder", MLP),
+    **under("time_embedding", "condition_embedder.time_embedder", MLP),
     **under("img_emb.proj", "condition_embedder.image_embedder", _IMAGE_EMBEDDER),
     "img_emb.emb_pos": "image_positions",
     "time_projection.1": "condition_embedder.time_proj",
+    "control_adapter.residual_blocks.0": "control_adapter",
     "head.head": "proj_out",
     "head.modulation": "scale_shift_table",
 }
-
-
-class PatchEmbedding(nn.Conv3d):
-    def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input.float()).to(input.dtype)
 
 
 class SelfAttention:
     """With the rope kernel that ComfyUI uses."""
 
     def __call__(self, attn: Any, hidden: Tensor, context: None, mask: None, rope: Tensor) -> Tensor:
-        v = ready(attn, "v", by_head(attn, attn.to_v(hidden)))
-        k = ready(attn, "k", kitchen.apply_rope1(by_head(attn, attn.norm_k(attn.to_k(hidden))), rope))
-        q = kitchen.apply_rope1(by_head(attn, attn.norm_q(attn.to_q(hidden))), rope)
-        return attn.to_out[0](attention(q, k, v))
+        def project(part: str) -> Tensor:
+            tokens = getattr(attn, f"to_{part}")(hidden)
+            if part == "v":
+                return by_head(attn, tokens)
+            return kitchen.apply_rope1(by_head(attn, getattr(attn, f"norm_{part}")(tokens)), rope)
+
+        return attn.to_out[0](attend(attn, project))
 
 
 class CrossAttention:
@@ -78,32 +70,65 @@ class CrossAttention:
         return attn.to_out[0](out)
 
 
-def _image_apart(embedder: nn.Module, inputs: Any, outputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """diffusers would join the image's tokens to the text's."""
-    time, modulation, text, image = outputs
-    return time, modulation, (text, text if image is None else image), None
+class Camera(nn.Module):
+    """From a camera's rays at every pixel to what is added to each token."""
+
+    def __init__(self, width: int, channels: int) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(channels, width, 2, 2)
+        self.conv1, self.conv2 = (nn.Conv2d(width, width, 3, padding=1) for _ in range(2))
+
+    def forward(self, rays: Tensor) -> Tensor:
+        frames = self.conv(rearrange(rays, "b c f (h y) (w x) -> (b f) (c y x) h w", y=8, x=8))
+        return rearrange(frames + self.conv2(F.relu(self.conv1(frames))), "(b f) c h w -> b (f h w) c", b=len(rays))
 
 
 class Wan(WanTransformer3DModel):
     def forward(
-        self, patches: Tensor, positions: Tensor, timestep: Tensor, text: Tensor, image: Tensor | None
+        self, patches: Tensor, positions: Tensor, timestep: Tensor, text: Tensor, image: Tensor | None, **facts: Any
     ) -> tuple[Tensor]:
         if image is not None and self.image_positions is not None:
             length = min(image.shape[1], self.image_positions.shape[1])
             image = image[:, :length] + self.image_positions[:, :length]
-        # diffusers wants a video. Any list of patches is one, a single patch high and wide.
-        video = rearrange(patches, "b n (c y x) -> b c n y x", y=2, x=2)
-        with self.rope.giving(self.rotations(positions[0])):
-            (out,) = super().forward(video, timestep, text, image, return_dict=False)
-        return (rearrange(out, "b c n y x -> b n (c y x)"),)
+        time, modulation, text, image = self.condition_embedder(timestep.flatten(), text, image, timestep.shape[1])
+        hidden, rope = self.patch_embedding(patches), self.rope(positions[0])
+        if "reference" in facts:
+            hidden = torch.where(facts["is_reference"], self.ref_conv(facts["reference"]), hidden)
+        if "rays" in facts:
+            hidden = hidden + self.control_adapter(facts["rays"])[:, facts["numbers"][0]]
+        if "sources" in facts:
+            rope = rope @ self.source_rope(facts["sources"][0])
+        shared = (text, text if image is None else image), modulation.unflatten(2, (6, -1)), rope
+        hidden = self.through_blocks(hidden, shared, facts)
+        shift, scale = (self.scale_shift_table + time[:, :, None]).unbind(2)
+        return (self.proj_out(torch.addcmul(shift, self.norm_out(hidden), 1 + scale)),)
+
+    def through_blocks(self, hidden: Tensor, shared: tuple[Any, ...], facts: dict[str, Any]) -> Tensor:
+        for block in self.blocks:
+            hidden = block(hidden, *shared)
+        return hidden
 
 
-def build(header: Header) -> Wan:
+_Wan = TypeVar("_Wan", bound=Wan)
+_Block = TypeVar("_Block", bound=WanTransformerBlock)
+
+
+def new_block(kind: type[_Block], config: Any, reads_image: bool) -> _Block:
+    width = config.num_attention_heads * config.attention_head_dim
+    image_width = width if reads_image else None
+    block = kind(width, config.ffn_dim, config.num_attention_heads, config.qk_norm, True, config.eps, image_width)
+    for module in block.children():
+        if isinstance(module, WanAttention):
+            module.set_processor(SelfAttention() if module is block.attn1 else CrossAttention())
+    return block
+
+
+def build_as(kind: type[_Wan], block: type[WanTransformerBlock], header: Header) -> _Wan:
     settings = header.settings()
     width, channels = header.shape("patch_embedding.weight")[:2]
     heads = settings.get("num_heads", width // 128)
     reads_image = "img_emb.proj.0.bias" in header.entries
-    model = Wan(
+    model = kind(
         num_attention_heads=heads,
         attention_head_dim=width // heads,
         in_channels=channels,
@@ -111,41 +136,64 @@ def build(header: Header) -> Wan:
         text_dim=header.shape("text_embedding.0.weight")[1],
         freq_dim=header.shape("time_embedding.0.weight")[1],
         ffn_dim=header.shape("blocks.0.ffn.0.weight")[0],
-        num_layers=header.count("blocks"),
+        num_layers=0,
         eps=settings.get("eps", 1e-6),
         image_dim=header.shape("img_emb.proj.0.bias")[0] if reads_image else None,
-        added_kv_proj_dim=width if reads_image else None,
     )
-    model.patch_embedding = PatchEmbedding(channels, width, (1, 2, 2), (1, 2, 2))
-    model.rotations = Rotations(
-        FluxPosEmbed(10000, [model.rope.t_dim, model.rope.h_dim, model.rope.w_dim]), neighbours_paired
-    )
-    model.rope = Supplied()
-    table = header.entries.get("img_emb.emb_pos")
-    model.image_positions = table and nn.Parameter(zeros(table.shape))
-    model.condition_embedder.register_forward_hook(_image_apart)
-    for block in model.blocks:
-        block.attn1.set_processor(SelfAttention())
-        block.attn2.set_processor(CrossAttention())
+    model.blocks = nn.ModuleList(new_block(block, model.config, reads_image) for _ in range(header.count("blocks")))
+    model.patch_embedding = PatchEmbedding(header, "patch_embedding")
+    model.rope = axial_rope(10000, model.rope.t_dim, model.rope.h_dim, model.rope.w_dim)
+    model.source_rope = axial_rope(10000, width // heads)
+    model.ref_conv = PatchEmbedding(header, "ref_conv") if "ref_conv.weight" in header.entries else None
+    camera = header.entries.get("control_adapter.conv.weight")
+    model.control_adapter = camera and Camera(*camera.shape[:2])
+    keep_table(model, "image_positions", header, "img_emb.emb_pos")
     return model
 
 
-def pack(model: Wan, x: Tensor, timestep: Tensor, context: Tensor | None, clip_fea: Tensor | None = None) -> Packed:
-    require_latent(x, 5, model.config.in_channels, "Wan")
-    patches, grid = to_patches(x)
-    timestep = timestep.reshape(len(x), -1)
+def pack(
+    model: Wan,
+    x: Tensor,
+    timestep: Tensor,
+    context: Tensor | None,
+    clip_fea: Tensor | None = None,
+    rope: Rope = None,
+    time_dim_concat: Tensor | None = None,
+    reference_latent: Tensor | None = None,
+    context_latents: Sequence[Tensor] = (),
+    camera_conditions: Tensor | None = None,
+) -> Packed:
+    """The tokens are those of any reference, of the video with any further frames, and of the `context_latents`."""
+    for each in (x, *context_latents):
+        require_latent(each, 5, model.config.in_channels, "Wan")
+    video = x if time_dim_concat is None else torch.cat([x, time_dim_concat], dim=2)
+    reference = None if reference_latent is None or model.ref_conv is None else to_patches(reference_latent)
+    (frames, *sides), first = grid_of(video.shape), 0 if reference is None else reference.shape[1]
+    grids = [(frames + bool(first), *sides), *(grid_of(each.shape) for each in context_latents)]
+    places = [grid_positions(grid, x.device, rope=rope) for grid in grids]
+    patches = F.pad(torch.cat([to_patches(each) for each in (video, *context_latents)], dim=1), (0, 0, first, 0))
+    timestep, numbers = timestep.reshape(len(x), -1), numbered(count := patches.shape[1], "video", x.device)
     if timestep.shape[1] > 1:
         # The 5B model starts from an image by giving each frame its own timestep.
-        tokens = patches.shape[1]
-        timestep = timestep.repeat_interleave(-(-tokens // timestep.shape[1]), dim=1)[:, :tokens]
+        timestep = timestep.repeat_interleave(-(-count // timestep.shape[1]), dim=1)[:, :count]
     inputs = {
         "patches": Tokens(patches, "video"),
-        "positions": Tokens(grid_positions(grid, x.device), "video"),
+        "positions": Tokens(torch.cat(places, dim=1), "video"),
         "timestep": Tokens(timestep, "video"),
         "text": Tokens(require_text(context, model.config.text_dim, "Wan"), "text"),
         "image": clip_fea if model.config.image_dim else None,
     }
-    return Packed(inputs, ("video",), lambda tokens: from_patches(tokens, x.shape))
+    if reference is not None:
+        inputs["reference"] = Tokens(lengthened(reference, count), "video")
+        inputs["is_reference"] = Tokens(numbers.tensor[..., None] < first, "video")
+    if context_latents:
+        sources = [torch.full_like(each[..., :1], number) for number, each in enumerate(places)]
+        inputs["sources"] = Tokens(torch.cat(sources, dim=1), "video")
+    if camera_conditions is not None and model.control_adapter:
+        if list(camera_conditions.shape[2:]) != [frames, *(16 * side for side in sides)]:
+            raise InputError("The camera's embedding has another size or length than the video. Give both the same.")
+        inputs |= {"rays": camera_conditions, "numbers": numbers}
+    return Packed(inputs, ("video",), lambda tokens: from_patches(tokens[:, first:], x.shape, channels_last=True))
 
 
 def lengths(model: Wan, width: int, height: int, frames: int) -> dict[str, int]:
@@ -155,8 +203,12 @@ def lengths(model: Wan, width: int, height: int, frames: int) -> dict[str, int]:
 
 FAMILY = Family(
     name="Wan",
+    variants="2.1 and 2.2: text, image and first and last frame to video, 5B, Fun Control, InP and Camera, Bernini",
+    reads="Start and end images, CLIP vision, control videos, references, a camera",
+    nodes=("SkipLayerGuidanceDiT", "ScaleROPE", "UNetTemporalAttentionMultiply"),
+    files=r"^(wan2[._]?[12](?!.*(vace|animate|scail|s2v|dancer))|chrono_edit)",
     markers=("head.modulation", "patch_embedding.weight"),
-    build=build,
+    build=lambda header: build_as(Wan, WanTransformerBlock, header),
     keys=KEYS,
     pack=pack,
     split=("video",),
@@ -168,12 +220,14 @@ FAMILY = Family(
         "blocks.*.attn2": Attention(queries=("video",), keys=("text",)),
     },
     once={
-        "rotations": "video",
+        "rope": "video",
+        "control_adapter": "text",
         "condition_embedder.text_embedder.linear_?": "text",
         "blocks.*.attn2.to_[kv]": "text",
         "blocks.*.attn2.add_[kv]_proj": "text",
     },
-    keep_fp32=lambda model: ("patch_embedding.*",),
+    steered={"double_block": "blocks"},
+    keep_fp32=lambda model: ("patch_embedding.*", "vace_patch_embedding.*"),
     diffusers=DiffusersLayout(
         markers=("patch_embedding.weight", "condition_embedder.time_proj.weight"),
         moved={"condition_embedder.image_embedder.pos_embed": "image_positions"},

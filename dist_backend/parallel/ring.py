@@ -57,7 +57,7 @@ def _swap(
     group: Group, q: Tensor, k: Tensor, v: Tensor, counts: Sequence[int], kernel: Kernel, wire: Wire, sent: Sent
 ) -> Tensor:
     """Two ranks pass nothing on, so each can start on the other's first heads while the rest are travelling."""
-    batches = _batches(q, counts)
+    batches, group_size = _batches(k, counts), q.shape[2] // max(1, k.shape[2])
 
     def send(role: str, tensor: Tensor) -> Arrival:
         return sent[role].popleft() if role in sent else _pass_on(group, wire.pack(tensor), counts[1 - group.rank])
@@ -65,7 +65,7 @@ def _swap(
     with group.counted_once():
         theirs = deque((send("k", k[:, :, heads]), send("v", v[:, :, heads])) for heads in batches)
         out, lse = kernel(q, k, v)
-        for heads in batches:
+        for heads in (slice(each.start * group_size, each.stop * group_size) for each in batches):
             partial = kernel(q[:, :, heads], *[wire.unpack(arrive(), q.dtype) for arrive in theirs.popleft()])
             out[:, :, heads] = merge((out[:, :, heads], lse[:, :, heads]), partial)[0]
     return out

@@ -61,13 +61,20 @@ class SplitAttention:
             k, v = self._with_stale(site, k, v, ring.rank * ulysses.size, ulysses.size)
             return ring_attention(ring, q, k, v, counts, kernel, self._wire, sent if ulysses.size == 1 else {})
 
+        # The queries that share a key's head travel as one head.
+        group = q.shape[2] // k.shape[2], q.shape[3]
+
+        def by_query_head(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            return round_the_ring(q.unflatten(3, group).flatten(2, 3), k, v).reshape(q.shape)
+
         real = layout.without_stand_ins(q, site.queries)
         if ulysses.size == 1:
             out = round_the_ring(real, k, v)
-        elif self._is_small(site, q):
-            out = self._ulysses(site, q).attend_at_once(real, k, v, round_the_ring)
+        elif real.shape == k.shape and self._is_small(site, k):
+            out = self._ulysses(site, k).attend_at_once(real, k, v, round_the_ring)
         else:
-            out = self._ulysses(site, q).attend(real, k, v, sent, round_the_ring)
+            by_key_head = real.unflatten(2, (k.shape[2], group[0])).flatten(3)
+            out = self._ulysses(site, k).attend(by_key_head, k, v, sent, by_query_head).view(real.shape)
         if real is q:
             return out
         padded = torch.zeros_like(q)

@@ -36,35 +36,37 @@ def share_block(block: nn.Module, inners: Sequence[Inner], locate: Locate, group
     taken: dict[str, int] = {}
     for inner in inners:
         makers, takers = linears(block, inner.makers), linears(block, inner.takers)
-        width = next(iter(makers.values())).out_features // (1 + inner.gated)
+        if not makers:
+            continue
         attention: Any = block.get_submodule(inner.attention) if inner.attention else None
-        unit = width // attention.heads if attention else _HIDDEN_STEP
-        # Each place where the dimension appears: a matrix, its side, and where in that side it starts.
+        width = next(iter(makers.values())).out_features // (1 + inner.gated)
+        # What is shared out: heads, or single columns.
+        count = attention.heads if attention else width
+        # Each place where they appear: a matrix, its side, where in that side they start, and the size of one.
         places = [
-            (source, weight, 0, first + half * width)
-            for source, weight, first in map(locate, makers)
+            (source, weight, 0, first + half * width, layer.out_features // (1 + inner.gated) // count)
+            for (source, weight, first), layer in zip(map(locate, makers), makers.values(), strict=True)
             for half in range(1 + inner.gated)
         ]
         for source, weight, _ in map(locate, takers):
-            places.append((source, weight, 1, taken.get(source, 0)))
+            places.append((source, weight, 1, taken.get(source, 0), width // count))
             taken[source] = places[-1][3] + width
-        step = math.lcm(unit, *(alignment(weight, dim) for _, weight, dim, _ in places))
-        steps = spans(range(-(-width // step)), group.size)[group.rank]
-        mine = range(steps.start * step, min(steps.stop * step, width)) or range(min(step, width))
-        for source, weight, dim, first in places:
+        steps = (math.lcm(alignment(weight, dim), unit) // unit for _, weight, dim, _, unit in places)
+        step = math.lcm(1 if attention else _HIDDEN_STEP, *steps)
+        own = spans(range(-(-count // step)), group.size)[group.rank]
+        mine = range(own.start * step, min(own.stop * step, count)) or range(min(step, count))
+        for source, weight, dim, first, unit in places:
             if first % alignment(weight, dim):
                 raise InputError(
                     f"{source} is {weight.format}, which can be cut only at multiples of {alignment(weight, dim)}, "
                     f"and a part of it starts at {first}. Set tensor_parallel_degree to 1, or use another format."
                 )
-            cut, span = (
-                cuts.get(source, Cut(dim, joins=bool(dim or not takers))),
-                range(first + mine.start, first + mine.stop),
-            )
+            cut = cuts.get(source, Cut(dim, joins=bool(dim or not takers)))
+            span = range(first + mine.start * unit, first + mine.stop * unit)
             ordered = tuple(sorted((*cut.spans, span), key=lambda each: each.start))
-            cuts[source] = replace(cut, spans=ordered, borrowed=cut.borrowed + (span,) * (not steps))
+            cuts[source] = replace(cut, spans=ordered, borrowed=cut.borrowed + (span,) * (not own))
         if attention:
-            _share_heads(attention, inner, slice(mine.start // unit, mine.stop // unit), unit, bool(steps), group)
+            _share_heads(attention, inner, slice(mine.start, mine.stop), width // count, bool(own), group)
     return cuts
 
 

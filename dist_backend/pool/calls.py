@@ -58,6 +58,8 @@ class Calls:
         shortcuts = [job.shortcuts for job in jobs if isinstance(job, Job) and job.shortcuts]
         for each in shortcuts:
             _require_possible(each, plan)
+        named = {name for job in jobs for name in job.everything}
+        _require_steerable(named, plan, shortcuts)
         remembers = plan.stages > 1 or bool(shortcuts)
         names = {*self._remembered, *(job.conditioning for job in jobs if isinstance(job, Job) and remembers)}
         kept = len(jobs[0].calls) if isinstance(jobs[0], Course) else max(1, -(-len(names) // len(jobs)))
@@ -65,7 +67,7 @@ class Calls:
         extras: dict[str, Any] = {
             "conditionings": kept,
             "kept": max((each.kept(blocks) for each in shortcuts), default=0),
-            "ulysses_only": any(each.window for each in shortcuts),
+            "ulysses_only": "nag" in named or any(each.window for each in shortcuts),
         }
         choice = self.splitter.choose(model, plan, patches, [replace(work, **extras) for work in works], remembers)
         jobs, works = jobs[: choice.split.teams], works[: choice.split.teams]
@@ -158,3 +160,10 @@ def _require_possible(shortcuts: Shortcuts, plan: Plan) -> None:
     if plan.compile and (shortcuts.window or shortcuts.broadcast):
         what = node if shortcuts.window else f"{node}'s attention_broadcast"
         raise InputError(f"{what} cannot be used with TorchCompileModel. Remove one, or use the first_block cache.")
+
+
+def _require_steerable(inputs: Collection[str], plan: Plan, shortcuts: Sequence[Shortcuts]) -> None:
+    if "nag" in inputs and plan.tensor > 1:
+        raise InputError("NAGuidance needs all of a token's heads. Remove it, or set tensor_parallel_degree to 1.")
+    if "skipped" in inputs and any(each.window for each in shortcuts):
+        raise InputError("SkipLayerGuidanceDiT cannot be used with ParallelDiTFastAttention. Remove one.")

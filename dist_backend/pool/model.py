@@ -24,6 +24,8 @@ class ModelSpec:
     triton: bool = False
     # Set for a VAE: the prefix of its weights in the file, which may be empty.
     vae: str | None = None
+    # The path and the stamp of a ControlNet whose layers become a part of the model.
+    addon: tuple[str, str] | None = None
 
     @classmethod
     def of(cls, path: str | Path, dtype: torch.dtype = torch.float32, fast: bool = False) -> "ModelSpec":

@@ -163,8 +163,9 @@ class Models:
             if old == spec or (old.path == spec.path and old.stamp != spec.stamp):
                 self.unload(old)
         settings = dtype_name(spec.storage_dtype), dtype_name(spec.compute_dtype), list(spec.fast), spec.triton
+        others = plan.kernel, spec.vae, list(spec.addon) if spec.addon else None
         try:
-            answers = self._ask(m.Load(spec.key, spec.path, spec.stamp, *settings, plan.kernel, spec.vae, *parts), plan)
+            answers = self._ask(m.Load(spec.key, spec.path, spec.stamp, *settings, *others, *parts), plan)
         except BaseException:
             # Some ranks may have finished.
             self.unload(spec)

@@ -60,6 +60,7 @@ class Load(Message):
     kernel: str
     # For a VAE, the prefix of its weights in the file.
     vae: str | None
+    addon: list[str] | None
     tensor: int
     stages: int
     stage_blocks: list[int]

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from .folder import read_folder
@@ -11,6 +12,8 @@ from .header import Contents, Header, file_error, stamp_of
 from .safetensors_file import read_safetensors
 
 PREFIXES = ("model.diffusion_model.", "model.model.", "net.", "model.")
+# Before the names of a second file's weights.
+ADDON = "addon."
 
 
 def file_stamp(path: str) -> str:
@@ -33,6 +36,10 @@ def read_part(path: str, prefix: str) -> Header:
     contents = _read_contents(path)
     inside = {key.removeprefix(prefix): weight for key, weight in contents.weights.items() if key.startswith(prefix)}
     return Header(path, contents.stamp, inside, contents.metadata)
+
+
+def with_addon(header: Header, addon: Header) -> Header:
+    return replace(header, entries=header.entries | {ADDON + name: each for name, each in addon.entries.items()})
 
 
 def _read_contents(path: str) -> Contents:

@@ -95,17 +95,19 @@ def _look_up(name: str, table: KeyMap) -> tuple[tuple[str, ...], bool]:
     return (name,), False
 
 
-def map_rows(header: Header, table: KeyMap, wanted: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[Rows, ...]]:
+def map_rows(
+    header: Header, table: KeyMap, wanted: Mapping[str, tuple[int, ...]], unused: tuple[str, ...] = ()
+) -> dict[str, tuple[Rows, ...]]:
     """For each parameter in `wanted` (name -> shape), the file's rows that make it up, in order.
 
-    Refuses a file unless its weights and the parameters match one to one.
+    Refuses a file unless its weights and the parameters match one to one, but for those whose names begin as `unused`.
     """
     rows: dict[str, tuple[Rows, ...]] = {}
     left_over = []
     for source, entry in header.entries.items():
         targets, swapped = _look_up(source, table)
-        if any(target not in wanted or target in rows for target in targets):
-            if not source.startswith(_NOT_WEIGHTS):
+        if source.startswith(unused) or any(target not in wanted or target in rows for target in targets):
+            if not source.startswith(_NOT_WEIGHTS + unused):
                 left_over.append(source)
             continue
         expected = (sum(wanted[target][0] for target in targets), *wanted[targets[0]][1:])

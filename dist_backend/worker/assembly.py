@@ -44,12 +44,13 @@ def outline(header: Header) -> tuple[Family, nn.Module, dict[str, tuple[Rows, ..
     try:
         with torch.device("meta"):
             module = family.build(header)
+        family = replace(family, keys={**family.keys, **family.more_keys(header)})
     except InputError:
         raise
     except (ValueError, TypeError, LookupError, ArithmeticError) as error:
         raise header.error(f"has sizes that no {family.name} model has ({error}). Use the stock loader.") from error
     shapes = {name: tuple(tensor.shape) for name, tensor in module.state_dict().items()}
-    return family, module, map_rows(header, family.keys, shapes)
+    return family, module, map_rows(header, family.keys, shapes, family.unused)
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,7 @@ def _cuts(
     """Of every stage's blocks, so that all the workers refuse what any must."""
 
     def locate(block: str, layer: str) -> tuple[str, Weight, int]:
-        (part,) = rows[f"{block}.{layer}.weight"]
+        part = min(rows[f"{block}.{layer}.weight"], key=lambda each: each.start)
         return part.source, header.entries[part.source], part.start
 
     cuts: dict[str, Cut] = {}

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from ..accel.fast_attention import Windows
 from ..accel.step_cache import Broadcast, FirstBlockCache
-from ..attention.kernels import Kernel
+from ..attention.kernels import Kernel, grouped
 from ..parallel.layout import Layout
 from ..parallel.pipeline import StaleKeys
 from ..parallel.sequence import SplitAttention
 from ..shortcuts import Method, Shortcuts
+from .steering import Nag
 from .whereabouts import Site
 
 
@@ -39,6 +40,8 @@ class Attending:
     kernels: tuple[Kernel, Kernel]
     shortcuts: Shortcuts
     memory: Memory
+    # It acts on the last stream of the main attentions.
+    nag: Nag | None = None
     # By layer, the sums of `Windows.measure`.
     measured: dict[int, Tensor] = field(default_factory=dict)
     _has_begun: bool = False
@@ -59,9 +62,13 @@ class Attending:
         if self.shortcuts.window and site.layer is not None:
             kernel = self._fast(site, site.layer, kernel)
         out = self.across.attend(
-            site.streams, kernel, self._rows(site, q), self._rows(site, k), self._rows(site, v), bias
+            site.streams, grouped(kernel), self._rows(site, q), self._rows(site, k), self._rows(site, v), bias
         )
-        return out if len(out) == len(q) else out.repeat(2, 1, 1, 1)
+        out = out if len(out) == len(q) else out.repeat(2, 1, 1, 1)
+        if self.nag and site.layer is not None:
+            count = self.layout.counts(site.streams.queries[-1:])[self.layout.axes.sequence_rank]
+            self.nag.apply(out[:, -max(1, count) :])
+        return out
 
     def _method(self, site: Site) -> Method:
         methods = self.shortcuts.methods

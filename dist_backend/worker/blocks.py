@@ -2,15 +2,16 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..accel.step_cache import Carried, FirstBlockCache
+from ..errors import InputError
 from ..parallel.layout import Layout
 from ..parallel.pipeline import Relay
 from ..storage.layer import fused_in
@@ -31,8 +32,6 @@ class Skipping:
     cache: FirstBlockCache
     threshold: float
     layout: Layout
-    # The stream whose change decides.
-    stream: str
     # Another team may need this worker's shards of the blocks that it skips.
     still_fetches: bool
     skips: bool = False
@@ -48,16 +47,20 @@ class Passage:
     compute: Compute = plainly
     skipping: Skipping | None = None
     is_traced: bool = False
+    # The stream whose change decides for the cache, and that gets the `residuals`. Blocks are given by name.
+    stream: str = ""
+    skipped: Collection[str] = ()
+    residuals: Mapping[str, Tensor] = field(default_factory=dict)
 
 
 class _Gate(nn.Module):
-    def __init__(self, block: nn.Module, number: int, blocks: "Blocks") -> None:
+    def __init__(self, name: str, block: nn.Module, number: int, blocks: "Blocks") -> None:
         super().__init__()
-        self.block, self.number, self._blocks = block, number, blocks
+        self.name, self.block, self.number, self._blocks = name, block, number, blocks
         self.bind = inspect.signature(block.forward).bind
         self.fused = fused_in(block)
         # Inside the hooks that fetch the block's weights.
-        block.forward = functools.partial(blocks.compute, block)  # type: ignore[method-assign]
+        block.forward = functools.partial(blocks.compute, name, block)  # type: ignore[method-assign]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._blocks.go_through(self, args, kwargs)
@@ -71,12 +74,16 @@ class Blocks:
         blocks = blocks_of(model.family, model.module)
         self._count = len(blocks)
         for number, (name, block) in enumerate(blocks.items()):
-            model.module.set_submodule(name, _Gate(block, number, self))
+            model.module.set_submodule(name, _Gate(name, block, number, self))
         self.passage = Passage()
 
-    def compute(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        skipping = self.passage.skipping
-        return None if skipping and skipping.skips else self.passage.compute(block, args, kwargs)
+    def compute(self, name: str, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        passage, rest = self.passage, getattr(block, "without_own_layers", None)
+        if passage.skipping and passage.skipping.skips:
+            return None
+        if name in passage.skipped:
+            return rest and rest(*args, **kwargs)
+        return passage.compute(block, args, kwargs)
 
     def go_through(self, gate: _Gate, args: Any, kwargs: Any) -> Any:
         number, own, passage = gate.number, self._own, self.passage
@@ -89,6 +96,8 @@ class Blocks:
             for fused in gate.fused:
                 fused.forget()
         results = self._given(gate, args, kwargs) if out is None else list(out) if isinstance(out, tuple) else [out]
+        if wanted and gate.name in passage.residuals and not (skipping and skipping.skips):
+            results = self._with_residual(results, passage.residuals[gate.name])
         if skipping and number == 0:
             skipping.skips = self._may_skip(skipping, self._given(gate, args, kwargs), results)
         if skipping and number == self._count - 1:
@@ -106,8 +115,20 @@ class Blocks:
         given = gate.bind(*args, **kwargs).arguments
         return [given[name] for name in self._carried]
 
+    def _main(self) -> tuple[int, tuple[str, ...]]:
+        return next(each for each in enumerate(self._carried.values()) if self.passage.stream in each[1])
+
+    def _with_residual(self, results: Any, residual: Tensor) -> Carried:
+        at = self._main()[0]
+        if residual.shape[-1] != results[at].shape[-1]:
+            raise InputError(
+                f"This ControlNet's output is {residual.shape[-1]} wide, and the model is {results[at].shape[-1]}. "
+                "Use a ControlNet made for this model."
+            )
+        return [*results[:at], results[at] + residual.to(results[at].dtype), *results[at + 1 :]]
+
     def _may_skip(self, skipping: Skipping, before: Any, after: Any) -> bool:
-        at, streams = next(each for each in enumerate(self._carried.values()) if skipping.stream in each[1])
+        at, streams = self._main()
         added = skipping.layout.without_stand_ins(after[at] - before[at], streams)
         # Every worker adds the same numbers in the same order, so all come to the same decision.
         gather = skipping.layout.axes.deciders.all_gather

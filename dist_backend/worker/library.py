@@ -13,8 +13,8 @@ from ..parallel.mesh import Mesh
 from ..parallel.pipeline import stage_blocks
 from ..protocol import messages as m
 from ..weights import packed
-from ..weights.files import read_header, read_part
-from ..weights.header import short_name
+from ..weights.files import read_header, read_part, with_addon
+from ..weights.header import Header, short_name
 from ..weights.reader import read_tensor
 from .assembly import Precision, assemble
 from .device import Device
@@ -68,8 +68,10 @@ class Library:
             if message.vae is None
             else read_part(message.path, message.vae)
         )
-        if header.stamp != message.stamp:
-            raise header.error("changed on disk after the loader read it. Queue the prompt again.")
+        _require_stamp(header, message.stamp)
+        if message.addon:
+            _require_stamp(addon := read_header(message.addon[0]), message.addon[1])
+            header = with_addon(header, addon)
         storage, compute = getattr(torch, message.storage_dtype), getattr(torch, message.compute_dtype)
         if message.vae is not None:
             self._models[message.model] = vae = LoadedVae(header, compute, self._device.torch, self._before_block)
@@ -136,3 +138,8 @@ class Library:
             model.residence.discard()
             del model
         self._device.give_back(collect=True)
+
+
+def _require_stamp(header: Header, stamp: str) -> None:
+    if header.stamp != stamp:
+        raise header.error("changed on disk after the loader read it. Queue the prompt again.")

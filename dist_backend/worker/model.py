@@ -11,7 +11,6 @@ from ..attention.choice import LOSSY, Kernels
 from ..attention.intercept import Intercept
 from ..cost import Split
 from ..errors import InputError, name_some
-from ..families.record import Packed
 from ..parallel.layout import Layout, batch_size, stream_lengths
 from ..parallel.mesh import Axes, Mesh
 from ..parallel.pipeline import Relay, Stage
@@ -28,6 +27,7 @@ from .blocks import Blocks, Passage, Skipping
 from .computing import Computing
 from .course import Arrival, run_course
 from .progress import Stop
+from .steering import Steered, pack
 from .whereabouts import Whereabouts
 
 if TYPE_CHECKING:
@@ -106,6 +106,7 @@ class LoadedModel:
         """The result on each team's leader, and None elsewhere. `fetch` brings a job to the device."""
         self.settle()
         if call.entry in self.family.entry_points:
+            self._once.begin(None, None, 0)
             exact = self._kernels.preferring("auto" if call.kernel in LOSSY else call.kernel)
             with Intercept(lambda q, k, v, bias: exact(q, k, v, bias)[0]):
                 result = getattr(self._module, call.entry)(**fetch(call.jobs[0]))
@@ -152,8 +153,8 @@ class LoadedModel:
         # A course has at most a prompt and a negative prompt in flight for each patch.
         return Passage(checkpoint, Relay(stage, 2 * call.patches) if stage else None, is_traced=call.is_traced)
 
-    def _pack(self, inputs: dict[str, Any]) -> Packed:
-        return self.family.pack(self._module, **inputs)
+    def _pack(self, inputs: dict[str, Any]) -> Steered:
+        return pack(self.family, self._module, **inputs)
 
     def _memory(self, call: Call, team: int) -> Memory | None:
         if not call.memories:
@@ -178,33 +179,43 @@ class LoadedModel:
     ) -> Any:
         keys, memories = [conditions(each["inputs"]) for each in job["calls"]], [Memory() for _ in job["calls"]]
 
-        def one_pass(packed: Packed, patch: int | None, number: int) -> Arrival | None:
+        def one_pass(packed: Any, patch: int | None, number: int) -> Arrival | None:
             return self._pass(request, packed, keys[number], patch, memories[number])
 
         on_step = tell if request.axes.leads and request.axes.team_number == 0 else lambda step: None
         return run_course(fetch(job), request.call.patches, request.call.exact, self._pack, one_pass, on_step)
 
     def _pass(
-        self, request: _Request, packed: Packed, key: str, patch: int | None, memory: Memory | None
+        self, request: _Request, packed: Steered, key: str, patch: int | None, memory: Memory | None
     ) -> Arrival | None:
         """Take one patch, or all the tokens, through this stage. Only the first stage gets the outputs."""
         call, shortcuts, relay = request.call, request.shortcuts, request.passage.relay
         batch, lengths = batch_size(packed.inputs), stream_lengths(packed.inputs)
         layout = Layout(request.axes, batch, lengths, self.family.split, call.patches, patch, call.speeds)
-        arrangement = repr((call.split, call.speeds, call.patches, call.kernel, call.in_8_bits, batch, lengths))
+        arrangement = repr(
+            (call.split, call.speeds, call.patches, call.kernel, call.in_8_bits, batch, lengths, packed.nag)
+        )
         stale = memory.stale if memory and relay else None
         if stale:
             stale.rewind()
         wanted = self._kernels.preferring(call.kernel)
         kernels = wanted, self._kernels.preferring("auto") if call.kernel in LOSSY else wanted
         across = SplitAttention(layout, Wire(call.in_8_bits), stale)
-        attending = Attending(layout, across, self.family.split, kernels, shortcuts, memory or Memory())
+        attending = Attending(layout, across, self.family.split, kernels, shortcuts, memory or Memory(), packed.nag)
         intercept, skipping = Intercept(self._whereabouts.attend), None
         if shortcuts.first_block is not None:
             cache, still_fetches = attending.memory.first_block, call.split["teams"] > 1
-            skipping = Skipping(cache, shortcuts.first_block, layout, packed.outputs[0], still_fetches)
+            skipping = Skipping(cache, shortcuts.first_block, layout, still_fetches)
         compute = self._computing.choose(call.compile, intercept, request.mesh, layout, arrangement)
-        self._blocks.passage = replace(request.passage, compute=compute, skipping=skipping)
+        residuals = {name: layout.cut(each) for name, each in packed.residuals.items()}
+        self._blocks.passage = replace(
+            request.passage,
+            compute=compute,
+            skipping=skipping,
+            stream=packed.outputs[0],
+            skipped=packed.skipped,
+            residuals=residuals,
+        )
         # A graph would go on reading the first prompt's.
         self._once.begin((key, arrangement), patch, 0 if call.compile == "cudagraphs" else call.once_bytes)
         self._whereabouts.begin(attending)

@@ -22,17 +22,19 @@ def anatomy(family: Family, blocks: Mapping[str, nn.Module], itemsize: int) -> A
     for name, block in blocks.items():
         stack = name.rpartition(".")[0]
         for inner in family.stacks[stack]:
-            first = next(iter(linears(block, inner.makers).values()))
+            if not (makers := list(linears(block, inner.makers).values())):
+                continue
+            first = makers[0]
             size, width = first.in_features * first.out_features, first.out_features // (1 + inner.gated)
             if inner.attention:
                 module: Any = block.get_submodule(inner.attention)
                 site = family.attention[f"{stack}.*.{inner.attention}"]
                 is_kept = any(fnmatchcase(f"{name}.{inner.attention}.to_k", pattern) for pattern in family.once)
-                for_key = 0 if is_kept else 2 * module.to_k.in_features * width
+                for_key = 0 if is_kept else 2 * module.to_k.in_features * module.to_k.out_features
                 terms[site.queries, site.keys, module.heads, width, 2 * size, for_key] += 1
                 widths[first.in_features] += 1
             elif inner.takers:
-                terms[inner.streams, (), 0, width, size + first.in_features * width, 0] += 1
+                terms[inner.streams, (), 0, width, len(makers) * size + first.in_features * width, 0] += 1
     return Anatomy(
         [Term(count, *term) for term, count in terms.items()], family.split, len(blocks), max(widths), itemsize
     )

@@ -15,7 +15,7 @@ class Site(nn.Module):
     def __init__(self, name: str, attention: nn.Module, streams: Attention, whereabouts: "Whereabouts") -> None:
         super().__init__()
         self.name, self.attention, self.streams, self._whereabouts = name, attention, streams, whereabouts
-        # Its number, if it is one of the self-attentions over split streams.
+        # Its number, if it is one of the self-attentions over all the split streams.
         self.layer: int | None = None
         vars(attention)["on_ready"] = self.on_ready
 
@@ -65,11 +65,7 @@ class Whereabouts:
             for name, child in modules_like(module, pattern).items():
                 self.sites.append(site := Site(name, child, streams, self))
                 module.set_submodule(name, site)
-        own = [
-            site
-            for site in self.sites
-            if site.streams.queries == site.streams.keys and site.streams.keys[0] in family.split
-        ]
+        own = [site for site in self.sites if {*site.streams.queries} == {*site.streams.keys} == {*family.split}]
         for number, site in enumerate(own):
             site.layer = number
 

@@ -20,8 +20,8 @@ from .remote import RemoteModel
 
 # The functions that take a fixed sum of earlier latents and predictions, and add no noise.
 _LINEAR = ("euler", "heun", "dpm_2", "lms", "dpmpp_2m", "ipndm", "deis", "res_multistep", "unipc", "unipc_bh2")
-# What makes a prompt count for only some cells or steps.
-_PARTIAL = ("area", "mask", "start_percent", "end_percent")
+# What makes a prompt count for only some cells or steps, or needs this process at every step.
+_PARTIAL = ("area", "mask", "start_percent", "end_percent", "control")
 # The workers keep every step's latent, and the table grows with the square of the steps.
 _HISTORY_BYTES = 2**30
 _MOST_STEPS = 200
@@ -118,7 +118,8 @@ def _record(
     finally:
         remote.instead = None
     count = len(seen) // len(asked)
-    if seen[0].job.shortcuts or not isinstance(seen[0].job.inputs["x"], Tensor):
+    first = seen[0].job
+    if first.shortcuts or set(first.inputs) != {"x", "timestep"} or not isinstance(first.inputs["x"], Tensor):
         return None
     return [
         CourseCall(seen[at].job.everything, torch.stack([each.timestep for each in seen[at::count]]), seen[at].weights)

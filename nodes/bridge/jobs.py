@@ -46,5 +46,6 @@ def job_for(plan: Plan, inputs: dict[str, Any], constants: dict[str, Any], optio
         shortcuts = Shortcuts(window=window, methods=methods[step] if methods else methods, prompt_half=half)
     for cache in options.get(STEP_CACHES, {}).values():
         shortcuts = cache.at(step, steps, shortcuts)
-    # ComfyUI gives each conditioning a new uuid for each run.
-    return Job(inputs, constants, repr(options["uuids"]), step, shortcuts)
+    # ComfyUI gives each conditioning a new uuid for each run. Some guidance runs one again, with a part left out.
+    name = repr((options["uuids"], sorted(constants), constants.get("skipped")))
+    return Job(inputs, constants, name, step, shortcuts)

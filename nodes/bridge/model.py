@@ -1,5 +1,6 @@
 """Building ComfyUI's own model from a file's header alone, with its forward sent to the workers."""
 
+import fnmatch
 import logging
 import re
 import weakref
@@ -20,12 +21,15 @@ from ...dist_backend.protocol.values import map_leaves
 from ...dist_backend.weights.files import read_header
 from ...dist_backend.weights.formats import require_known
 from ...dist_backend.weights.header import Header
+from ...dist_backend.weights.reader import read_tensor
 from . import host, lora, precision
-from .crossing import CROSSINGS, Crossing, named_arguments
+from .crossing import Crossing, forward_name, named_arguments
+from .crossings import CROSSINGS
 from .patcher import RemotePatcher
 from .remote import RemoteModel
 
-_SUPPORTED = "Wan 2.1 and 2.2, Flux.1, MiniMax H3 and LTX-2.3"
+# By these weights' values ComfyUI decides whether Z-Image is safe in fp16.
+_READ_TO_DETECT = "layers.*.ffn_norm1.weight"
 
 
 def load_weightless(path: str, config: ParallelConfig | None, weight_dtype: str = "default") -> RemotePatcher:
@@ -51,9 +55,7 @@ def load_weightless(path: str, config: ParallelConfig | None, weight_dtype: str 
     model.memory_usage_factor = 0
 
     inner = model.diffusion_model
-    if missing := [
-        name for name in ("_forward", *crossing.entry_points, *crossing.helpers) if not hasattr(inner, name)
-    ]:
+    if missing := [name for name in (*crossing.entry_points, *crossing.helpers) if not hasattr(inner, name)]:
         raise host.moved([f"{type(inner).__name__}.{name}" for name in missing])
     fast = precision.fast_formats(header, weight_dtype)
     triton = header.is_quantised and precision.uses_triton()
@@ -80,6 +82,9 @@ def _give_shapes(model: Any, header: Header, outline: dict[str, torch.Tensor]) -
 
 
 def _detect(header: Header, outline: dict[str, torch.Tensor]) -> Any:
+    outline = outline | {
+        name: read_tensor(header.entries[name].data) for name in fnmatch.filter(outline, _READ_TO_DETECT)
+    }
     try:
         model_config = comfy.model_detection.model_config_from_unet(outline, "", metadata=header.metadata)
     except Exception:
@@ -87,22 +92,22 @@ def _detect(header: Header, outline: dict[str, torch.Tensor]) -> Any:
         logging.debug("ComfyUI could not detect %s from its header.", header.path, exc_info=True)
         model_config = None
     name = type(model_config).__name__
+    if name in CROSSINGS:
+        name = next(
+            (other for key, other in CROSSINGS[name].not_with.items() if model_config.unet_config.get(key)), name
+        )
     if model_config is not None and name not in CROSSINGS:
-        raise header.error(f"is a {name} model, and Parallel DiT supports only {_SUPPORTED}. Use the stock loader.")
+        raise header.error(f"is a {name} model, which Parallel DiT does not support. Use the stock loader.")
     require_known(header)
     if model_config is None:
         # An unreadable config in the header also stops detection, and has a better message.
         header.settings()
-        raise header.error(
-            f"is not a diffusion model that Parallel DiT knows: it supports {_SUPPORTED}. "
-            "Check the file, or use the stock loader."
-        )
+        raise header.error("is not a diffusion model that Parallel DiT knows. Check the file, or use the stock loader.")
     return model_config
 
 
 def _redirect(inner: Any, crossing: Crossing, remote: RemoteModel) -> None:
-    """Replace `_forward` and not `forward`, so that stock wrappers such as EasyCache still run round it."""
-    bind, weak_inner = named_arguments(inner._forward), weakref.proxy(inner)
+    bind, weak_inner = named_arguments(getattr(inner, forward_name(inner))), weakref.proxy(inner)
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         arguments = bind(*args, **kwargs)
@@ -112,6 +117,6 @@ def _redirect(inner: Any, crossing: Crossing, remote: RemoteModel) -> None:
     def entry_point(name: str) -> Any:
         return lambda text, **options: remote.call(name, {"text": text, **options}).to(text.device)
 
-    inner._forward = forward
+    setattr(inner, forward_name(inner), forward)
     for name in crossing.entry_points:
         setattr(inner, name, entry_point(name))

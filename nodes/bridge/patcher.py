@@ -9,6 +9,7 @@ import torch
 from ...dist_backend.errors import name_some
 from . import lora
 from .memory import Weightless
+from .model_patches import addon_of
 from .precision import COMPUTE_DTYPES
 from .remote import POOL, RemoteModel, refusal
 
@@ -27,6 +28,10 @@ class RemotePatcher(Weightless):
         """ComfyUI batches the prompt with the negative prompt only if this is large. CFG parallel needs that batch."""
         return math.inf
 
+    def model_patches_models(self) -> list[Any]:
+        """A patch's own model runs on the workers, or is refused."""
+        return []
+
     def add_wrapper_with_key(self, wrapper_type: str, key: str | None, wrapper: Any) -> None:
         # That one would compile this process's weightless model. The workers compile their blocks instead.
         if key != "torch.compile":
@@ -38,7 +43,8 @@ class RemotePatcher(Weightless):
         self.remote.unsupported = self._unsupported() or self._take_patches()
         if not self.remote.unsupported:
             self.patch_model(load_weights=False)
-            self.remote.compute_in(self.model.get_dtype_inference(), self.force_cast_weights)
+            addon = addon_of(self.model_options.get("transformer_options", {}))
+            self.remote.use(self.model.get_dtype_inference(), self.force_cast_weights, addon)
             self.remote.plan = replace(
                 self.remote.plan, compile=self.model_options.get(COMPILE_SETTINGS, {}).get("backend")
             )

@@ -86,9 +86,10 @@ class RemoteModel:
         _unload_closed()
         _TENANTS.announce(self.plan.devices)
 
-    def compute_in(self, dtype: torch.dtype, force_cast: bool) -> None:
+    def use(self, dtype: torch.dtype, force_cast: bool, addon: tuple[str, str] | None) -> None:
         """With `force_cast`, as after `ModelComputeDtype`, ComfyUI unpacks quantised weights to multiply by them."""
-        wanted = replace(self._as_loaded, compute_dtype=dtype, fast=() if force_cast else self._as_loaded.fast)
+        fast = () if force_cast else self._as_loaded.fast
+        wanted = replace(self._as_loaded, compute_dtype=dtype, fast=fast, addon=addon)
         if wanted != self.spec:
             _CLOSED.add(self.spec)
             self.spec = wanted

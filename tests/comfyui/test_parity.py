@@ -7,7 +7,7 @@ import pytest
 
 from support import recordings
 from support.cases import CASES, SPLITS, TOLERANCE, distance, slow_but_for
-from support.models import MODELS, RECORDED
+from support.models import MODELS, RECORDED, description
 from support.workflow import STOCK, Workflow, record, skip_unless_host_has
 
 pytestmark = pytest.mark.comfyui
@@ -45,7 +45,7 @@ def test_half_precision_is_about_as_close_to_fp32_as_stocks(server, stock, dtype
 @pytest.mark.parametrize("name", MODELS)
 def test_the_recorded_layouts_are_still_comfyuis(server, name):
     skip_unless_host_has(name)
-    layout = server.ask("TestLayout", config=json.dumps(MODELS[name].config))
+    layout = server.ask("TestLayout", config=description(MODELS[name]))
     assert layout == json.loads((RECORDED / f"{name}.json").read_text())
 
 

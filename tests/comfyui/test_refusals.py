@@ -77,10 +77,13 @@ def changed(**changes):
 BAD_FILES = {
     "truncated": (truncated, "truncated.safetensors is truncated: its last 1,000 bytes.*Download"),
     "page": (lambda path: path.write_text("<!DOCTYPE html><html>Log in</html>"), "page.safetensors .* a web page"),
-    "other": (lambda path: save_file({"a": torch.ones(2)}, path), "other.safetensors is not a diffusion model.*Wan"),
-    "vace": (
-        changed(**{"vace_patch_embedding.weight": torch.ones(256, 96, 1, 2, 2)}),
-        "is a WAN21_Vace model.*stock loader",
+    "other": (
+        lambda path: save_file({"a": torch.ones(2)}, path),
+        "other.safetensors is not a diffusion model.*stock loader",
+    ),
+    "scail": (
+        changed(**{"patch_embedding_pose.weight": torch.ones(256, 20, 1, 2, 2)}),
+        "is a WAN21_SCAIL model.*stock loader",
     ),
     "pointer": (
         lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\n"),
@@ -122,15 +125,6 @@ def test_a_pickle(server, refused, folder):
     refused(flow, "old.ckpt .* a pickle, which can run code")
 
 
-ROPE = {f"{what}_{axis}": 1.5 for what in ("scale", "shift") for axis in "xyt"}
-SKIP = {
-    "double_layers": "0",
-    "single_layers": "",
-    "scale": 3.0,
-    "start_percent": 0.0,
-    "end_percent": 1.0,
-    "rescaling_scale": 0.0,
-}
 LORA = {"lora_name": "lora.safetensors", "strength_model": 1.0}
 
 
@@ -138,8 +132,8 @@ LORA = {"lora_name": "lora.safetensors", "strength_model": 1.0}
     ("node", "inputs", "message"),
     [
         ("LoraLoaderBypassModelOnly", LORA, "bypass LoRA"),
-        ("ScaleROPE", ROPE, r"rope_options \(from ScaleROPE\)"),
-        ("SkipLayerGuidanceDiT", SKIP, "patches_replace.*SkipLayerGuidanceDiT"),
+        ("NAGuidance", {"nag_scale": 5.0, "nag_alpha": 0.5, "nag_tau": 1.5}, "attn1_output_patch.*NAGuidance"),
+        ("TestThirdPartyPatch", {"kind": "block"}, "patches_replace"),
         ("TestThirdPartyPatch", {"kind": "option"}, "the option someones_option"),
         ("TestThirdPartyPatch", {"kind": "patch"}, "someones_patch"),
         ("TestThirdPartyPatch", {"kind": "object"}, "diffusion_model.blocks.0.forward"),
@@ -169,7 +163,13 @@ def test_a_model_merge(server, refused, ours):
 @pytest.mark.parametrize(
     ("case", "changes", "message"),
     [
-        ("wan_t2v", {"extras": {"time_dim_concat": seeded("more", 1, 16, 1, 9, 14)}}, "the input time_dim_concat"),
+        (
+            "z_image",
+            {"extras": {"reference_latents": [seeded("more", 1, 16, 4, 4)]}},
+            "ref_latents .from ReferenceLatent",
+        ),
+        ("sd35", {"shapes": ((1, 16, 8, 26),)}, "positions for 192 pixels a side"),
+        ("pixart_sigma", {"shapes": ((1, 4, 8, 8),)}, "PixArt cannot make 64 x 64"),
         ("wan_t2v", {"text_width": 768}, r"prompt is of shape \[2, 5, 768\].*4096 wide.*text encoder"),
         ("flux_dev", {"shapes": ((1, 4, 8, 8),)}, r"latent has shape \[2, 4, 8, 8\].*16 channels"),
         (
@@ -182,7 +182,7 @@ def test_a_model_merge(server, refused, ours):
             {"extras": {"attention_mask": torch.zeros(1, 8, 8), "attention_mask_img_shape": (1, 1)}},
             "the input attention_mask",
         ),
-        ("ltx23_i2v", {"extras": {"keyframe_idxs": torch.zeros(1, 3, 35, 2)}}, "keyframe_idxs .from LTXVAddGuide"),
+        ("ltx23_i2v", {"extras": {"keyframe_idxs": torch.zeros(1, 3, 34, 2)}}, "guides were added to another latent"),
     ],
 )
 def test_conditioning_that_cannot_be_used(server, refused, case, changes, message):
@@ -200,4 +200,7 @@ def test_a_refusal_starts_no_worker(server):
     server.request("/parallel_dit/release", {})
     with pytest.raises(PromptError, match="someones_patch"):
         Workflow(server, "wan_t2v", TWO).patch("TestThirdPartyPatch", kind="patch").sample().run()
+    BAD_FILES["scail"][0](server.models / "scail.safetensors")
+    with pytest.raises(PromptError, match="WAN21_SCAIL"):
+        Workflow(server, "wan_t2v", TWO, file="scail.safetensors").sample().run()
     assert server.status()["state"] == "stopped"

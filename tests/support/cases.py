@@ -20,12 +20,16 @@ class Case:
     extras: dict = field(default_factory=dict)
     mask: object = None
     text_tokens: tuple = (7, 7)
+    # Where the negative prompt's extras differ.
+    negative: dict = field(default_factory=dict)
+    # Large convolutions in bf16 take minutes on some processors.
+    has_bf16: bool = True
 
     def inputs(self):
         """What the `TestInputs` node reads."""
         return {
             "positive": [[seeded("positive", 1, self.text_tokens[0], self.text_width), self.extras]],
-            "negative": [[seeded("negative", 1, self.text_tokens[1], self.text_width), self.extras]],
+            "negative": [[seeded("negative", 1, self.text_tokens[1], self.text_width), self.extras | self.negative]],
             "samples": [seeded("latent", *shape) for shape in self.shapes],
             "mask": self.mask,
         }
@@ -66,6 +70,48 @@ MINIMAX_REFERENCES = {
 SOFT_MASKS = [seeded("video", 1, 1, 7, 9, 10).sigmoid(), all_but_first_frame(1, 1, 2, 11, first=0.25)]
 LTX = ((1, 128, 5, 5, 7), (1, 8, 13, 16))
 
+
+def ltx_guides(pixel_mask=None):
+    """Two frames after the video: a whole guide, and a sparse one of which the mask keeps every other column."""
+    mask = all_but_first_frame(1, 1, 5, 5, 7)
+    mask[:, :, 3], mask[:, :, 4] = 0.3, 0.0
+    mask[:, :, 4, :, 1::2] = -1
+    starts = torch.cartesian_prod(torch.tensor([9, 0]), torch.arange(5) * 32, torch.arange(7) * 32).T
+    guides = [
+        {"pre_filter_count": 35, "strength": strength, "pixel_mask": own, "latent_shape": [1, 5, 7]}
+        for strength, own in ((0.7, pixel_mask), (0.2, None))
+    ]
+    places = torch.stack([starts, starts + torch.tensor([[8], [32], [32]])], dim=-1)[None]
+    return {"keyframe_idxs": places, "guide_attention_entries": guides}, [mask]
+
+
+def references(channels, *frames, method=None):
+    latents = [seeded("reference", 1, channels, *frames, *size) for size in ((6, 7), (3, 10))]
+    return {"reference_latents": latents} | ({"reference_latents_method": method} if method else {})
+
+
+UNPROCESSED = {"unprocessed_ltxav_embeds": True, "frame_rate": 24}
+GUIDES, GUIDED = ltx_guides(seeded("region", 1, 1, 1, 10, 14).clamp(0, 1))
+# ComfyUI takes only even sides for these. The grids of tokens are still odd.
+EVEN = (1, 16, 3, 10, 14)
+FROM_EVEN = {"concat_latent_image": seeded("image", *EVEN), "concat_mask": all_but_first_frame(1, 1, *EVEN[2:])}
+VACE = {
+    "vace_frames": [seeded(name, 1, 32, *EVEN[2:]) for name in "ab"],
+    "vace_mask": [seeded(name, 1, 64, *EVEN[2:]).sign().relu() for name in "ab"],
+    "vace_strength": [0.8, 0.5],
+}
+POSE = {"pose_video_latent": seeded("pose", 1, 16, 1, 10, 14)}
+# Blocks of one colour, so that its recording packs small.
+FACE = {"face_video_pixels": torch.nn.functional.interpolate(seeded("face", 1, 3, 1, 4, 4), (1, 512, 512))}
+STILL = (1, 16, 1, 9, 14)
+TEXT_MASK = {"attention_mask": torch.tensor([[1, 1, 1, 1, 0, 0, 0]])}
+HUNYUAN = {"pooled_output": seeded("pooled", 1, 768), "guidance": 2.0}
+HUNYUAN_15 = {
+    "pooled_output": None,
+    "conditioning_byt5small": seeded("glyphs", 1, 3, 1472),
+    "clip_vision_output": seeded("clip", 1, 3, 1152),
+}
+
 CASES = {
     "wan_t2v": Case("wan_t2v", 4096, (VIDEO,), text_tokens=(5, 5)),
     "wan21_i2v": Case("wan21_i2v", 64, (VIDEO,), FROM_IMAGE | {"clip_vision_output": seeded("clip", 1, 5, 1280)}),
@@ -94,6 +140,69 @@ CASES = {
         "ltx23", 128, LTX[:1], {"attention_mask": torch.tensor([[1, 1, 1, 1, 0, 0, 0]])}
     ),
     "ltx23_two_tokens": Case("ltx23", 128, ((1, 128, 1, 1, 2), LTX[1])),
+    "ltx20_t2v": Case("ltx20", 48, LTX, UNPROCESSED),
+    "ltx25_guides": Case(
+        "ltx25", 40, LTX, UNPROCESSED | GUIDES | {"ref_audio": {"tokens": seeded("voice", 1, 3, 128)}}, GUIDED
+    ),
+    "ltx_video_t2v": Case("ltx_video", 64, LTX[:1], TEXT_MASK),
+    "ltx_video_guides": Case("ltx_video", 64, LTX[:1], TEXT_MASK | GUIDES, GUIDED),
+    "wan_fun_reference": Case(
+        "wan_fun",
+        64,
+        (EVEN,),
+        FROM_EVEN
+        | {
+            "concat_latent_image": seeded("control", 1, 32, *EVEN[2:]),
+            "reference_latents": [seeded("r", 1, 16, 1, 10, 14)],
+        },
+    ),
+    "wan_camera": Case(
+        "wan_camera", 64, ((1, 16, 1, 6, 10),), {"camera_conditions": seeded("rays", 1, 24, 1, 48, 80).sign()}
+    ),
+    "wan_context_latents": Case(
+        "wan_t2v",
+        4096,
+        (VIDEO,),
+        {"context_latents": references(16, 1)["reference_latents"], "time_dim_concat": seeded("more", *STILL)},
+        text_tokens=(2, 2),
+    ),
+    "wan_vace": Case("wan_vace", 64, (EVEN,), VACE),
+    "wan_animate_pose": Case("wan_animate", 64, (EVEN,), FROM_EVEN | POSE),
+    "wan_animate_face": Case("wan_animate", 64, (EVEN,), FROM_EVEN | POSE | FACE, text_tokens=(7, 5), has_bf16=False),
+    "flux2_references": Case("flux2", 64, ((1, 128, 5, 7),), {"guidance": 2.0} | references(128)),
+    "flux2_klein_timestep_zero": Case(
+        "flux2_klein", 64, ((1, 128, 5, 7),), references(128, method="index_timestep_zero")
+    ),
+    "chroma": Case("chroma", 64, (PICTURE,), {"guidance": 2.0}),
+    "qwen_with_text_mask": Case("qwen", 64, (STILL,), TEXT_MASK),
+    "qwen_edit_offset": Case("qwen", 64, (STILL,), references(16, 1, method="offset")),
+    "qwen_edit_2511": Case("qwen_2511", 64, (STILL,), references(16, 1)),
+    "qwen_layered": Case("qwen_layered", 64, ((1, 16, 3, 9, 14),), references(16, 1)),
+    "krea2": Case("krea2", 192, (STILL,), references(16, 1)),
+    "krea2_references": Case("krea2", 192, (STILL,), references(16, 1, method="index_timestep_zero")),
+    "z_image": Case("z_image", 64, (PICTURE,)),
+    "hunyuan_guiding_frame": Case("hunyuan", 64, (EVEN,), HUNYUAN | {"guiding_frame_index": 0}),
+    "hunyuan_reference_and_text_mask": Case(
+        "hunyuan",
+        64,
+        (EVEN,),
+        HUNYUAN | TEXT_MASK | {"ref_latent": seeded("r", 1, 16, 1, 10, 14)},
+        text_tokens=(7, 5),
+        negative={"attention_mask": torch.tensor([[1, 1, 1, 0, 0]])},
+    ),
+    "hunyuan_15_i2v": Case("hunyuan_15", 64, ((1, 32, 3, 5, 7),), HUNYUAN_15),
+    "hunyuan_15_super_resolution": Case(
+        "hunyuan_sr",
+        64,
+        ((1, 32, 3, 5, 7),),
+        {"pooled_output": None, "concat_latent_image": seeded("low", 1, 66, 3, 5, 7)},
+    ),
+    "sd35": Case("sd35", 64, (PICTURE,), POOLED),
+    "cogvideox": Case("cogvideox", 64, (VIDEO,)),
+    "cogvideox_15_i2v": Case("cogvideox_15", 64, (VIDEO,), FROM_IMAGE),
+    "cogvideox_learned_positions": Case("cogvideox_learned", 64, (VIDEO,), FROM_IMAGE),
+    "pixart_sigma": Case("pixart_sigma", 64, ((1, 4, 30, 38),)),
+    "pixart_alpha": Case("pixart_alpha", 64, ((1, 4, 30, 38),), {"width": 304, "height": 240}),
 }
 
 # Ordered by worker count, so that one pool serves several in a row.
@@ -118,6 +227,25 @@ AXES = {
     "pipefusion": {"pipefusion_parallel_degree": 2},
 }
 ONE_OF_EACH_FAMILY = ["wan21_i2v", "flux_kontext", "minimax_keyframes", "ltx23_i2v"]
+# By the name of each family's record. One that is missing here fails the conformance tests.
+CONFORMANCE = {
+    "MiniMax H3": "minimax_keyframes",
+    "LTX-2": "ltx25_guides",
+    "Z-Image": "z_image",
+    "Wan": "wan_fun_reference",
+    "Wan VACE": "wan_vace",
+    "Wan Animate": "wan_animate_pose",
+    "Qwen-Image": "qwen_edit_2511",
+    "Krea 2": "krea2_references",
+    "Flux.2": "flux2_references",
+    "Flux.1": "flux_kontext",
+    "HunyuanVideo": "hunyuan_guiding_frame",
+    "SD3": "sd35",
+    "Chroma": "chroma",
+    "LTX-Video": "ltx_video_guides",
+    "CogVideoX": "cogvideox_15_i2v",
+    "PixArt": "pixart_alpha",
+}
 TOLERANCE = 1e-4
 
 

@@ -22,7 +22,7 @@ from .models import MODELS, write_model
 REPOSITORY = Path(__file__).resolve().parents[2]
 # A real user's folder may have dots and hyphens in its name.
 PACK_FOLDER = "ComfyUI-ParallelDiT.v1"
-MODEL_FOLDERS = ("diffusion_models", "loras", "checkpoints", "vae")
+MODEL_FOLDERS = ("diffusion_models", "loras", "checkpoints", "vae", "model_patches")
 
 
 def wait_until(condition, seconds=120):

@@ -6,7 +6,6 @@ The names and shapes in `recorded/*.json` come from ComfyUI's own classes. `test
 import json
 import math
 import zlib
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -14,107 +13,9 @@ from safetensors.torch import save_file
 
 from comfyui_parallel_dit.dist_backend.weights.header import Header, Stored, Weight
 
+from .catalogue import MODELS
+
 RECORDED = Path(__file__).parents[1] / "recorded"
-
-
-@dataclass(frozen=True)
-class Model:
-    # The `unet_config` from which ComfyUI builds its class.
-    config: dict
-    dtype: torch.dtype = torch.float32
-    prefix: str = ""
-    # What the file's header says under `config.transformer`.
-    settings: dict | None = None
-    # Flux's own files call a norm's gain `scale`, and ComfyUI's repackaged ones `weight`.
-    gain: str = "weight"
-
-
-WAN = {"image_model": "wan2.1", "model_type": "t2v", "dim": 256, "ffn_dim": 512, "num_heads": 2, "num_layers": 2}
-NARROW_TEXT = {"text_dim": 64}
-WAN_I2V = WAN | NARROW_TEXT | {"model_type": "i2v", "in_dim": 36}
-FLUX = {
-    "image_model": "flux",
-    "in_channels": 16,
-    "out_channels": 16,
-    "vec_in_dim": 32,
-    "context_in_dim": 64,
-    "hidden_size": 256,
-    "mlp_ratio": 4.0,
-    "num_heads": 2,
-    "depth": 2,
-    "depth_single_blocks": 2,
-    "axes_dim": [16, 56, 56],
-    "theta": 10000,
-    "patch_size": 2,
-    "qkv_bias": True,
-    "guidance_embed": True,
-    "txt_ids_dims": [],
-}
-MINIMAX = {
-    "image_model": "minimax_h3",
-    "hidden_size": 96,
-    "num_layers": 2,
-    "token_refiner_num_layers": 1,
-    "num_attention_heads": 5,
-    "attention_head_dim": 32,
-    "ffn_hidden_size": 160,
-    "text_dim": 64,
-    "rope_inv_freq_len": 4,
-    "time_embed_hidden_size": 48,
-    "time_embed_dim": 8,
-}
-LTX_23 = {
-    "num_attention_heads": 32,
-    "attention_head_dim": 128,
-    "cross_attention_dim": 4096,
-    "audio_num_attention_heads": 32,
-    "audio_attention_head_dim": 64,
-    "audio_cross_attention_dim": 2048,
-    "connector_num_attention_heads": 32,
-    "connector_attention_head_dim": 128,
-    "audio_connector_num_attention_heads": 32,
-    "audio_connector_attention_head_dim": 64,
-    "connector_num_layers": 8,
-    "num_layers": 48,
-    "apply_gated_attention": True,
-    "connector_apply_gated_attention": True,
-    "caption_proj_before_connector": True,
-    "caption_projection_first_linear": False,
-    "cross_attention_adaln": True,
-    "causal_temporal_positioning": True,
-    "use_middle_indices_grid": True,
-    "rope_type": "split",
-    "frequencies_precision": "float64",
-    "av_ca_timestep_scale_multiplier": 1000.0,
-}
-TINY_LTX = LTX_23 | {
-    "num_attention_heads": 5,
-    "attention_head_dim": 16,
-    "cross_attention_dim": 80,
-    "audio_num_attention_heads": 3,
-    "audio_attention_head_dim": 16,
-    "audio_cross_attention_dim": 48,
-    "connector_num_attention_heads": 5,
-    "connector_attention_head_dim": 16,
-    "audio_connector_num_attention_heads": 3,
-    "audio_connector_attention_head_dim": 16,
-    "connector_num_layers": 1,
-    "num_layers": 2,
-}
-
-MODELS = {
-    "wan_t2v": Model(WAN),
-    "wan21_i2v": Model(WAN_I2V, torch.float16, "model.diffusion_model.", NARROW_TEXT),
-    "wan21_flf": Model(WAN_I2V | {"flf_pos_embed_token_number": 6}, settings=NARROW_TEXT),
-    "wan22_i2v": Model(WAN | NARROW_TEXT | {"in_dim": 36}, torch.bfloat16, "model.model.", NARROW_TEXT),
-    "wan22_5b": Model(WAN | NARROW_TEXT | {"in_dim": 48, "out_dim": 48}, torch.float16, "net.", NARROW_TEXT),
-    "flux_dev": Model(FLUX, torch.bfloat16, gain="scale"),
-    "flux_schnell": Model(FLUX | {"guidance_embed": False}, prefix="model.diffusion_model."),
-    "flux_fill": Model(FLUX | {"in_channels": 96}, torch.bfloat16),
-    "minimax_pruned": Model(MINIMAX | {"adaln_curve_grid": 17}),
-    "minimax_full": Model(MINIMAX, torch.bfloat16),
-    "ltx23": Model({"image_model": "ltxav"} | TINY_LTX, torch.bfloat16, "model.diffusion_model.", TINY_LTX),
-}
 
 
 def seeded(name, *shape):
@@ -128,8 +29,16 @@ def weight(name, shape):
         return 1 / (3 + noise.abs()) ** torch.arange(shape[0])
     if name.endswith("bias"):
         return noise * 0.1
+    if name.endswith((".scale", ".lin")):
+        # Krea 2 adds 1 to its gains.
+        return noise * 0.2 + 0.4 * ("qknorm" in name)
+    if "motion_encoder" in name:
+        # It scales its own weights, and its blur is fixed.
+        taps = torch.tensor([1, 3, 3, 1]) / 8
+        return taps.outer(taps) if name.endswith("kernel") else noise
     if len(shape) == 1:
-        is_query_or_key = any(part in name for part in ("norm_q", "norm_k", "q_norm", "k_norm", "query_", "key_"))
+        parts = ("norm_q", "norm_k", "q_norm", "k_norm", "query_", "key_", "ln_q", "ln_k")
+        is_query_or_key = any(part in name for part in parts)
         return noise * 0.1 + (1.4 if is_query_or_key else 1)
     return noise / math.sqrt(math.prod(shape[1:])) if name.endswith("weight") else noise * 0.3
 
@@ -144,18 +53,24 @@ def vae_weight(name, shape):
 def weights(name, variant=""):
     """The model's tensors by their names in its file. Another `variant` has other values."""
     model, tensors = MODELS[name], {}
-    for key, shape in json.loads((RECORDED / f"{name}.json").read_text()).items():
+    for key, shape in (json.loads((RECORDED / f"{name}.json").read_text()) | (model.extras or {})).items():
         in_file = key.replace("_norm.weight", f"_norm.{model.gain}")
         tensors[model.prefix + in_file] = weight(variant + key, shape).to(model.dtype)
     return tensors
 
 
-def metadata(settings):
-    return {"config": json.dumps({"transformer": settings})} if settings else {}
+def metadata(model):
+    header = {"config": json.dumps({"transformer": model.settings})} if model.settings else {}
+    return header | ({"narrowed": description(model)} if model.narrowed else {})
+
+
+def description(model):
+    """What the tests' nodes build ComfyUI's class from."""
+    return json.dumps([model.narrowed, model.config])
 
 
 def write_model(name, path, tensors=None):
-    save_file(weights(name) if tensors is None else tensors, path, metadata(MODELS[name].settings) or None)
+    save_file(weights(name) if tensors is None else tensors, path, metadata(MODELS[name]) or None)
     return path
 
 

@@ -47,7 +47,7 @@ def is_quantised(name, tensor):
 
 def quantise(model, kind):
     """The file's tensors, its metadata, and the weights that they stand for."""
-    original, header = weights(model), metadata(MODELS[model].settings)
+    original, header = weights(model), metadata(MODELS[model])
     if kind in PLAIN:
         tensors = {name: tensor.to(PLAIN[kind]) for name, tensor in original.items()}
         return tensors, header, {name: tensor.float() for name, tensor in tensors.items()}
@@ -105,7 +105,7 @@ def random_blocks(name, shape, kind):
 
 def write_gguf(model, kind, path):
     writer, plain = gguf.GGUFWriter(path, "flux"), {}
-    for key, value in metadata(MODELS[model].settings).items():
+    for key, value in metadata(MODELS[model]).items():
         writer.add_string(key, value)
     for name, tensor in weights(model).items():
         values, own = tensor.float().numpy(), None

@@ -62,7 +62,7 @@ def inputs_of(pool, model, plan, recording):
             tree,
         )
 
-    stay_fp32 = ("timestep", "positions", "given")
+    stay_fp32 = ("timestep", "positions", "given", "guide_places", "next_sigma")
     inputs = {name: value if name in stay_fp32 else cast(value) for name, value in recording["inputs"].items()}
     if recording["texts"]:
         rows = [pool.call(model, plan, cast(text), entry="preprocess_text_embeds") for text in recording["texts"]]

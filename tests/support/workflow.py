@@ -65,9 +65,10 @@ class Workflow:
 
 def record(server, case):
     name = server.new_name()
-    Workflow(server, case, STOCK).patch("TestRecord", name=name).sample().run()
+    Workflow(server, case, STOCK).patch("TestRecord", name=name, also_bf16=CASES[case].has_bf16).sample().run()
     recording = server.download(name)
-    recording["bf16_distance"] = distance(recording.pop("in_bf16"), recording["output"])
+    in_bf16 = recording.pop("in_bf16")
+    recording["bf16_distance"] = 0 if in_bf16 is None else distance(in_bf16, recording["output"])
     return recording
 
 
@@ -79,5 +80,5 @@ def host_is_old():
 
 
 def skip_unless_host_has(model):
-    if model.startswith(("minimax", "ltx")) and host_is_old():
-        pytest.skip("MiniMax H3 and LTX-2.3 need ComfyUI 0.33")
+    if model.startswith(("minimax", "ltx", "krea")) and host_is_old():
+        pytest.skip("MiniMax H3, LTX and Krea 2 need ComfyUI 0.33")

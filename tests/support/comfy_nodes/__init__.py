@@ -9,37 +9,14 @@ from types import SimpleNamespace
 import comfy.model_detection
 import comfy.model_management
 import comfy.nested_tensor
+import comfy.supported_models
 import folder_paths
 import torch
 from server import PromptServer
 
-
-def node(inputs, outputs=(), is_output=False, **more):
-    def register(function):
-        NODE_CLASS_MAPPINGS[function.__name__] = type(
-            function.__name__,
-            (),
-            {
-                "INPUT_TYPES": classmethod(lambda cls: {"required": {name: (kind,) for name, kind in inputs.items()}}),
-                "RETURN_TYPES": outputs,
-                "OUTPUT_NODE": is_output,
-                "FUNCTION": "run",
-                "CATEGORY": "tests",
-                "run": staticmethod(function),
-                **more,
-            },
-        )
-        return function
-
-    return register
-
-
-NODE_CLASS_MAPPINGS = {}
-
-
-def put(name, value):
-    torch.save(value, os.path.join(folder_paths.get_output_directory(), name))
-    return ()
+from . import controls as controls
+from .registry import NODE_CLASS_MAPPINGS as NODE_CLASS_MAPPINGS
+from .registry import node, put
 
 
 def nested(tensors):
@@ -52,7 +29,9 @@ def TestInputs(name):
     for conditioning in (inputs["positive"], inputs["negative"]):
         for _, extras in conditioning:
             if torch.is_tensor(extras.get("clip_vision_output")):
-                extras["clip_vision_output"] = SimpleNamespace(penultimate_hidden_states=extras["clip_vision_output"])
+                extras["clip_vision_output"] = SimpleNamespace(
+                    **dict.fromkeys(("penultimate_hidden_states", "last_hidden_state"), extras["clip_vision_output"])
+                )
     latent = {"samples": nested(inputs["samples"])}
     if inputs["mask"] is not None:
         latent["noise_mask"] = nested(inputs["mask"])
@@ -65,16 +44,39 @@ def TestSave(latent, name):
     return put(name, list(samples.unbind()) if samples.is_nested else [samples])
 
 
+def config_of(description):
+    kind, config = json.loads(description)
+    return (
+        getattr(comfy.supported_models, kind)(config)
+        if kind
+        else comfy.model_detection.model_config_from_unet_config(config)
+    )
+
+
+def detect(weights, prefix, *args, metadata=None, stock=comfy.model_detection.model_config_from_unet, **kwargs):
+    """ComfyUI builds some models only at their full width, over a gigabyte a file. A file that asks gets them narrower."""
+    found = stock(weights, prefix, *args, metadata=metadata, **kwargs)
+    if "narrowed" not in (metadata or {}):
+        return found
+    narrow = config_of(metadata["narrowed"])
+    assert narrow.unet_config["image_model"] == found.unet_config["image_model"]
+    narrow.quant_config = found.quant_config
+    return narrow
+
+
+comfy.model_detection.model_config_from_unet = detect
+
+
 @node({"config": "STRING", "name": "STRING"}, is_output=True)
 def TestLayout(config, name):
     """The names and shapes of the weights of ComfyUI's class for this config."""
-    model_config = comfy.model_detection.model_config_from_unet_config(json.loads(config))
+    model_config = config_of(config)
     model_config.set_inference_dtype(torch.float32, None)
     model = model_config.get_model({}, "", device=torch.device("meta"))
     return put(name, {key: list(value.shape) for key, value in model.diffusion_model.state_dict().items()})
 
 
-def in_bf16(model, x, timestep, *args, **kwargs):
+def in_bf16(model, forward, x, timestep, *args, **kwargs):
     """The same call as ComfyUI makes it when it computes in bf16: all is cast but the timesteps."""
 
     def cast(value):
@@ -86,39 +88,52 @@ def in_bf16(model, x, timestep, *args, **kwargs):
     for layer in layers:
         layer.comfy_cast_weights = True
     kwargs = {name: value if name == "a_timestep" else cast(value) for name, value in kwargs.items()}
-    output = model._forward(cast(x), timestep, *map(cast, args), **kwargs)
+    output = forward(cast(x), timestep, *map(cast, args), **kwargs)
     for layer in layers:
         layer.comfy_cast_weights = False
     return output
 
 
-@node({"model": "MODEL", "name": "STRING"}, ("MODEL",))
-def TestRecord(model, name):
+@node({"model": "MODEL", "name": "STRING", "also_bf16": "BOOLEAN"}, ("MODEL",))
+def TestRecord(model, name, also_bf16):
     """Save the stock model's last call, as the bridge would have sent it, and what it returned."""
     bridge = next(module for module in list(sys.modules) if module.endswith(".nodes.bridge"))
     crossing = importlib.import_module(f"{bridge}.crossing")
-    rules, inner = crossing.CROSSINGS[type(model.model.model_config).__name__], model.model.diffusion_model
-    texts = []
+    rules = importlib.import_module(f"{bridge}.crossings").CROSSINGS[type(model.model.model_config).__name__]
+    inner, texts = model.model.diffusion_model, []
+    forward = getattr(type(inner), crossing.forward_name(inner)).__get__(inner)
 
     def preprocess(text, **options):
         texts.append(({"text": text, **options}, type(inner).preprocess_text_embeds(inner, text, **options)))
         return texts[-1][1]
 
-    def record(executor, *args, **kwargs):
-        changing, constant = rules.prepare(inner, crossing.named_arguments(inner._forward)(*args, **kwargs))
+    def record(*args, **kwargs):
+        options = crossing.named_arguments(forward)(*args, **kwargs)["transformer_options"]
+        if options["sigmas"][0] != options["sample_sigmas"][-2]:
+            return forward(*args, **kwargs)
+        changing, constant = rules.prepare(inner, crossing.named_arguments(forward)(*args, **kwargs))
         inputs, calls = changing | constant, []
         if texts:
             # The processed text is large. Keep the calls that made it.
             calls = [next(call for call, made in texts if torch.equal(made[0], row)) for row in inputs.pop("context")]
-        output = executor(*args, **kwargs)
-        put(name, {"inputs": inputs, "texts": calls, "output": output, "in_bf16": in_bf16(inner, *args, **kwargs)})
+        output, rounded = forward(*args, **kwargs), in_bf16(inner, forward, *args, **kwargs) if also_bf16 else None
+        put(name, {"inputs": inputs, "texts": calls, "output": output, "in_bf16": rounded})
         return output
 
     model = model.clone()
-    model.add_wrapper("diffusion_model", record)
+    model.add_object_patch(f"diffusion_model.{crossing.forward_name(inner)}", record)
     if rules.entry_points:
         model.add_object_patch("diffusion_model.preprocess_text_embeds", preprocess)
     return (model,)
+
+
+@node({"layouts": "STRING", "name": "STRING"}, is_output=True)
+def TestDetect(layouts, name):
+    """The names and shapes of the weights of the model that our loader makes ComfyUI detect in these ones."""
+    bridge = next(module for module in list(sys.modules) if module.endswith(".nodes.bridge"))
+    path = os.path.join(folder_paths.get_input_directory(), layouts)
+    model = importlib.import_module(f"{bridge}.model").load_weightless(path, None).model.diffusion_model
+    return put(name, {key: list(value.shape) for key, value in model.state_dict().items()})
 
 
 @node({"model": "MODEL", "kind": "STRING"}, ("MODEL",))
@@ -128,6 +143,8 @@ def TestThirdPartyPatch(model, kind):
         model.model_options["transformer_options"]["someones_option"] = 3
     elif kind == "patch":
         model.set_model_patch(lambda arguments: arguments, "someones_patch")
+    elif kind == "block":
+        model.set_model_patch_replace(lambda arguments, others: arguments, "dit", "double_block", 0)
     else:
         model.add_object_patch("diffusion_model.blocks.0.forward", lambda *args, **kwargs: None)
     return (model,)

@@ -1,0 +1,26 @@
+"""`parallel-dit templates`: which of ComfyUI's workflow templates can run in parallel, and why not."""
+
+import argparse
+import json
+from dataclasses import asdict
+
+from ..templates.coverage import verdicts
+
+
+def run(arguments: argparse.Namespace) -> int:
+    found = verdicts()
+    total, supported = sum(each.usage for each in found) or 1, [each for each in found if not each.reasons]
+    width = max((len(each.name) for each in found), default=0)
+    for each in found:
+        if each.reasons or not arguments.unsupported:
+            good = f"yes: {', '.join(each.families)} ({', '.join(each.formats)})"
+            print(
+                f"{each.name:{width}}  {each.usage / total:6.2%}  {'no: ' + '; '.join(each.reasons) if each.reasons else good}"
+            )
+    share = sum(each.usage for each in supported) / total
+    print(
+        f"\n{len(supported)} of {len(found)} templates for local pictures and videos are supported: {share:.1%} of the usage."
+    )
+    if arguments.json:
+        arguments.json.write_text(json.dumps([asdict(each) for each in found], indent=1), encoding="utf-8")
+    return 0

@@ -1,0 +1,117 @@
+"""PixArt alpha and sigma."""
+
+import math
+
+import torch
+from diffusers import PixArtTransformer2DModel
+from diffusers.models.embeddings import get_timestep_embedding
+from torch import Tensor
+
+from ..errors import InputError
+from ..weights.header import Header
+from ..weights.keymap import Target, under
+from .attention import JointAttention
+from .common import MLP, PatchEmbedding, require_latent, require_text
+from .patches import from_patches, grid_of, grid_positions, patch_count, to_patches
+from .record import Attention, Family, Packed, Tokens, attention_heads, feed_forward
+
+_HEADS = 16
+_BLOCK: dict[str, Target] = {
+    **under("attn", "attn1", {"qkv": ("to_q", "to_k", "to_v"), "proj": "to_out.0"}),
+    **under("cross_attn", "attn2", {"q_linear": "to_q", "kv_linear": ("to_k", "to_v"), "proj": "to_out.0"}),
+    **under("mlp", "ff.net", {"fc1": "0.proj", "fc2": "2"}),
+}
+KEYS = {
+    **under("blocks.*", "transformer_blocks.*", _BLOCK),
+    **under("t_embedder.mlp", "adaln_single.emb.timestep_embedder", MLP),
+    **under("csize_embedder.mlp", "adaln_single.emb.resolution_embedder", MLP),
+    **under("ar_embedder.mlp", "adaln_single.emb.aspect_ratio_embedder", MLP),
+    **under("y_embedder.y_proj", "caption_projection", {"fc1": "linear_1", "fc2": "linear_2"}),
+    "t_block.1": "adaln_single.linear",
+    "x_embedder.proj": "pos_embed",
+    "final_layer.linear": "proj_out",
+    "final_layer.scale_shift_table": "scale_shift_table",
+}
+
+
+class PixArt(PixArtTransformer2DModel):
+    def forward(
+        self, patches: Tensor, positions: Tensor, text: Tensor, timestep: Tensor, **sizes: Tensor
+    ) -> tuple[Tensor]:
+        waves = [get_timestep_embedding(positions[0, :, at], self.inner_dim // 2, False, 0) for at in (2, 1)]
+        image = self.pos_embed(patches) + torch.cat(waves, dim=1).to(patches.dtype)
+        modulation, time = self.adaln_single(timestep, sizes, len(timestep), patches.dtype)
+        text = self.caption_projection(text)
+        for block in self.transformer_blocks:
+            image = block(image, encoder_hidden_states=text, timestep=modulation)
+        shift, scale = (self.scale_shift_table + time[:, None]).chunk(2, dim=1)
+        return (self.proj_out(torch.addcmul(shift, self.norm_out(image), 1 + scale)),)
+
+
+def build(header: Header) -> PixArt:
+    width, text_width = header.shape("y_embedder.y_proj.fc1.weight")
+    model = PixArt(
+        attention_head_dim=width // _HEADS,
+        num_layers=header.count("blocks"),
+        cross_attention_dim=width,
+        sample_size=2,
+        caption_channels=text_width,
+        use_additional_conditions="ar_embedder.mlp.0.weight" in header.entries,
+    )
+    model.pos_embed, table = PatchEmbedding(header, "x_embedder.proj"), header.entries.get("pos_embed")
+    # Only the size of the file's table counts: it says what resolution the model was trained at.
+    model.interpolation = table and math.isqrt(table.shape[1]) // 32
+    for block in model.transformer_blocks:
+        block.attn1.set_processor(JointAttention())
+    return model
+
+
+def pack(
+    model: PixArt,
+    x: Tensor,
+    timestep: Tensor,
+    context: Tensor | None,
+    c_size: Tensor | None = None,
+    c_ar: Tensor | None = None,
+) -> Packed:
+    require_latent(x, 4, 4, "PixArt")
+    height, width = x.shape[2:]
+    grid, steps = grid_of(x.shape), round((height + width) // 2 / 64)
+    interpolation = steps if model.interpolation is None else model.interpolation
+    if height % 2 or width % 2 or not steps or not interpolation:
+        raise InputError(
+            f"PixArt cannot make {8 * width} x {8 * height}. Use multiples of 16 that average more than 256."
+        )
+    spacing = {f"scale_{axis}": 32 * steps / side / interpolation for axis, side in zip("yx", grid[1:], strict=True)}
+    inputs = {
+        "patches": Tokens(to_patches(x), "image"),
+        "positions": Tokens(grid_positions(grid, x.device, rope=spacing), "image"),
+        "text": Tokens(require_text(context, model.config.caption_channels, "PixArt"), "text"),
+        "timestep": timestep,
+        "resolution": x.new_tensor([8 * height, 8 * width]).repeat(len(x), 1) if c_size is None else c_size,
+        "aspect_ratio": x.new_full((len(x), 1), height / width) if c_ar is None else c_ar,
+    }
+    # The other four channels are a variance.
+    return Packed(inputs, ("image",), lambda tokens: from_patches(tokens, x.shape, channels_last=True)[:, :4])
+
+
+FAMILY = Family(
+    name="PixArt",
+    variants="Alpha and sigma",
+    reads="The size and the aspect ratio",
+    files=r"^pixart",
+    markers=("t_block.1.weight", "y_embedder.y_proj.fc1.weight"),
+    build=build,
+    keys=KEYS,
+    unused=("pos_embed", "y_embedder.y_embedding"),
+    pack=pack,
+    split=("image",),
+    stacks={"transformer_blocks": (attention_heads("attn1"), attention_heads("attn2"), feed_forward("ff", "image"))},
+    carried={"hidden_states": ("image",)},
+    lengths=lambda model, width, height, frames: {"image": patch_count(width, height, 16), "text": 300},
+    attention={
+        "transformer_blocks.*.attn1": Attention(("image",), ("image",)),
+        "transformer_blocks.*.attn2": Attention(("image",), ("text",)),
+    },
+    once={"caption_projection.linear_?": "text"},
+)

@@ -1,0 +1,86 @@
+"""A saved workflow as one flat graph: subgraphs are opened, and reroutes are followed."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+# The ids that stand for a subgraph's own inputs and outputs.
+_INPUTS, _OUTPUTS = -10, -20
+# A node's id and the number of its output.
+Source = tuple[str, int]
+
+
+@dataclass
+class Node:
+    kind: str
+    widgets: Any
+    # Neither muted nor bypassed.
+    is_active: bool
+    # By each linked input's name, the type of its link and where that comes from.
+    inputs: dict[str, tuple[str, Source]] = field(default_factory=dict)
+
+
+def flatten(workflow: Mapping[str, Any]) -> dict[str, Node]:
+    """The id of a node inside a subgraph is its instance's, a colon, and its own."""
+    subgraphs = {each["id"]: each for each in workflow.get("definitions", {}).get("subgraphs", [])}
+    root = _Scope(workflow, subgraphs, "", lambda name: None)
+    return root.nodes(is_active=True)
+
+
+class _Scope:
+    def __init__(
+        self,
+        graph: Mapping[str, Any],
+        subgraphs: Mapping[str, Any],
+        prefix: str,
+        outside: Callable[[str], Source | None],
+    ) -> None:
+        """`outside` finds what feeds one of this subgraph's inputs."""
+        self._graph, self._subgraphs, self._prefix, self._outside = graph, subgraphs, prefix, outside
+        self._nodes = {node["id"]: node for node in graph.get("nodes", [])}
+        names = ("id", "origin_id", "origin_slot", "target_id", "target_slot", "type")
+        links = (
+            each if isinstance(each, dict) else dict(zip(names, each, strict=False)) for each in graph.get("links", [])
+        )
+        self._links = {link["id"]: link for link in links}
+
+    def nodes(self, is_active: bool) -> dict[str, Node]:
+        found = {}
+        for number, node in self._nodes.items():
+            active = is_active and not node.get("mode")
+            if node["type"] in self._subgraphs:
+                found |= self._inside(node).nodes(active)
+            elif node["type"] != "Reroute":
+                sources = ((each, self._source(each.get("link"))) for each in node.get("inputs", []))
+                inputs = {
+                    each["name"]: (self._links[each["link"]]["type"], source) for each, source in sources if source
+                }
+                found[f"{self._prefix}{number}"] = Node(node["type"], node.get("widgets_values") or [], active, inputs)
+        return found
+
+    def _inside(self, instance: Mapping[str, Any]) -> "_Scope":
+        links = {each["name"]: each.get("link") for each in instance.get("inputs", [])}
+        prefix = f"{self._prefix}{instance['id']}:"
+        return _Scope(
+            self._subgraphs[instance["type"]], self._subgraphs, prefix, lambda name: self._source(links.get(name))
+        )
+
+    def _source(self, number: int | None) -> Source | None:
+        if (link := self._links.get(number)) is None:
+            return None
+        slot = link["origin_slot"]
+        if link["origin_id"] == _INPUTS:
+            return self._outside(self._graph["inputs"][slot]["name"])
+        if (node := self._nodes.get(link["origin_id"])) is None:
+            return None
+        if node["type"] == "Reroute":
+            return self._source(node["inputs"][0].get("link"))
+        if node["type"] not in self._subgraphs:
+            return f"{self._prefix}{node['id']}", slot
+        inside = self._inside(node)
+        ends = (
+            each["id"]
+            for each in inside._links.values()
+            if (each["target_id"], each["target_slot"]) == (_OUTPUTS, slot)
+        )
+        return inside._source(next(ends, None))

@@ -1,0 +1,96 @@
+"""The ControlNets of Qwen-Image and Z-Image that ComfyUI loads as model patches. They run on the workers."""
+
+import weakref
+from typing import Any
+
+import comfy.model_management as management
+import comfy.utils
+import folder_paths
+import torch
+
+from ...dist_backend.errors import InputError
+from ...dist_backend.weights.files import read_part
+from ...dist_backend.weights.header import Header
+from ...dist_backend.weights.reader import read_tensor
+from .inside import Fields, is_stock, take_patches
+from .remote import refusal
+
+_FOLDER = "model_patches"
+_QWEN, _Z_IMAGE = "DiffSynthCnetPatch", "ZImageControlPatch"
+_FILES: "weakref.WeakKeyDictionary[Any, tuple[str, str]]" = weakref.WeakKeyDictionary()
+# Each patch's encoded picture, and the size that it is for.
+_HINTS: "weakref.WeakKeyDictionary[Any, tuple[Any, torch.Tensor]]" = weakref.WeakKeyDictionary()
+
+
+def _is(patch: Any, *kinds: str) -> bool:
+    return is_stock(type(patch), "nodes_model_patch", *kinds)
+
+
+def addon_of(options: Fields) -> tuple[str, str] | None:
+    """The path and the stamp of the ControlNet in these `transformer_options`."""
+    patches = options.get("patches", {}).get("double_block", [])
+    if len(patches) != 1 or not _is(patches[0], _QWEN, _Z_IMAGE):
+        return None
+    model = patches[0].model_patch.model
+    if getattr(model, "broken", False):
+        raise refusal(["version 2.0 of Z-Image's Fun ControlNet, whose refiners are empty (2.1 works)"])
+    if model not in _FILES:
+        _FILES[model] = _find(model)
+    return _FILES[model]
+
+
+def _find(model: torch.nn.Module) -> tuple[str, str]:
+    """ComfyUI does not keep a model patch's path. Its file is the one that has the same biases."""
+    biases = {name: tensor for name, tensor in model.state_dict().items() if name.endswith(".bias")}
+
+    def matches(header: Header) -> bool:
+        stored = ((header.entries.get(name), tensor) for name, tensor in biases.items())
+        return all(
+            entry and torch.equal(read_tensor(entry.data).to(own.dtype).float(), own.cpu().float())
+            for entry, own in stored
+        )
+
+    for name in folder_paths.get_filename_list(_FOLDER):
+        try:
+            header = read_part(folder_paths.get_full_path_or_raise(_FOLDER, name), "")
+        except InputError:
+            continue
+        if matches(header):
+            return header.path, header.stamp
+    raise InputError(
+        f"The workers read a ControlNet from its file, and no safetensors file in models/{_FOLDER} has this one's "
+        "weights. Put it there, or use the stock loader."
+    )
+
+
+def _hint(patch: Any, x: torch.Tensor) -> Fields:
+    """The patch's own methods encode its pictures, at the latent's size."""
+    width, height = (side * patch.vae.spacial_compression_encode() for side in (x.shape[-1], x.shape[-2]))
+
+    def fitted(image: torch.Tensor | None) -> torch.Tensor | None:
+        if image is None:
+            return None
+        return comfy.utils.common_upscale(image.movedim(-1, 1), width, height, "area", "center").movedim(1, -1)
+
+    if patch not in _HINTS or _HINTS[patch][0] != (height, width):
+        hint = patch.encoded_image
+        if hint is None or patch.encoded_image_size != (height, width):
+            loaded = management.loaded_models(only_currently_used=True)
+            if _is(patch, _QWEN):
+                hint = patch.model_patch.model.process_input_latent_image(patch.encode_latent_cond(fitted(patch.image)))
+            else:
+                hint = patch.encode_latent_cond(fitted(patch.image), fitted(patch.inpaint_image))
+            management.load_models_gpu(loaded)
+        _HINTS[patch] = (height, width), hint
+    return {"hint": _HINTS[patch][1], "hint_strength": float(patch.strength)}
+
+
+def qwen_control(fields: Fields, options: Fields) -> Fields:
+    found = take_patches(options, "double_block", lambda patch: _is(patch, _QWEN))
+    return _hint(found[0], fields["x"]) if found else {}
+
+
+def z_image_control(fields: Fields, options: Fields) -> Fields:
+    for kind in ("noise_refiner", "double_block"):
+        found = take_patches(options, kind, lambda patch: _is(patch, _Z_IMAGE))
+    return _hint(found[0], fields["x"]) if found else {}

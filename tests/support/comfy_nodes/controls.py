@@ -1,0 +1,67 @@
+"""ControlNets of ComfyUI's own classes, as narrow as the tiny models."""
+
+import json
+import sys
+
+import comfy.controlnet
+import comfy.ldm.flux.controlnet
+import comfy.ldm.lumina.controlnet
+import comfy.model_patcher
+import comfy.ops
+import comfy.utils
+import folder_paths
+import torch
+
+from .registry import node, put
+
+CPU = torch.device("cpu")
+PARTS = {"operations": comfy.ops.manual_cast, "dtype": torch.float32}
+
+
+def stock_module():
+    return next(module for name, module in list(sys.modules.items()) if name.endswith("nodes_model_patch"))
+
+
+def network(kind, config):
+    kinds = {
+        "flux": comfy.ldm.flux.controlnet.ControlNetFlux,
+        "qwen": stock_module().QwenImageBlockWiseControlNet,
+        "z_image": comfy.ldm.lumina.controlnet.ZImage_Control,
+    }
+    return kinds[kind](**json.loads(config), **PARTS)
+
+
+@node({"kind": "STRING", "config": "STRING", "name": "STRING"}, is_output=True)
+def TestControlLayout(kind, config, name):
+    return put(name, {key: list(value.shape) for key, value in network(kind, config).state_dict().items()})
+
+
+@node({"kind": "STRING", "config": "STRING", "file": "STRING"}, ("MODEL_PATCH", "CONTROL_NET"))
+def TestControlLoader(kind, config, file):
+    model, weights = (
+        network(kind, config),
+        comfy.utils.load_torch_file(folder_paths.get_full_path("model_patches", file)),
+    )
+    model.load_state_dict(stock_module().z_image_convert(weights) if kind == "z_image" else weights)
+    if kind == "flux":
+        return None, comfy.controlnet.ControlNet(model, load_device=CPU, extra_conds=["y", "guidance"])
+    return comfy.model_patcher.ModelPatcher(model, CPU, CPU), None
+
+
+class Residuals(torch.nn.Module):
+    """In place of a ControlNet's own network. Its output follows the latent, and leaves the first block alone."""
+
+    dtype = torch.float32
+
+    def __init__(self, kind, width):
+        super().__init__()
+        self.kind, self.width = kind, width
+
+    def forward(self, x, **others):
+        tokens = torch.nn.functional.avg_pool2d(x.flatten(1, -3), 2, ceil_mode=True).flatten(2).mT
+        return {self.kind: [None, tokens.repeat(1, 1, self.width // tokens.shape[2])]}
+
+
+@node({"kind": "STRING", "width": "INT"}, ("CONTROL_NET",))
+def TestResiduals(kind, width):
+    return (comfy.controlnet.ControlNet(Residuals(kind, width), load_device=CPU),)
