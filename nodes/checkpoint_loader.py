@@ -24,7 +24,7 @@ class ParallelDiTCheckpointLoader(io.ComfyNode):
                 io.Combo.Input(
                     "ckpt_name",
                     options=folder_paths.get_filename_list(_FOLDER),
-                    tooltip="A safetensors checkpoint of Wan, Flux.1, MiniMax H3 or LTX-2.3.",
+                    tooltip="A safetensors checkpoint of a supported family, such as LTX-2, Flux or SD3.5.",
                 ),
                 Config.Input("config", optional=True, tooltip="Which GPUs to use, and how. Without it, all of them."),
             ],
@@ -43,7 +43,7 @@ class ParallelDiTCheckpointLoader(io.ComfyNode):
         import comfy.sd
 
         from .bridge.model import load_weightless
-        from .bridge.vae import parallel_vae
+        from .bridge.vae_choice import parallel_vae
 
         path = folder_paths.get_full_path_or_raise(_FOLDER, ckpt_name)
         # First, so that a pickle is refused before ComfyUI opens it.

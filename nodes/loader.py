@@ -22,7 +22,7 @@ class ParallelDiTLoader(io.ComfyNode):
                 io.Combo.Input(
                     "unet_name",
                     options=diffusion_models(),
-                    tooltip="A Wan, Flux.1, MiniMax H3 or LTX-2.3 model: safetensors, GGUF or a diffusers folder.",
+                    tooltip="A model of a supported family: safetensors, GGUF or a diffusers folder.",
                 ),
                 io.Combo.Input(
                     "weight_dtype",

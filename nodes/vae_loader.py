@@ -24,7 +24,7 @@ class ParallelDiTVAELoader(io.ComfyNode):
                 io.Combo.Input(
                     "vae_name",
                     options=comfy_nodes.VAELoader.INPUT_TYPES()["required"]["vae_name"][0],
-                    tooltip="Wan's VAEs and the Flux.1 and SD one are split. Any other runs as stock.",
+                    tooltip="One that cannot be split runs as stock, and the log says so.",
                 ),
                 Config.Input("config", optional=True, tooltip="Which GPUs to use. Without it, those of the model."),
             ],
@@ -40,7 +40,7 @@ class ParallelDiTVAELoader(io.ComfyNode):
     @classmethod
     def execute(cls, vae_name: str, config: ParallelConfig | None = None) -> io.NodeOutput:
         host.require_supported()
-        from .bridge.vae import parallel_vae
+        from .bridge.vae_choice import parallel_vae
 
         (stock,) = comfy_nodes.VAELoader().load_vae(vae_name)
         return io.NodeOutput(

@@ -21,23 +21,30 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
 
 
-# Large tables of cases, of which CI has time for a third.
-THINNED = (
-    *(f"comfyui/test_{name}.py" for name in ("axes", "formats", "loras", "parity", "stock_nodes")),
-    "::test_nothing_outlives_comfyui",
-    *(f"tests/test_{name}.py" for name in ("accelerators", "axes", "pipefusion", "recorded_parity", "sharding")),
-    "::test_every_split_takes_the_shortcuts_that_one_worker_does",
-)
+# Tables of cases, of which CI has time for one in so many. The first entry that a test's id contains counts.
+THINNED = {
+    "::test_the_latent_is_the_stock_loaders": 10,
+    "comfyui/test_parity.py": 7,
+    "tests/test_recorded_parity.py": 5,
+    "::test_a_listed_node_does_what_it_does_in_stock": 4,
+    **{f"comfyui/test_{name}.py": 4 for name in ("axes", "formats", "loras", "stock_nodes")},
+    **{f"comfyui/test_{name}.py": 3 for name in ("refusals", "vae")},
+    **{f"tests/test_{name}.py": 4 for name in ("accelerators", "axes", "pipefusion", "sharding")},
+    "::test_at_full_size": 3,
+    "::test_nothing_outlives_comfyui": 3,
+    "::test_every_split_takes_the_shortcuts_that_one_worker_does": 3,
+}
+# Each of these cases takes as long as ten others.
+HEAVY = ("wan_animate_face", "wan21-VAEDecode-shape13")
 
 
 def thin(items):
-    """Mark all but a fixed, scattered third of each such test's cases as slow."""
-    tables = [
-        each for each in items if any(name in each.nodeid for name in THINNED) and not each.get_closest_marker("slow")
-    ]
-    for _, cases in itertools.groupby(tables, lambda each: each.function):
-        scattered = sorted(cases, key=lambda each: zlib.crc32(each.name.encode()))
-        for each in scattered[max(2, len(scattered) // 3) :]:
+    """Mark all but a fixed, scattered share of each such test's cases as slow."""
+    for _, cases in itertools.groupby(items, lambda each: each.function):
+        cases = [each for each in cases if not each.get_closest_marker("slow")]
+        cases.sort(key=lambda each: (any(name in each.name for name in HEAVY), zlib.crc32(each.name.encode())))
+        one_in = next((count for name, count in THINNED.items() if cases and name in cases[0].nodeid), 1)
+        for each in cases[max(2, len(cases) // one_in) :]:
             each.add_marker(pytest.mark.slow)
 
 

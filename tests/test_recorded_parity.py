@@ -7,11 +7,11 @@ from comfyui_parallel_dit.dist_backend.config import ParallelConfig
 from comfyui_parallel_dit.dist_backend.plan import make_plan
 from comfyui_parallel_dit.dist_backend.pool import ModelSpec
 from support import recordings
-from support.cases import CASES, SPLITS, TOLERANCE, distance
+from support.cases import CASES, SPLITS, TOLERANCE, distance, slow_but_for
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize("split", slow_but_for(["ulysses2_ring2", "cfg_ring2"], SPLITS))
 def test_workers_return_what_the_stock_model_returned(pool, model_file, split, case):
     recording = recordings.load(case)
     plan = make_plan(ParallelConfig("cpu", **SPLITS[split]))
@@ -19,7 +19,7 @@ def test_workers_return_what_the_stock_model_returned(pool, model_file, split, c
     assert distance(ours, recording["output"]) < TOLERANCE
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [name for name, case in CASES.items() if case.has_bf16])
 def test_bf16_is_about_as_close_to_fp32_as_stocks(pool, model_file, case):
     recording = recordings.load(case)
     plan = make_plan(ParallelConfig("cpu", **SPLITS["ulysses2_ring2"]))

@@ -2,6 +2,7 @@
 
 Its model has `encode` and `decode`, from tensor to tensor, `latent_channels`, and `scale`: the pixels along a side
 of one latent cell. Rows may reach each other only through convolutions, zero padding, group norms and attention.
+A model that is given only whole tiles to decode is free of that rule, and needs no `encode`.
 """
 
 from collections.abc import Callable
@@ -22,3 +23,13 @@ class Autoencoder:
     build: Callable[[Header], tuple[nn.Module, KeyMap]]
     # A cancel is noticed before each module of this class.
     block: type
+    # The beginnings of its weights' names. Files from training also hold a loss and its running averages.
+    parts: tuple[str, ...] = (
+        "encoder.",
+        "decoder.",
+        "conv1.",
+        "conv2.",
+        "quant_conv.",
+        "post_quant_conv.",
+        "bn.running_",
+    )

@@ -13,14 +13,10 @@ def run(arguments: argparse.Namespace) -> int:
     width = max((len(each.name) for each in found), default=0)
     for each in found:
         if each.reasons or not arguments.unsupported:
-            good = f"yes: {', '.join(each.families)} ({', '.join(each.formats)})"
-            print(
-                f"{each.name:{width}}  {each.usage / total:6.2%}  {'no: ' + '; '.join(each.reasons) if each.reasons else good}"
-            )
-    share = sum(each.usage for each in supported) / total
-    print(
-        f"\n{len(supported)} of {len(found)} templates for local pictures and videos are supported: {share:.1%} of the usage."
-    )
+            good, bad = f"yes: {', '.join(each.families)} ({', '.join(each.formats)})", f"no: {'; '.join(each.reasons)}"
+            print(f"{each.name:{width}}  {each.usage / total:6.2%}  {bad if each.reasons else good}")
+    count, share = f"{len(supported)} of {len(found)}", sum(each.usage for each in supported) / total
+    print(f"\n{count} templates for local pictures and videos are supported: {share:.1%} of the usage.")
     if arguments.json:
         arguments.json.write_text(json.dumps([asdict(each) for each in found], indent=1), encoding="utf-8")
     return 0

@@ -63,7 +63,7 @@ class PatchEmbedding(nn.Module):
 def keep_table(module: nn.Module, attribute: str, header: Header, name: str) -> None:
     """Give the file's tensor `name` a place. The attribute is None if the file has none."""
     entry = header.entries.get(name)
-    module.register_buffer(attribute, entry and torch.empty(entry.shape))
+    module.register_buffer(attribute, None if entry is None else torch.empty(entry.shape))
 
 
 def require_text(text: Tensor | None, width: int, family: str) -> Tensor:

@@ -52,7 +52,7 @@ def build(header: Header) -> Flux:
         in_channels=channels,
         out_channels=64,
         joint_attention_dim=header.shape("txt_in.weight")[1],
-        pooled_projection_dim=header.shape("vector_in.in_layer.weight")[1],
+        pooled_width=header.shape("vector_in.in_layer.weight")[1],
         guidance_embeds="guidance_in.in_layer.weight" in header.entries,
     )
 
@@ -60,10 +60,9 @@ def build(header: Header) -> Flux:
 def positions_of(
     x: Tensor, references: Sequence[Tensor], method: str, rope: Rope, cell: Cell = SQUARE, step: int = 1
 ) -> Tensor:
-    """ScaleROPE moves only the picture that is being made."""
     grid = grid_of(x.shape, cell)
     origins = zip(references, reference_origins(references, method, grid, cell[1], step), strict=True)
-    others = (grid_positions(grid_of(each.shape, cell), x.device, origin) for each, origin in origins)
+    others = (grid_positions(grid_of(each.shape, cell), x.device, origin, rope) for each, origin in origins)
     return torch.cat([grid_positions(grid, x.device, rope=rope), *others], dim=1)
 
 

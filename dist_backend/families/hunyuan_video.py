@@ -113,7 +113,7 @@ def build(header: Header) -> HunyuanVideo:
         out_channels=header.shape("final_layer.linear.weight")[0],
         joint_attention_dim=text_width,
         guidance_embeds=has("guidance_in."),
-        **({"pooled_projection_dim": 768} if has("vector_in.") else {}),
+        pooled_width=768 if has("vector_in.") else None,
     )
     model.x_embedder = PatchEmbedding(header, "img_in.proj")
     model.context_embedder = HunyuanVideoTokenRefiner(text_width, width // HEAD, HEAD, num_layers=2)
@@ -190,5 +190,5 @@ FAMILY = Family(
         "text": 256,
     },
     once={"pos_embed": "image"},
-    **trunk.record(**{"context_embedder.token_refiner.refiner_blocks.*.attn": Attention(("prompt",), ("prompt",))}),
+    **trunk.record(sites={"context_embedder.token_refiner.refiner_blocks.*.attn": Attention(("prompt",), ("prompt",))}),
 )

@@ -149,11 +149,16 @@ def build(
     rope: Rotations,
     double: type[DoubleBlock] = DoubleBlock,
     modulates_blocks: bool = False,
+    pooled_width: int | None = None,
     **sizes: Any,
 ) -> _Trunk:
-    """`blocks` counts the double and the single ones. `sizes` are diffusers'. With `modulates_blocks` they do not."""
+    """`blocks` counts the double and the single ones. `sizes` are diffusers'.
+
+    With `modulates_blocks`, the model makes their modulation, and they have no layers for it.
+    """
+    sizes["pooled_projection_dim"] = pooled_width or 1
     model, heads = kind(num_layers=0, num_single_layers=0, num_attention_heads=width // HEAD, **sizes), width // HEAD
-    if "pooled_projection_dim" not in sizes:
+    if pooled_width is None:
         model.time_text_embed.text_embedder = None
     model.pos_embed = rope
     model.transformer_blocks = nn.ModuleList(double(width, heads, HEAD) for _ in range(blocks[0]))
@@ -166,7 +171,7 @@ def build(
     return model
 
 
-def record(gated: bool = False, **sites: Attention) -> Mapping[str, Any]:
+def record(gated: bool = False, sites: Mapping[str, Attention] | None = None) -> Mapping[str, Any]:
     """The fields of a `Family` that its blocks settle. `sites` are its attentions outside them."""
     joint, stacks = Attention(("text", "image"), ("text", "image")), ("transformer_blocks", "single_transformer_blocks")
     double = (
@@ -184,6 +189,6 @@ def record(gated: bool = False, **sites: Attention) -> Mapping[str, Any]:
         "split": ("text", "image"),
         "stacks": dict(zip(stacks, (double, single), strict=True)),
         "carried": {"text": ("text",), "image": ("image",)},
-        "attention": {f"{stack}.*.attn": joint for stack in stacks} | sites,
+        "attention": {f"{stack}.*.attn": joint for stack in stacks} | dict(sites or {}),
         "steered": dict(zip(("double_block", "single_block", "input", "output"), stacks * 2, strict=True)),
     }

@@ -8,6 +8,7 @@ import torch
 from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 from torch import Tensor, nn
 
+from ..errors import InputError
 from ..weights.header import Header
 from ..weights.keymap import Target, under
 from . import wan
@@ -22,8 +23,11 @@ class Block(WanTransformerBlock):
     def forward(self, hidden: Tensor, state: Tensor, strengths: Tensor, *shared: Any) -> tuple[Tensor, Tensor]:
         return self.guide(super().forward(hidden, *shared), hidden, state, strengths, *shared)
 
-    def without_own_layers(self, hidden: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-        return self.guide(hidden, hidden, *others)
+    def without_own_layers(self, hidden: Tensor, state: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+        # ComfyUI then lets each control read what the ones before it have added.
+        if self.vace is not None and self.vace.before_proj is not None and state.shape[2] > 1:
+            raise InputError("Block 0 of Wan VACE cannot be skipped with several control videos. Skip another.")
+        return self.guide(hidden, hidden, state, *others)
 
     def guide(
         self, hidden: Tensor, before: Tensor, state: Tensor, strengths: Tensor, context: Any, time: Tensor, rope: Tensor

@@ -45,7 +45,7 @@ class _Scope:
         self._links = {link["id"]: link for link in links}
 
     def nodes(self, is_active: bool) -> dict[str, Node]:
-        found = {}
+        found: dict[str, Node] = {}
         for number, node in self._nodes.items():
             active = is_active and not node.get("mode")
             if node["type"] in self._subgraphs:

@@ -1,6 +1,7 @@
 """A worker's life: connect to the parent first, then load the heavy libraries, then serve."""
 
 import faulthandler
+import gc
 import logging
 import sys
 
@@ -10,7 +11,7 @@ from .progress import Progress
 
 # diffusers imports these if it finds them. A worker needs none, they add seconds to its start, and an old one
 # that some other node pack installed can make diffusers fail to import.
-_HIDDEN = ("peft", "torchvision", "transformers")
+_HIDDEN = ("peft", "scipy", "torchvision", "transformers")
 
 
 def main(rank: int) -> None:
@@ -23,6 +24,8 @@ def main(rank: int) -> None:
     channel = Channel(*system.take_standard_streams(), progress)
 
     sys.modules.update(dict.fromkeys(_HIDDEN))  # type: ignore[arg-type]
+    # The libraries make many objects that last for good. Searching them for garbage only slows the start.
+    gc.disable()
     try:
         from .server import Server
 
@@ -30,5 +33,7 @@ def main(rank: int) -> None:
     except (ImportError, RuntimeError) as error:
         # diffusers wraps its import errors in RuntimeError.
         sys.exit(f"{error}\nInstall the pack's requirements: {sys.executable} -m pip install -r requirements.txt")
+    gc.freeze()
+    gc.enable()
     while True:
         server.answer(channel, *channel.next_request())

@@ -50,7 +50,7 @@ def pack(
     **inputs: Any,
 ) -> Steered:
     """`control` has the distinct residuals under "tensors", and under each of ComfyUI's kinds a block's, by number."""
-    packed, residuals = family.pack(model, **inputs), {}
+    packed, residuals = family.pack(model, **inputs), dict[str, Tokens]()
     if control:
         stream = packed.outputs[0]
         length = stream_lengths(packed.inputs)[stream]

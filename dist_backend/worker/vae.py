@@ -21,18 +21,15 @@ from ..weights.keymap import map_rows
 from .model import Checkpoint
 from .progress import Stop
 
-# Files from training also hold a loss and its running averages.
-_PARTS = ("encoder.", "decoder.", "conv1.", "conv2.", "quant_conv.", "post_quant_conv.")
-
 
 class LoadedVae:
     tensor = 1
 
     def __init__(self, header: Header, dtype: torch.dtype, device: torch.device, checkpoint: Checkpoint) -> None:
-        header = replace(
-            header, entries={name: each for name, each in header.entries.items() if name.startswith(_PARTS)}
-        )
         kind = detect(header)
+        header = replace(
+            header, entries={name: each for name, each in header.entries.items() if name.startswith(kind.parts)}
+        )
         with torch.device("meta"):
             module, keys = kind.build(header)
         self._module: Any = module.requires_grad_(False).eval()

@@ -1,9 +1,7 @@
 """ComfyUI's own `VAE`, with its encoder and decoder sent to the workers. Cropping, tiling and blending stay stock."""
 
-import logging
 import weakref
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import comfy.sd
@@ -12,50 +10,14 @@ from torch import Tensor
 
 from ...dist_backend.config import ParallelConfig
 from ...dist_backend.config_data import default_config
-from ...dist_backend.errors import InputError, OutOfMemoryError
+from ...dist_backend.errors import OutOfMemoryError
 from ...dist_backend.plan import make_plan
 from ...dist_backend.pool import ModelSpec
-from ...dist_backend.weights.files import read_part
-from ...dist_backend.weights.header import short_name
 from .memory import Weightless
 from .remote import POOL, RemoteModel, refusal
 
-# ComfyUI's classes for the decoders that the workers have too.
-_DECODERS = (
-    "comfy.ldm.wan.vae.Decoder3d",
-    "comfy.ldm.wan.vae2_2.Decoder3d",
-    "comfy.ldm.modules.diffusionmodules.model.Decoder",
-)
 # Tiles in one request, for each worker: enough to even out their sizes.
 _TILES_AT_ONCE = 4
-
-
-def parallel_vae(
-    stock: comfy.sd.VAE, path: str, prefixes: Sequence[str], config: ParallelConfig | None
-) -> comfy.sd.VAE:
-    """`stock`, which was read from `path`, on the workers. One that they cannot run is returned as it is."""
-    inner = stock.first_stage_model
-    if inner is None:
-        # A checkpoint with no VAE. Stock reports that when it is used.
-        return stock
-    decoder = type(getattr(inner, "decoder", None))
-    if f"{decoder.__module__}.{decoder.__name__}" in _DECODERS and getattr(inner, "bn", None) is None:
-        for prefix in prefixes:
-            try:
-                header = read_part(path, prefix)
-            except InputError:
-                # Stock has read it, so it is a pickle.
-                break
-            if set(inner.state_dict()) <= set(header.entries):
-                return ParallelVAE(
-                    stock, ModelSpec(path, header.stamp, stock.vae_dtype, stock.vae_dtype, vae=prefix), config
-                )
-    logging.warning(
-        "Parallel DiT: the VAE in %s runs as stock, on one device. It can split only Wan's and the Flux.1 and SD one, "
-        "from safetensors files in their original layout.",
-        short_name(path),
-    )
-    return stock
 
 
 class _OneAtATime(Weightless):
@@ -67,8 +29,9 @@ class _OneAtATime(Weightless):
 class _Remote(torch.nn.Module):
     """Takes the place of the model inside the VAE."""
 
-    def __init__(self, stock: comfy.sd.VAE, spec: ModelSpec, config: ParallelConfig | None) -> None:
+    def __init__(self, stock: comfy.sd.VAE, spec: ModelSpec, config: ParallelConfig | None, has_bands: bool) -> None:
         super().__init__()
+        self._has_bands = has_bands
         self._remote = RemoteModel(spec, make_plan(config or default_config()), {})
         self._default = None if config else self._remote.plan
         self._estimates = {"encode": stock.memory_used_encode, "decode": stock.memory_used_decode}
@@ -92,6 +55,14 @@ class _Remote(torch.nn.Module):
     def decode(self, latent: Tensor) -> Tensor:
         return self.instead(latent) if self.instead else self.run("decode", [latent], whole=False)[0]
 
+    def each_tile(self, entry: str, tiles: list[Tensor]) -> Iterator[Tensor]:
+        """The results, asked for a few at a time. `tiles` is used up."""
+        while tiles:
+            # Fewer tiles than workers are each split into bands.
+            whole = len(tiles) >= self.workers or not self._has_bands
+            count = min(len(tiles), _TILES_AT_ONCE * self.workers) if whole else 1
+            yield from self.run(entry, [tiles.pop(0) for _ in range(count)], whole)
+
     def run(self, entry: str, tensors: list[Tensor], whole: bool) -> list[Tensor]:
         room = max(self.needs(entry, each.shape, each.dtype) for each in tensors) * (self.workers if whole else 1)
         try:
@@ -102,9 +73,12 @@ class _Remote(torch.nn.Module):
 
 
 class ParallelVAE(comfy.sd.VAE):
-    def __init__(self, stock: comfy.sd.VAE, spec: ModelSpec, config: ParallelConfig | None) -> None:
+    def __init__(
+        self, stock: comfy.sd.VAE, spec: ModelSpec, config: ParallelConfig | None, has_bands: bool = True
+    ) -> None:
+        """With `has_bands`, the workers can share a single picture or tile."""
         self.__dict__.update(vars(stock))
-        self.first_stage_model = inner = _Remote(stock, spec, config)
+        self.first_stage_model = inner = _Remote(stock, spec, config, has_bands)
         self.patcher = _OneAtATime(inner, stock.patcher.load_device, stock.patcher.offload_device)
         self.size = 0
         self.memory_used_encode = lambda shape, dtype: inner.needs("encode", shape, dtype)
@@ -121,24 +95,17 @@ class ParallelVAE(comfy.sd.VAE):
 
     def _sharing_tiles(self, entry: str, stock: Callable[[], Tensor]) -> Tensor:
         """Stock runs twice: once to show which tiles it asks for, and once to blend the workers' results."""
-        inner, tiles, results = self.first_stage_model, deque[Tensor](), deque[Tensor]()
+        inner, tiles = self.first_stage_model, list[Tensor]()
+        results = inner.each_tile(entry, tiles)
 
         def note(tile: Tensor) -> Tensor:
             tiles.append(tile.cpu())
             return tile.new_zeros([1] * tile.ndim)
 
-        def serve(tile: Tensor) -> Tensor:
-            if not results:
-                # Fewer tiles than workers are each split into bands.
-                whole = len(tiles) >= inner.workers
-                count = min(len(tiles), _TILES_AT_ONCE * inner.workers) if whole else 1
-                results.extend(inner.run(entry, [tiles.popleft() for _ in range(count)], whole))
-            return results.popleft()
-
         try:
             inner.instead = note
             stock()
-            inner.instead = serve
+            inner.instead = lambda tile: next(results)
             return stock()
         finally:
             inner.instead = None

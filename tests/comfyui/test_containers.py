@@ -5,6 +5,7 @@ import shutil
 import pytest
 from safetensors.torch import save_file
 
+from support import vaes
 from support.cases import TOLERANCE, distance
 from support.comfy import PromptError
 from support.folders import write_flux_folder, write_wan_folder
@@ -68,9 +69,7 @@ def test_our_list_has_gguf_files_and_folders_and_stocks_is_unchanged(server, flu
 
 def test_a_quantised_checkpoint_gives_stocks_picture_through_its_own_vae(server):
     tensors = {f"model.diffusion_model.{name}": each for name, each in quantise("wan_t2v", "legacy_fp8")[0].items()}
-    tensors |= {
-        f"vae.{name}": vae_weight(name, shape) for name, shape in server.ask("TestVaeLayout", kind="wan21").items()
-    }
+    tensors |= {f"vae.{name}": vae_weight(name, shape) for name, shape in vaes.layout_of(server, "wan21").items()}
     save_file(tensors, server.folder / "models" / "checkpoints" / "all_in_one.safetensors")
 
     def picture(loader):

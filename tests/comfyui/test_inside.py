@@ -45,10 +45,13 @@ def residuals(flow, family):
     control(flow, flow.add("TestResiduals", kind=kind, width=width))
 
 
+def skip(flow, family):
+    layers = SKIP | ({"double_layers": "1, 2"} if family == "Wan VACE" else {})
+    flow.patch("SkipLayerGuidanceDiT", **layers, scale=3.0, rescaling_scale=0.0)
+
+
 NODES = {
-    "SkipLayerGuidanceDiT": lambda flow, family: flow.patch(
-        "SkipLayerGuidanceDiT", **SKIP, scale=3.0, rescaling_scale=0.0
-    ),
+    "SkipLayerGuidanceDiT": skip,
     "NAGuidance": lambda flow, family: flow.patch("NAGuidance", **NAG),
     "ScaleROPE": lambda flow, family: flow.patch("ScaleROPE", **ROPE),
     "ControlNet": residuals,
@@ -90,6 +93,11 @@ def test_skipping_blocks_for_the_negative_prompt_with_shards_and_in_a_pipeline(s
         TWO | {"fsdp_degree": 2},
         STAGES,
     )
+
+
+def test_skipping_vaces_first_block_under_several_controls_is_refused(server):
+    with pytest.raises(PromptError, match="Block 0 of Wan VACE cannot be skipped"):
+        Workflow(server, "wan_vace", TWO).patch("SkipLayerGuidanceDiTSimple", **SKIP).sample().run()
 
 
 def loader(flow, kind, config, names=lambda tensors: tensors):
@@ -143,8 +151,12 @@ def in_diffusers_names(tensors):
 
 @pytest.mark.parametrize(
     ("version", "configs"),
-    [({}, [TWO]), ({"refiner_control": True, "additional_in_dim": 17}, [TENSOR, STAGES])],
-    ids=["1", "2.1"],
+    [
+        pytest.param({}, [TWO, STAGES], marks=pytest.mark.slow),
+        ({"refiner_control": True, "additional_in_dim": 17}, [TWO]),
+        pytest.param({"refiner_control": True, "additional_in_dim": 17}, [TENSOR, STAGES], marks=pytest.mark.slow),
+    ],
+    ids=["1", "2.1", "2.1 in parts"],
 )
 def test_z_images_fun_controlnet(server, version, configs):
     sizes = {"dim": 256, "n_heads": 2, "n_kv_heads": 2, "ffn_dim_multiplier": 1.5, "n_control_layers": 2}

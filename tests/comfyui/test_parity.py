@@ -19,7 +19,7 @@ def stock(server):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("split", slow_but_for(["ulysses2", "ulysses2_ring2", "cfg_ring2"], SPLITS))
+@pytest.mark.parametrize("split", slow_but_for(["ulysses2_ring2"], SPLITS))
 def test_the_latent_is_the_stock_loaders(server, stock, split, case):
     skip_unless_host_has(CASES[case].model)
     assert distance(Workflow(server, case, SPLITS[split]).sample().run(), stock(case)) < TOLERANCE

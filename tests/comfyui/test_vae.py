@@ -7,7 +7,7 @@ import pytest
 from support import vaes
 from support.cases import TOLERANCE, distance
 from support.comfy import PromptError
-from support.workflow import STOCK
+from support.workflow import STOCK, skip_unless_host_has
 
 pytestmark = pytest.mark.comfyui
 
@@ -45,10 +45,18 @@ def run(*arguments, **options):
         ("flux", "VAEDecodeTiled", (1, 16, 13, 9)),
         ("sd", "VAEDecode", (1, 4, 5, 7)),
         ("sd", "VAEEncode", (2, 40, 24, 3)),
+        ("flux2", "VAEDecode", (1, 128, 5, 3)),
+        ("flux2_diffusers", "VAEDecode", (1, 128, 4, 3)),
+        ("flux2_diffusers", "VAEEncode", (1, 67, 32, 3)),
+        ("minimax", "VAEDecode", (1, 24, 12, 9, 5)),
+        ("minimax", "VAEDecodeTiled", (1, 24, 1, 3, 3)),
+        ("ltx20", "VAEDecodeTiled", (1, 128, 3, 6, 4)),
+        ("ltx23", "VAEDecodeTiled", (1, 128, 2, 4, 4)),
     ],
 )
 def test_the_result_is_stocks(server, vae_file, kind, node, shape):
-    options = TILES if "Tiled" in node else {}
+    skip_unless_host_has(kind)
+    options = TILES | ({"tile_size": 128, "temporal_size": 16} if "ltx" in kind else {}) if "Tiled" in node else {}
     stock, ours = (run(server, vae_file(kind), config, node, shape, **options) for config in (STOCK, THREE))
     assert stock[0].std() > 0.02
     assert distance(ours, stock) < TOLERANCE
@@ -57,6 +65,13 @@ def test_the_result_is_stocks(server, vae_file, kind, node, shape):
     # Flux's last tiles are fewer than the workers, and so are split into bands.
     if options and kind == "wan21":
         assert all(worker["compute_seconds"] and not worker["sent_bytes"] for worker in status["workers"])
+
+
+@pytest.mark.parametrize("kind", ["ltx23", "minimax"])
+def test_a_vae_whose_tiles_are_shared_still_encodes(server, vae_file, kind):
+    skip_unless_host_has(kind)
+    stock, ours = (run(server, vae_file(kind), config, "VAEEncode", (1, 64, 96, 3)) for config in (STOCK, THREE))
+    assert distance(ours, stock) == 0
 
 
 def test_with_no_config_it_uses_the_workers_that_are_running(server, vae_file):
@@ -78,3 +93,5 @@ def test_a_vae_that_cannot_be_split_runs_as_stock_and_the_log_says_so(server):
     ours, stock = (run(server, "pixel_space", config, "VAEDecode", (1, 3, 8, 8)) for config in (THREE, STOCK))
     assert distance(ours, stock) == 0
     assert "the VAE in pixel_space runs as stock" in server.log()
+    run(server, vaes.write(server, "ltx_noisy"), THREE, "VAEDecodeTiled", (1, 128, 1, 2, 2), **TILES)
+    assert "the VAE in ltx_noisy.safetensors runs as stock" in server.log()

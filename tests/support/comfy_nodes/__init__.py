@@ -15,6 +15,7 @@ import torch
 from server import PromptServer
 
 from . import controls as controls
+from . import vaes as vaes
 from .registry import NODE_CLASS_MAPPINGS as NODE_CLASS_MAPPINGS
 from .registry import node, put
 
@@ -54,7 +55,7 @@ def config_of(description):
 
 
 def detect(weights, prefix, *args, metadata=None, stock=comfy.model_detection.model_config_from_unet, **kwargs):
-    """ComfyUI builds some models only at their full width, over a gigabyte a file. A file that asks gets them narrower."""
+    """ComfyUI builds some models only at full width, over a gigabyte a file. A file that asks gets one narrower."""
     found = stock(weights, prefix, *args, metadata=metadata, **kwargs)
     if "narrowed" not in (metadata or {}):
         return found
@@ -171,49 +172,6 @@ def TestMemory(latent, action, name):
     own = [type(each.model).__name__ for each in management.loaded_models() if not isinstance(each, memory.Weightless)]
     put(name, (own, [each["name"] for each in pool.POOL.status()["models"] if each["weight_bytes"]]))
     return (latent,)
-
-
-def tiny_vae(kind):
-    from comfy.ldm.models import autoencoder
-    from comfy.ldm.wan import vae, vae2_2
-
-    if kind == "wan21":
-        return vae.WanVAE(dim=16, z_dim=16, temperal_downsample=[False, True, True])
-    if kind == "wan22":
-        return vae2_2.WanVAE(dim=16, dec_dim=32, z_dim=48, temperal_downsample=[False, True, True])
-    channels = 16 if kind == "flux" else 4
-    sizes = {"double_z": True, "z_channels": channels, "resolution": 256, "in_channels": 3, "out_ch": 3, "ch": 128}
-    sizes |= {"ch_mult": [1, 2, 4, 4], "num_res_blocks": 2, "attn_resolutions": []}
-    model = autoencoder.AutoencoderKL(ddconfig=sizes, decoder_ddconfig=sizes | {"ch": 32}, embed_dim=channels)
-    if kind == "flux":
-        del model.quant_conv, model.post_quant_conv
-    return model
-
-
-@node({"kind": "STRING", "name": "STRING"}, is_output=True)
-def TestVaeLayout(kind, name):
-    with torch.device("meta"):
-        return put(name, {key: list(value.shape) for key, value in tiny_vae(kind).state_dict().items()})
-
-
-@node({"vae_name": "STRING"}, ("VAE",))
-def TestNarrowWan22Loader(vae_name):
-    """`VAELoader` builds this VAE only at its full 700 million weights. Here ComfyUI's class is made narrower."""
-    from comfy.ldm.wan import vae2_2
-
-    narrow, full = tiny_vae("wan22"), vae2_2.WanVAE
-    vae2_2.WanVAE = lambda **sizes: narrow
-    try:
-        return sys.modules["nodes"].VAELoader().load_vae(vae_name)
-    finally:
-        vae2_2.WanVAE = full
-
-
-@node({"vae": "VAE", "vae_name": "STRING"}, ("VAE",))
-def TestMakeParallel(vae, vae_name):
-    bridge = next(module for module in list(sys.modules) if module.endswith(".nodes.bridge"))
-    path = folder_paths.get_full_path("vae", vae_name)
-    return (importlib.import_module(f"{bridge}.vae").parallel_vae(vae, path, [""], None),)
 
 
 @node({"latent": "LATENT"}, ("IMAGE",))

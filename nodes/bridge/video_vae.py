@@ -1,0 +1,61 @@
+"""MiniMax H3's and LTX-2's VAEs. The workers decode whole tiles, and everything else stays in this process."""
+
+import copy
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import comfy.sd
+from torch import Tensor
+
+from ...dist_backend.config import ParallelConfig
+from ...dist_backend.pool import ModelSpec
+from .vae import ParallelVAE
+
+
+class _SharingTiles(comfy.sd.VAE):
+    def __init__(self, stock: comfy.sd.VAE, spec: ModelSpec, config: ParallelConfig | None) -> None:
+        self.__dict__.update(vars(stock))
+        self._parallel = ParallelVAE(stock, spec, config, has_bands=False)
+
+    def decode_tiled(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self._parallel.decode_tiled(*args, **kwargs)
+
+
+class LtxVAE(_SharingTiles):
+    """Without tiles, stock's decoder streams through the frames in little memory, and is left to do so."""
+
+
+class MiniMaxVAE(_SharingTiles):
+    """It always decodes in tiles of its own, a clip at a time."""
+
+    def __init__(self, stock: comfy.sd.VAE, spec: ModelSpec, config: ParallelConfig | None) -> None:
+        super().__init__(stock, spec, config)
+        remote, inner = self._parallel.first_stage_model, stock.first_stage_model
+
+        def tiled_decode(clip: Tensor) -> Tensor:
+            own, results = copy.copy(inner), remote.each_tile("decode", list(_tiles(inner, clip)))
+            own._decode_pixels = lambda tile: next(results).to(tile.device)
+            return own.tiled_decode(clip)
+
+        def decode(latent: Tensor) -> Tensor:
+            own = copy.copy(inner)
+            own.tiled_decode = tiled_decode
+            return own.decode(latent)
+
+        remote.instead = decode
+
+    def decode(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self._parallel.decode(*args, **kwargs)
+
+    def decode_tiled(self, samples: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return self.decode(samples)
+
+
+def _tiles(inner: Any, clip: Tensor) -> Iterator[Tensor]:
+    def spans(side: int) -> list[slice]:
+        starts, lengths, _ = inner.split_tiles(side * inner.vae_ratio)
+        pairs = zip(starts, lengths, strict=True)
+        return [slice(start // inner.vae_ratio, (start + length) // inner.vae_ratio) for start, length in pairs]
+
+    return (clip[..., rows, columns] for rows, columns in itertools.product(*map(spans, clip.shape[-2:])))
