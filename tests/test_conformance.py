@@ -60,6 +60,15 @@ def test_the_lossy_methods_lose_nothing_where_nothing_changes(pool, model_file, 
         assert distance(ours, expected * 2) < TOLERANCE
 
 
+@pytest.mark.parametrize("backend", slow_but_for(["cudagraphs"], ["cudagraphs", "inductor"]))
+@pytest.mark.parametrize("family", FAMILIES)
+def test_compiled_blocks_match_the_stock_model(pool, model_file, family, backend):
+    """The second step is the first that a graph's buffers serve."""
+    model, inputs, expected = recorded(pool, model_file, CONFORMANCE[family], PLANS["ulysses"])
+    expected = [expected] if torch.is_tensor(expected) else expected
+    assert distance(run(pool, model, Plan(TWO, 2, compile=backend), inputs, drift=[0, 0]), expected * 2) < TOLERANCE
+
+
 def test_an_entry_point_takes_nothing_from_what_a_forward_kept(pool, model_file):
     for _ in range(2):
         model, inputs, expected = recorded(pool, model_file, "ltx25_guides", PLANS["ulysses"])

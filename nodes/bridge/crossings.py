@@ -128,6 +128,7 @@ _LTX_VIDEO = Crossing(
     inside=(skipped_blocks,),
     translate=_ltx_video_inputs,
     helpers=("_downsample_mask_to_latent",),
+    since=(0, 33),
 )
 # By the name of ComfyUI's class for the model in `comfy.supported_models`.
 CROSSINGS = {

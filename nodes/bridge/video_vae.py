@@ -43,7 +43,8 @@ class MiniMaxVAE(_SharingTiles):
             own.tiled_decode = tiled_decode
             return own.decode(latent)
 
-        remote.instead = decode
+        # Stock asks for the second if the first runs out of memory.
+        remote.instead, remote.decode_tiled = decode, lambda latent, **sizes: decode(latent)
 
     def decode(self, *args: Any, **kwargs: Any) -> Tensor:
         return self._parallel.decode(*args, **kwargs)

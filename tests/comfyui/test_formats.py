@@ -80,6 +80,11 @@ def test_each_family_quantised_and_in_parts_with_a_lora(files, case, axis):
     check(files(case, "legacy_fp8"), "legacy_fp8", AXES[axis], files(case, "legacy_fp8").lora)
 
 
+def test_minimax_pruned_in_int8_with_convrot_and_references(files):
+    skip_unless_host_has("minimax")
+    check(files("minimax_wide_references", "int8_convrot"), "int8_convrot", SHARDED, None)
+
+
 def test_a_format_that_cannot_be_cut_where_the_heads_lie_is_refused(files):
     skip_unless_host_has("minimax")
     each = files("minimax_keyframes", "mxfp8")

@@ -129,6 +129,7 @@ CASES = {
     "minimax_t2v": Case("minimax_pruned", 64, MINIMAX),
     "minimax_keyframes": Case("minimax_pruned", 64, MINIMAX, KEYFRAMES, SOFT_MASKS),
     "minimax_unpruned_references": Case("minimax_full", 64, MINIMAX, MINIMAX_REFERENCES),
+    "minimax_wide_references": Case("minimax_wide", 64, MINIMAX, MINIMAX_REFERENCES),
     "ltx23_i2v": Case(
         "ltx23",
         128,

@@ -226,6 +226,9 @@ MODELS = {
     "minimax_pruned": Model(MINIMAX | {"adaln_curve_grid": 17}),
     "minimax_full": Model(MINIMAX, torch.bfloat16),
     "ltx23": Model({"image_model": "ltxav"} | TINY_LTX, torch.bfloat16, "model.diffusion_model.", TINY_LTX),
+    "minimax_wide": Model(
+        MINIMAX | {"adaln_curve_grid": 17, "hidden_size": 256, "num_attention_heads": 8, "ffn_hidden_size": 256}
+    ),
     "ltx20": Model({"image_model": "ltxav"} | TINY_LTX_20, settings=TINY_LTX_20),
     "ltx25": Model({"image_model": "ltxav"} | TINY_LTX_25, settings=TINY_LTX_25),
     "ltx_video": Model(LTX_VIDEO | TINY_LTX_VIDEO, settings=TINY_LTX_VIDEO),
