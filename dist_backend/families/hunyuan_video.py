@@ -20,15 +20,24 @@ from .patches import from_patches, grid_of, grid_positions, numbered, patch_coun
 from .record import Attention, Family, Packed, Tokens
 from .trunk import HEAD, Times, Trunk
 
-# ComfyUI reads Tencent's own names as well as its own.
+
+def _tencents_names(side: str, added: str, feed_forward: str) -> dict[str, Target]:
+    """ComfyUI reads these as well as its own."""
+    same = {"mod.linear": "mod.lin", "attn_qkv": "attn.qkv", "attn_proj": "attn.proj", "mlp.fc1": "mlp.0"}
+    return {
+        **{f"{side}_{name}": trunk.DOUBLE_BLOCK[f"{side}_{own}"] for name, own in same.items()},
+        **{f"{side}_attn_{part}_norm": f"attn.norm_{added}{part}" for part in "qk"},
+        f"{side}_mlp.fc2": f"{feed_forward}.net.2",
+    }
+
+
 _EMBEDDER = trunk.EMBEDDER | {"mlp.0": "linear_1", "mlp.2": "linear_2"}
-_DOUBLE_BLOCK, _SINGLE_BLOCK = dict(trunk.DOUBLE_BLOCK), dict(trunk.SINGLE_BLOCK)
-for _side, _added in (("img", ""), ("txt", "added_")):
-    _SAME = {"mod.linear": "mod.lin", "attn_qkv": "attn.qkv", "attn_proj": "attn.proj", "mlp.fc1": "mlp.0"}
-    _DOUBLE_BLOCK |= {f"{_side}_{name}": _DOUBLE_BLOCK[f"{_side}_{own}"] for name, own in _SAME.items()}
-    _DOUBLE_BLOCK |= {f"{_side}_attn_{part}_norm": f"attn.norm_{_added}{part}" for part in "qk"}
-    _DOUBLE_BLOCK[f"{_side}_mlp.fc2"] = f"{_DOUBLE_BLOCK[f'{_side}_mlp']}.2"
-_SINGLE_BLOCK |= {"modulation.linear": "norm.linear", "q_norm": "attn.norm_q", "k_norm": "attn.norm_k"}
+_DOUBLE_BLOCK = trunk.DOUBLE_BLOCK | _tencents_names("img", "", "ff") | _tencents_names("txt", "added_", "ff_context")
+_SINGLE_BLOCK = trunk.SINGLE_BLOCK | {
+    "modulation.linear": "norm.linear",
+    "q_norm": "attn.norm_q",
+    "k_norm": "attn.norm_k",
+}
 _REFINER_BLOCK: dict[str, Target] = {
     **{f"self_attn{joint}qkv": ("attn.to_q", "attn.to_k", "attn.to_v") for joint in "._"},
     **{f"self_attn{joint}proj": "attn.to_out.0" for joint in "._"},

@@ -55,6 +55,10 @@ class _Remote(torch.nn.Module):
     def decode(self, latent: Tensor) -> Tensor:
         return self.instead(latent) if self.instead else self.run("decode", [latent], whole=False)[0]
 
+    def decode_tiled(self, latent: Tensor, **sizes: Any) -> Tensor:
+        """Stock's second try, after running out of memory, for a VAE that cuts its own tiles."""
+        return self.decode(latent)
+
     def each_tile(self, entry: str, tiles: list[Tensor]) -> Iterator[Tensor]:
         """The results, asked for a few at a time. `tiles` is used up."""
         while tiles:

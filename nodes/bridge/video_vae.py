@@ -43,8 +43,7 @@ class MiniMaxVAE(_SharingTiles):
             own.tiled_decode = tiled_decode
             return own.decode(latent)
 
-        # Stock asks for the second if the first runs out of memory.
-        remote.instead, remote.decode_tiled = decode, lambda latent, **sizes: decode(latent)
+        remote.instead = decode
 
     def decode(self, *args: Any, **kwargs: Any) -> Tensor:
         return self._parallel.decode(*args, **kwargs)

@@ -1,5 +1,7 @@
 """diffusers' folders, GGUF files in the list, and all-in-one checkpoints."""
 
+import functools
+import re
 import shutil
 
 import pytest
@@ -10,7 +12,7 @@ from support.cases import TOLERANCE, distance
 from support.comfy import PromptError
 from support.folders import write_flux_folder, write_wan_folder
 from support.loras import flux_in_diffusers_names, lora
-from support.models import vae_weight
+from support.models import vae_weight, weights, write_model
 from support.quantised import quantise, write_quantised
 from support.workflow import STOCK, Workflow
 
@@ -65,6 +67,37 @@ def test_our_list_has_gguf_files_and_folders_and_stocks_is_unchanged(server, flu
     assert {"listed.gguf", flux[0]} <= extra
     assert "flux_pipeline/text_encoder" not in extra
     assert listed("UNETLoader") <= listed("ParallelDiTLoader")
+
+
+TENCENT = {
+    r"_mod\.lin\.": "_mod.linear.",
+    r"modulation\.lin\.": "modulation.linear.",
+    r"_attn\.(qkv|proj)": r"_attn_\1",
+    r"_attn\.norm\.(.)\w+\.scale": r"_attn_\1_norm.weight",
+    r"\.norm\.(.)\w+\.scale": r".\1_norm.weight",
+    r"mlp\.0\.": "mlp.fc1.",
+    r"mlp\.2\.": "mlp.fc2.",
+    r"c_embedder\.in_layer": "c_embedder.linear_1",
+    r"c_embedder\.out_layer": "c_embedder.linear_2",
+    "in_layer": "mlp.0",
+    "out_layer": "mlp.2",
+}
+
+
+def test_hunyuan_video_under_tencents_names_with_a_lora(server):
+    def renamed(name):
+        return functools.reduce(lambda name, rule: re.sub(*rule, name), TENCENT.items(), name)
+
+    path = write_model(
+        "hunyuan",
+        server.models / "tencent.safetensors",
+        {renamed(name): each for name, each in weights("hunyuan").items()},
+    )
+    ours, stock = (
+        Workflow(server, "hunyuan_guiding_frame", config, path.name).lora(lora("hunyuan")).sample(steps=1).run()
+        for config in (SHARDED, STOCK)
+    )
+    assert distance(ours, stock) < TOLERANCE
 
 
 def test_a_quantised_checkpoint_gives_stocks_picture_through_its_own_vae(server):
