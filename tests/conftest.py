@@ -31,7 +31,7 @@ THINNED = {
     **{f"comfyui/test_{name}.py": 3 for name in ("refusals", "vae")},
     **{f"tests/test_{name}.py": 4 for name in ("accelerators", "axes", "pipefusion", "sharding")},
     "::test_at_full_size": 3,
-    "::test_compiled_blocks_match": 4,
+    "::test_a_failed_worker_is_named": 3,
     "::test_nothing_outlives_comfyui": 3,
     "::test_every_split_takes_the_shortcuts_that_one_worker_does": 3,
 }

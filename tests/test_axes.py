@@ -119,5 +119,6 @@ def test_each_worker_holds_only_its_part(pool, model_file, axis):
 
 
 @pytest.mark.parametrize("case", ["wan21_i2v", "flux_kontext"])
+@pytest.mark.slow
 def test_three_axes_and_sharding_on_eight_workers(pool, model_file, case):
     check(pool, model_file, case, plan_for("ulysses", "tensor", "pipefusion", fsdp_degree=2))

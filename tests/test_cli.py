@@ -79,6 +79,7 @@ def test_the_longer_benchmarks_print_each_figure_that_they_save(tmp_path, sectio
     assert all(each["name"] in result.stdout and math.isfinite(each["value"]) for each in saved[section]["figures"])
 
 
+@pytest.mark.slow
 def test_plan_prints_the_alternatives_for_a_saved_config(tmp_path, model_file):
     (tmp_path / "in.json").write_text('{"version": 1, "devices": "cpu"}')
     size = "--width", "832", "--height", "480", "--frames", "5", "--batch", "2"

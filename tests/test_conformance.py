@@ -1,5 +1,7 @@
 """What every family gets by being registered, against what the stock model returned. Needs no ComfyUI."""
 
+import shutil
+
 import pytest
 import torch
 
@@ -60,10 +62,20 @@ def test_the_lossy_methods_lose_nothing_where_nothing_changes(pool, model_file, 
         assert distance(ours, expected * 2) < TOLERANCE
 
 
-@pytest.mark.parametrize("backend", slow_but_for(["cudagraphs"], ["cudagraphs", "inductor"]))
-@pytest.mark.parametrize("family", FAMILIES)
+COMPILED = [(family, backend) for backend in ("cudagraphs", "inductor") for family in FAMILIES]
+
+
+@pytest.mark.parametrize(
+    ("family", "backend"),
+    [
+        pytest.param(*each, marks=() if each[1] == "cudagraphs" or each[0] == "Wan" else pytest.mark.slow)
+        for each in COMPILED
+    ],
+)
 def test_compiled_blocks_match_the_stock_model(pool, model_file, family, backend):
     """The second step is the first that a graph's buffers serve."""
+    if backend == "inductor" and not shutil.which("g++"):
+        pytest.skip("no C++ compiler")
     model, inputs, expected = recorded(pool, model_file, CONFORMANCE[family], PLANS["ulysses"])
     expected = [expected] if torch.is_tensor(expected) else expected
     assert distance(run(pool, model, Plan(TWO, 2, compile=backend), inputs, drift=[0, 0]), expected * 2) < TOLERANCE

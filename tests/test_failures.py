@@ -228,6 +228,7 @@ def test_a_missing_library_says_what_to_install(rig, tmp_path, monkeypatch):
         pool.load(rig.model, Plan(("cpu",)))
 
 
+@pytest.mark.slow
 def test_links_that_never_work_give_an_error(rig):
     rig.faults.set("corrupt", "exchange")
     with Pool() as pool, pytest.raises(WorkerError, match=r"(?s)cannot exchange data.*from rank 1 arrived changed"):

@@ -24,6 +24,7 @@ def sampled(server, config, node=None, case="wan_t2v", sampling=STEPS, **inputs)
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="no C++ compiler")
+@pytest.mark.slow
 def test_compiled_sharded_blocks_match_stock_and_compile_once_for_any_seed_prompt_and_lora(server):
     name, graphs = server.lora_file(lora("wan_t2v")), []
     for seed, text_tokens, strength in ((5, 5, 1.0), (6, 9, 1.0), (7, 79, 0.5), (8, 3, 0)):

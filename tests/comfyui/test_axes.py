@@ -124,6 +124,7 @@ def test_pipefusion_keeps_area_prompts_apart_and_repeats_itself(server):
     assert distance(run(OURS), first) == 0
 
 
+@pytest.mark.slow
 def test_full_pipelines_side_by_side(server):
     alone = one_by_one(lambda seed: Workflow(server, "flux_schnell", STAGES).sample(seed=seed), (8, 9))
     ours = Workflow(server, "flux_schnell", STAGES | DATA).sample(OURS, seed=8, variations=2).run()

@@ -79,6 +79,7 @@ def test_another_sequence_split_reloads_nothing(server):
     assert [model["family"] for model in server.status()["models"]] == ["Wan"]
 
 
+@pytest.mark.slow
 def test_a_vae_that_runs_out_of_memory_falls_back_to_stocks_tiles(server, faults):
     def decode(config):
         return vaes.queue(server, vaes.write(server, "wan21"), config, "VAEDecode", (1, 16, 2, 5, 3))
@@ -202,6 +203,7 @@ def test_nothing_outlives_comfyui(tmp_path, server, faults, ending, fault):
         assert [path for path in (tmp_path / "tmp").rglob("*") if not path.is_dir()] == []
 
 
+@pytest.mark.slow
 def test_moved_internals_are_named_and_comfyui_still_starts(tmp_path):
     with (
         Server(tmp_path, environment={"TEST_REMOVE_FROM_COMFY": "model_config_from_unet"}) as server,
