@@ -3,7 +3,6 @@
 A file lists its own blocks, in any order. diffusers' class is built for a few fixed orders.
 """
 
-import math
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -81,7 +80,6 @@ class Decoder(nn.Module):
                 has_shortcut = kind == "compress_all" and isinstance(sizes, dict) and sizes.get("residual", False)
                 self.up_blocks.append(Upsample(conv(f"up_blocks.{number}.conv"), _STRIDES[kind], has_shortcut))
         self.latent_channels, self._patch = self.conv_in.conv.in_channels, config.get("patch_size", 1)
-        self.scale = self._patch * math.prod(_STRIDES.get(kind, (1, 1))[1] for kind, _ in config["decoder_blocks"])
         self.mean, self.deviation = (nn.Parameter(torch.empty(self.latent_channels)) for _ in range(2))
 
     def decode(self, latent: Tensor) -> Tensor:

@@ -116,10 +116,8 @@ def pack(
     pictures, method = (x, *ref_latents), ref_latents_method or model.default_method
     for picture in pictures:
         require_latent(picture, 5, model.x_embedder.in_features // 4, "Qwen-Image")
-    text, grids = (
-        require_text(context, model.config.joint_attention_dim, "Qwen-Image"),
-        [grid_of(e.shape) for e in pictures],
-    )
+    text = require_text(context, model.config.joint_attention_dim, "Qwen-Image")
+    grids = [grid_of(picture.shape) for picture in pictures]
     origins = (0, 0, 0), *reference_origins(ref_latents, "offset" if method == "uxo" else method, grids[0])
     # Each picture is centred, and the text runs on along the diagonal. Layers count from 0 whatever their index.
     places = [

@@ -73,8 +73,6 @@ class Layer(nn.Module):
         return patches
 
     def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        if self.is_plain_for(x) and (bias is None or bias.dtype == self._kept):
-            return F.linear(x, self.tensors["data"], bias)
         if "pre_quant_scale" in self.tensors:
             x = x * self.tensors["pre_quant_scale"].to(x.dtype)
         bias = None if bias is None else bias.to(x.dtype)

@@ -78,10 +78,11 @@ class Blocks:
         self.passage = Passage()
 
     def compute(self, name: str, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        passage, rest = self.passage, getattr(block, "without_own_layers", None)
+        passage = self.passage
         if passage.skipping and passage.skipping.skips:
             return None
         if name in passage.skipped:
+            rest = getattr(block, "without_own_layers", None)
             return rest and rest(*args, **kwargs)
         return passage.compute(block, args, kwargs)
 
