@@ -1,6 +1,7 @@
 """For `parallel-dit bench`: whole `KSampler` prompts in a real server on loopback.
 
-`comfyui_server.py WORKERS SETUP`. With 0 workers it uses the stock loader.
+`comfyui_server.py WORKERS [watched] SETUP`. With 0 workers it uses the stock loader. A watched one is asked for its
+status ten times as often as the sidebar asks.
 """
 
 import contextlib
@@ -53,6 +54,8 @@ def _start(setup: Setup, folder: Path, workers: int) -> Callable[..., Any]:
             ):
                 if answer := json.load(reply):
                     return answer
+            if "watched" in sys.argv and path.startswith("/history"):
+                ask("/parallel_dit/status")
             time.sleep(0.1)
         sys.exit("ComfyUI ended.")
 

@@ -2,7 +2,9 @@
 
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import asdict, fields
+from typing import Any
 
 from .config import ParallelConfig
 from .errors import InputError, name_some
@@ -28,10 +30,14 @@ def from_json(text: str | bytes) -> ParallelConfig:
         raise InputError(f'The config has no version that is a whole number. Give it "version": {VERSION}.')
     if version > VERSION:
         raise InputError(f"The config has version {version}, and this Parallel DiT reads up to {VERSION}. Update it.")
+    return from_inputs(data)
+
+
+def from_inputs(inputs: Mapping[str, Any]) -> ParallelConfig:
     known = [field.name for field in fields(ParallelConfig)]
-    if unknown := [name for name in data if name not in known]:
+    if unknown := [name for name in inputs if name not in known]:
         raise InputError(f"A config has no setting {name_some(unknown)}. Its settings are {', '.join(known)}.")
-    return ParallelConfig(**data)
+    return ParallelConfig(**inputs)
 
 
 def default_config(devices: str = "auto") -> ParallelConfig:

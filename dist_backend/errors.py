@@ -2,7 +2,14 @@
 
 
 class ParallelDiTError(RuntimeError):
-    """Base of every error that this package raises on purpose."""
+    """Base of every error that this package raises on purpose.
+
+    The first paragraph of its message stands alone. A worker's traceback or last output may follow.
+    """
+
+    def __init_subclass__(cls) -> None:
+        # ComfyUI puts an error's module before its message, and a pack's module is its whole path on the disk.
+        cls.__module__ = "parallel_dit"
 
 
 class InputError(ParallelDiTError):

@@ -1,10 +1,9 @@
-from dataclasses import fields
 from typing import Any
 
 from comfy_api.latest import io
 
 from ..dist_backend.config import DEFAULT_WATCHDOG_SECONDS, KERNELS, OFFLOADS, RANGES, WATCHDOG_VARIABLE, ParallelConfig
-from ..dist_backend.errors import InputError
+from ..dist_backend.config_data import from_inputs
 from ..dist_backend.plan import make_plan
 
 CATEGORY = "Parallel DiT"
@@ -94,11 +93,13 @@ class ParallelDiTConfig(io.ComfyNode):
                 _whole_number(
                     "tensor_parallel_degree",
                     "Workers that split each layer's matrices. It saves memory, and needs a fast link.",
+                    advanced=True,
                 ),
                 _whole_number(
                     "pipefusion_parallel_degree",
                     "Pipeline stages, each with some of the blocks. It saves memory and hardly uses the link. "
                     "LOSSY: after warmup_steps, attention reads keys that are one step old.",
+                    advanced=True,
                 ),
                 _whole_number(
                     "num_pipeline_patch",
@@ -134,10 +135,7 @@ class ParallelDiTConfig(io.ComfyNode):
 
     @classmethod
     def execute(cls, **inputs: Any) -> io.NodeOutput:
-        known = [field.name for field in fields(ParallelConfig)]
-        if unknown := [name for name in inputs if name not in known]:
-            raise InputError(f"ParallelDiTConfig has no input {unknown[0]}. Its inputs are {', '.join(known)}.")
-        config = ParallelConfig(**inputs)
+        config = from_inputs(inputs)
         # So that degrees that do not fit are reported on this node.
         make_plan(config)
         return io.NodeOutput(config)

@@ -11,6 +11,7 @@ from comfyui_parallel_dit.benchmarks.checkout import find_comfyui
 from comfyui_parallel_dit.dist_backend.config import CACHE_VARIABLE
 from comfyui_parallel_dit.dist_backend.pool import Pool
 from support.comfy import Server
+from support.editor import CHROMIUM
 from support.models import write_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
@@ -53,6 +54,7 @@ def pytest_collection_modifyitems(items):
     thin(items)
     missing = {
         "comfyui": None if find_comfyui() else "no ComfyUI checkout: set COMFYUI_PATH",
+        "browser": None if CHROMIUM else "no Chromium: install it, or set CHROMIUM",
         "gpu": None if torch.cuda.is_available() else "no CUDA device",
         "slow": None
         if os.environ.get("PARALLEL_DIT_SLOW_TESTS")

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from comfyui_parallel_dit.dist_backend.cli.doctor import advise
 from comfyui_parallel_dit.dist_backend.demo.sample import WEIGHTS
+from comfyui_parallel_dit.dist_backend.pool.checkup import advise
 
 
 def run(folder, *arguments):

@@ -34,10 +34,11 @@ SHARED = {
     "shares",
     "shortcuts",
     "calibration",
+    "roles",
 }
 # What each part may import, besides itself and `SHARED`.
 ALLOWED = {
-    "nodes": {"pool", "protocol", "weights", "families"},
+    "nodes": {"pool", "protocol", "weights", "families", "templates"},
     "cli": {"pool", "bench", "demo", "families", "weights", "templates"},
     "templates": {"families"},
     "bench": {"demo", "pool", "protocol", "families", "weights", "worker"},

@@ -108,8 +108,11 @@ def _in_a_server(job: Job, two: tuple[str, ...], rounds: int, path: Path) -> lis
     with contextlib.ExitStack() as stack:
         stock = [start_script(stack, "comfyui_server.py 0", (device,), job, path) for device in two]
         ours = start_script(stack, "comfyui_server.py 2", two[:1], job, path)
-        seconds = time_steps({"stock": stock[0], "ours": ours, "limit": Independent(stock)}, rounds, "KSampler")[0]
+        watched = start_script(stack, "comfyui_server.py 2 watched", two[:1], job, path)
+        contenders = {"stock": stock[0], "ours": ours, "watched": watched, "limit": Independent(stock)}
+        seconds = time_steps(contenders, rounds, "KSampler")[0]
     return [
         timed("KSampler in a server: speed / stock's", seconds["stock"], seconds["ours"]),
         timed("KSampler in a server: speed / two stock servers'", seconds["limit"], seconds["ours"], at_least=0.95),
+        timed("    its speed with the status read ten times a second / without", seconds["ours"], seconds["watched"]),
     ]

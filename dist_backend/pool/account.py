@@ -26,6 +26,11 @@ class Account:
     def has_room_for_a_trace(self) -> bool:
         return self._traced < _TRACED_CALLS
 
+    def describe(self) -> dict[str, float] | None:
+        """None until the run's first step has ended."""
+        steps = len(self._steps)
+        return {"steps": steps, "seconds_a_step": self._seconds / steps} if steps else None
+
     def add(self, steps: Collection[int] | None, seconds: float, answers: Sequence[Done]) -> None:
         """`answers` are of the workers that took part. With no `steps`, the call counts as one."""
         self._steps |= {object()} if steps is None else set(steps)

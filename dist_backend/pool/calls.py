@@ -114,6 +114,8 @@ class Calls:
     ) -> list[Any]:
         started, split = time.perf_counter(), Split(**call.split)
         answers = self._answers(call, plan, on_step)[: split.busy(plan)]
+        for rank in range(len(answers), len(plan.devices)):
+            self.last_step[rank] |= {"compute_seconds": 0.0, "wait_seconds": 0.0}
         self.account.add(steps, time.perf_counter() - started, answers)
         self.splitter.balance.observe(plan, split, call.speeds, [each.report["compute_seconds"] for each in answers])
         measured = [each.extras["measured"] for each in answers if each.extras["measured"] is not None]

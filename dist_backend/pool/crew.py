@@ -150,6 +150,7 @@ class Crew:
         if message.progress != vitals.progress:
             self._progressed_at = vitals.heard_at
         vitals.place, vitals.progress, vitals.longest_stretch = message.place, message.progress, message.longest_stretch
+        vitals.share = message.share
 
     def _on_exit(self, rank: int, how: str, output: str) -> None:
         if self.alive:

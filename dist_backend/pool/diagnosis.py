@@ -1,5 +1,6 @@
 """Turning what went wrong on the workers into one error: the first real cause, and what to do."""
 
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from ..protocol.messages import Failed
 _RESTART = "The next prompt starts the workers again."
 # No heartbeat for this long, or half the patience if that is less, means that the process is not running.
 _SILENT_SECONDS = 5.0
+_CAUSE_LETTERS = 300
 
 
 @dataclass
@@ -20,6 +22,7 @@ class Vitals:
     place: str = "starting"
     progress: int = -1
     longest_stretch: float = 0.0
+    share: float | None = None
 
 
 class BrokenLinkError(WorkerError):
@@ -49,10 +52,13 @@ def first_cause(failures: Mapping[int, Failed], died: WorkerError | None, device
         return OutOfMemoryError(
             f"{who} ran out of memory while {failure.place}. {_memory_advice(failure.place)}{details}"
         )
+    # The traceback ends with the whole text.
+    cause = textwrap.shorten(failure.text.partition("\n")[0], _CAUSE_LETTERS).rstrip(".")
     if failure.kind == "link":
-        advice = "Run `parallel-dit doctor` to check the links."
-        return BrokenLinkError(f"{who} lost its link while {failure.place}: {failure.text} {advice}{details}")
-    return WorkerError(f"{who} failed while {failure.place}: {failure.text}{details}")
+        advice = "Run the doctor to check the links."
+        return BrokenLinkError(f"{who} lost its link while {failure.place}: {cause}. {advice}{details}")
+    advice = "Queue the prompt again. If this repeats, use the stock loader, and report the traceback."
+    return WorkerError(f"{who} failed while {failure.place}: {cause}. {advice}{details}")
 
 
 def _memory_advice(place: str) -> str:

@@ -59,7 +59,8 @@ class Models:
         # Least recently used first. It is replaced and never changed, because other threads read it.
         self._models: dict[ModelSpec, Model] = {}
         self._speeds: Speeds | None = None
-        self.is_loading = False
+        # The name of the model that is being loaded, if one is.
+        self.loading: str | None = None
 
     @property
     def specs(self) -> list[ModelSpec]:
@@ -87,7 +88,7 @@ class Models:
         """Have the workers build the model, divided as the plan says. It becomes the most recently used."""
         model, parts = self._models.get(spec), (plan.tensor, plan.stages, list(plan.stage_blocks))
         if model is None or model.parts != parts:
-            with self._loading():
+            with self._loading(spec):
                 model = self._load(spec, plan, parts)
         self._models = {other: each for other, each in self._models.items() if other != spec} | {spec: model}
         return model
@@ -95,7 +96,7 @@ class Models:
     def patch(self, model: Model, plan: Plan, patches: Patches) -> None:
         if not model.patches.has(patches):
             model.placement = None
-            with self._loading():
+            with self._loading(model.spec):
                 for message in model.patches.change_to(patches):
                     self._ask(message, plan)
 
@@ -109,7 +110,7 @@ class Models:
             return
         placement = self._fit(model, plan)
         if placement != model.placement:
-            with self._loading():
+            with self._loading(model.spec):
                 self._place(model, plan, placement)
         model.plan = plan
         if placement != model.announced:
@@ -151,12 +152,12 @@ class Models:
         return [answer.value for answer in self._crew.ask(message, plan.patience, self._poll)]
 
     @contextmanager
-    def _loading(self) -> Iterator[None]:
-        self.is_loading = True
+    def _loading(self, spec: ModelSpec) -> Iterator[None]:
+        self.loading = short_name(spec.path)
         try:
             yield
         finally:
-            self.is_loading = False
+            self.loading = None
 
     def _load(self, spec: ModelSpec, plan: Plan, parts: tuple[Any, ...]) -> Model:
         for old in self._models:

@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from .jobs import Course, Job
 from .logs import log
 from .model import ModelSpec
 from .models import MakeRoom, Models
+from .phase import Phase, phase_of
 from .splitting import Advice
 
 # NCCL takes a few seconds to connect eight GPUs. Broken peer-to-peer never does.
@@ -40,6 +41,8 @@ class _Generation:
     crew: Crew
     models: Models
     calls: Calls
+    # By rank, once it has joined: the name and the memory of its device.
+    hardware: dict[int, dict[str, Any]] = field(default_factory=dict)
 
 
 def _never_cancel() -> None:
@@ -55,6 +58,7 @@ class Pool:
 
     `poll` is called about twenty times a second during a request. If it raises, the request is cancelled and
     the exception passes on. `make_room` is called before a run, for this process to free its own device memory.
+    `on_phase` is told how starting, loading and compiling go on, and given None when they are over.
     """
 
     def __init__(
@@ -62,14 +66,17 @@ class Pool:
         poll: Poll = _never_cancel,
         make_room: MakeRoom = _make_no_room,
         trace_folder: Callable[[], Path] = Path.cwd,
+        on_phase: Callable[[Phase | None], None] = lambda phase: None,
     ) -> None:
         self.peer_to_peer = True
-        self._poll, self._make_room, self._trace_folder = poll, make_room, trace_folder
+        self._check, self._make_room, self._trace_folder, self._on_phase = poll, make_room, trace_folder, on_phase
+        self._phase: Phase | None = None
         self._lock = threading.Lock()
         self._generation: _Generation | None = None
         self._plan: Plan | None = None
         self._activity: str | None = None
         self._last_error: str | None = None
+        self._has_failed = False
         self._unwanted: list[ModelSpec] = []
 
     def __enter__(self) -> "Pool":
@@ -181,6 +188,7 @@ class Pool:
 
     def release(self) -> None:
         """Stop the workers. The next request starts them again, and one under way fails."""
+        self._has_failed = False
         if generation := self._generation:
             generation.crew.end()
             generation.calls.forget()
@@ -203,20 +211,35 @@ class Pool:
                     "rank": rank,
                     "pid": worker.pid,
                     "device": crew.devices[rank],
+                    "name": generation.hardware.get(rank, {}).get("name"),
+                    "total_bytes": generation.hardware.get(rank, {}).get("total_bytes"),
                     "place": crew.vitals[rank].place,
                 }
                 workers.append(
                     identity | {"weight_bytes": weights} | generation.calls.last_step.get(rank, _NO_STEP_YET)
                 )
-        activity = "loading" if generation and generation.models.is_loading else self._activity
+        activity = "loading" if generation and generation.models.loading else self._activity
         return {
             "state": (activity or "idle") if generation else "stopped",
-            "plan": asdict(plan) if plan and generation else None,
+            "failed": self._has_failed and not generation,
+            "phase": asdict(phase) if (phase := self._phase) else None,
+            "run": generation.calls.account.describe() if generation else None,
+            "plan": asdict(plan) | {"text": str(plan)} if plan and generation else None,
             "split": generation.calls.splitter.status if generation else None,
             "models": generation.models.describe() if generation else [],
             "workers": workers,
             "last_error": self._last_error,
         }
+
+    def _poll(self) -> None:
+        self._check()
+        if now := self._living():
+            self._announce(phase_of(self._activity == "starting", now.models.loading, now.crew.vitals))
+
+    def _announce(self, phase: Phase | None) -> None:
+        if phase != self._phase:
+            self._phase = phase
+            self._on_phase(phase)
 
     def _living(self) -> _Generation | None:
         generation = self._generation
@@ -234,10 +257,11 @@ class Pool:
                     # Only the devices belong to the processes. Other settings travel with each request.
                     yield generation if generation and generation.crew.devices == plan.devices else self._start(plan)
                 except ParallelDiTError as error:
-                    self._last_error = str(error)
+                    self._last_error, self._has_failed = str(error), not self._living()
                     raise
                 finally:
                     self._activity = None
+                    self._announce(None)
         finally:
             self._drop_unwanted()
 
@@ -275,7 +299,8 @@ class Pool:
         self._generation = generation = _Generation(crew, models, Calls(crew, models, self._poll))
         try:
             port = crew.ask(m.Start(list(plan.devices), precision.read()), plan.patience, self._poll)[0].value
-            crew.ask(m.Join(port), plan.patience, self._poll)
+            joined = crew.ask(m.Join(port), plan.patience, self._poll)
+            generation.hardware = {rank: answer.value for rank, answer in enumerate(joined)}
             linked = self._self_test(crew, plan)
         except BaseException:
             crew.end()
@@ -287,6 +312,7 @@ class Pool:
             except BaseException:
                 self.peer_to_peer = True
                 raise
+        self._activity = None
         log.info("Parallel DiT: %d worker(s) started in %.1f s", len(plan.devices), time.monotonic() - started)
         return generation
 
@@ -308,5 +334,5 @@ class Pool:
         return True
 
     def _on_loss(self, error: WorkerError) -> None:
-        self._last_error = str(error)
+        self._last_error, self._has_failed = str(error), True
         log.error("Parallel DiT: %s", error)

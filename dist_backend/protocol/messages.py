@@ -33,6 +33,8 @@ class Start(Message):
 
 @dataclass(frozen=True)
 class Join(Message):
+    """Answers with the name and the memory of your device."""
+
     port: int
 
 
@@ -210,6 +212,8 @@ class Heartbeat(Message):
     # Grows whenever the worker is getting somewhere.
     progress: int
     longest_stretch: float
+    # How much of the request is done, from 0 to 1, where that is known.
+    share: float | None = None
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""ComfyUI's own workflow templates, and which of them Parallel DiT can run."""
+"""Saved workflows: converting them, and which of ComfyUI's own templates Parallel DiT can run."""

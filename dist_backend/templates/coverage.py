@@ -14,7 +14,7 @@ from typing import Any
 from ..errors import InputError
 from ..families import all_families
 from ..families.record import Family
-from .graph import Node, flatten
+from .graph import Node, downstream, flatten
 
 LOADERS = ("UNETLoader", "CheckpointLoaderSimple", "ImageOnlyCheckpointLoader", "unCLIPCheckpointLoader")
 # Detectors and depth estimators that come through the same loaders. They stay on the stock one.
@@ -26,6 +26,7 @@ _AROUND = (
     *("KSampler*", "SamplerCustom*", "*Guider", "*Scheduler", "ModelSampling*", "LoraLoader", "LoraLoaderModelOnly"),
     *("CFGNorm", "CFGZeroStar", "CFGOverride", "APG", "EasyCache", "LazyCache", "*ContextWindowsManual"),
     *("DifferentialDiffusion", "ModelComputeDtype", "TorchCompileModel", "ComfySwitchNode", "GetICLoRAParameters"),
+    "ParallelDiT*",
 )
 
 
@@ -39,7 +40,7 @@ class Verdict:
     reasons: list[str]
 
 
-def templates() -> Iterator[tuple[Mapping[str, Any], Mapping[str, Any]]]:
+def templates() -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
     """The index entry and the workflow of each template for pictures or videos."""
     try:
         from comfyui_workflow_templates import get_asset_path
@@ -64,14 +65,23 @@ def family_of(file: str) -> Family | None:
     return next((family for family in all_families() if re.search(family.files, file, re.IGNORECASE)), None)
 
 
-def judge(name: str, usage: int, workflow: Mapping[str, Any]) -> Verdict | None:
+def file_name(name: str) -> str:
+    return re.split(r"[/\\]", name)[-1]
+
+
+def in_the_way(nodes: Mapping[str, Node], loader: str, family: Family) -> list[str]:
+    """The nodes that act on a loader's model, and are not known to work with its family."""
+    allowed = (*_AROUND, *(f"{each}*" for each in family.nodes))
+    controls = [at for at, node in nodes.items() if fnmatchcase(node.kind, "ControlNet*Apply*")]
+    biases = [at for at, node in nodes.items() if node.kind == "StyleModelApply" and "attn_bias" in node.widgets]
+    acting = [*downstream(nodes, loader), *controls, *biases]
+    return [at for at in acting if not any(fnmatchcase(nodes[at].kind, each) for each in allowed)]
+
+
+def judge(name: str, usage: int, workflow: dict[str, Any]) -> Verdict | None:
     """Bypassed nodes count too, since they are there to be switched on."""
     nodes = flatten(workflow)
-    files = {
-        at: re.split(r"[/\\]", node.widgets[0])[-1]
-        for at, node in nodes.items()
-        if node.kind in LOADERS and node.widgets
-    }
+    files = {at: file_name(node.widgets[0]) for at, node in nodes.items() if node.kind in LOADERS and node.widgets}
     if not files:
         return None
     files = {at: file for at, file in files.items() if not re.search(_HELPERS, file)} or files
@@ -82,21 +92,6 @@ def judge(name: str, usage: int, workflow: Mapping[str, Any]) -> Verdict | None:
             continue
         families.append(family.name)
         reasons += [] if file.endswith(_CONTAINERS) else [f"the format of {file}"]
-        allowed = (*_AROUND, *(f"{each}*" for each in family.nodes))
-        kinds = [
-            *_downstream(nodes, at),
-            *(each.kind for each in nodes.values() if each.kind.startswith("ControlNet") and "Apply" in each.kind),
-        ]
-        reasons += [f"the node {kind}" for kind in kinds if not any(fnmatchcase(kind, each) for each in allowed)]
-    if any(node.kind == "StyleModelApply" and "attn_bias" in node.widgets for node in nodes.values()):
-        reasons.append("StyleModelApply's attn_bias")
+        reasons += [f"the node {nodes[each].kind}" for each in in_the_way(nodes, at, family)]
     formats = (match[0] if (match := re.search(_FORMATS, file)) else "not named" for file in files.values())
     return Verdict(name, usage, sorted({*families}), sorted({*formats}), sorted({*reasons}))
-
-
-def _downstream(nodes: Mapping[str, Node], start: str) -> Iterator[str]:
-    """The kinds of the nodes that a loader's MODEL reaches."""
-    for at, node in nodes.items():
-        if any(kind == "MODEL" and source[0] == start for kind, source in node.inputs.values()):
-            yield node.kind
-            yield from _downstream(nodes, at)

@@ -8,6 +8,7 @@ from typing import Any
 _INPUTS, _OUTPUTS = -10, -20
 # A node's id and the number of its output.
 Source = tuple[str, int]
+LINK_FIELDS = ("id", "origin_id", "origin_slot", "target_id", "target_slot", "type")
 
 
 @dataclass
@@ -16,11 +17,32 @@ class Node:
     widgets: Any
     # Neither muted nor bypassed.
     is_active: bool
+    # The node as it is saved, and the workflow or subgraph that has it. A subgraph's instances share both.
+    saved: dict[str, Any]
+    graph: dict[str, Any]
     # By each linked input's name, the type of its link and where that comes from.
     inputs: dict[str, tuple[str, Source]] = field(default_factory=dict)
 
 
-def flatten(workflow: Mapping[str, Any]) -> dict[str, Node]:
+def link_of(saved: Any) -> dict[str, Any]:
+    return saved if isinstance(saved, dict) else dict(zip(LINK_FIELDS, saved, strict=False))
+
+
+def downstream(nodes: Mapping[str, Node], start: str) -> list[str]:
+    """The nodes that a loader's MODEL reaches."""
+    found = [start]
+    for each in found:
+        takers = (
+            at
+            for at, node in nodes.items()
+            for kind, (source, _) in node.inputs.values()
+            if (kind, source) == ("MODEL", each)
+        )
+        found += [at for at in dict.fromkeys(takers) if at not in found]
+    return found[1:]
+
+
+def flatten(workflow: dict[str, Any]) -> dict[str, Node]:
     """The id of a node inside a subgraph is its instance's, a colon, and its own."""
     subgraphs = {each["id"]: each for each in workflow.get("definitions", {}).get("subgraphs", [])}
     root = _Scope(workflow, subgraphs, "", lambda name: None)
@@ -30,7 +52,7 @@ def flatten(workflow: Mapping[str, Any]) -> dict[str, Node]:
 class _Scope:
     def __init__(
         self,
-        graph: Mapping[str, Any],
+        graph: dict[str, Any],
         subgraphs: Mapping[str, Any],
         prefix: str,
         outside: Callable[[str], Source | None],
@@ -38,11 +60,7 @@ class _Scope:
         """`outside` finds what feeds one of this subgraph's inputs."""
         self._graph, self._subgraphs, self._prefix, self._outside = graph, subgraphs, prefix, outside
         self._nodes = {node["id"]: node for node in graph.get("nodes", [])}
-        names = ("id", "origin_id", "origin_slot", "target_id", "target_slot", "type")
-        links = (
-            each if isinstance(each, dict) else dict(zip(names, each, strict=False)) for each in graph.get("links", [])
-        )
-        self._links = {link["id"]: link for link in links}
+        self._links = {link["id"]: link for link in map(link_of, graph.get("links", []))}
 
     def nodes(self, is_active: bool) -> dict[str, Node]:
         found: dict[str, Node] = {}
@@ -55,7 +73,8 @@ class _Scope:
                 inputs = {
                     each["name"]: (self._links[each["link"]]["type"], source) for each, source in sources if source
                 }
-                found[f"{self._prefix}{number}"] = Node(node["type"], node.get("widgets_values") or [], active, inputs)
+                widgets = node.get("widgets_values") or []
+                found[f"{self._prefix}{number}"] = Node(node["type"], widgets, active, node, self._graph, inputs)
         return found
 
     def _inside(self, instance: Mapping[str, Any]) -> "_Scope":

@@ -123,6 +123,7 @@ class Library:
         self[message.model].forget_weights()
         residence = self[message.model].residence
         make_shard = self._mesh.sharding(message.shards, self[message.model].tensor) if message.shards > 1 else None
+        self._progress.expected = len(residence.units) + 1
         residence.place(message.shards, make_shard, message.kept, self._progress.checkpoint)
         self._device.finish()
         self._device.give_back()

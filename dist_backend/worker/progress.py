@@ -28,6 +28,8 @@ class Progress:
         self.is_waiting: Callable[[], bool] = lambda: False
         # Off while a GPU computes: a stuck CUDA call spins a core just as work would.
         self.cpu_time_counts = True
+        # How many checkpoints the request has, if it knows.
+        self.expected = 0
         self._changed = threading.Condition()
         self._request = self._passed = self._progress = 0
         self._paused: int | None = None
@@ -40,7 +42,7 @@ class Progress:
 
     def begin(self, request: int, place: str) -> None:
         with self._changed:
-            self._request, self._passed, self.place = request, 0, place
+            self._request, self._passed, self.expected, self.place = request, 0, 0, place
             self._progress += 1
             self._last_checkpoint = time.monotonic()
 
@@ -97,4 +99,5 @@ class Progress:
                 before, self._compiling = self._compiling, cpu_seconds_with_children()
                 self._progress += abs(self._compiling - before) > _BUSY * (self._sample[0] - then)
             place = f"{self.place}, waiting for other workers" if waiting else self.place
-            return self._request, Heartbeat(place, self._progress, self._longest_stretch)
+            share = self._passed / self.expected if self.expected else None
+            return self._request, Heartbeat(place, self._progress, self._longest_stretch, share)

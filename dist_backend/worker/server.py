@@ -98,13 +98,14 @@ class Server:
         self._store = open_rendezvous() if self._rank == 0 else None
         return None if self._store is None else self._store.port
 
-    def _join(self, message: m.Join) -> None:
+    def _join(self, message: m.Join) -> dict[str, Any]:
         with self._meter.waiting():
             store = self._store or find_rendezvous(message.port)
             self._mesh = Mesh(store, self._rank, self._size, self._device.torch, self._meter)
         self._progress.cpu_time_counts = not self._device.is_gpu
         self._library = Library(self._device, self._kernels, self._mesh, self._progress)
         self._handlers |= self._library.handlers()
+        return self._device.describe()
 
     def _self_test(self, message: m.SelfTest) -> None:
         if self._size > 1:

@@ -5,7 +5,7 @@ import logging
 import re
 import weakref
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import comfy.model_detection
 import comfy.model_management as management
@@ -32,11 +32,16 @@ from .remote import RemoteModel
 _READ_TO_DETECT = "layers.*.ffn_norm1.weight"
 
 
-def load_weightless(path: str, config: ParallelConfig | None, weight_dtype: str = "default") -> RemotePatcher:
-    config = config or default_config()
-    if config.attention_kernel == "auto" and management.sage_attention_enabled():
-        config = replace(config, attention_kernel="sage")
-    plan = make_plan(config)
+class Identity(NamedTuple):
+    header: Header
+    # The weights as meta tensors, and what ComfyUI makes of them.
+    outline: dict[str, torch.Tensor]
+    model_config: Any
+    crossing: Crossing
+
+
+def identify(path: str) -> Identity:
+    """Refuses a model that is not supported, by name."""
     header = in_original_layout(read_header(path))
     # ComfyUI is shown a quantised weight as the matrix that it stands for.
     outline = {
@@ -47,6 +52,15 @@ def load_weightless(path: str, config: ParallelConfig | None, weight_dtype: str 
     crossing = CROSSINGS[type(model_config).__name__]
     if crossing.since:
         host.require_version(crossing.since, type(model_config).__name__)
+    return Identity(header, outline, model_config, crossing)
+
+
+def load_weightless(path: str, config: ParallelConfig | None, weight_dtype: str = "default") -> RemotePatcher:
+    config = config or default_config()
+    if config.attention_kernel == "auto" and management.sage_attention_enabled():
+        config = replace(config, attention_kernel="sage")
+    plan = make_plan(config)
+    header, outline, model_config, crossing = identify(path)
     storage = precision.set_dtypes(model_config, header, outline, weight_dtype)
     model = model_config.get_model(outline, "", device=torch.device("meta"))
     _give_shapes(model, header, outline)

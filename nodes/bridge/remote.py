@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ POOL = Pool(
     lambda: comfy.model_management.throw_exception_if_processing_interrupted(),
     make_room,
     lambda: Path(folder_paths.get_output_directory()) / "parallel_dit",
+    lambda phase: PromptServer.instance.send_sync("parallel_dit.phase", {"phase": phase and asdict(phase)}),
 )
 _TENANTS = Tenants(POOL)
 _OPEN: set["RemoteModel"] = set()

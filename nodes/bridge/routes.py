@@ -1,21 +1,77 @@
-"""The routes on ComfyUI's own server."""
+"""The routes on ComfyUI's own server. docs/nodes.md describes them."""
 
 import asyncio
+import functools
+import importlib
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
 
+import comfy.model_management as management
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from server import PromptServer
 
+from ...dist_backend.config_data import default_config, from_inputs
+from ...dist_backend.errors import InputError, ParallelDiTError
+from ...dist_backend.plan import make_plan
+from ...dist_backend.pool.checkup import check_up, versions
+from ...dist_backend.roles import remarks, roles
 from .remote import POOL, release_if_unused
+
+Json = dict[str, Any]
+
+
+def _release(body: Json) -> Json:
+    POOL.release()
+    return POOL.status()
+
+
+def _plan(body: Json) -> Json:
+    """Degrees that do not fit are an answer like any other, because the editor asks while they are being typed."""
+    try:
+        plan = make_plan(from_inputs(body))
+    except InputError as error:
+        return {"problem": str(error)}
+    return {"problem": None, "workers": roles(plan), "remarks": remarks(plan)}
+
+
+def _doctor(body: Json) -> Json:
+    if PromptServer.instance.prompt_queue.get_tasks_remaining():
+        raise InputError("The doctor's measurements would disturb the run. Try again when the queue is empty.")
+    # A cancel with nothing to cancel stays set until the next prompt.
+    management.interrupt_current_processing(False)
+    running = POOL.running_plan()
+    try:
+        return {"versions": versions()} | check_up(POOL, running or make_plan(default_config()))
+    except management.InterruptProcessingException:
+        raise InputError("The doctor was cancelled. Run it again.") from None
+    finally:
+        if not running and not PromptServer.instance.prompt_queue.get_tasks_remaining():
+            POOL.release_if_unused()
+
+
+def _convert(body: Json) -> Json:
+    # It loads diffusers, which ComfyUI's start should not wait for.
+    conversion = importlib.import_module(".conversion", __package__)
+    return asdict(conversion.convert(body.get("workflow"), str(body.get("to")), body.get("prompt") or {}))
 
 
 async def _status(request: web.Request) -> web.Response:
     return web.json_response(POOL.status())
 
 
-async def _release(request: web.Request) -> web.Response:
-    await asyncio.to_thread(POOL.release)
-    return web.json_response(POOL.status())
+async def _answer(action: Callable[[Json], Json], request: web.Request) -> web.Response:
+    try:
+        body = await request.json() if await request.read() else {}
+    except (ValueError, RecursionError):
+        body = None
+    if not isinstance(body, dict):
+        return web.json_response({"error": "The request's body is not a JSON object. Send one, or none."}, status=400)
+    try:
+        return web.json_response(await asyncio.to_thread(action, body))
+    except ParallelDiTError as error:
+        return web.json_response({"error": str(error)}, status=400 if isinstance(error, InputError) else 500)
 
 
 @web.middleware
@@ -35,4 +91,5 @@ def register() -> None:
     PromptServer.instance.app.middlewares.append(_follow_free)
     routes = PromptServer.instance.routes
     routes.get("/parallel_dit/status")(_status)
-    routes.post("/parallel_dit/release")(_release)
+    for name, action in {"release": _release, "plan": _plan, "doctor": _doctor, "convert": _convert}.items():
+        routes.post(f"/parallel_dit/{name}")(functools.partial(_answer, action))

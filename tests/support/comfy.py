@@ -22,7 +22,7 @@ from .models import MODELS, write_model
 REPOSITORY = Path(__file__).resolve().parents[2]
 # A real user's folder may have dots and hyphens in its name.
 PACK_FOLDER = "ComfyUI-ParallelDiT.v1"
-MODEL_FOLDERS = ("diffusion_models", "loras", "checkpoints", "vae", "model_patches")
+MODEL_FOLDERS = ("diffusion_models", "loras", "checkpoints", "vae", "model_patches", "text_encoders")
 
 
 def wait_until(condition, seconds=120):
@@ -40,13 +40,13 @@ class PromptError(Exception):
 
 
 class Server:
-    def __init__(self, folder, *flags, environment=None):
+    def __init__(self, folder, *flags, environment=None, pack=REPOSITORY):
         self.folder = Path(folder)
         self.models = self.folder / "models" / "diffusion_models"
         self._names = itertools.count()
         for name in ("custom_nodes", "input", "output", "tmp", *(f"models/{each}" for each in MODEL_FOLDERS)):
             (self.folder / name).mkdir(parents=True, exist_ok=True)
-        (self.folder / "custom_nodes" / PACK_FOLDER).symlink_to(REPOSITORY)
+        (self.folder / "custom_nodes" / PACK_FOLDER).symlink_to(pack)
         (self.folder / "custom_nodes" / "test_nodes").symlink_to(Path(__file__).parent / "comfy_nodes")
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
@@ -59,15 +59,19 @@ class Server:
             "--database-url",
             "sqlite:///:memory:",
         ]
+        self._command, self._environment = [*command, *flags], environment or {}
+        self.start()
+
+    def start(self):
         with open(self.folder / "log", "w") as log:
             self.process = subprocess.Popen(
-                [*command, *flags],
+                self._command,
                 cwd=find_comfyui(),
                 # A shell's background jobs inherit an ignored Ctrl+C.
                 preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
                 stdout=log,
                 stderr=subprocess.STDOUT,
-                env=os.environ | {"TMPDIR": str(self.folder / "tmp")} | (environment or {}),
+                env=os.environ | {"TMPDIR": str(self.folder / "tmp")} | self._environment,
             )
         try:
             wait_until(self._is_up)

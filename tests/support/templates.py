@@ -1,6 +1,8 @@
 """Running a stock template's own sampling nodes, with a tiny model and seeded inputs in place of its files."""
 
 import functools
+import json
+from pathlib import Path
 
 from comfyui_parallel_dit.dist_backend.templates.coverage import LOADERS, templates
 from comfyui_parallel_dit.dist_backend.templates.graph import flatten
@@ -37,6 +39,15 @@ STEPS = 2
 @functools.cache
 def workflows():
     return {entry["name"]: workflow for entry, workflow in templates()}
+
+
+def every_template():
+    """Those for audio, 3D and the paid APIs too."""
+    from comfyui_workflow_templates import get_asset_path
+
+    files = sorted(Path(get_asset_path("index", "index.json")).parent.glob("*.json"))
+    found = {path.stem: json.loads(path.read_text(encoding="utf-8")) for path in files}
+    return {name: each for name, each in found.items() if "nodes" in each}
 
 
 def as_workflow(server, name, case, config):

@@ -15,6 +15,7 @@ import torch
 from server import PromptServer
 
 from . import controls as controls
+from . import text_encoders as text_encoders
 from . import vaes as vaes
 from .registry import NODE_CLASS_MAPPINGS as NODE_CLASS_MAPPINGS
 from .registry import node, put

@@ -1,0 +1,97 @@
+"""Each way of installing the pack."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+from comfyui_parallel_dit.benchmarks.checkout import find_comfyui
+from support.cases import TOLERANCE, distance
+from support.comfy import REPOSITORY, Server
+from support.workflow import STOCK, Workflow
+
+PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
+
+
+def run(*command, **options):
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+
+@pytest.fixture
+def clone(tmp_path):
+    """With the changes that are not committed yet."""
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist", "recorded")
+    shutil.copytree(REPOSITORY, folder := tmp_path / "clone", ignore=ignored)
+    return folder
+
+
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+def test_the_installed_command_runs_the_demo_outside_the_checkout(tmp_path, clone, source):
+    if source == "git":
+        for command in (["init"], ["add", "."], ["-c", "user.name=t", "-c", "user.email=t", "commit", "-m", "t"]):
+            run("git", *command, cwd=clone)
+        package = f"git+{clone.as_uri()}"
+    else:
+        run(*PIP, "wheel", "--no-deps", "--wheel-dir", tmp_path, clone)
+        (package,) = tmp_path.glob("*.whl")
+    venv.create(own := tmp_path / "venv", symlinks=True)
+    run(*PIP, "--python", own / "bin" / "python", "install", "--no-deps", package)
+    shutil.rmtree(clone)
+    (site,) = own.glob("lib/*/site-packages")
+    assert {path.name.partition("-")[0] for path in site.iterdir()} == {"comfyui_parallel_dit"}
+    sources = {
+        path.relative_to(REPOSITORY) for part in ("dist_backend", "nodes") for path in (REPOSITORY / part).rglob("*.py")
+    }
+    assert [path for path in sources if not (site / "comfyui_parallel_dit" / path).exists()] == []
+    # Lends it torch and the other libraries, but not the editable install.
+    (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    assert "Largest difference" in run(own / "bin" / "parallel-dit", "demo", "--steps", "1", cwd=tmp_path)
+    assert (tmp_path / "parallel-dit-demo" / "two-workers.png").exists()
+
+
+@pytest.mark.comfyui
+def test_the_requirements_leave_torch_and_comfyuis_pins_alone():
+    def read(folder):
+        lines = (line.partition("#")[0].strip() for line in (folder / "requirements.txt").read_text().splitlines())
+        return {each.name.lower(): each.specifier for each in map(Requirement, filter(None, lines))}
+
+    ours, theirs = read(REPOSITORY), read(find_comfyui())
+    assert str(ours["torch"]) == ">=2.8"
+    assert all(each.operator == ">=" for name in ours.keys() & theirs.keys() for each in ours[name])
+    files = "-r", REPOSITORY / "requirements.txt", "-r", find_comfyui() / "requirements.txt"
+    assert json.loads(run(*PIP, "install", "--dry-run", "--no-index", "--report", "-", *files))["install"] == []
+
+
+@pytest.mark.comfyui
+@pytest.mark.slow
+def test_a_plain_clone_gives_working_nodes_where_the_package_is_not_installed(tmp_path, clone):
+    (tmp_path / "comfyui_parallel_dit.py").write_text("raise ImportError('not installed')")
+    with Server(tmp_path / "comfyui", environment={"PYTHONPATH": str(tmp_path)}, pack=clone) as server:
+        ours, stock = (Workflow(server, "flux_dev", config).sample().run() for config in ({}, STOCK))
+    assert distance(ours, stock) < TOLERANCE
+
+
+@pytest.mark.comfyui
+def test_comfyui_reads_the_registrys_metadata():
+    script = "import sys, comfy_config.config_parser as p; print(p.extract_node_configuration(sys.argv[1]).model_dump_json())"
+    found = json.loads(run(sys.executable, "-c", script, os.fspath(REPOSITORY), cwd=find_comfyui()))
+    assert (found["project"]["name"], found["tool_comfy"]["display_name"]) == ("comfyui-parallel-dit", "Parallel DiT")
+    assert re.fullmatch(r"\d+\.\d+\.\d+", found["project"]["version"])
+    assert found["project"]["supported_comfyui_version"] == ">=0.27.0"
+
+
+def test_nothing_installs_at_run_time_and_no_script_makes_code_or_markup_of_text():
+    for path in (*REPOSITORY.glob("nodes/**/*.py"), *REPOSITORY.glob("dist_backend/**/*.py")):
+        assert not re.search(r"""["'](pip|uv|conda)["']|import (ensure)?pip|os\.system""", path.read_text()), path
+    scripts = list(Path(REPOSITORY, "web").glob("*.js"))
+    assert scripts
+    for path in scripts:
+        assert not re.search(r"\beval\b|new Function|(inner|outer|Adjacent)HTML|https?://", path.read_text()), path

@@ -1,0 +1,94 @@
+// The config node's picture of which device does what. The server's own validation is behind it.
+import { element, fill, muted } from "./dom.js";
+import { ask } from "./server.js";
+
+const SETTLE_MILLISECONDS = 150;
+const RETRY_MILLISECONDS = 3000;
+const PADDING = 20;
+// For each thing that is shared out: its row's label, and the name of one part where that is not a fraction.
+const SHARED = {
+  blocks: ["Blocks"],
+  batch: ["Batch"],
+  prompts: ["Prompt", ["pos.", "neg."]],
+  work: ["Work"],
+  tokens: ["Tokens"],
+  layers: ["Layers"],
+  weights: ["Weights"],
+};
+
+function picture(workers) {
+  const cell = ({ what, part, of }) =>
+    element("td", { style: { "--hue": 210 + (360 * part) / of } }, SHARED[what][1]?.[part] ?? `${part + 1}/${of}`);
+  const name = (device) => device.replace("cuda:", "GPU ").replace("cpu", "CPU");
+  return element(
+    "table",
+    { "aria-label": "What each device takes" },
+    element("tr", {}, element("th"), workers.map(({ device }) => element("th", {}, name(device)))),
+    workers[0].parts.map(({ what }, at) =>
+      element("tr", {}, element("th", {}, SHARED[what][0]), workers.map(({ parts }) => cell(parts[at]))),
+    ),
+  );
+}
+
+function planView({ problem, workers, remarks }) {
+  if (problem) return element("div.pdit-card.pdit-error", { role: "alert" }, problem);
+  return [element("div.pdit-scroll", {}, picture(workers)), remarks.map((text) => muted(text))];
+}
+
+/** The classic canvas takes no notice of an input's `advanced`. It only leaves out what is `hidden`. */
+function foldAdvanced(node, widgets, isLinked) {
+  for (const widget of widgets.filter((each) => each.options.advanced)) {
+    widget.advanced = true;
+    Object.defineProperty(widget, "hidden", { get: () => !node.showAdvanced && !isLinked(widget), set() {} });
+  }
+}
+
+export function explainConfig(node) {
+  const widgets = [...node.widgets];
+  const isLinked = (widget) => node.inputs.some((input) => input.widget?.name === widget.name && input.link != null);
+  const fit = () => node.setSize([node.size[0], node.computeSize()[1]]);
+  const toggle = element("button.pdit-more", { type: "button", click: () => (node.toggleAdvanced(), fit()) }, "Advanced inputs");
+  const view = element("div.pdit-part");
+  const content = element("div.pdit-part", {}, toggle, view);
+  let height = 110;
+  const root = element("div.pdit.pdit-config", {}, content);
+  // It is last and holds no value, so the positions of the saved values are the inputs' own.
+  node.addDOMWidget("plan", "parallel_dit_plan", root, { serialize: false, getMinHeight: () => height }).serialize = false;
+  foldAdvanced(node, widgets, isLinked);
+  node.setSize([320, node.computeSize()[1]]);
+  const observer = new ResizeObserver(() => {
+    if (!content.offsetHeight || !node.graph) return;
+    height = content.offsetHeight + PADDING;
+    node.expandToFitContent();
+    node.setDirtyCanvas(true, true);
+  });
+
+  let timer;
+  let latest = 0;
+  async function explain() {
+    const turn = ++latest;
+    const linked = widgets.find(isLinked);
+    const values = Object.fromEntries(widgets.map((widget) => [widget.name, widget.value]));
+    const shown = linked
+      ? muted(`${linked.name} comes from a link, so the degrees are checked when the workflow runs.`)
+      : await ask("plan", values).then(planView, (error) => (later(RETRY_MILLISECONDS), muted(error.message)));
+    if (turn === latest) fill(view, shown);
+  }
+  function later(milliseconds = SETTLE_MILLISECONDS) {
+    clearTimeout(timer);
+    timer = setTimeout(() => node.graph && explain(), milliseconds);
+  }
+
+  const after = (owner, hook, action) => {
+    const before = owner[hook];
+    owner[hook] = function (...parameters) {
+      const result = before?.apply(this, parameters);
+      action();
+      return result;
+    };
+  };
+  widgets.forEach((widget) => after(widget, "callback", later));
+  ["onConfigure", "onConnectionsChange"].forEach((hook) => after(node, hook, later));
+  after(node, "onAdded", () => (observer.observe(content), later()));
+  after(node, "onRemoved", () => (observer.disconnect(), clearTimeout(timer)));
+}

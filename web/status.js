@@ -1,0 +1,86 @@
+// Drawing the pool's status, and the doctor's report.
+import { bytes, element, muted, percent, seconds, section } from "./dom.js";
+
+const STATES = {
+  stopped: ["Stopped", "The workers start with the first run that needs them."],
+  failed: ["The workers ended with an error", "The next run starts them again."],
+  unreachable: ["The server does not answer", "Trying again every second."],
+  starting: ["Starting"],
+  loading: ["Loading"],
+  calibrating: ["Calibrating"],
+  running: ["Running"],
+  idle: ["Ready"],
+};
+
+const row = (left, right) => element("div.pdit-row", {}, element("span", {}, left), element("span.pdit-muted", {}, right));
+
+function bar(label, ...pieces) {
+  const spans = pieces.map(([kind, share]) => element(`span.pdit-${kind}`, { style: { width: percent(share) } }));
+  return element("div.pdit-bar", { role: "img", "aria-label": label }, spans);
+}
+
+/** The pool is idle between a run's steps too. */
+export function stateOf(status) {
+  if (!status) return "unreachable";
+  if (status.failed) return "failed";
+  return status.state === "idle" && status.run ? "running" : status.state;
+}
+
+export function stateView({ state, run }) {
+  const [name, hint] = STATES[state] ?? [state];
+  const pace = run && `${run.steps} step(s) so far, ${seconds(run.seconds_a_step)} each`;
+  return element("div.pdit-state", { "data-state": state }, element("strong", {}, name), muted(pace ?? hint));
+}
+
+function workerView(worker) {
+  const { compute_seconds: computing, wait_seconds: waiting, total_bytes: total } = worker;
+  const used = Math.max(worker.peak_bytes ?? 0, worker.weight_bytes);
+  const share = computing / (computing + waiting);
+  return element(
+    "div.pdit-card.pdit-worker",
+    {},
+    row(element("strong", {}, `${worker.rank} · ${worker.device}`), worker.name),
+    element("div.pdit-muted.pdit-line", { title: worker.place }, worker.place),
+    row("Memory", `${bytes(used)}${total ? ` of ${bytes(total)}` : ""}`),
+    total && bar(`${percent(used / total)} of the memory at the last peak`, ["used", used / total]),
+    computing === 0 && muted("Not needed for the last step"),
+    computing > 0 && [
+      row(`Computing ${percent(share)}`, `waiting ${percent(1 - share)}`),
+      bar(`${seconds(computing)} computing and ${seconds(waiting)} waiting`, ["computing", share], ["waiting", 1 - share]),
+    ],
+  );
+}
+
+export const workersView = (workers) => workers.length && section("Workers", workers.map(workerView));
+
+function modelView({ name, family, dtype, weight_bytes: size, fsdp, offloaded, patched_weights: patched }) {
+  const facts = [
+    `${family} in ${dtype}`,
+    size ? `${bytes(size)} on each worker` : "off the devices",
+    fsdp > 1 && `sharded over ${fsdp}`,
+    size && offloaded && `${percent(offloaded)} offloaded`,
+    patched && `${patched} weights under a LoRA`,
+  ];
+  return element("div.pdit-card.pdit-model", {}, element("div", {}, name), muted(facts.filter(Boolean).join(", ")));
+}
+
+export const modelsView = (models) => models.length && section("Models", models.map(modelView));
+
+export function planView({ text, split }) {
+  const reason = split && (split.reason ? `The planner chose ${split.reason}.` : "The config leaves one way to split it.");
+  return section("Plan", element("div.pdit-card.pdit-plan", {}, element("div", {}, text), reason && muted(reason)));
+}
+
+export function doctorView({ versions, workers, advice }) {
+  const findings = workers.map((worker, rank) => {
+    const kernels = Object.keys(worker.kernels).filter((name) => !worker.kernels[name]);
+    const links = worker.bandwidth.map((speed, to) => speed && muted(`To ${to}: ${(speed / 1e9).toFixed(2)} GB/s`));
+    return element("div.pdit-card", {}, row(`${rank} · ${worker.device}`, worker.name), muted(`Kernels: ${kernels.join(", ")}`), links);
+  });
+  return section(
+    "The doctor says",
+    (advice.length ? advice : ["Nothing needs changing."]).map((text) => element("div.pdit-card.pdit-advice", {}, text)),
+    findings,
+    element("div.pdit-card", {}, Object.entries(versions).map((pair) => row(...pair))),
+  );
+}
