@@ -64,9 +64,13 @@ def loaders(editor):
 
 
 def graph(saved):
-    """Without the view, and the sizes, which the editor fits to a longer title."""
+    """Without what the editor works out again at each load: sizes, the order of execution, and a 3D view's camera."""
+
+    def derived(node):
+        return {"size": None, "order": None} | ({"properties": None} if "3D" in node["type"] else {})
+
     graphs = [saved, *saved.get("definitions", {}).get("subgraphs", [])]
-    nodes = [{node["id"]: node | {"size": None} for node in each["nodes"]} for each in graphs]
+    nodes = [{node["id"]: node | derived(node) for node in each["nodes"]} for each in graphs]
     return nodes, [(each["links"], each["groups"], each.get("inputs"), each.get("outputs")) for each in graphs]
 
 
