@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .errors import InputError
 from .limits import MAX_PATCHES, MAX_STEPS, MAX_WORKERS
-from .typed import parse_block_counts, parse_devices
+from .typed import parse_block_counts, parse_devices, parse_name
 
 KERNELS = ("auto", "flash_attn_3", "flash_attn_2", "sage", "torch")
 OFFLOADS = ("none", "model", "sequential")
@@ -49,9 +49,11 @@ class ParallelConfig:
     share_by_speed: bool = True
     exchange_8bit: bool = False
     use_profiler: bool = False
+    pool: str = ""
 
     def __post_init__(self) -> None:
-        parse_devices(self.devices)
+        if parse_devices(self.devices) != "auto" and self.pool_name:
+            raise InputError(f"devices is {self.devices!r:.80}, but a pool has its own. Set devices to auto.")
         for name, (least, most) in RANGES.items():
             value = getattr(self, name)
             if type(value) is not int or not least <= value <= most:
@@ -71,6 +73,10 @@ class ParallelConfig:
             raise InputError(f"offload is {self.offload!r}. Choose one of {', '.join(OFFLOADS)}.")
         if not isinstance(seconds := self.watchdog_seconds, int | float) or not 0 <= seconds < math.inf:
             raise InputError(f"watchdog_seconds is {seconds!r}. Set it above 0, or to 0 for the default.")
+
+    @property
+    def pool_name(self) -> str:
+        return parse_name(self.pool)
 
     def patience(self) -> float:
         """Seconds without progress after which the workers are ended."""

@@ -109,6 +109,19 @@ class Rates:
     pair_link: float = 0
     # Of each rank, against the slowest, which is what `together` is of.
     speeds: Sequence[float] = ()
+    # `link` and `latency` are inside a machine. These are between machines, while all their workers send.
+    far_link: float = 0
+    far_latency: float = 0
+    # Whether exchanges travel while the workers compute, as ours do.
+    overlaps: bool = True
+
+    def along_ring(self, plan: Plan, split: Split) -> tuple[float, float]:
+        """The link and the latency of its slowest hop. Only the workers at a machine's edge send across."""
+        edge, size = split.ulysses * plan.tensor, plan.machine_size
+        if split.busy(plan) <= size or size % (split.ring * edge) == 0:
+            return self.link, self.latency
+        far = self.far_link * size / edge
+        return (far if edge == size else min(far, self.link)), self.far_latency
 
     def gain(self, plan: Plan, split: Split) -> float:
         """How much faster than the slowest device the split's workers are, with shares that follow their speeds."""
@@ -125,9 +138,10 @@ class Rates:
 def seconds(plan: Plan, split: Split, work: Work, anatomy: Anatomy, rates: Rates) -> float:
     busy, workers = split.busy(plan), len(plan.devices)
     compute = rates.compute(busy, workers, rates.gain(plan, split))
-    rates = replace(rates, link=max(rates.link, min(rates.pair_link, rates.link * workers / busy)))
+    rates = replace(rates, link=max(rates.link, min(rates.pair_link, rates.link * plan.machine_size / busy)))
     total = sum(term.count * _term_seconds(term, plan, split, work, anatomy, compute, rates) for term in anatomy.terms)
-    total += anatomy.blocks * rates.latency * (split.teams * split.rows > 1) + rates.latency * (split.workers > 1)
+    latency = rates.far_latency if busy > plan.machine_size else rates.latency
+    total += anatomy.blocks * latency * (split.teams * split.rows > 1) + latency * (split.workers > 1)
     patches = plan.patches or plan.stages
     return total * (patches + plan.stages - 1) / (patches * plan.stages)
 
@@ -151,18 +165,19 @@ def _term_seconds(
     attending, parts = 2 * queries * all_keys * inner * compute.attention, split.ring * split.ulysses
     if parts == 1 or term.keys[0] not in anatomy.split:
         return total + attending
+    ring_link, ring_latency = rates.along_ring(plan, split)
     if term.queries[0] not in anatomy.split:
-        return total + attending / parts + (parts - 1) * queries * inner * 4 / rates.link + rates.latency
+        return total + attending / parts + (parts - 1) * queries * inner * 4 / ring_link + ring_latency
     heads = math.ceil(term.heads / plan.tensor)
     # The busiest worker's share of the heads, against an even one.
     busiest = math.ceil(heads / split.ulysses) * split.ulysses / heads
     attending, on_gpu = attending * busiest, plan.devices[0] != "cpu"
     all_queries, own_heads = queries * split.ulysses * split.rows // work.batch, math.ceil(heads / split.ulysses)
     # The share of the attention that has batches of heads travelling beside it.
-    beside = 1 - 1 / head_batches(all_queries, own_heads, on_gpu)
-    link = rates.link * (size if plan.in_8_bits else 1)
+    beside = (1 - 1 / head_batches(all_queries, own_heads, on_gpu)) * rates.overlaps
+    link, ring_link = (each * (size if plan.in_8_bits else 1) for each in (rates.link, ring_link))
     # The values and the keys leave while the next projection is computed.
-    early = queries * term.for_query / plan.tensor * compute.product
+    early = queries * term.for_query / plan.tensor * compute.product * rates.overlaps
     total += attending
     if split.ulysses > 1:
         moved = 2 * (queries + keys) * inner * size
@@ -172,6 +187,6 @@ def _term_seconds(
     # A hop travels while the last one's keys are attended to, and between two workers while its own first are.
     hidden = attending / split.ring * (1 + beside * (split.ring == 2))
     hidden += early * (split.ring == 2 and split.ulysses == 1)
-    hop = max(0, 2 * keys * inner * size * busiest / link - hidden)
-    merging = 8 * queries * inner * 4 * compute.byte + 2 * rates.latency
+    hop = max(0, 2 * keys * inner * size * busiest / ring_link - hidden)
+    merging = 8 * queries * inner * 4 * compute.byte + 2 * ring_latency
     return total + (split.ring - 1) * (hop + merging * (1 if split.ring == 2 else 2))

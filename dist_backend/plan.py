@@ -15,6 +15,19 @@ def divisors(number: int) -> list[int]:
 
 
 @dataclass(frozen=True)
+class Machines:
+    """A pool that torchrun has formed."""
+
+    pool: str
+    # Each as its own machine calls it.
+    devices: tuple[str, ...]
+    # The workers on each machine.
+    size: int
+    # Those on this process's machine, if it is one of them.
+    here: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Plan:
     devices: tuple[str, ...]
     ulysses: int = 1
@@ -38,6 +51,7 @@ class Plan:
     is_traced: bool = False
     # One of `COMPILERS`.
     compile: str | None = None
+    machines: Machines | None = None
 
     def __post_init__(self) -> None:
         workers, parts = len(self.devices), self.tensor * self.stages
@@ -55,6 +69,23 @@ class Plan:
             )
 
     @property
+    def place(self) -> tuple[object, ...]:
+        """Plans with the same one can use the same workers."""
+        return self.devices, self.machines
+
+    @property
+    def local_devices(self) -> tuple[str, ...]:
+        return self.machines.here if self.machines else self.devices
+
+    @property
+    def machine_size(self) -> int:
+        return self.machines.size if self.machines else len(self.devices)
+
+    def undivided(self) -> "Plan":
+        """The same workers, each with the whole model."""
+        return Plan(self.devices, len(self.devices), patience=self.patience, machines=self.machines)
+
+    @property
     def replicas(self) -> int:
         """How many workers compute with the same weights."""
         return self.ulysses * self.ring * self.cfg * self.data
@@ -70,17 +101,27 @@ class Plan:
         degrees = "".join(f" x {name} {degree}" for name, degree in more if degree > 1)
         weights = f", FSDP {self.fsdp}" * (self.fsdp > 1) + f", {self.offload} offload" * (self.offload != "none")
         weights += ", 8-bit exchange" * self.in_8_bits + f", {self.compile}" * bool(self.compile)
-        return f"{first} x ring {self.ring} x CFG {self.cfg}{degrees} on {', '.join(self.devices)}{weights}"
+        where = ", ".join(self.devices)
+        if self.machines:
+            where = f"the pool {self.machines.pool} ({len(self.devices) // self.machine_size} x {self.machine_size})"
+        return f"{first} x ring {self.ring} x CFG {self.cfg}{degrees} on {where}{weights}"
 
 
-def make_plan(config: ParallelConfig, gpus: int | None = None) -> Plan:
-    """Fit `config` to a machine with `gpus` visible GPUs (this one's by default), or say what would fit."""
+def make_plan(config: ParallelConfig, gpus: int | None = None, machines: Machines | None = None) -> Plan:
+    """Fit `config` to a machine with `gpus` visible GPUs (this one's by default), or say what would fit.
+
+    A config that names a pool needs its `machines`. `pool.plan_for` asks for them.
+    """
+    if config.pool_name and not machines:
+        raise InputError(f"This config names the pool {config.pool_name}. Make its plan with plan_for.")
     if gpus is None:
         import torch
 
         gpus = torch.cuda.device_count()
     wanted, others = parse_devices(config.devices), math.prod(_other_degrees(config).values())
-    if wanted == "cpu" or (wanted == "auto" and gpus == 0):
+    if machines:
+        devices, ulysses = machines.devices, _fit_to_machines(config, machines)
+    elif wanted == "cpu" or (wanted == "auto" and gpus == 0):
         replicas = others // (config.tensor_parallel_degree * config.pipefusion_parallel_degree)
         ulysses = config.ulysses_degree or max(math.lcm(replicas, config.fsdp_degree) // replicas, 2 // others)
         if ulysses * others > MAX_CPU_WORKERS:
@@ -116,7 +157,27 @@ def make_plan(config: ParallelConfig, gpus: int | None = None) -> Plan:
         by_speed=config.share_by_speed,
         in_8_bits=config.exchange_8bit,
         is_traced=config.use_profiler,
+        machines=machines,
     )
+
+
+def _fit_to_machines(config: ParallelConfig, machines: Machines) -> int:
+    """The Ulysses degree. Ulysses and tensor parallel talk too much to cross between machines."""
+    others, workers = math.prod(_other_degrees(config).values()), len(machines.devices)
+    ulysses = config.ulysses_degree or max(1, workers // others)
+    inside = (config.ulysses_degree or 1) * config.tensor_parallel_degree
+    remedy = (
+        f"Set ulysses_degree to {machines.size}, ring_degree to {workers // machines.size} and the other degrees to 1, "
+        "or leave all at their defaults."
+    )
+    if ulysses * others != workers:
+        raise InputError(f"{_product(ulysses, config)}, but the pool {machines.pool} has {workers}. {remedy}")
+    if machines.size % inside:
+        raise InputError(
+            f"Ulysses and tensor parallel must stay inside a machine, but together they take {inside} workers, which "
+            f"does not divide the {machines.size} that each machine of {machines.pool} has. {remedy}"
+        )
+    return ulysses
 
 
 def _check_gpus_exist(numbers: tuple[int, ...], gpus: int) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .cost import Anatomy, Rates, Split, Work, seconds
 from .plan import Plan, divisors
@@ -26,7 +26,7 @@ def allowed(plan: Plan, jobs: int, batch: int, everyone: bool, ulysses_only: boo
     # Data groups take rows of any count, and CFG groups only pairs. The groups that get none join Ulysses.
     rows = max(each for each in divisors(groups if batch % plan.cfg == 0 else groups // plan.cfg) if each <= batch)
     if not plan.automatic:
-        return [Split(given, rows, plan.ring, groups // rows * plan.ulysses)]
+        return [_within_machines(plan, Split(given, rows, plan.ring, groups // rows * plan.ulysses))]
     splits = []
     for used in range(plan.ulysses if everyone else 1, plan.ulysses + 1):
         free = used * groups // rows
@@ -35,7 +35,17 @@ def allowed(plan: Plan, jobs: int, batch: int, everyone: bool, ulysses_only: boo
                 left = free // teams // more
                 for ring in divisors(left) if plan.ring == 1 and not ulysses_only else [1]:
                     splits.append(Split(given * teams, rows * more, plan.ring * ring, left // ring))
-    return splits
+    if ulysses_only and (inside := [split for split in splits if _within_machines(plan, split) == split]):
+        return inside
+    return list(dict.fromkeys(_within_machines(plan, split) for split in splits))
+
+
+def _within_machines(plan: Plan, split: Split) -> Split:
+    """What Ulysses cannot take without crossing between machines goes to the ring."""
+    if split.busy(plan) <= plan.machine_size:
+        return split
+    ulysses = math.gcd(split.ulysses, plan.machine_size // plan.tensor)
+    return replace(split, ring=split.ring * split.ulysses // ulysses, ulysses=ulysses)
 
 
 def activation_bytes(plan: Plan, split: Split, work: Work, anatomy: Anatomy, token_bytes: int) -> int:

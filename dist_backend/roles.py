@@ -7,7 +7,7 @@ from .plan import Plan
 
 
 def roles(plan: Plan) -> list[dict[str, Any]]:
-    """By rank, its `device` and its `parts`: of each thing that is shared out, which `part` of how many it has."""
+    """By rank: its `device`, its `machine` in a pool, and which `part` it has of each thing that is shared out."""
     # In the mesh's order, from the outside in.
     axes = {
         "blocks": plan.stages,
@@ -23,7 +23,8 @@ def roles(plan: Plan) -> list[dict[str, Any]]:
             ("weights", rank // plan.tensor % plan.fsdp, plan.fsdp),
         ]
         parts = [{"what": what, "part": part, "of": count} for what, part, count in shares if count > 1]
-        found.append({"device": plan.devices[rank], "parts": parts})
+        machine = rank // plan.machine_size if plan.machines else None
+        found.append({"device": plan.devices[rank], "machine": machine, "parts": parts})
     return found
 
 

@@ -14,6 +14,10 @@ def _plain(text: str) -> str:
     return " ".join(re.sub("[\"'\u2018\u2019\u201c\u201d()\\[\\]]", " ", plain).lower().split())
 
 
+def parse_name(text: str) -> str:
+    return _plain(text)
+
+
 def parse_block_counts(text: str) -> tuple[int, ...]:
     items = list(filter(None, re.split(_SEPARATORS, _plain(text))))
     if not all(re.fullmatch("[0-9]{1,4}", item) and int(item) for item in items):

@@ -4,7 +4,8 @@ from comfy_api.latest import io
 
 from ..dist_backend.config import DEFAULT_WATCHDOG_SECONDS, KERNELS, OFFLOADS, RANGES, WATCHDOG_VARIABLE, ParallelConfig
 from ..dist_backend.config_data import from_inputs
-from ..dist_backend.plan import make_plan
+from ..dist_backend.pool import plan_for
+from ..dist_backend.pools import POOLS_VARIABLE
 
 CATEGORY = "Parallel DiT"
 Config = io.Custom("PARALLEL_DIT_CONFIG")
@@ -127,6 +128,13 @@ class ParallelDiTConfig(io.ComfyNode):
                 _switch(
                     "use_profiler", "Writes a Chrome trace of each run's first four model calls to output/parallel_dit."
                 ),
+                io.String.Input(
+                    "pool",
+                    default=default.pool,
+                    optional=True,
+                    advanced=True,
+                    tooltip=f"Other machines, by their pool's name in {POOLS_VARIABLE}. Empty is this machine.",
+                ),
             ],
             outputs=[Config.Output(display_name="config")],
             # Otherwise ComfyUI drops an input that it does not know, and the user never learns of it.
@@ -137,5 +145,5 @@ class ParallelDiTConfig(io.ComfyNode):
     def execute(cls, **inputs: Any) -> io.NodeOutput:
         config = from_inputs(inputs)
         # So that degrees that do not fit are reported on this node.
-        make_plan(config)
+        plan_for(config)
         return io.NodeOutput(config)

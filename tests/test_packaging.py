@@ -81,7 +81,8 @@ def test_a_plain_clone_gives_working_nodes_where_the_package_is_not_installed(tm
 
 @pytest.mark.comfyui
 def test_comfyui_reads_the_registrys_metadata():
-    script = "import sys, comfy_config.config_parser as p; print(p.extract_node_configuration(sys.argv[1]).model_dump_json())"
+    script = "import sys; from comfy_config.config_parser import extract_node_configuration as read; "
+    script += "print(read(sys.argv[1]).model_dump_json())"
     found = json.loads(run(sys.executable, "-c", script, os.fspath(REPOSITORY), cwd=find_comfyui()))
     assert (found["project"]["name"], found["tool_comfy"]["display_name"]) == ("comfyui-parallel-dit", "Parallel DiT")
     assert re.fullmatch(r"\d+\.\d+\.\d+", found["project"]["version"])

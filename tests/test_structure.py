@@ -35,13 +35,17 @@ SHARED = {
     "shortcuts",
     "calibration",
     "roles",
+    "pools",
 }
 # What each part may import, besides itself and `SHARED`.
 ALLOWED = {
     "nodes": {"pool", "protocol", "weights", "families", "templates"},
-    "cli": {"pool", "bench", "demo", "families", "weights", "templates"},
+    "cli": {"pool", "bench", "demo", "families", "weights", "templates", "cluster", "pipelines", "scale"},
+    "cluster": {"pool", "protocol"},
+    "pipelines": {"pool", "weights", "families", "protocol"},
+    "scale": set(),
     "templates": {"families"},
-    "bench": {"demo", "pool", "protocol", "families", "weights", "worker"},
+    "bench": {"demo", "pool", "protocol", "families", "weights", "worker", "scale"},
     "demo": {"pool"},
     "pool": {"protocol", "weights"},
     "worker": {"protocol", "parallel", "attention", "families", "weights", "storage", "autoencoders", "accel"},
@@ -80,6 +84,8 @@ def test_imports_point_one_way_and_nothing_is_unpickled(path):
     banned = {"pickle", "multiprocessing", "comfyui_parallel_dit", "dist_backend"}
     if part != "nodes":
         banned |= {"comfy", "comfy_api", "folder_paths", "nodes", "server"}
+    # That file takes the HMAC challenge from it, and nothing that unpickles.
+    outside -= {"multiprocessing.connection"} if path.name == "connection.py" else set()
     assert not {name.partition(".")[0] for name in outside} & banned
     assert part not in ("families", "autoencoders") or not any(name.startswith("torch.distributed") for name in outside)
     calls = {ast.unparse(node.func) for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Call)}

@@ -23,6 +23,8 @@ function picture(workers) {
   return element(
     "table",
     { "aria-label": "What each device takes" },
+    workers[0].machine != null &&
+      element("tr", {}, element("th", {}, "Machine"), workers.map(({ machine }) => element("th", {}, `${machine + 1}`))),
     element("tr", {}, element("th"), workers.map(({ device }) => element("th", {}, name(device)))),
     workers[0].parts.map(({ what }, at) =>
       element("tr", {}, element("th", {}, SHARED[what][0]), workers.map(({ parts }) => cell(parts[at]))),

@@ -39,7 +39,7 @@ function workerView(worker) {
   return element(
     "div.pdit-card.pdit-worker",
     {},
-    row(element("strong", {}, `${worker.rank} · ${worker.device}`), worker.name),
+    row(element("strong", {}, `${worker.rank} · ${worker.device}${worker.host ? ` on ${worker.host}` : ""}`), worker.name),
     element("div.pdit-muted.pdit-line", { title: worker.place }, worker.place),
     row("Memory", `${bytes(used)}${total ? ` of ${bytes(total)}` : ""}`),
     total && bar(`${percent(used / total)} of the memory at the last peak`, ["used", used / total]),

@@ -109,7 +109,12 @@ def _in_a_server(job: Job, two: tuple[str, ...], rounds: int, path: Path) -> lis
         stock = [start_script(stack, "comfyui_server.py 0", (device,), job, path) for device in two]
         ours = start_script(stack, "comfyui_server.py 2", two[:1], job, path)
         watched = start_script(stack, "comfyui_server.py 2 watched", two[:1], job, path)
-        contenders = {"stock": stock[0], "ours": ours, "watched": watched, "limit": Independent(stock)}
+        contenders: dict[str, Contender] = {
+            "stock": stock[0],
+            "ours": ours,
+            "watched": watched,
+            "limit": Independent(stock),
+        }
         seconds = time_steps(contenders, rounds, "KSampler")[0]
     return [
         timed("KSampler in a server: speed / stock's", seconds["stock"], seconds["ours"]),

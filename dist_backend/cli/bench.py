@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ..bench.hosts import measure_hosts
 from ..bench.job import JOBS, PIPELINE_JOBS, PLANNER_JOBS, WEIGHT_JOBS
 from ..bench.link import LINK_JOBS, measure_link
 from ..bench.loading import measure_loading
@@ -31,6 +32,7 @@ from .table import megabytes, print_table
 # The title, the function, its job at each size, and the rounds by default.
 _FIGURES: dict[str, Any] = {
     "link": ("Hiding the link", measure_link, LINK_JOBS, 5),
+    "hosts": ("Two hosts", measure_hosts, {size: jobs[0] for size, jobs in JOBS.items()}, 5),
     "overheads": ("Overheads", measure_overheads, {size: jobs[0] for size, jobs in JOBS.items()}, 3),
     "lossy": ("The lossy methods", measure_lossy, LOSSY_JOBS, 3),
     "loading": ("Loading", measure_loading, WEIGHT_JOBS, 5),

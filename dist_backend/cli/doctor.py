@@ -3,15 +3,14 @@
 from argparse import Namespace
 
 from ..config import ParallelConfig
-from ..plan import make_plan
-from ..pool import Pool
+from ..pool import Pool, plan_for
 from ..pool.checkup import check_up, versions
 from .table import megabytes, print_table
 
 
 def run(arguments: Namespace) -> int:
     print_table(*versions().items())
-    plan = make_plan(ParallelConfig(arguments.devices))
+    plan = plan_for(ParallelConfig(arguments.devices, pool=arguments.pool))
     print(f"\nStarting {len(plan.devices)} worker(s)...", flush=True)
     with Pool() as pool:
         report = check_up(pool, plan)

@@ -8,14 +8,21 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import ParallelDiTError
+from ..pools import DEFAULT_PORT
 
 # The benchmarks, in the order that they run.
-SECTIONS = ("speed", "link", "overheads", "lossy", "loading", "weights", "parts", "planner", "vae", "memory")
+SECTIONS = ("speed", "link", "hosts", "overheads", "lossy", "loading", "weights", "parts", "planner", "vae", "memory")
 
 
 def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _port(text: str) -> int:
+    if _count(text) >= 2**16:
+        raise argparse.ArgumentTypeError(f"{text} is not a port")
     return int(text)
 
 
@@ -49,7 +56,14 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="default: bfloat16 on GPUs")
     plan.add_argument("--config", type=Path, help="a config in JSON")
     plan.add_argument("--save-config", type=Path, help="write the config in use to this file")
-    command("doctor", "Check the devices, kernels and links, and say what to change.", "auto")
+    doctor = command("doctor", "Check the devices, kernels and links, and say what to change.", "auto")
+    doctor.add_argument("--pool", default="", help="a pool of other machines, by its name")
+    worker = command("worker", "Lend this machine's devices to a pool. torchrun starts it, once for each.", "auto")
+    worker.add_argument(
+        "--models", type=Path, nargs="+", default=[], help="folders to find models in, besides the hub's cache"
+    )
+    worker.add_argument("--address", help="this machine's, as the others reach it (default: towards the rendezvous)")
+    worker.add_argument("--port", type=_port, default=DEFAULT_PORT, help=f"for clients (default: {DEFAULT_PORT})")
     templates = command("templates", "Say which of ComfyUI's workflow templates are supported, and why not.", None)
     templates.add_argument("--unsupported", action="store_true", help="list only those that are not")
     templates.add_argument("--json", type=Path, help="also write every verdict to this file")

@@ -9,8 +9,7 @@ from .. import planner
 from ..config_data import default_config, from_json, to_json
 from ..cost import Work
 from ..families import detect, in_original_layout
-from ..plan import make_plan
-from ..pool import ModelSpec, Pool
+from ..pool import ModelSpec, Pool, plan_for
 from ..weights.files import read_header
 from ..weights.header import short_name
 from .table import megabytes, print_table
@@ -22,7 +21,7 @@ def run(arguments: Namespace) -> int:
         config = config if arguments.devices == "auto" else replace(config, devices=arguments.devices)
     else:
         config = default_config(arguments.devices)
-    plan = make_plan(config)
+    plan = plan_for(config)
     dtype = arguments.dtype or ("float32" if plan.devices[0] == "cpu" else "bfloat16")
     model = ModelSpec.of(arguments.model, getattr(torch, dtype))
     header = in_original_layout(read_header(model.path))

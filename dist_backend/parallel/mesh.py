@@ -55,15 +55,15 @@ class Axes:
         return self.ring.rank * self.ulysses.size + self.ulysses.rank
 
 
-def open_rendezvous() -> dist.TCPStore:
-    """A store on a free loopback port. Left to itself, torch's would listen on every interface."""
-    listener = socket.create_server((_LOOPBACK, 0))
-    port = listener.getsockname()[1]
-    return dist.TCPStore(_LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+def open_rendezvous(address: str | None = None) -> dist.TCPStore:
+    """A store on a free port, of loopback by default. Left to itself, torch's would listen on every interface."""
+    listener = socket.create_server((address or _LOOPBACK, 0))
+    host, port = listener.getsockname()
+    return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
-def find_rendezvous(port: int) -> dist.TCPStore:
-    return dist.TCPStore(_LOOPBACK, port, is_master=False)
+def find_rendezvous(host: str, port: int) -> dist.TCPStore:
+    return dist.TCPStore(host, port, is_master=False)
 
 
 class Mesh:

@@ -70,6 +70,8 @@ class Calls:
             "ulysses_only": "nag" in named or any(each.window for each in shortcuts),
         }
         choice = self.splitter.choose(model, plan, patches, [replace(work, **extras) for work in works], remembers)
+        if choice.split.ring > 1 and any(each.window for each in shortcuts):
+            raise InputError("Fast attention cannot cross machines, which takes a ring. Use one machine, or remove it.")
         jobs, works = jobs[: choice.split.teams], works[: choice.split.teams]
         tokens = min(max(work.lengths.values()) for work in works)
         call = m.Call(

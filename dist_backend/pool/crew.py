@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from ..errors import WorkerError
 from ..protocol import messages as m
 from . import diagnosis
+from .attach import Member, RemoteWorker
 from .environment import worker_environment
 from .logs import WorkerLog, log
 from .process import WorkerProcess
@@ -38,25 +39,40 @@ class _Round:
 
 
 class Crew:
-    def __init__(self, devices: Sequence[str], peer_to_peer: bool, on_loss: Callable[[WorkerError], None]) -> None:
-        """`on_loss` is called, from another thread, if a worker dies."""
-        self.devices = tuple(devices)
+    def __init__(
+        self,
+        devices: Sequence[str],
+        peer_to_peer: bool,
+        on_loss: Callable[[WorkerError], None],
+        members: Sequence[Member] = (),
+        client: str = "",
+    ) -> None:
+        """`on_loss` is called, from another thread, if a worker dies. A pool's `members` start their own."""
+        self.devices = tuple(each.device for each in members) or tuple(devices)
+        self.hosts = [each.host for each in members]
+        self._labels = [f"{each.device} on {each.host}" for each in members] or self.devices
         self.alive = True
         self.vitals = [diagnosis.Vitals(time.monotonic()) for _ in devices]
-        self.workers: list[WorkerProcess] = []
+        self.workers: list[WorkerProcess | RemoteWorker] = []
         self._on_loss = on_loss
         self._died: WorkerError | None = None
         self._requests = itertools.count(m.NO_REPLY + 1)
         self._inbox: queue.SimpleQueue[tuple[int, int, m.Message]] = queue.SimpleQueue()
         self._progressed_at = time.monotonic()
-        worker_log = WorkerLog()
+        listeners = WorkerLog(), self._on_message, self._on_exit
         try:
             for rank in range(len(devices)):
-                environment = worker_environment(self.devices, rank, peer_to_peer)
-                self.workers.append(WorkerProcess(rank, environment, worker_log, self._on_message, self._on_exit))
+                self.workers.append(
+                    RemoteWorker(members[rank], rank, client, peer_to_peer, *listeners)
+                    if members
+                    else WorkerProcess(rank, worker_environment(self.devices, rank, peer_to_peer), *listeners)
+                )
         except OSError as error:
             self.end()
             raise WorkerError(f"A worker process could not be started: {error}. Free memory or processes.") from error
+        except BaseException:
+            self.end()
+            raise
 
     def end(self) -> None:
         """Kill the workers, which hold nothing worth saving. Safe from any thread, any number of times."""
@@ -85,7 +101,7 @@ class Crew:
                 self._cancel(this, message)
                 raise
             if self._inbox.empty() and time.monotonic() - self._progressed_at > patience:
-                error = diagnosis.stall(self.vitals, self.devices, patience, time.monotonic())
+                error = diagnosis.stall(self.vitals, self._labels, patience, time.monotonic())
                 self.end()
                 raise error
         done = [answer for _, answer in sorted(this.answers.items()) if isinstance(answer, m.Done)]
@@ -93,7 +109,7 @@ class Crew:
             return done
         self._wind_down(this, _FAILURE_GRACE)
         if this.failures() or self._died:
-            raise diagnosis.first_cause(this.failures(), self._died, self.devices)
+            raise diagnosis.first_cause(this.failures(), self._died, self._labels)
         raise WorkerError("The workers were released during this run. Queue the prompt again.")
 
     def _cancel(self, this: _Round, message: m.Message) -> None:
@@ -154,6 +170,6 @@ class Crew:
 
     def _on_exit(self, rank: int, how: str, output: str) -> None:
         if self.alive:
-            self._died = diagnosis.death(rank, self.devices, self.vitals[rank], how, output)
+            self._died = diagnosis.death(rank, self._labels, self.vitals[rank], how, output)
             self._on_loss(self._died)
         self.end()

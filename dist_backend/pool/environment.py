@@ -4,27 +4,35 @@ import os
 from collections.abc import Sequence
 
 from .. import system
+from ..pools import ADDRESS_VARIABLE, MODELS_VARIABLE, SECRET_VARIABLE
 
 # Set for another launcher's processes, or making diffusers attend in a way that cannot be intercepted.
 _DROPPED = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "NCCL_COMM_ID", "DIFFUSERS_ATTN_BACKEND")
+_OURS = (SECRET_VARIABLE, ADDRESS_VARIABLE, MODELS_VARIABLE)
 _ALLOCATOR_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
-def worker_environment(devices: Sequence[str], rank: int, peer_to_peer: bool) -> dict[str, str]:
-    """The parent's, corrected. CUDA_VISIBLE_DEVICES is kept, so that GPU numbers mean what they do in ComfyUI."""
-    environment = {name: value for name, value in os.environ.items() if name not in _DROPPED}
+def worker_environment(
+    devices: Sequence[str], rank: int, peer_to_peer: bool, interface: str | None = None
+) -> dict[str, str]:
+    """The parent's, corrected. CUDA_VISIBLE_DEVICES is kept, so that GPU numbers mean what they do in ComfyUI.
+
+    `devices` are this machine's. With no network `interface`, the workers talk over loopback alone.
+    """
+    environment = {name: value for name, value in os.environ.items() if name not in _DROPPED + _OURS}
     for name in _ALLOCATOR_SETTINGS:
         # ComfyUI picks cudaMallocAsync for itself, and NCCL cannot share that memory between processes.
         options = [option for option in environment.pop(name, "").split(",") if option and "backend:" not in option]
         if options:
             environment[name] = ",".join(options)
     environment.setdefault("OMP_NUM_THREADS", str(max(1, system.usable_cores() // len(devices))))
+    name = interface or system.loopback_interface()
+    network = {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}
+    # Between machines, what the operator has set counts.
+    environment = network | environment if interface else environment | network | {"NCCL_IB_DISABLE": "1"}
     environment |= {
-        "GLOO_SOCKET_IFNAME": system.loopback_interface(),
-        "NCCL_SOCKET_IFNAME": f"={system.loopback_interface()}",
         # NCCL's status service takes a fixed port, which a second pool would want too.
         "NCCL_RAS_ENABLE": "0",
-        "NCCL_IB_DISABLE": "1",
         "HF_HUB_OFFLINE": "1",
         "PYTHONUNBUFFERED": "1",
         "PYTHONIOENCODING": "utf-8",

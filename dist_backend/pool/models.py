@@ -1,5 +1,6 @@
 """The models that one crew has: loading them, fitting them on the devices, and choosing which must leave."""
 
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from ..placement import Footprint, Placement, Speeds, asked_for, choose
 from ..plan import Plan
 from ..protocol import messages as m
 from ..protocol.values import dtype_name
+from ..weights.copies import digest_of, size_of
 from ..weights.header import short_name
 from ..weights.patches import Patches
 from .crew import Crew, Poll
@@ -165,6 +167,8 @@ class Models:
                 self.unload(old)
         settings = dtype_name(spec.storage_dtype), dtype_name(spec.compute_dtype), list(spec.fast), spec.triton
         others = plan.kernel, spec.vae, list(spec.addon) if spec.addon else None
+        for path in (spec.path, *(spec.addon or ())[:1]) if plan.machines else ():
+            self._ask(m.Locate(path, os.path.basename(path), size_of(path), digest_of(path, self._poll)), plan)
         try:
             answers = self._ask(m.Load(spec.key, spec.path, spec.stamp, *settings, *others, *parts), plan)
         except BaseException:
@@ -182,7 +186,7 @@ class Models:
             # Patches on quantised weights are kept beside them.
             footprint = replace(footprint, movable=footprint.movable + model.patches.nbytes)
         asked = asked_for(plan)
-        self._make_room(plan.devices, asked.bytes_needed(footprint) + activations - model.weight_bytes)
+        self._make_room(plan.local_devices, asked.bytes_needed(footprint) + activations - model.weight_bytes)
         free = self.free_bytes(plan) - activations
         placement = self.choose_placement(model, plan, footprint, free + self.weight_bytes)
         if placement not in (asked, model.announced):

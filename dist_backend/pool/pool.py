@@ -2,6 +2,7 @@
 
 import threading
 import time
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
@@ -11,12 +12,13 @@ from typing import Any
 from torch import Tensor
 
 from ..cost import Work
-from ..errors import ParallelDiTError, StallError, WorkerError
+from ..errors import InputError, ParallelDiTError, StallError, WorkerError
 from ..plan import Plan
 from ..protocol import messages as m
 from ..protocol import precision
 from ..weights.patches import Patches
 from .account import Account
+from .attach import look_up
 from .calls import Calls
 from .crew import Crew, Poll
 from .diagnosis import BrokenLinkError
@@ -38,6 +40,8 @@ _NO_STEP_YET = dict.fromkeys(
 class _Generation:
     """A crew and what it holds. All of it goes when the crew does."""
 
+    # The devices of the plan that started it, and their machines.
+    place: tuple[object, ...]
     crew: Crew
     models: Models
     calls: Calls
@@ -77,6 +81,8 @@ class Pool:
         self._activity: str | None = None
         self._last_error: str | None = None
         self._has_failed = False
+        # By this a keeper knows a client that comes back after a lost link.
+        self._name = uuid.uuid4().hex
         self._unwanted: list[ModelSpec] = []
 
     def __enter__(self) -> "Pool":
@@ -132,7 +138,7 @@ class Pool:
         `room` is the bytes to make free on each device. Of the plan, only the devices and a `model` offload count.
         """
         offload = "model" if plan.offload == "model" else "none"
-        plan = replace(Plan(plan.devices, len(plan.devices)), patience=plan.patience, offload=offload)
+        plan = replace(plan.undivided(), offload=offload)
         with self._working(plan, is_main=False) as generation:
             self._activity = "running"
             return generation.calls.transcode(vae, plan, entry, tensors, whole, room)
@@ -184,7 +190,8 @@ class Pool:
     def weight_bytes(self, device: str | None = None) -> int:
         """On one worker's device, or 0 if `device` has no worker."""
         generation = self._living()
-        return generation.models.weight_bytes if generation and device in (None, *generation.crew.devices) else 0
+        is_there = generation and self._plan and device in (None, *self._plan.local_devices)
+        return generation.models.weight_bytes if generation and is_there else 0
 
     def release(self) -> None:
         """Stop the workers. The next request starts them again, and one under way fails."""
@@ -211,6 +218,7 @@ class Pool:
                     "rank": rank,
                     "pid": worker.pid,
                     "device": crew.devices[rank],
+                    "host": crew.hosts[rank] if crew.hosts else None,
                     "name": generation.hardware.get(rank, {}).get("name"),
                     "total_bytes": generation.hardware.get(rank, {}).get("total_bytes"),
                     "place": crew.vitals[rank].place,
@@ -250,12 +258,12 @@ class Pool:
         try:
             with self._lock:
                 try:
-                    if plan != self._plan and (is_main or not self._plan or plan.devices != self._plan.devices):
+                    if plan != self._plan and (is_main or not self._plan or plan.place != self._plan.place):
                         log.info("Parallel DiT: %s", plan)
                         self._plan = plan
                     generation = self._living()
                     # Only the devices belong to the processes. Other settings travel with each request.
-                    yield generation if generation and generation.crew.devices == plan.devices else self._start(plan)
+                    yield generation if generation and generation.place == plan.place else self._start(plan)
                 except ParallelDiTError as error:
                     self._last_error, self._has_failed = str(error), not self._living()
                     raise
@@ -294,12 +302,18 @@ class Pool:
     def _start(self, plan: Plan) -> _Generation:
         self.release()
         self._activity, started = "starting", time.monotonic()
-        crew = Crew(plan.devices, self.peer_to_peer, self._on_loss)
+        machines, members = look_up(plan.machines.pool) if plan.machines else (None, [])
+        if machines and machines != plan.machines:
+            raise InputError(
+                f"The pool {machines.pool} has other devices than when the degrees were fitted to it. "
+                "Load the model again: in ComfyUI, use Free model and node cache."
+            )
+        crew = Crew(plan.devices, self.peer_to_peer, self._on_loss, members, self._name)
         models = Models(crew, self._poll, self._make_room)
-        self._generation = generation = _Generation(crew, models, Calls(crew, models, self._poll))
+        self._generation = generation = _Generation(plan.place, crew, models, Calls(crew, models, self._poll))
         try:
-            port = crew.ask(m.Start(list(plan.devices), precision.read()), plan.patience, self._poll)[0].value
-            joined = crew.ask(m.Join(port), plan.patience, self._poll)
+            address = crew.ask(m.Start(list(crew.devices), precision.read()), plan.patience, self._poll)[0].value
+            joined = crew.ask(m.Join(*address), plan.patience, self._poll)
             generation.hardware = {rank: answer.value for rank, answer in enumerate(joined)}
             linked = self._self_test(crew, plan)
         except BaseException:

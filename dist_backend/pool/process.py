@@ -9,30 +9,31 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import IO
+from typing import IO, Protocol
 
 from .. import system
 from ..protocol.frames import Blob, ProtocolError, write_frame
 from ..protocol.messages import Message, read_message
-from .logs import WorkerLog
 
 _BOOT = Path(__file__).resolve().parents[1] / "worker" / "boot.py"
 _TAIL_LINES = 64
 _EXIT_SECONDS = 2.0
+
+# (rank, request, message) and (rank, how it ended, its last output). Both are called from a thread.
+OnMessage = Callable[[int, int, Message], None]
+OnExit = Callable[[int, str, str], None]
+
+
+class Log(Protocol):
+    def write(self, rank: int, line: str) -> None: ...
 
 
 class WorkerProcess:
     """The pipes are the worker's only way in, and their closing is how it learns that the parent has gone."""
 
     def __init__(
-        self,
-        rank: int,
-        environment: dict[str, str],
-        log: WorkerLog,
-        on_message: Callable[[int, int, Message], None],
-        on_exit: Callable[[int, str, str], None],
+        self, rank: int, environment: dict[str, str], log: Log, on_message: OnMessage, on_exit: OnExit
     ) -> None:
-        """`on_message(rank, request, message)` and `on_exit(rank, how, last_output)` are called from a thread."""
         self._rank, self._log, self._on_message, self._on_exit = rank, log, on_message, on_exit
         self._outbox: queue.SimpleQueue[Sequence[Blob] | None] = queue.SimpleQueue()
         self._tail: deque[str] = deque(maxlen=_TAIL_LINES)

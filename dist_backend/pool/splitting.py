@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from .models import Model, Models
 
 # What is computed once a run may take half of the spare memory, and this share of what the weights take.
 _ONCE_SHARE = 1 / 15
+_LINKS = ("link", "latency", "far_link", "far_latency")
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ class Splitter:
         placement = self._models.choose_placement(model, plan, model.footprint, room)
         weights = placement.bytes_needed(model.footprint)
         splits = planner.allowed(plan, 1, work.batch, _holds_parts(plan, placement))
-        undivided = Plan(plan.devices, len(plan.devices), kernel=plan.kernel, patience=plan.patience)
+        undivided = replace(plan.undivided(), kernel=plan.kernel)
         (alone,) = self._options(model, undivided, work, [Split()], free)
         return Advice(placement, weights, free, self._options(model, plan, work, splits, free - weights), alone.seconds)
 
@@ -118,12 +119,12 @@ class Splitter:
     def _measured(self, spec: ModelSpec, plan: Plan) -> Rates:
         key = spec.compute_dtype, plan.kernel
         if key not in self._rates:
-            first, *_ = ranks = self._ask(m.Clock(dtype_name(spec.compute_dtype), plan.kernel), plan)
+            first, *_ = ranks = self._ask(m.Clock(dtype_name(spec.compute_dtype), plan.kernel, plan.machine_size), plan)
             slowest = {name: max(each["together"][name] for each in ranks) for name in first["together"]}
-            link, latency = (min(each[name] for each in ranks) for name in ("link", "latency"))
+            link, latency, *far = (min(each[name] for each in ranks) for name in _LINKS)
             speeds = [slowest["product"] / each["together"]["product"] for each in ranks]
             alone, together = Compute(**first["alone"]), Compute(**slowest)
-            self._rates[key] = Rates(alone, together, link, latency, first["pair_link"], speeds)
+            self._rates[key] = Rates(alone, together, link, latency, first["pair_link"], speeds, *far)
         return self._rates[key]
 
 

@@ -24,7 +24,7 @@ class Message:
 
 @dataclass(frozen=True)
 class Start(Message):
-    """Take your device. Rank 0 answers with the port of the rendezvous."""
+    """Take your device. Rank 0 answers with the address of the rendezvous."""
 
     devices: list[str]
     # The parent's choices of TF32 and the like, from `precision.read`.
@@ -35,6 +35,7 @@ class Start(Message):
 class Join(Message):
     """Answers with the name and the memory of your device."""
 
+    host: str
     port: int
 
 
@@ -46,6 +47,16 @@ class SelfTest(Message):
 @dataclass(frozen=True)
 class Examine(Message):
     """Describe your device and kernels, and measure your link to each other worker."""
+
+
+@dataclass(frozen=True)
+class Locate(Message):
+    """On another machine: find your own copy of this version of the client's file, for the next `Load`."""
+
+    path: str
+    name: str
+    size: int
+    digest: str
 
 
 @dataclass(frozen=True)
@@ -99,6 +110,8 @@ class Clock(Message):
 
     dtype: str
     kernel: str
+    # How many workers each machine has.
+    machine: int
 
 
 @dataclass(frozen=True)
@@ -214,6 +227,26 @@ class Heartbeat(Message):
     longest_stretch: float
     # How much of the request is done, from 0 to 1, where that is known.
     share: float | None = None
+
+
+@dataclass(frozen=True)
+class Tick(Message):
+    """A keeper is still there, even if its worker is frozen."""
+
+
+@dataclass(frozen=True)
+class Said(Message):
+    """A line of a kept worker's output."""
+
+    line: str
+
+
+@dataclass(frozen=True)
+class Exited(Message):
+    """A kept worker has ended."""
+
+    how: str
+    output: str
 
 
 @dataclass(frozen=True)

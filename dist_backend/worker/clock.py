@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -18,8 +18,8 @@ _ROUNDS = 7
 _CALLS = 200
 
 
-def measure_rates(world: Group, device: Device, kernel: Kernel, dtype: torch.dtype) -> dict[str, Any]:
-    """The fields of `Rates`. Only rank 0's `alone` and `pair_link` count."""
+def measure_rates(world: Group, device: Device, kernel: Kernel, dtype: torch.dtype, machine: int) -> dict[str, Any]:
+    """The fields of `Rates`. Only rank 0's `alone` and `pair_link` count. Each machine has `machine` workers."""
     here, side = device.torch, 4096 if device.is_gpu else 768
 
     def timed(action: Callable[[], object], together: bool) -> float:
@@ -51,19 +51,23 @@ def measure_rates(world: Group, device: Device, kernel: Kernel, dtype: torch.dty
     def compute(together: bool) -> dict[str, float]:
         return {name: timed(action, together) / units for name, (action, units) in probes.items()}
 
-    def exchange(size: int, ranks: int) -> float:
-        sizes = [size * (max(rank, world.rank) < ranks) for rank in range(world.size)]
+    def exchange(size: int, peers: Collection[int]) -> float:
+        sizes = [size * (rank in peers) for rank in range(world.size)]
         flat = torch.zeros(sum(sizes), dtype=torch.uint8, device=here)
         return timed(lambda: world.exchange(flat, sizes, sizes).wait(), together=True)
 
-    def link(ranks: int) -> float:
-        size = (2**26 if device.is_gpu else 2**22) // ranks**2
-        seconds = exchange(size, ranks)
-        return size * max(1, ranks - 1) / max(seconds - latency, seconds / 2)
+    def link(peers: Collection[int], count: int) -> tuple[float, float]:
+        """Bytes a second, and the latency. `peers` are `count` ranks with this one among them, or none."""
+        size = (2**26 if device.is_gpu else 2**22) // count**2
+        latency, seconds = exchange(1, peers), exchange(size, peers)
+        return size * max(1, count - 1) / max(seconds - latency, seconds / 2), latency
 
     together = compute(together=True)
     world.meet(here)
     alone = compute(together=False) if world.rank == 0 else None
-    latency = exchange(1, world.size)
-    links = {"link": link(world.size), "pair_link": link(2) if world.size > 2 else 0}
-    return {"alone": alone, "together": together, "latency": latency} | links
+    first, across = world.rank // machine * machine, range(world.rank % machine, world.size, machine)
+    near = link(range(first, first + machine), machine)
+    far = link(across, len(across)) if len(across) > 1 else (0, 0)
+    pair = link(range(2 if world.rank < 2 else 0), 2)[0] if machine > 2 else 0
+    links = dict(zip(("link", "latency", "far_link", "far_latency"), (*near, *far), strict=True))
+    return {"alone": alone, "together": together, "pair_link": pair} | links

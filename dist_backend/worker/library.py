@@ -1,5 +1,6 @@
 """A worker's models, and the requests that load, patch, place and drop them."""
 
+import os
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
@@ -7,13 +8,16 @@ import torch
 
 from ..attention.choice import USUAL_HEAD_DIM, Kernels
 from ..config import memory_limit
+from ..errors import InputError
 from ..families import in_original_layout
 from ..parallel import links
 from ..parallel.mesh import Mesh
 from ..parallel.pipeline import stage_blocks
+from ..pools import ADDRESS_VARIABLE, MODELS_VARIABLE
 from ..protocol import messages as m
 from ..weights import packed
-from ..weights.files import read_header, read_part, with_addon
+from ..weights.copies import find_copy
+from ..weights.files import file_stamp, read_header, read_part, with_addon
 from ..weights.header import Header, short_name
 from ..weights.reader import read_tensor
 from .assembly import Precision, assemble
@@ -33,6 +37,8 @@ class Library:
     def __init__(self, device: Device, kernels: Kernels, mesh: Mesh, progress: Progress) -> None:
         self._device, self._kernels, self._mesh, self._progress = device, kernels, mesh, progress
         self._models: dict[str, LoadedModel | LoadedVae] = {}
+        # On another machine than the client's: for each of its paths, the copy here and that copy's stamp.
+        self._copies: dict[str, list[str]] = {}
         self.compiler: Compiler | None = None
         # Its kernels are chosen before the first model uses any.
         packed.kitchen()
@@ -42,6 +48,7 @@ class Library:
 
     def handlers(self) -> dict[type, tuple[Any, str]]:
         return {
+            m.Locate: (self._locate, "looking for its copy of a model"),
             m.Load: (self._load, "opening a model"),
             m.Hold: (self._hold, "loading a LoRA"),
             m.Repatch: (self._repatch, "loading a LoRA"),
@@ -60,9 +67,22 @@ class Library:
         for model in self._models.values():
             model.rest()
 
+    def _locate(self, message: m.Locate) -> None:
+        folders, place = os.environ[MODELS_VARIABLE].split(os.pathsep), f"checking its copy of {message.name}"
+        try:
+            path = find_copy(
+                message.name, message.size, message.digest, folders, lambda: self._progress.checkpoint(place)
+            )
+        except InputError as error:
+            raise InputError(f"The machine {os.environ[ADDRESS_VARIABLE]} {error}") from None
+        self._copies[message.path] = [path, file_stamp(path)]
+
     def _load(self, message: m.Load) -> tuple[str, dict[str, int], dict[str, Any] | None]:
         # First, because these are collectives and the rest may fail.
         tensor, stage = self._mesh.neighbours(message.tensor), self._mesh.stage(message.stages)
+        if MODELS_VARIABLE in os.environ:
+            (path, stamp), addon_copy = self._copies[message.path], message.addon and self._copies[message.addon[0]]
+            message = replace(message, path=path, stamp=stamp, addon=addon_copy)
         header = (
             in_original_layout(read_header(message.path))
             if message.vae is None

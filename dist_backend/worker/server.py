@@ -1,6 +1,7 @@
 """What a worker does for each request."""
 
 import functools
+import os
 import time
 import traceback
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from ..families import all_families
 from ..parallel import links
 from ..parallel.mesh import Mesh, find_rendezvous, open_rendezvous
 from ..parallel.meter import Meter
+from ..pools import ADDRESS_VARIABLE
 from ..protocol import messages as m
 from ..protocol import precision
 from ..protocol.values import Held, map_leaves
@@ -90,17 +92,17 @@ class Server:
                 kind = "device" if _mentions(text, "cuda error", "hip error", "cublas", "cudnn") else "other"
         return m.Failed(self._exchanges(), kind, text, traceback.format_exc(), self._progress.place)
 
-    def _start(self, message: m.Start) -> int | None:
+    def _start(self, message: m.Start) -> tuple[str, int] | None:
         precision.apply(message.precision)
         self._size = len(message.devices)
         self._device = Device(message.devices[self._rank])
         self._kernels = Kernels(self._device.torch)
-        self._store = open_rendezvous() if self._rank == 0 else None
-        return None if self._store is None else self._store.port
+        self._store = open_rendezvous(os.environ.get(ADDRESS_VARIABLE)) if self._rank == 0 else None
+        return None if self._store is None else (self._store.host, self._store.port)
 
     def _join(self, message: m.Join) -> dict[str, Any]:
         with self._meter.waiting():
-            store = self._store or find_rendezvous(message.port)
+            store = self._store or find_rendezvous(message.host, message.port)
             self._mesh = Mesh(store, self._rank, self._size, self._device.torch, self._meter)
         self._progress.cpu_time_counts = not self._device.is_gpu
         self._library = Library(self._device, self._kernels, self._mesh, self._progress)
@@ -131,7 +133,7 @@ class Server:
 
     def _clock(self, message: m.Clock) -> dict[str, Any]:
         kernel = self._kernels.preferring(message.kernel)
-        rates = measure_rates(self._mesh.world, self._device, kernel, getattr(torch, message.dtype))
+        rates = measure_rates(self._mesh.world, self._device, kernel, getattr(torch, message.dtype), message.machine)
         self._device.give_back()
         return rates
 

@@ -15,8 +15,7 @@ from ...dist_backend.config import ParallelConfig
 from ...dist_backend.config_data import default_config
 from ...dist_backend.errors import name_some
 from ...dist_backend.families import in_original_layout
-from ...dist_backend.plan import make_plan
-from ...dist_backend.pool import ModelSpec
+from ...dist_backend.pool import ModelSpec, plan_for
 from ...dist_backend.protocol.values import map_leaves
 from ...dist_backend.weights.files import read_header
 from ...dist_backend.weights.formats import require_known
@@ -59,7 +58,7 @@ def load_weightless(path: str, config: ParallelConfig | None, weight_dtype: str 
     config = config or default_config()
     if config.attention_kernel == "auto" and management.sage_attention_enabled():
         config = replace(config, attention_kernel="sage")
-    plan = make_plan(config)
+    plan = plan_for(config)
     header, outline, model_config, crossing = identify(path)
     storage = precision.set_dtypes(model_config, header, outline, weight_dtype)
     model = model_config.get_model(outline, "", device=torch.device("meta"))

@@ -85,7 +85,7 @@ class RemoteModel:
     def _prepare(self) -> None:
         self.check()
         _unload_closed()
-        _TENANTS.announce(self.plan.devices)
+        _TENANTS.announce(self.plan.local_devices)
 
     def use(self, dtype: torch.dtype, force_cast: bool, addon: tuple[str, str] | None) -> None:
         """With `force_cast`, as after `ModelComputeDtype`, ComfyUI unpacks quantised weights to multiply by them."""

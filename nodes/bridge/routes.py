@@ -14,7 +14,7 @@ from server import PromptServer
 
 from ...dist_backend.config_data import default_config, from_inputs
 from ...dist_backend.errors import InputError, ParallelDiTError
-from ...dist_backend.plan import make_plan
+from ...dist_backend.pool import plan_for
 from ...dist_backend.pool.checkup import check_up, versions
 from ...dist_backend.roles import remarks, roles
 from .remote import POOL, release_if_unused
@@ -30,8 +30,8 @@ def _release(body: Json) -> Json:
 def _plan(body: Json) -> Json:
     """Degrees that do not fit are an answer like any other, because the editor asks while they are being typed."""
     try:
-        plan = make_plan(from_inputs(body))
-    except InputError as error:
+        plan = plan_for(from_inputs(body))
+    except ParallelDiTError as error:
         return {"problem": str(error)}
     return {"problem": None, "workers": roles(plan), "remarks": remarks(plan)}
 
@@ -43,7 +43,7 @@ def _doctor(body: Json) -> Json:
     management.interrupt_current_processing(False)
     running = POOL.running_plan()
     try:
-        return {"versions": versions()} | check_up(POOL, running or make_plan(default_config()))
+        return {"versions": versions()} | check_up(POOL, running or plan_for(default_config()))
     except management.InterruptProcessingException:
         raise InputError("The doctor was cancelled. Run it again.") from None
     finally:

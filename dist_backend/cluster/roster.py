@@ -1,0 +1,75 @@
+"""Where a pool's keepers are. Each writes its own entry into the store of torchrun's rendezvous."""
+
+import datetime
+import hmac
+import json
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from torch.distributed import DistError, TCPStore
+
+from ..errors import InputError, WorkerError
+
+_AT_START, _WHEN_ASKED = datetime.timedelta(minutes=5), datetime.timedelta(seconds=3)
+
+
+@dataclass(frozen=True)
+class Seat:
+    """What torchrun tells a process."""
+
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    store: tuple[str, int]
+    agent_has_store: bool
+
+    @classmethod
+    def from_environment(cls) -> "Seat":
+        try:
+            *numbers, port = (
+                int(os.environ[name])
+                for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_PORT")
+            )
+            rank, size, local_rank, local_size = numbers
+            is_shared = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+            return cls(rank, size, local_rank, local_size, (os.environ["MASTER_ADDR"], port), is_shared)
+        except (KeyError, ValueError):
+            raise InputError(
+                "Start this command through torchrun, on each machine: torchrun --nnodes 2 --nproc-per-node gpu "
+                "--rdzv-backend c10d --rdzv-endpoint HOST --no-python parallel-dit worker"
+            ) from None
+
+
+class Roster:
+    """The store outlasts a restart, and anyone can write to it. So entries are read afresh each time, and signed."""
+
+    def __init__(self, seat: Seat, secret: bytes, entry: dict[str, Any]) -> None:
+        self._seat, self._secret = seat, secret
+        is_host = seat.rank == 0 and not seat.agent_has_store
+        self._store = TCPStore(*seat.store, is_master=is_host, timeout=_AT_START, wait_for_workers=False)
+        text = json.dumps(entry).encode()
+        self._store.set(_key(seat.rank), (self._signature(seat.rank, text) + b" " + text).decode())
+
+    def read(self) -> list[dict[str, Any]]:
+        keys = [_key(rank) for rank in range(self._seat.size)]
+        try:
+            # A connection of its own, because one that has timed out cannot be used again.
+            values = TCPStore(*self._seat.store, timeout=_WHEN_ASKED).multi_get(keys)
+        except DistError:
+            raise WorkerError("Not all of its machines have joined. Check torchrun on each, and try again.") from None
+        entries = []
+        for rank, value in enumerate(values):
+            signature, _, text = bytes(value).partition(b" ")
+            if not hmac.compare_digest(signature, self._signature(rank, text)):
+                raise WorkerError(f"Its rank {rank} has another secret than the others. Give every machine the same.")
+            entries.append(json.loads(text))
+        return entries
+
+    def _signature(self, rank: int, text: bytes) -> bytes:
+        return hmac.new(self._secret, _key(rank).encode() + text, "sha256").hexdigest().encode()
+
+
+def _key(rank: int) -> str:
+    return f"parallel-dit/keeper/{rank}"
