@@ -1,8 +1,22 @@
 """ComfyUI's entry point. Workers and the command line import this too, so it needs no ComfyUI."""
 
+import importlib
 from typing import Any
 
 WEB_DIRECTORY = "./web"
+
+
+def __getattr__(name: str) -> Any:
+    """What programs import. It is loaded on demand, since it brings in diffusers."""
+    modules = {
+        "parallelise": "pipelines",
+        "ParallelConfig": "config",
+        "StepCache": "shortcuts",
+        "FastAttention": "shortcuts",
+    }
+    if name not in modules:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".dist_backend.{modules[name]}", __name__), name)
 
 
 async def comfy_entrypoint() -> Any:

@@ -61,12 +61,15 @@ def _with_what_to_keep(methods: list[Method]) -> list[int]:
     return flagged
 
 
-def saved_or_measured(settings: Mapping[str, Any], stamp: str, measure: Callable[[], Errors]) -> Errors:
+def saved_or_measured(
+    settings: Mapping[str, Any], stamp: str, measure: Callable[[], Errors], reuse: bool = True
+) -> Errors:
     """`settings` are JSON data that name the file. One made from another `stamp` of the model's file is stale."""
     path = cache_folder() / "calibrations" / f"{_digest(settings)[:24]}.json"
     head = json.loads(json.dumps({"version": VERSION, "settings": settings, "model_stamp": stamp}))
     try:
-        return _read(path, head)
+        if reuse:
+            return _read(path, head)
     except FileNotFoundError:
         log.info("Parallel DiT: calibrating fast attention, once for this model and these settings.")
     except (OSError, ValueError, RecursionError) as error:

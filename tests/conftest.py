@@ -24,7 +24,7 @@ torch.set_num_threads(1)
 
 # Tables of cases, of which CI has time for one in so many. The first entry that a test's id contains counts.
 THINNED = {
-    "conformance.py::test_the_latent_is_the_stock_loaders": 10,
+    "::test_the_latent_is_the_stock_loaders": 10,
     "comfyui/test_parity.py": 7,
     "tests/test_recorded_parity.py": 5,
     "::test_a_listed_node_does_what_it_does_in_stock": 4,

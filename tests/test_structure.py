@@ -40,10 +40,9 @@ SHARED = {
 # What each part may import, besides itself and `SHARED`.
 ALLOWED = {
     "nodes": {"pool", "protocol", "weights", "families", "templates"},
-    "cli": {"pool", "bench", "demo", "families", "weights", "templates", "cluster", "pipelines", "scale"},
+    "cli": {"pool", "bench", "demo", "families", "weights", "templates", "cluster", "pipelines", "scale", "worker"},
     "cluster": {"pool", "protocol"},
     "pipelines": {"pool", "weights", "families", "protocol"},
-    "scale": set(),
     "templates": {"families"},
     "bench": {"demo", "pool", "protocol", "families", "weights", "worker", "scale"},
     "demo": {"pool"},

@@ -63,8 +63,11 @@ class KL(nn.Module):
         if self._side > 1:
             self.mean, self.variance = (nn.Parameter(torch.empty(self.latent_channels)) for _ in range(2))
 
+    def moments(self, pixels: Tensor) -> Tensor:
+        return self.quant_conv(self.encoder(pixels))
+
     def encode(self, pixels: Tensor) -> Tensor:
-        latent = self.quant_conv(self.encoder(pixels)).chunk(2, dim=1)[0]
+        latent = self.moments(pixels).chunk(2, dim=1)[0]
         if self._side == 1:
             return latent
         return F.batch_norm(F.pixel_unshuffle(latent, self._side), self.mean, self.variance, eps=_STATISTICS_EPS)

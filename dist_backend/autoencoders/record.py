@@ -3,6 +3,7 @@
 Its model has `encode` and `decode`, from tensor to tensor, `latent_channels`, and `scale`: the pixels along a side
 of one latent cell. Rows may reach each other only through convolutions, zero padding, group norms and attention.
 A model that is given only whole tiles to decode is free of that rule, and needs no `encode` or `scale`.
+One that diffusers' pipelines use also has `moments`: the latent's mean and log variance, along the channels.
 """
 
 from collections.abc import Callable

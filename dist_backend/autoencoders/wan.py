@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from ..weights.keymap import KeyMap, Target, under
 from .record import Autoencoder
 
 _MOST_SLOTS = 64
+_IN_DIFFUSERS = "decoder.mid_block.resnets.0.norm1.gamma"
 _RESIDUAL = {
     "residual.0": "norm1",
     "residual.2": "conv1",
@@ -87,6 +89,9 @@ class WanVae(layers.AutoencoderKLWan):
         return self.config.z_dim
 
     def encode(self, pixels: Tensor) -> Tensor:
+        return self.moments(pixels).chunk(2, dim=1)[0]
+
+    def moments(self, pixels: Tensor) -> Tensor:
         half, frames = self.encoder, (pixels.shape[2] + 3) // 4
         steps = [half.conv_in, *half.down_blocks, half.mid_block, half.norm_out, half.nonlinearity, half.conv_out]
         # The layers at full size, which come before any that halves the frames.
@@ -96,7 +101,7 @@ class WanVae(layers.AutoencoderKLWan):
         for at in range(frames):
             pairs = pixels[:, :, max(0, 4 * at - 3) : 4 * at + 1].split(2, dim=2)
             parts.append(rest.run(steps[large:], torch.cat([first.run(steps[:large], each) for each in pairs], dim=2)))
-        return self.quant_conv(torch.cat(parts, dim=2)).chunk(2, dim=1)[0]
+        return self.quant_conv(torch.cat(parts, dim=2))
 
     def decode(self, latent: Tensor) -> Tensor:
         half, parts = self.decoder, []
@@ -124,14 +129,20 @@ def _keys(nested: bool) -> KeyMap:
 
 
 def build(header: Header) -> tuple[WanVae, KeyMap]:
-    nested = "decoder.upsamples.0.upsamples.0.residual.2.weight" in header.entries
-    (width, channels), (out_channels, out_width) = (
-        header.shape(name)[:2] for name in ("encoder.conv1.weight", "decoder.head.2.weight")
+    nested = any(
+        name.startswith(("decoder.upsamples.0.upsamples.", "decoder.up_blocks.0.upsampler.")) for name in header.entries
     )
+    is_diffusers = _IN_DIFFUSERS in header.entries
+    ends = (
+        ("encoder.conv_in", "decoder.conv_out", "post_quant_conv")
+        if is_diffusers
+        else ("encoder.conv1", "decoder.head.2", "conv2")
+    )
+    (width, channels), (out_channels, out_width), (latent, _) = (header.shape(f"{name}.weight")[:2] for name in ends)
     model = WanVae(
         base_dim=width,
         decoder_base_dim=out_width,
-        z_dim=header.shape("conv2.weight")[0],
+        z_dim=latent,
         is_residual=nested,
         in_channels=channels,
         out_channels=out_channels,
@@ -144,7 +155,8 @@ def build(header: Header) -> tuple[WanVae, KeyMap]:
             module.forward = functools.partial(_normalise, module)
         elif isinstance(module, nn.SiLU):
             module.inplace = True
-    return model, _keys(nested)
+    return model, {} if is_diffusers else _keys(nested)
 
 
 AUTOENCODER = Autoencoder("Wan VAE", "decoder.middle.0.residual.0.gamma", build, layers.WanResidualBlock)
+UNDER_DIFFUSERS_NAMES = replace(AUTOENCODER, marker=_IN_DIFFUSERS)

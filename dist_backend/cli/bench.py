@@ -20,6 +20,7 @@ from ..bench.memory import measure_memory
 from ..bench.overheads import measure_overheads
 from ..bench.parts import measure_parts
 from ..bench.planner import measure_planner
+from ..bench.scale import simulate_scale
 from ..bench.speed import measure_speed
 from ..bench.vae import VAE_JOBS, measure_vae
 from ..bench.weights import measure_weights
@@ -39,6 +40,7 @@ _FIGURES: dict[str, Any] = {
     "weights": ("Sharding, offload and quantised files", measure_weights, WEIGHT_JOBS, 3),
     "parts": ("Tensor parallel and PipeFusion", measure_parts, PIPELINE_JOBS, 3),
     "planner": ("The planner", measure_planner, PLANNER_JOBS, 5),
+    "scale": ("Scale on paper", simulate_scale, JOBS, 1),
     "vae": ("The VAE", measure_vae, VAE_JOBS, 3),
 }
 

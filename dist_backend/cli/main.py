@@ -8,26 +8,31 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import ParallelDiTError
+from ..limits import MAX_WORKERS
 from ..pools import DEFAULT_PORT
+from ..scale.hardware import GPUS
+from .generate_flags import add_flags
+from .parsing import Parser, count, whole_number
 
 # The benchmarks, in the order that they run.
-SECTIONS = ("speed", "link", "hosts", "overheads", "lossy", "loading", "weights", "parts", "planner", "vae", "memory")
+SECTIONS = (
+    "speed",
+    "link",
+    "hosts",
+    "overheads",
+    "lossy",
+    "loading",
+    "weights",
+    "parts",
+    "planner",
+    "scale",
+    "vae",
+    "memory",
+)
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
-
-
-def _port(text: str) -> int:
-    if _count(text) >= 2**16:
-        raise argparse.ArgumentTypeError(f"{text} is not a port")
-    return int(text)
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="parallel-dit", description="One picture or video on several GPUs at once.")
+def _parser() -> Parser:
+    parser = Parser(prog="parallel-dit", description="One picture or video on several GPUs at once.")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str, devices: str | None) -> argparse.ArgumentParser:
@@ -40,21 +45,27 @@ def _parser() -> argparse.ArgumentParser:
     demo = command("demo", "Draw the same picture on one worker and on two, and compare them.", "cpu")
     demo.add_argument("--output", type=Path, default=Path("parallel-dit-demo"), help="the folder for the pictures")
     demo.add_argument("--seed", type=int, default=0)
-    demo.add_argument("--steps", type=_count, default=20)
+    demo.add_argument("--steps", type=count, default=20)
+    add_flags(
+        command("generate", "Make a picture or a video with a diffusers pipeline. It takes xDiT's flags.", "auto")
+    )
     bench = command("bench", "Measure speed and memory against rivals, stock ComfyUI and the targets.", "auto")
     bench.add_argument("--only", choices=SECTIONS, nargs="+")
     bench.add_argument("--size", choices=("reference", "real", "tiny"), help="default: real on GPUs, else reference")
-    bench.add_argument("--rounds", type=_count, help="timed steps for each contender (default: 7, or 3 for long ones)")
+    bench.add_argument("--rounds", type=count, help="timed steps for each contender (default: 7, or 3 for long ones)")
     bench.add_argument("--json", type=Path, help="also write the figures to this file")
     bench.add_argument("--plot", type=Path, help="draw the speed and link sections' speed-ups in this PNG file")
     plan = command("plan", "Show how a model would be split at a size, and the alternatives.", "auto")
     plan.add_argument("model", type=Path, help="a model's file or folder; only its header is read")
-    plan.add_argument("--width", type=_count, default=1024)
-    plan.add_argument("--height", type=_count, default=1024)
-    plan.add_argument("--frames", type=_count, default=1)
-    plan.add_argument("--batch", type=_count, default=1, help="rows in a call: 2 for one picture with CFG above 1")
+    plan.add_argument("--width", type=count, default=1024)
+    plan.add_argument("--height", type=count, default=1024)
+    plan.add_argument("--frames", type=count, default=1)
+    plan.add_argument("--batch", type=count, default=1, help="rows in a call: 2 for one picture with CFG above 1")
     plan.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="default: bfloat16 on GPUs")
     plan.add_argument("--config", type=Path, help="a config in JSON")
+    sizes = whole_number(1, MAX_WORKERS)
+    plan.add_argument("--simulate", type=sizes, nargs="+", metavar="GPUS", help="predict for so many GPUs, on paper")
+    plan.add_argument("--gpu", choices=GPUS, default="h100", help="for --simulate (default: %(default)s)")
     plan.add_argument("--save-config", type=Path, help="write the config in use to this file")
     doctor = command("doctor", "Check the devices, kernels and links, and say what to change.", "auto")
     doctor.add_argument("--pool", default="", help="a pool of other machines, by its name")
@@ -63,7 +74,9 @@ def _parser() -> argparse.ArgumentParser:
         "--models", type=Path, nargs="+", default=[], help="folders to find models in, besides the hub's cache"
     )
     worker.add_argument("--address", help="this machine's, as the others reach it (default: towards the rendezvous)")
-    worker.add_argument("--port", type=_port, default=DEFAULT_PORT, help=f"for clients (default: {DEFAULT_PORT})")
+    worker.add_argument(
+        "--port", type=whole_number(1, 65535), default=DEFAULT_PORT, help=f"for clients (default: {DEFAULT_PORT})"
+    )
     templates = command("templates", "Say which of ComfyUI's workflow templates are supported, and why not.", None)
     templates.add_argument("--unsupported", action="store_true", help="list only those that are not")
     templates.add_argument("--json", type=Path, help="also write every verdict to this file")
@@ -71,7 +84,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = _parser().read(sys.argv[1:] if argv is None else argv)
     logging.basicConfig(format="%(message)s", level=logging.INFO if arguments.verbose else logging.WARNING)
     try:
         return importlib.import_module(f"{__package__}.{arguments.command}").run(arguments)

@@ -45,7 +45,7 @@ def in_original_layout(header: Header) -> Header:
             return relayout(header, layout, family.keys)
     raise header.error(
         f"has diffusers' names for its weights, which Parallel DiT reads only for "
-        f"{' and '.join(family.name for family, _ in families)}. Use the model's single file, or the stock loader."
+        f"{', '.join(family.name for family, _ in families)}. Use the model's single file, or the stock loader."
     )
 
 

@@ -76,14 +76,17 @@ def pack(
     ref_latents: Sequence[Tensor] = (),
     ref_latents_method: str = "offset",
     rope: Rope = None,
+    places: Tensor | None = None,
 ) -> Packed:
+    """diffusers' pipelines bring each token's `places`, `[tokens, 3]`."""
     for picture in (x, *ref_latents):
         require_latent(picture, 4, model.x_embedder.in_features // 4, "Flux")
     if ref_latents and ref_latents_method == "index_timestep_zero":
         raise InputError("Flux.1 has no reference method index_timestep_zero. Use offset, index or uxo.")
+    positions = positions_of(x, ref_latents, ref_latents_method, rope) if places is None else places[None]
     pooled_width = model.config.pooled_projection_dim
     inputs = with_references(x, ref_latents, timestep, ref_latents_method) | {
-        "positions": Tokens(positions_of(x, ref_latents, ref_latents_method, rope), "image"),
+        "positions": Tokens(positions, "image"),
         "text": Tokens(require_text(context, model.config.joint_attention_dim, "Flux"), "text"),
         "pooled": x.new_zeros(len(x), pooled_width) if y is None else y[:, :pooled_width],
         "guidance": guidance,

@@ -10,7 +10,8 @@ from torch import Tensor
 from ..errors import InputError
 from ..weights.header import Header
 from ..weights.keymap import Target, under
-from .attention import JointAttention
+from ..weights.relayout import DiffusersLayout
+from .attention import UNSEEN, JointAttention
 from .common import MLP, PatchEmbedding, require_latent, require_text
 from .patches import from_patches, grid_of, grid_positions, patch_count, to_patches
 from .record import Attention, Family, Packed, Tokens, attention_heads, feed_forward
@@ -36,14 +37,14 @@ KEYS = {
 
 class PixArt(PixArtTransformer2DModel):
     def forward(
-        self, patches: Tensor, positions: Tensor, text: Tensor, timestep: Tensor, **sizes: Tensor
+        self, patches: Tensor, positions: Tensor, text: Tensor, timestep: Tensor, bias: Tensor | None, **sizes: Tensor
     ) -> tuple[Tensor]:
         waves = [get_timestep_embedding(positions[0, :, at], self.inner_dim // 2, False, 0) for at in (2, 1)]
         image = self.pos_embed(patches) + torch.cat(waves, dim=1).to(patches.dtype)
         modulation, time = self.adaln_single(timestep, sizes, len(timestep), patches.dtype)
         text = self.caption_projection(text)
         for block in self.transformer_blocks:
-            image = block(image, encoder_hidden_states=text, timestep=modulation)
+            image = block(image, encoder_hidden_states=text, encoder_attention_mask=bias, timestep=modulation)
         shift, scale = (self.scale_shift_table + time[:, None]).chunk(2, dim=1)
         return (self.proj_out(torch.addcmul(shift, self.norm_out(image), 1 + scale)),)
 
@@ -73,21 +74,26 @@ def pack(
     context: Tensor | None,
     c_size: Tensor | None = None,
     c_ar: Tensor | None = None,
+    text_mask: Tensor | None = None,
+    span: float | None = None,
 ) -> Packed:
+    """diffusers' pipelines pad the text, and have their own `span`: what the positions along each side run up to."""
     require_latent(x, 4, 4, "PixArt")
     height, width = x.shape[2:]
     grid, steps = grid_of(x.shape), round((height + width) // 2 / 64)
     interpolation = steps if model.interpolation is None else model.interpolation
-    if height % 2 or width % 2 or not steps or not interpolation:
+    if height % 2 or width % 2 or not (span or (steps and interpolation)):
         raise InputError(
             f"PixArt cannot make {8 * width} x {8 * height}. Use multiples of 16 that average more than 256."
         )
-    spacing = {f"scale_{axis}": 32 * steps / side / interpolation for axis, side in zip("yx", grid[1:], strict=True)}
+    span = span or 32 * steps / interpolation
+    spacing = {f"scale_{axis}": span / side for axis, side in zip("yx", grid[1:], strict=True)}
     inputs = {
         "patches": Tokens(to_patches(x), "image"),
         "positions": Tokens(grid_positions(grid, x.device, rope=spacing), "image"),
         "text": Tokens(require_text(context, model.config.caption_channels, "PixArt"), "text"),
         "timestep": timestep,
+        "bias": None if text_mask is None else (1 - text_mask[:, None].to(x.dtype)) * UNSEEN,
         "resolution": x.new_tensor([8 * height, 8 * width]).repeat(len(x), 1) if c_size is None else c_size,
         "aspect_ratio": x.new_full((len(x), 1), height / width) if c_ar is None else c_ar,
     }
@@ -103,7 +109,7 @@ FAMILY = Family(
     markers=("t_block.1.weight", "y_embedder.y_proj.fc1.weight"),
     build=build,
     keys=KEYS,
-    unused=("pos_embed", "y_embedder.y_embedding"),
+    unused=("pos_embed", "y_embedder.y_embedding", "y_embedder.y_proj.y_embedding"),
     pack=pack,
     split=("image",),
     stacks={"transformer_blocks": (attention_heads("attn1"), attention_heads("attn2"), feed_forward("ff", "image"))},
@@ -114,4 +120,15 @@ FAMILY = Family(
         "transformer_blocks.*.attn2": Attention(("image",), ("text",)),
     },
     once={"caption_projection.linear_?": "text"},
+    diffusers=DiffusersLayout(
+        markers=("adaln_single.linear.weight", "caption_projection.linear_1.weight", "pos_embed.proj.weight"),
+        moved={"pos_embed.proj": "pos_embed"},
+        fixed={
+            "num_attention_heads": _HEADS,
+            "activation_fn": "gelu-approximate",
+            "norm_eps": 1e-6,
+            "patch_size": 2,
+            "out_channels": 8,
+        },
+    ),
 )

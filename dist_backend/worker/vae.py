@@ -63,7 +63,7 @@ class LoadedVae:
                 raise InputError(
                     f"The latent has {each.shape[1]} channels, but this VAE reads {channels}. Use the model's own VAE."
                 )
-            if min(each.shape[-2:]) < (self._module.scale if request.entry == "encode" else 1):
+            if min(each.shape[-2:]) < (self._module.scale if request.entry != "decode" else 1):
                 raise InputError(
                     f"A picture of {list(each.shape[-2:])} is less than one latent cell. Use a larger one."
                 )
@@ -73,7 +73,7 @@ class LoadedVae:
             return [function(tile.to(self._device)).cpu() if owner == rank else None for tile, owner in tiles]
         (whole,), self._peers = request.tensors, slice(None)
         # A band is whole latent rows, so that it starts on the same row at every scale.
-        scale = self._module.scale if request.entry == "encode" else 1
+        scale = self._module.scale if request.entry != "decode" else 1
         rows = whole.shape[-2] // scale
         heights = shares(rows, min(rows, mesh.world.size))
         axes = mesh.arranged(Split(ulysses=len(heights)))

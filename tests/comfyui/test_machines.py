@@ -63,7 +63,7 @@ def is_right(lab, config=RING):
     ],
     ids=["ring", "cfg", "planner", "sharded", "pipefusion"],
 )
-def test_the_latent_is_the_stock_loaders(lab, config):
+def test_two_hosts_give_the_stock_loaders_latent(lab, config):
     assert is_right(lab, config)
     status = lab.server.status()
     assert sorted(worker["host"] for worker in status["workers"]) == list(lab.hosts.addresses)

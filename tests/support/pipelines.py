@@ -1,0 +1,156 @@
+"""Tiny pipeline folders, as diffusers saves the real ones, and what plain diffusers makes with them."""
+
+import functools
+import string
+
+import diffusers
+import torch
+import transformers
+from PIL import Image
+from safetensors.torch import load_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from .models import seeded, vae_weight, weight
+
+PROMPTS = ["a red fox", "two boats on a quiet lake"]
+COMMON = {"prompt": PROMPTS, "num_inference_steps": 3, "max_sequence_length": 28}
+VIDEO = COMMON | {"height": 48, "width": 80, "num_frames": 5, "negative_prompt": ["dull", "dark"]}
+# By folder. The token counts are odd, so that they do not divide.
+CALLS = {
+    "pixart": COMMON | {"height": 48, "width": 80, "negative_prompt": ["dull"] * 2, "use_resolution_binning": False},
+    "sigma": COMMON | {"height": 80, "width": 48, "use_resolution_binning": False},
+    "flux": COMMON | {"height": 48, "width": 80, "guidance_scale": 2.0},
+    "wan": VIDEO,
+    "wan22": VIDEO,
+    # diffusers finds the picture's tokens by counting back from this length.
+    "wan_i2v": VIDEO | {"max_sequence_length": 512, "prompt": PROMPTS[:1], "negative_prompt": ["dull"]},
+    "wan_5b": VIDEO | {"height": 96, "width": 160},
+}
+WIDTH = 32
+
+
+def _seeded(model, salt="", make=weight):
+    model.load_state_dict(
+        {name: make(name, each.shape).roll(len(salt), 0) for name, each in model.state_dict().items()}
+    )
+    return model.eval()
+
+
+def _tokenizer():
+    words = ["<pad>", "</s>", "<unk>", *string.ascii_lowercase, " "]
+    letters = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, "<unk>"))
+    letters.pre_tokenizer = pre_tokenizers.Split("", "isolated")
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=letters, pad_token="<pad>", model_max_length=28)
+
+
+def _text(family="T5"):
+    config = getattr(transformers, f"{family}Config")(
+        vocab_size=32, d_model=WIDTH, d_kv=8, d_ff=48, num_layers=1, num_heads=2
+    )
+    return getattr(transformers, f"{family}EncoderModel")(config).eval()
+
+
+def _picture_vae(channels, **more):
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+    sizes = {"block_out_channels": (32, 64, 128, 128), "layers_per_block": 2, "sample_size": 64}
+    return _seeded(diffusers.AutoencoderKL(latent_channels=channels, **blocks, **sizes, **more), make=vae_weight)
+
+
+def _pixart(kind, text=None, **sizes):
+    tokenizer, encoder = text or (_tokenizer(), _text())
+    transformer = diffusers.PixArtTransformer2DModel(
+        attention_head_dim=6, num_layers=2, cross_attention_dim=96, caption_channels=encoder.config.d_model, **sizes
+    )
+    return kind(tokenizer, encoder, _picture_vae(4), _seeded(transformer), diffusers.DPMSolverMultistepScheduler())
+
+
+def _flux():
+    small = {"hidden_size": WIDTH, "intermediate_size": WIDTH, "num_hidden_layers": 1, "num_attention_heads": 2}
+    clip = transformers.CLIPTextModel(
+        transformers.CLIPTextConfig(vocab_size=32, bos_token_id=0, eos_token_id=2, **small)
+    )
+    sizes = {"num_layers": 1, "num_single_layers": 1, "num_attention_heads": 2, "joint_attention_dim": WIDTH}
+    transformer = _seeded(diffusers.FluxTransformer2DModel(**sizes, pooled_projection_dim=WIDTH, guidance_embeds=True))
+    vae = _picture_vae(16, use_quant_conv=False, use_post_quant_conv=False, shift_factor=0.1, scaling_factor=0.4)
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
+    return diffusers.FluxPipeline(scheduler, vae, clip.eval(), _tokenizer(), _text(), _tokenizer(), transformer)
+
+
+def _wan_transformer(salt="", **more):
+    sizes = {"num_attention_heads": 2, "ffn_dim": 128, "num_layers": 2, "text_dim": WIDTH}
+    return _seeded(diffusers.WanTransformer3DModel(**sizes, **more), salt)
+
+
+def _wan(kind, transformer, vae_sizes=(), **more):
+    vae = _seeded(diffusers.AutoencoderKLWan(base_dim=8, **dict(vae_sizes)), make=vae_weight)
+    scheduler = diffusers.UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3)
+    parts = {"tokenizer": _tokenizer(), "text_encoder": _text("UMT5"), "vae": vae, "scheduler": scheduler}
+    return kind(transformer=transformer, **parts, **more)
+
+
+def _wan_i2v():
+    small = {"hidden_size": WIDTH, "intermediate_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": 2}
+    eyes = transformers.CLIPVisionModel(transformers.CLIPVisionConfig(image_size=32, patch_size=16, **small)).eval()
+    transformer = _wan_transformer(in_channels=36, image_dim=WIDTH, added_kv_proj_dim=256)
+    processor = transformers.CLIPImageProcessor(size=32, crop_size=32)
+    return _wan(diffusers.WanImageToVideoPipeline, transformer, image_encoder=eyes, image_processor=processor)
+
+
+def _wan_5b():
+    vae = {"z_dim": 48, "is_residual": True, "in_channels": 12, "out_channels": 12, "patch_size": 2}
+    vae |= {"scale_factor_spatial": 16, "latents_mean": [0.1] * 48, "latents_std": [1.5] * 48}
+    transformer = _wan_transformer(in_channels=48, out_channels=48)
+    return _wan(diffusers.WanImageToVideoPipeline, transformer, vae, expand_timesteps=True)
+
+
+BUILDERS = {
+    "pixart": functools.partial(_pixart, diffusers.PixArtAlphaPipeline),
+    "sigma": lambda: _pixart(diffusers.PixArtSigmaPipeline, sample_size=32, interpolation_scale=0.5),
+    "flux": _flux,
+    "wan": lambda: _wan(diffusers.WanPipeline, _wan_transformer()),
+    "wan22": lambda: _wan(
+        diffusers.WanPipeline, _wan_transformer(), transformer_2=_wan_transformer("2"), boundary_ratio=0.8
+    ),
+    "wan_i2v": _wan_i2v,
+    "wan_5b": _wan_5b,
+}
+
+
+def write(name, folder, **options):
+    torch.manual_seed(0)
+    BUILDERS[name](**options).save_pretrained(folder)
+    return folder
+
+
+def picture(path):
+    Image.fromarray((seeded("picture", 48, 80, 3).sigmoid() * 255).byte().numpy()).save(path)
+    return path
+
+
+def flags(name, **changes):
+    """In xDiT's spelling. A change to None leaves the flag out."""
+    words = []
+    for key, value in (CALLS[name] | changes).items():
+        if key == "use_resolution_binning":
+            words += ["--no_use_resolution_binning"] * (not value)
+        elif value is not None:
+            words += [f"--{key}", *map(str, [] if value is True else value if isinstance(value, list) else [value])]
+    return words
+
+
+def load(folder, kind=diffusers.DiffusionPipeline):
+    return kind.from_pretrained(folder)
+
+
+def call(pipeline, name, seed=42, output_type="pt", **changes):
+    arguments = CALLS[name] | changes
+    arguments |= {"image": Image.open(arguments["image"])} if "image" in arguments else {}
+    return pipeline(**arguments, generator=torch.Generator().manual_seed(seed), output_type=output_type)[0]
+
+
+def plain(name, folder, **changes):
+    return call(load(folder), name, **changes)
+
+
+def results(folder):
+    return torch.stack([tensor for path in sorted(folder.glob("*.safetensors")) for tensor in load_file(path).values()])

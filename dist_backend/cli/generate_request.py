@@ -1,0 +1,95 @@
+"""What `generate`'s flags ask for, checked before any model is loaded."""
+
+import json
+import math
+from argparse import Namespace
+from collections.abc import Collection
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, ImageOps
+
+from ..config import ParallelConfig
+from ..errors import InputError
+from ..pool.logs import log
+
+_PASSED_ON = ("height", "width", "num_inference_steps", "guidance_scale", "max_sequence_length")
+# What only some pipelines take. xDiT's scripts give every model a number of frames, so that one is let pass.
+_FOR_SOME = ("num_frames", "true_cfg_scale", "strength", "image")
+
+
+def config_of(arguments: Namespace, gpus: int) -> ParallelConfig:
+    offloads = {"sequential": arguments.enable_sequential_cpu_offload, "model": arguments.enable_model_cpu_offload}
+    given = {field.name: getattr(arguments, field.name) for field in fields(ParallelConfig) if field.name in arguments}
+    given["attn_layer_num_for_pp"] = ",".join(arguments.attn_layer_num_for_pp)
+    given["warmup_steps"] = max(1, arguments.warmup_steps)
+    config = ParallelConfig(**given, offload=next(filter(offloads.get, offloads), "none"))
+    degrees = (value for name, value in given.items() if name.endswith("_degree") and name != "fsdp_degree")
+    workers = math.prod(degrees) * (1 + config.use_cfg_parallel)
+    # xDiT takes as many GPUs as its degrees multiply to.
+    takes_some = config.devices == "auto" and not config.pool_name and 0 < workers < gpus
+    return replace(config, devices=f"0-{workers - 1}") if takes_some else config
+
+
+def compiler_of(arguments: Namespace) -> str | None:
+    if arguments.use_onediff:
+        log.warning("OneDiff cannot run: its compilers need torch 2.5.1 or older. Using torch.compile instead.")
+    wanted = {"inductor": arguments.use_torch_compile or arguments.use_onediff, "cudagraphs": arguments.use_cuda_graph}
+    if all(wanted.values()):
+        raise InputError("--use_cuda_graph cannot be combined with compiling. Choose one.")
+    compiler = next(filter(wanted.get, wanted), None)
+    if arguments.use_fast_attn and (compiler or arguments.ring_degree * arguments.pipefusion_parallel_degree > 1):
+        raise InputError("--use_fast_attn cannot be combined with compiling, a ring or PipeFusion. Choose one.")
+    if arguments.use_fbcache and arguments.pipefusion_parallel_degree > 1:
+        raise InputError("--use_fbcache cannot be combined with PipeFusion. Choose one.")
+    return compiler
+
+
+def prompts_of(arguments: Namespace) -> dict[str, Any]:
+    """The pipeline's arguments for the prompts and the picture."""
+    prompts, negatives = arguments.prompt, arguments.negative_prompt
+    if len(negatives) not in (0, 1, len(prompts)):
+        raise InputError(
+            f"There are {len(prompts)} prompt(s) and {len(negatives)} negative ones. Give one for all, or one each."
+        )
+    found = {"prompt": prompts} | (
+        {"negative_prompt": negatives * (len(prompts) // len(negatives))} if negatives else {}
+    )
+    if arguments.image:
+        try:
+            with Image.open(arguments.image) as image:
+                found["image"] = (ImageOps.exif_transpose(image) or image).convert("RGB")
+        except (OSError, Image.DecompressionBombError) as error:
+            raise InputError(f"--image cannot be read: {error}. Give a PNG or JPEG file.") from None
+    return found
+
+
+def call_of(arguments: Namespace, prompts: dict[str, Any], name: str, known: Collection[str]) -> dict[str, Any]:
+    """All the arguments for the pipeline of that `name`, whose parameters are `known`."""
+    call = {
+        each: value for each in (*_PASSED_ON, *_FOR_SOME) if (value := getattr(arguments, each)) is not None
+    } | prompts
+    if "num_frames" not in known and call.pop("num_frames", 1) > 1:
+        log.warning("%s makes pictures, so --num_frames has no effect.", name)
+    if unknown := [each for each in call if each not in known]:
+        raise InputError(f"{name} takes no --{unknown[0]}. Leave it out, or choose another model.")
+    if "image" not in call and name == "WanImageToVideoPipeline":
+        raise InputError(f"{name} starts from a picture. Give one with --image.")
+    if "true_cfg_scale" in known and any(arguments.negative_prompt) and call.get("true_cfg_scale", 1) <= 1:
+        log.warning("Flux reads a negative prompt only with --true_cfg_scale above 1.")
+    return call | (
+        {"use_resolution_binning": False}
+        if arguments.no_use_resolution_binning and "use_resolution_binning" in known
+        else {}
+    )
+
+
+def captions_in(path: Path) -> list[str]:
+    try:
+        captions = [each["caption"].strip() for each in json.loads(path.read_bytes())["annotations"]]
+    except (ValueError, LookupError, TypeError, AttributeError):
+        captions = []
+    if not captions:
+        raise InputError(f"{path} has no annotations with captions. Give --coco_path one of COCO's captions_*.json.")
+    return captions

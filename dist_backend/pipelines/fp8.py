@@ -1,0 +1,35 @@
+"""A T5 encoder's matrices in 8 bits."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_FP8 = torch.float8_e4m3fn
+
+
+class Fp8Linear(nn.Module):
+    """With a scale for each row, which diffusers' layerwise casting lacks: T5's weights reach past fp8's range."""
+
+    packed: Tensor
+    scale: Tensor
+
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        weight = layer.weight.detach().float()
+        scale = (weight.abs().amax(dim=1, keepdim=True).clamp(min=1e-2) / torch.finfo(_FP8).max).to(layer.weight.dtype)
+        limit = torch.finfo(_FP8).max
+        # As bytes, so that a change of the model's dtype leaves them alone.
+        self.register_buffer("packed", (weight / scale.float()).clamp(-limit, limit).to(_FP8).view(torch.uint8))
+        self.register_buffer("scale", scale)
+        # T5 casts its activations to this dtype.
+        self.weight, self.bias = nn.Parameter(layer.weight.new_empty(0), requires_grad=False), layer.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.packed.view(_FP8).to(x.dtype) * self.scale.to(x.dtype), self.bias)
+
+
+def to_fp8(encoder: Any) -> None:
+    for name in [name for name, each in encoder.named_modules() if isinstance(each, nn.Linear)]:
+        encoder.set_submodule(name, Fp8Linear(encoder.get_submodule(name)))

@@ -1,0 +1,92 @@
+"""Finding a pipeline by its hub name or folder, and loading all of it but the weights that the workers read."""
+
+import inspect
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import huggingface_hub
+import torch
+
+from ..errors import InputError
+from ..weights.folder import is_model_folder
+from .kinds import kind_called
+from .parallel import TRANSFORMERS
+
+_INDEX = "model_index.json"
+
+
+@dataclass(frozen=True)
+class Source:
+    """`model` is a folder or a hub name."""
+
+    model: str
+    download_dir: Path | None = None
+    trust_remote_code: bool = False
+
+    def index(self) -> dict[str, Any]:
+        """Of a hub's model, only this small file is fetched."""
+        folder = Path(self.model).expanduser()
+        if not folder.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+", self.model):
+            path = Path(self._from_hub(huggingface_hub.hf_hub_download, self.model, _INDEX))
+        elif not (path := folder / _INDEX).is_file():
+            raise InputError(f"{self.model} is neither a hub name nor a folder with a {_INDEX}. Check --model.")
+        try:
+            index = dict(json.loads(path.read_bytes()))
+        except (ValueError, TypeError):
+            raise InputError(f"{path} cannot be read. Download the model again.") from None
+        kind_called(index.get("_class_name"))
+        libraries = {name: each[0] for name, each in index.items() if isinstance(each, list) and each and each[0]}
+        own = [name for name, library in libraries.items() if library not in ("diffusers", "transformers")]
+        if own and not self.trust_remote_code:
+            raise InputError(
+                f"{self.model} runs code of its own for its {own[0]}. If you trust it, add --trust_remote_code."
+            )
+        return index
+
+    def folder(self) -> Path:
+        if (folder := Path(self.model).expanduser()).exists():
+            return folder
+        download = diffusers.DiffusionPipeline.download
+        return Path(self._from_hub(download, self.model, trust_remote_code=self.trust_remote_code))
+
+    def _from_hub(self, fetch: Any, *args: Any, **kwargs: Any) -> str:
+        try:
+            return fetch(*args, cache_dir=self.download_dir and str(self.download_dir.expanduser()), **kwargs)
+        except Exception as error:
+            # The hub's client has errors of many classes, and so has the HTTP library under it.
+            why = next(iter(str(error).strip().splitlines()), type(error).__name__)
+            raise InputError(
+                f"{self.model} is not a folder here, and the hub did not give it ({why:.120}). Check --model, the "
+                "network, and `hf auth login` for a gated model."
+            ) from None
+
+
+def parameters_of(pipeline: Any) -> set[str]:
+    return set(inspect.signature(pipeline.__call__).parameters)
+
+
+def pipeline_class(index: dict[str, Any], with_image: bool) -> Any:
+    """Flux's folders serve for pictures from pictures too. Wan has other weights for that."""
+    name = index["_class_name"]
+    return getattr(diffusers, "FluxImg2ImgPipeline" if with_image and name == "FluxPipeline" else name)
+
+
+def load(source: Source, index: dict[str, Any], kind: Any, dtype: torch.dtype) -> Any:
+    folder, hollow = source.folder(), {}
+    for name in (name for name in (*TRANSFORMERS, "vae") if any(index.get(name, ()))):
+        library, class_name = index[name]
+        if library != "diffusers" or not hasattr(diffusers, class_name):
+            raise InputError(f"{source.model} has a {name} of its own, {class_name}, which the workers cannot run.")
+        if not is_model_folder(folder / name):
+            raise InputError(f"{folder / name} has no safetensors weights. Download the model again, with those.")
+        model = getattr(diffusers, class_name)
+        with torch.device("meta"):
+            hollow[name] = model.from_config(model.load_config(folder / name))
+        hollow[name].register_to_config(_name_or_path=str(folder / name))
+        # Wan's makers advise fp32 for its VAE. Not diffusers' own `to`, which warns of weights that are not here.
+        torch.nn.Module.to(hollow[name], torch.float32 if class_name == "AutoencoderKLWan" else dtype)
+    return kind.from_pretrained(folder, dtype=dtype, trust_remote_code=source.trust_remote_code, **hollow)

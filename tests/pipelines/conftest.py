@@ -1,0 +1,62 @@
+import functools
+import itertools
+from types import SimpleNamespace
+
+import pytest
+
+from comfyui_parallel_dit.dist_backend.cli.main import main
+from comfyui_parallel_dit.dist_backend.pipelines import parallel
+from comfyui_parallel_dit.dist_backend.pool import Pool
+from support import pipelines
+
+
+class Lent(Pool):
+    """One pool for a file's tests, since a start takes longer than any of them. It notes what it is asked."""
+
+    def lend(self, trace_folder, **others):
+        self._trace_folder, self.jobs, self.tiles = trace_folder, [], []
+        return self
+
+    def call_each(self, model, plan, jobs, patches=None):
+        results = super().call_each(model, plan, jobs, patches)
+        self.jobs, self.during = self.jobs + jobs, self.status()
+        return results
+
+    def transcode(self, vae, plan, entry, tensors, *rest):
+        self.tiles += tensors
+        return super().transcode(vae, plan, entry, tensors, *rest)
+
+    def release(self):
+        """They are kept for the next test."""
+
+
+@pytest.fixture(scope="module")
+def lent_pool():
+    yield (pool := Lent())
+    Pool.release(pool)
+
+
+@pytest.fixture
+def pool(lent_pool, monkeypatch):
+    monkeypatch.setattr(parallel, "Pool", lent_pool.lend)
+    return lent_pool
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    return functools.cache(lambda name: pipelines.write(name, tmp_path_factory.mktemp("pipelines") / name))
+
+
+@pytest.fixture
+def generate(pool, folder, tmp_path):
+    """Runs the command on two workers, and gives its tensors with what the pool saw."""
+    numbers = itertools.count()
+
+    def run(name, **flags):
+        output = tmp_path / f"output {next(numbers)}"
+        flags = {"output_type": "pt", "devices": "cpu", "output": output} | flags
+        assert main(["generate", *pipelines.flags(name, **{"model": folder(name)} | flags)]) == 0
+        tensors = pipelines.results(output) if flags["output_type"] != "pil" else None
+        return SimpleNamespace(result=tensors, output=output, after=pool.status(), **pool.during)
+
+    return run
