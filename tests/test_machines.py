@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -10,11 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from comfyui_parallel_dit.dist_backend import planner
+from comfyui_parallel_dit.dist_backend.bench.two_hosts import TwoHosts
 from comfyui_parallel_dit.dist_backend.cli.main import main
 from comfyui_parallel_dit.dist_backend.config import ParallelConfig
 from comfyui_parallel_dit.dist_backend.cost import Split, seconds
 from comfyui_parallel_dit.dist_backend.errors import InputError
 from comfyui_parallel_dit.dist_backend.plan import Machines, make_plan
+from comfyui_parallel_dit.dist_backend.pool import ModelSpec, Pool, plan_for
 from comfyui_parallel_dit.dist_backend.pool.environment import worker_environment
 from comfyui_parallel_dit.dist_backend.pools import (
     POOLS_VARIABLE,
@@ -26,6 +29,9 @@ from comfyui_parallel_dit.dist_backend.pools import (
 from comfyui_parallel_dit.dist_backend.scale.hardware import FABRICS
 from comfyui_parallel_dit.dist_backend.scale.published import FLUX, WAN, WORKLOADS
 from comfyui_parallel_dit.dist_backend.scale.simulate import Cluster, best
+from support import recordings
+from support.cases import TOLERANCE, distance
+from support.network import private_network
 
 SECRET = "0123456789abcdef"
 
@@ -105,3 +111,22 @@ def test_simulated_figures_say_so_and_come_with_their_error(tmp_path, capsys, mo
     assert main(["bench", "--only", "scale", "--json", str(tmp_path / "out")]) == 0
     figures = {each["name"]: each["value"] for each in json.loads((tmp_path / "out").read_text())["scale"]["figures"]}
     assert "SIMULATED" in capsys.readouterr().out and math.isfinite(figures["mean size of the error"])
+
+
+@pytest.mark.slow
+def test_two_hosts_of_two_workers_run_ulysses_or_tensor_parallel_inside_and_a_ring_across(
+    tmp_path, monkeypatch, model_file
+):
+    folders, recording = [tmp_path / name for name in "ab"], recordings.load("wan_t2v")
+    for folder in folders:
+        folder.mkdir()
+        shutil.copy(model_file("wan_t2v"), folder)
+    monkeypatch.setenv(SECRET_VARIABLE, SECRET)
+    with private_network() as apart, TwoHosts(folders, apart, {}, each=2) as hosts, Pool() as pool:
+        monkeypatch.setenv(POOLS_VARIABLE, f"lab={hosts.address}")
+        hosts.wait("lab")
+        for degrees in ({"ulysses_degree": 2, "ring_degree": 2}, {"tensor_parallel_degree": 2}, {}):
+            plan = plan_for(ParallelConfig(pool="lab", **degrees))
+            result = recordings.replay(pool, ModelSpec.of(model_file("wan_t2v")), plan, recording)
+            assert distance(result, recording["output"]) < TOLERANCE
+        assert [worker["host"] for worker in pool.status()["workers"]] == sorted(hosts.addresses * 2)

@@ -108,7 +108,7 @@ def _above_one(kind: Guidance) -> Callable[[Mapping[str, Any]], Guidance]:
 
 @dataclass(frozen=True)
 class Kind:
-    # diffusers' classes. The first with an `image` is what a folder of one without becomes, when it is given one.
+    # The names of diffusers' classes.
     pipelines: tuple[str, ...]
     translate: Callable[..., Forward]
     # From the arguments of the pipeline's call.

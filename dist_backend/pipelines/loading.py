@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import diffusers
 import huggingface_hub
 import torch
+from safetensors import SafetensorError
 
 from ..errors import InputError
 from ..weights.folder import is_model_folder
@@ -58,11 +60,14 @@ class Source:
             return fetch(*args, cache_dir=self.download_dir and str(self.download_dir.expanduser()), **kwargs)
         except Exception as error:
             # The hub's client has errors of many classes, and so has the HTTP library under it.
-            why = next(iter(str(error).strip().splitlines()), type(error).__name__)
             raise InputError(
-                f"{self.model} is not a folder here, and the hub did not give it ({why:.120}). Check --model, the "
+                f"{self.model} is not a folder here, and the hub did not give it ({_first_line(error)}). Check --model, the "
                 "network, and `hf auth login` for a gated model."
             ) from None
+
+
+def _first_line(error: Exception) -> str:
+    return textwrap.shorten(str(error).strip().partition("\n")[0] or type(error).__name__, 200)
 
 
 def parameters_of(pipeline: Any) -> set[str]:
@@ -89,4 +94,7 @@ def load(source: Source, index: dict[str, Any], kind: Any, dtype: torch.dtype) -
         hollow[name].register_to_config(_name_or_path=str(folder / name))
         # Wan's makers advise fp32 for its VAE. Not diffusers' own `to`, which warns of weights that are not here.
         torch.nn.Module.to(hollow[name], torch.float32 if class_name == "AutoencoderKLWan" else dtype)
-    return kind.from_pretrained(folder, dtype=dtype, trust_remote_code=source.trust_remote_code, **hollow)
+    try:
+        return kind.from_pretrained(folder, dtype=dtype, trust_remote_code=source.trust_remote_code, **hollow)
+    except (OSError, ValueError, SafetensorError) as error:
+        raise InputError(f"{source.model} cannot be loaded ({_first_line(error)}). Download it again.") from None

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from diffusers import PixArtTransformer2DModel
 from safetensors.torch import save_file
 
 from support.cases import AXES, CASES, TOLERANCE, distance
@@ -39,4 +40,17 @@ def test_the_latent_is_the_stock_loaders(server, real, case, text_width, depth):
     finally:
         path.unlink()
         server.request("/free", {"unload_models": True, "free_memory": True})
+    assert distance(ours, theirs) < TOLERANCE
+
+
+def test_pixart_under_diffusers_names_is_read_as_stock_reads_it(server):
+    with torch.device("meta"):
+        layout = PixArtTransformer2DModel(num_layers=2, caption_channels=4096, sample_size=64).state_dict()
+    save_file(
+        {name: weight(name, each.shape) for name, each in layout.items()}, path := server.models / "pixart.safetensors"
+    )
+    case = replace(CASES["pixart_sigma"], text_width=4096)
+    ours, theirs = (
+        Workflow(server, case, config, path.name).sample(steps=2).run() for config in (AXES["ulysses"], STOCK)
+    )
     assert distance(ours, theirs) < TOLERANCE

@@ -13,8 +13,8 @@ from support import pipelines
 class Lent(Pool):
     """One pool for a file's tests, since a start takes longer than any of them. It notes what it is asked."""
 
-    def lend(self, trace_folder, **others):
-        self._trace_folder, self.jobs, self.tiles = trace_folder, [], []
+    def lend(self, trace_folder, on_phase, **others):
+        self._trace_folder, self._on_phase, self.jobs, self.tiles = trace_folder, on_phase, [], []
         return self
 
     def call_each(self, model, plan, jobs, patches=None):

@@ -151,9 +151,10 @@ def test_cuda_graphs_are_asked_of_the_workers_which_say_that_they_have_no_gpu(ge
 
 @pytest.mark.slow
 @pytest.mark.parametrize("flag", ["use_torch_compile", "use_onediff"])
-def test_compiling_keeps_the_result(generate, folder, caplog, flag):
+def test_compiling_keeps_the_result(generate, folder, caplog, capsys, flag):
     run = generate("pixart", **TWO, **LATENT, **{flag: True})
     assert all(worker["compiled_graphs"] for worker in run.workers)
+    assert flag == "use_onediff" or "Compiling the model's blocks" in capsys.readouterr().err
     assert ("OneDiff cannot run" in caplog.text) == (flag == "use_onediff")
     assert distance(run.result, plain("pixart", folder("pixart"), **LATENT)) < TOLERANCE
 
