@@ -20,6 +20,8 @@ settings.load_profile("seeded")
 # The models are tiny and there are several processes to a core, so threads would only get in each other's way.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
+# Otherwise each of the many servers and workers would compile its sources again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 # Tables of cases, of which CI has time for one in so many. The first entry that a test's id contains counts.

@@ -18,6 +18,8 @@ from support.cases import TOLERANCE, distance
 from support.faults import Faults, wait_for_exit
 from support.steps import drifted, job
 
+pytestmark = pytest.mark.deadlines
+
 TWO = Plan(("cpu", "cpu"), ulysses=2)
 IMPATIENT = replace(TWO, patience=2)
 

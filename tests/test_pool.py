@@ -54,6 +54,9 @@ def test_a_new_pool_starts_nothing():
     before = psutil.Process().children()
     assert Pool().status() == {
         "state": "stopped",
+        "failed": False,
+        "phase": None,
+        "run": None,
         "plan": None,
         "split": None,
         "models": [],

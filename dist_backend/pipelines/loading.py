@@ -61,8 +61,8 @@ class Source:
         except Exception as error:
             # The hub's client has errors of many classes, and so has the HTTP library under it.
             raise InputError(
-                f"{self.model} is not a folder here, and the hub did not give it ({_first_line(error)}). Check --model, the "
-                "network, and `hf auth login` for a gated model."
+                f"{self.model} is not a folder here, and the hub did not give it ({_first_line(error)}). "
+                "Check --model, the network, and `hf auth login` for a gated model."
             ) from None
 
 

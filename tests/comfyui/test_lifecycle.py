@@ -15,7 +15,7 @@ from support.faults import Faults, wait_for_exit
 from support.models import weights, write_model
 from support.workflow import STOCK, Workflow
 
-pytestmark = pytest.mark.comfyui
+pytestmark = [pytest.mark.comfyui, pytest.mark.deadlines]
 
 TWO = {"ulysses_degree": 2}
 
@@ -43,12 +43,12 @@ def is_right(server):
     return distance(ours, stock) < TOLERANCE
 
 
-def test_starting_comfyui_starts_no_worker_and_loads_no_diffusers(tmp_path):
-    with Server(tmp_path) as server:
-        assert server.status()["state"] == "stopped"
-        assert psutil.Process(server.process.pid).children() == []
-        assert re.search(rf"seconds: .*{re.escape(PACK_FOLDER)}", server.log())
-        assert "diffusers" not in server.ask("TestModules")
+def test_starting_comfyui_starts_no_worker_and_loads_no_diffusers(server):
+    """It is first, so the server has done nothing yet."""
+    assert server.status()["state"] == "stopped"
+    assert psutil.Process(server.process.pid).children() == []
+    assert re.search(rf"seconds: .*{re.escape(PACK_FOLDER)}", server.log())
+    assert "diffusers" not in server.ask("TestModules")
 
 
 def test_comfyui_holds_no_weights_and_later_prompts_reload_nothing(server):

@@ -25,7 +25,7 @@ from support.faults import Faults, wait_for_exit
 from support.network import private_network
 from support.workflow import STOCK, Workflow
 
-pytestmark = pytest.mark.comfyui
+pytestmark = [pytest.mark.comfyui, pytest.mark.deadlines]
 
 LAB = {"devices": "auto", "pool": "lab", "ulysses_degree": 1}
 RING = LAB | {"ring_degree": 2}
