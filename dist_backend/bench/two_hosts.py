@@ -73,7 +73,7 @@ class TwoHosts(contextlib.ExitStack):
             "--max-restarts=3",
         ]
         torchrun += [
-            f"--rdzv-conf=is_host={int(not host)}",
+            f"--rdzv-conf=is_host={int(not host)},read_timeout=3600",
             f"--local-addr={address}",
             f"--log-dir={folder / 'torchrun'}",
         ]

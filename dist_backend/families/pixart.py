@@ -109,7 +109,7 @@ FAMILY = Family(
     markers=("t_block.1.weight", "y_embedder.y_proj.fc1.weight"),
     build=build,
     keys=KEYS,
-    unused=("pos_embed", "y_embedder.y_embedding", "y_embedder.y_proj.y_embedding"),
+    unused=("pos_embed", "y_embedder.y_embedding"),
     pack=pack,
     split=("image",),
     stacks={"transformer_blocks": (attention_heads("attn1"), attention_heads("attn2"), feed_forward("ff", "image"))},
@@ -123,6 +123,7 @@ FAMILY = Family(
     diffusers=DiffusersLayout(
         markers=("adaln_single.linear.weight", "caption_projection.linear_1.weight", "pos_embed.proj.weight"),
         moved={"pos_embed.proj": "pos_embed"},
+        dropped=("caption_projection.y_embedding",),
         fixed={
             "num_attention_heads": _HEADS,
             "activation_fn": "gelu-approximate",

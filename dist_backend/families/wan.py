@@ -233,5 +233,6 @@ FAMILY = Family(
         moved={"condition_embedder.image_embedder.pos_embed": "image_positions"},
         fixed={"attention_head_dim": 128, "patch_size": [1, 2, 2]},
         carried=("eps", "text_dim", "freq_dim"),
+        dropped=("norm_added_q.weight",),
     ),
 )

@@ -22,6 +22,8 @@ class DiffusersLayout:
     fixed: Mapping[str, Any] = field(default_factory=dict)
     # and those that the original layout keeps, under the same name, in its header.
     carried: tuple[str, ...] = ()
+    # The ends of the names of weights that published folders have, and that diffusers does not read either.
+    dropped: tuple[str, ...] = ()
 
 
 def relayout(header: Header, layout: DiffusersLayout, keys: KeyMap) -> Header:
@@ -29,7 +31,8 @@ def relayout(header: Header, layout: DiffusersLayout, keys: KeyMap) -> Header:
     for name, value in layout.fixed.items():
         if config.get(name, value) != value:
             raise header.error(f"has {name} = {config[name]} in its config.json, and only {value} is supported.")
-    named = {rename(name, layout.moved)[0]: weight for name, weight in header.entries.items()}
+    kept = {name: weight for name, weight in header.entries.items() if not name.endswith(layout.dropped)}
+    named = {rename(name, layout.moved)[0]: weight for name, weight in kept.items()}
     entries = {name: _fuse(header, name, *found) for name, found in in_file_layout(named, keys).items()}
     settings = {name: config[name] for name in layout.carried if name in config}
     return replace(header, entries=entries, metadata={"config": json.dumps({"transformer": settings})})

@@ -17,6 +17,7 @@ from support.editor import CHROMIUM, FLAGS, PARALLELISE, RESTORE, Editor
 from support.faults import Faults
 from support.models import write_model
 from support.templates import every_template, workflows
+from support.workflow import host_is_old
 
 pytestmark = [pytest.mark.comfyui, pytest.mark.browser]
 expect.set_options(timeout=90_000)
@@ -137,6 +138,8 @@ def test_an_example_is_in_the_template_browser_and_runs(editor, path):
 
 @pytest.mark.parametrize("path", SAVED, ids=lambda path: f"{path.parent.name} {path.stem}")
 def test_a_workflow_that_a_release_saved_opens_whole(editor, path):
+    if host_is_old():
+        pytest.skip("the stock nodes had other inputs before ComfyUI 0.33")
     editor.open(json.loads(path.read_text()))
     now, then = editor.prompt(), json.loads(path.with_suffix(".prompt").read_text())
     assert now.keys() == then.keys()

@@ -152,6 +152,7 @@ def test_a_lost_link_is_an_error_in_time_and_the_next_prompt_works_once_it_is_ba
         assert time.monotonic() - started < SILENCE_SECONDS + 5
     finally:
         lab.hosts.set_link(True)
+    lab.hosts.wait("lab")
     assert is_right(lab)
 
 

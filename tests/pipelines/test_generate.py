@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 from comfyui_parallel_dit.dist_backend.config import CACHE_VARIABLE
 from comfyui_parallel_dit.dist_backend.pipelines.fp8 import to_fp8
@@ -208,6 +209,26 @@ def test_a_real_t5_in_fp8_takes_a_quarter_of_the_bytes_and_stays_close(generate,
     with torch.no_grad():
         (exact, size), _, (rounded, smaller) = look(), to_fp8(encoder), look()
     assert smaller < 0.26 * size and torch.cosine_similarity(rounded, exact, dim=-1).mean() > 0.99
+
+
+@pytest.mark.parametrize(
+    ("name", "spare", "kind"),
+    [
+        ("pixart", "caption_projection.y_embedding", "Transformer2DModel"),
+        ("wan", "blocks.0.attn2.norm_added_q.weight", "WanTransformer3DModel"),
+    ],
+)
+def test_a_folder_from_an_older_diffusers_is_read_too(generate, folder, tmp_path, name, spare, kind):
+    model = shutil.copytree(folder(name), tmp_path / "model")
+    (weights,) = model.glob("transformer/*.safetensors")
+    save_file({key: each.clone() for key, each in load_file(weights).items()} | {spare: torch.ones(4)}, weights)
+    for file, change in (
+        ("model_index", {"transformer": ["diffusers", kind]}),
+        ("transformer/config", {"_class_name": kind}),
+    ):
+        path = model / f"{file}.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    assert distance(generate(name, model=model, **LATENT).result, plain(name, model, **LATENT)) < TOLERANCE
 
 
 def test_a_hub_name_is_looked_for_in_the_download_folder(generate, folder, tmp_path, monkeypatch):
