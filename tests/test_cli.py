@@ -98,6 +98,7 @@ def test_plan_prints_the_alternatives_for_a_saved_config(tmp_path, model_file):
     assert json.loads((tmp_path / "out.json").read_text())["warmup_steps"] == 1
 
 
+@pytest.mark.slow
 def test_the_doctor_reports_versions_kernels_links_and_advice(tmp_path):
     result = run(tmp_path, "doctor", "--devices", "cpu")
     assert result.returncode == 0, result.stderr

@@ -38,6 +38,7 @@ def test_compiled_sharded_blocks_match_stock_and_compile_once_for_any_seed_promp
     assert graphs == [1] * 8
 
 
+@pytest.mark.slow
 def test_cudagraphs_on_the_cpu_gives_the_same_result_and_says_that_it_has_none(server):
     assert distance(sampled(server, TWO, "TorchCompileModel", backend="cudagraphs"), sampled(server, STOCK)) < TOLERANCE
     assert "CUDA graphs cannot be used with the CPU" in server.log()
