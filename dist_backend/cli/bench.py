@@ -30,11 +30,12 @@ from ..plan import make_plan
 from .main import SECTIONS
 from .table import megabytes, print_table
 
+_SPEED_JOBS = {size: jobs[0] for size, jobs in JOBS.items()}
 # The title, the function, its job at each size, and the rounds by default.
 _FIGURES: dict[str, Any] = {
     "link": ("Hiding the link", measure_link, LINK_JOBS, 5),
-    "hosts": ("Two hosts", measure_hosts, {size: jobs[0] for size, jobs in JOBS.items()}, 5),
-    "overheads": ("Overheads", measure_overheads, {size: jobs[0] for size, jobs in JOBS.items()}, 3),
+    "hosts": ("Two hosts", measure_hosts, _SPEED_JOBS, 5),
+    "overheads": ("Overheads", measure_overheads, _SPEED_JOBS, 3),
     "lossy": ("The lossy methods", measure_lossy, LOSSY_JOBS, 3),
     "loading": ("Loading", measure_loading, WEIGHT_JOBS, 5),
     "weights": ("Sharding, offload and quantised files", measure_weights, WEIGHT_JOBS, 3),

@@ -14,9 +14,10 @@ from ..config import ParallelConfig
 from ..errors import InputError
 from ..pool.logs import log
 
-_PASSED_ON = ("height", "width", "num_inference_steps", "guidance_scale", "max_sequence_length")
-# What only some pipelines take. xDiT's scripts give every model a number of frames, so that one is let pass.
-_FOR_SOME = ("num_frames", "true_cfg_scale", "strength", "image")
+_PASSED_ON = (
+    *("height", "width", "num_frames", "num_inference_steps", "max_sequence_length"),
+    *("guidance_scale", "true_cfg_scale", "strength"),
+)
 
 
 def config_of(arguments: Namespace, gpus: int) -> ParallelConfig:
@@ -67,9 +68,8 @@ def prompts_of(arguments: Namespace) -> dict[str, Any]:
 
 def call_of(arguments: Namespace, prompts: dict[str, Any], name: str, known: Collection[str]) -> dict[str, Any]:
     """All the arguments for the pipeline of that `name`, whose parameters are `known`."""
-    call = {
-        each: value for each in (*_PASSED_ON, *_FOR_SOME) if (value := getattr(arguments, each)) is not None
-    } | prompts
+    call = {each: value for each in _PASSED_ON if (value := getattr(arguments, each)) is not None} | prompts
+    # xDiT's scripts give every model a number of frames.
     if "num_frames" not in known and call.pop("num_frames", 1) > 1:
         log.warning("%s makes pictures, so --num_frames has no effect.", name)
     if unknown := [each for each in call if each not in known]:
@@ -78,11 +78,9 @@ def call_of(arguments: Namespace, prompts: dict[str, Any], name: str, known: Col
         raise InputError(f"{name} starts from a picture. Give one with --image.")
     if "true_cfg_scale" in known and any(arguments.negative_prompt) and call.get("true_cfg_scale", 1) <= 1:
         log.warning("Flux reads a negative prompt only with --true_cfg_scale above 1.")
-    return call | (
-        {"use_resolution_binning": False}
-        if arguments.no_use_resolution_binning and "use_resolution_binning" in known
-        else {}
-    )
+    if arguments.no_use_resolution_binning and "use_resolution_binning" in known:
+        call["use_resolution_binning"] = False
+    return call
 
 
 def captions_in(path: Path) -> list[str]:

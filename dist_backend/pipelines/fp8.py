@@ -17,9 +17,8 @@ class Fp8Linear(nn.Module):
 
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
-        weight = layer.weight.detach().float()
-        scale = (weight.abs().amax(dim=1, keepdim=True).clamp(min=1e-2) / torch.finfo(_FP8).max).to(layer.weight.dtype)
-        limit = torch.finfo(_FP8).max
+        weight, limit = layer.weight.detach().float(), torch.finfo(_FP8).max
+        scale = (weight.abs().amax(dim=1, keepdim=True).clamp(min=1e-2) / limit).to(layer.weight.dtype)
         # As bytes, so that a change of the model's dtype leaves them alone.
         self.register_buffer("packed", (weight / scale.float()).clamp(-limit, limit).to(_FP8).view(torch.uint8))
         self.register_buffer("scale", scale)

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
+from ..families.record import CHANGING
 from ..pool import Job, ModelSpec
 from .kinds import Forward, Guidance, Kind
-
-_CHANGING = ("x", "timestep")
 
 
 class Weightless(nn.Module):
@@ -78,4 +77,5 @@ def _as_job(forwards: tuple[Forward, ...], conditioning: str, step: int) -> Job:
         if len({each.shape for each in rows}) > 1:
             raise InputError("The prompt's and the negative prompt's embeddings differ in shape. Pad them alike.")
         inputs[name] = torch.cat(rows)
-    return Job({name: inputs.pop(name) for name in _CHANGING}, inputs | forwards[0].shared, conditioning, step)
+    changing = {name: inputs.pop(name) for name in CHANGING if name in inputs}
+    return Job(changing, inputs | forwards[0].shared, conditioning, step)

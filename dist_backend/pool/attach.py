@@ -16,10 +16,9 @@ from ..pools import SECRET_VARIABLE, address_of, read_secret
 from ..protocol import messages as m
 from ..protocol.connection import SILENCE_SECONDS, Connection, WrongSecretError, code_version
 from ..protocol.frames import Blob, ProtocolError
-from .process import Log, OnExit, OnMessage
+from .process import EXIT_SECONDS, Log, OnExit, OnMessage
 
 _CONNECT_SECONDS = 5.0
-_EXIT_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -111,7 +110,7 @@ class RemoteWorker:
         self._outbox.put(pieces)
 
     def kill(self) -> None:
-        self._give_up_at = self._give_up_at or time.monotonic() + _EXIT_SECONDS
+        self._give_up_at = self._give_up_at or time.monotonic() + EXIT_SECONDS
         self._connection.hang_up(socket.SHUT_WR)
 
     def wait(self) -> None:

@@ -17,7 +17,7 @@ from ..protocol.messages import Message, read_message
 
 _BOOT = Path(__file__).resolve().parents[1] / "worker" / "boot.py"
 _TAIL_LINES = 64
-_EXIT_SECONDS = 2.0
+EXIT_SECONDS = 2.0
 
 # (rank, request, message) and (rank, how it ended, its last output). Both are called from a thread.
 OnMessage = Callable[[int, int, Message], None]
@@ -51,7 +51,7 @@ class WorkerProcess:
     def wait(self) -> None:
         # A process stuck in a driver can outlast SIGKILL, and must not take the queue with it.
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_EXIT_SECONDS)
+            self._process.wait(EXIT_SECONDS)
 
     def _thread(self, job: str, target: Callable[..., None], *args: object) -> threading.Thread:
         thread = threading.Thread(target=target, args=args, name=f"parallel-dit-{self._rank}-{job}", daemon=True)
@@ -95,7 +95,7 @@ class WorkerProcess:
             return f"sent something unreadable ({error!r})"
         except (EOFError, OSError):
             try:
-                return system.describe_exit(process.wait(_EXIT_SECONDS))
+                return system.describe_exit(process.wait(EXIT_SECONDS))
             except subprocess.TimeoutExpired:
                 return "closed its pipe"
 

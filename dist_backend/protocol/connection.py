@@ -1,6 +1,7 @@
 """A socket between a client and a keeper. No frame is read until both ends have shown that they know the secret."""
 
 import contextlib
+import functools
 import hashlib
 import socket
 import sys
@@ -21,6 +22,7 @@ class WrongSecretError(ProtocolError):
     """The other end has another secret, or is not Parallel DiT."""
 
 
+@functools.cache
 def code_version() -> str:
     """Differs for any two versions of the backend, released or not, whatever their line endings."""
     root, digest = Path(__file__).resolve().parents[1], hashlib.sha256()

@@ -57,13 +57,13 @@ class LoadedVae:
     def run(self, request: Transcode, mesh: Mesh) -> list[Tensor | None]:
         """This worker's part of each result."""
         function, rank = getattr(self._module, request.entry), mesh.world.rank
-        channels = self._module.latent_channels
+        channels, scale = self._module.latent_channels, 1 if request.entry == "decode" else self._module.scale
         for each in request.tensors:
             if request.entry == "decode" and each.shape[1] != channels:
                 raise InputError(
                     f"The latent has {each.shape[1]} channels, but this VAE reads {channels}. Use the model's own VAE."
                 )
-            if min(each.shape[-2:]) < (self._module.scale if request.entry != "decode" else 1):
+            if min(each.shape[-2:]) < scale:
                 raise InputError(
                     f"A picture of {list(each.shape[-2:])} is less than one latent cell. Use a larger one."
                 )
@@ -73,7 +73,6 @@ class LoadedVae:
             return [function(tile.to(self._device)).cpu() if owner == rank else None for tile, owner in tiles]
         (whole,), self._peers = request.tensors, slice(None)
         # A band is whole latent rows, so that it starts on the same row at every scale.
-        scale = self._module.scale if request.entry != "decode" else 1
         rows = whole.shape[-2] // scale
         heights = shares(rows, min(rows, mesh.world.size))
         axes = mesh.arranged(Split(ulysses=len(heights)))
