@@ -37,8 +37,8 @@ class Seat:
             return cls(rank, size, local_rank, local_size, (os.environ["MASTER_ADDR"], port), is_shared)
         except (KeyError, ValueError):
             raise InputError(
-                "Start this command through torchrun, on each machine: torchrun --nnodes 2 --nproc-per-node gpu "
-                "--rdzv-backend c10d --rdzv-endpoint HOST --no-python parallel-dit worker"
+                "Start this command through torchrun, on each machine. "
+                "docs/machines.md has the command line and the settings that it needs."
             ) from None
 
 
