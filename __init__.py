@@ -1,7 +1,13 @@
 """ComfyUI's entry point. Workers and the command line import this too, so it needs no ComfyUI."""
 
 import importlib
+import sys
 from typing import Any
+
+if sys.version_info < (3, 10):  # noqa: UP036
+    raise ImportError(
+        f"Parallel DiT needs Python 3.10 or later, and this is {sys.version.split()[0]}. Use a later one."
+    )
 
 WEB_DIRECTORY = "./web"
 

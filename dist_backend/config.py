@@ -9,7 +9,11 @@ from .errors import InputError
 from .limits import MAX_PATCHES, MAX_STEPS, MAX_WORKERS
 from .typed import parse_block_counts, parse_devices, parse_name
 
-KERNELS = ("auto", "flash_attn_3", "flash_attn_2", "sage", "torch")
+LOSSY_KERNELS = ("sage", "sage_3", "sage_fp16", "sage_fp16_triton", "sage_fp8", "sage_fp8_sm90")
+KERNELS = (
+    *("auto", "flash_attn_3", "flash_attn_2", "sage", "torch"),
+    *("torch_cudnn", "torch_flash", "torch_efficient", "flash_attn_4", "flashinfer", "aiter", *LOSSY_KERNELS[1:]),
+)
 OFFLOADS = ("none", "model", "sequential")
 COMPILERS = ("inductor", "cudagraphs")
 CACHE_VARIABLE = "PARALLEL_DIT_CACHE"
@@ -50,6 +54,7 @@ class ParallelConfig:
     exchange_8bit: bool = False
     use_profiler: bool = False
     pool: str = ""
+    merge_lora: bool = False
 
     def __post_init__(self) -> None:
         if parse_devices(self.devices) != "auto" and self.pool_name:
@@ -58,7 +63,7 @@ class ParallelConfig:
             value = getattr(self, name)
             if type(value) is not int or not least <= value <= most:
                 raise InputError(f"{name} is {value!r}. Set it to a whole number from {least} to {most}.")
-        for name in ("use_cfg_parallel", "share_by_speed", "exchange_8bit", "use_profiler"):
+        for name in ("use_cfg_parallel", "share_by_speed", "exchange_8bit", "use_profiler", "merge_lora"):
             if type(value := getattr(self, name)) is not bool:
                 raise InputError(f"{name} is {value!r}. Set it to true or false.")
         counts, stages = parse_block_counts(self.attn_layer_num_for_pp), self.pipefusion_parallel_degree

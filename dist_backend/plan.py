@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .config import COMPILERS, DEFAULT_WATCHDOG_SECONDS, ParallelConfig, memory_limit
+from .devices import gpu_count, other_accelerator, unusable_accelerator
 from .errors import InputError
 from .limits import MAX_CPU_WORKERS
+from .requirements import require_all
 from .typed import parse_block_counts, parse_devices
 
 
@@ -52,6 +54,7 @@ class Plan:
     # One of `COMPILERS`.
     compile: str | None = None
     machines: Machines | None = None
+    merge_lora: bool = False
 
     def __post_init__(self) -> None:
         workers, parts = len(self.devices), self.tensor * self.stages
@@ -114,11 +117,12 @@ def make_plan(config: ParallelConfig, gpus: int | None = None, machines: Machine
     """
     if config.pool_name and not machines:
         raise InputError(f"This config names the pool {config.pool_name}. Make its plan with plan_for.")
-    if gpus is None:
-        import torch
-
-        gpus = torch.cuda.device_count()
     wanted, others = parse_devices(config.devices), math.prod(_other_degrees(config).values())
+    if gpus is None:
+        require_all()
+        gpus = gpu_count()
+        if not (gpus or machines or wanted == "cpu") and (kind := other_accelerator()):
+            raise unusable_accelerator(kind)
     if machines:
         devices, ulysses = machines.devices, _fit_to_machines(config, machines)
     elif wanted == "cpu" or (wanted == "auto" and gpus == 0):
@@ -158,6 +162,7 @@ def make_plan(config: ParallelConfig, gpus: int | None = None, machines: Machine
         in_8_bits=config.exchange_8bit,
         is_traced=config.use_profiler,
         machines=machines,
+        merge_lora=config.merge_lora,
     )
 
 

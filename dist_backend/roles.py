@@ -3,6 +3,7 @@
 import itertools
 from typing import Any
 
+from .config import LOSSY_KERNELS
 from .plan import Plan
 
 
@@ -29,7 +30,7 @@ def roles(plan: Plan) -> list[dict[str, Any]]:
 
 
 def remarks(plan: Plan) -> list[str]:
-    lossy = {"PipeFusion": plan.stages > 1, "exchange_8bit": plan.in_8_bits, "sage": plan.kernel == "sage"}
+    lossy = {"PipeFusion": plan.stages > 1, "exchange_8bit": plan.in_8_bits, plan.kernel: plan.kernel in LOSSY_KERNELS}
     said = {
         "The planner picks the fastest exact split for each model and size.": plan.automatic and plan.ulysses > 1,
         "CPU workers suit only trials.": plan.devices[0] == "cpu",

@@ -2,18 +2,28 @@
 
 import contextlib
 import ctypes
+import mmap
 import os
+import platform
 import re
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 import time
+import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 _PR_SET_PDEATHSIG = 1
+_MFD_CLOEXEC = 1
 _PIPE_BYTES = 2**20
+# JOBOBJECT_EXTENDED_LIMIT_INFORMATION of 64-bit Windows: its class, its size in 32-bit words, and where its flags are.
+_JOB_LIMITS, _JOB_LIMITS_WORDS, _JOB_FLAGS_WORD = 9, 36, 4
+_KILL_ON_JOB_CLOSE = 0x2000
+_PROCESS_SET_QUOTA_AND_TERMINATE = 0x101
 
 
 def loopback_interface() -> str:
@@ -37,6 +47,73 @@ def die_with_parent() -> None:
     """Have the kernel kill this process, even a frozen one, when the thread that started it ends."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def tied_to_parent() -> dict[str, Any]:
+    """`Popen` arguments for `die_with_parent` in a child that is not ours to change."""
+    return {"preexec_fn": die_with_parent} if sys.platform == "linux" else {}
+
+
+@contextlib.contextmanager
+def killed_with_this_process(pid: int) -> Iterator[None]:
+    """Windows' form of `die_with_parent`, which the parent sets up: a job that kills the child when it is closed."""
+    if sys.platform != "win32":
+        yield
+        return
+    from ctypes.wintypes import HANDLE
+
+    kernel, limits = ctypes.WinDLL("kernel32"), (ctypes.c_uint32 * _JOB_LIMITS_WORDS)()
+    kernel.CreateJobObjectW.restype = kernel.OpenProcess.restype = HANDLE
+    job, limits[_JOB_FLAGS_WORD] = HANDLE(kernel.CreateJobObjectW(None, None)), _KILL_ON_JOB_CLOSE
+    child = HANDLE(kernel.OpenProcess(_PROCESS_SET_QUOTA_AND_TERMINATE, False, pid))
+    # Where a job is not allowed, the child still leaves when its pipe closes.
+    kernel.SetInformationJobObject(job, _JOB_LIMITS, limits, ctypes.sizeof(limits))
+    kernel.AssignProcessToJobObject(job, child)
+    kernel.CloseHandle(child)
+    try:
+        yield
+    finally:
+        kernel.CloseHandle(job)
+
+
+def can_share_memory() -> bool:
+    """The ring buffers rely on x86's promise that other cores see a core's writes in order."""
+    return sys.platform in ("linux", "win32") and platform.machine().lower() in ("x86_64", "amd64")
+
+
+def create_shared_memory(size: int) -> tuple[mmap.mmap, str]:
+    """Zeros, and a name for `open_shared_memory`. It is in no folder, /dev/shm included, and ends with its users."""
+    if sys.platform == "win32":
+        name = f"parallel-dit-{uuid.uuid4().hex}"
+        return mmap.mmap(-1, size, tagname=name), name
+    # Not `os.memfd_create`, which conda's builds of Python lack.
+    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"parallel-dit", _MFD_CLOEXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    os.ftruncate(descriptor, size)
+    return mmap.mmap(descriptor, size), f"/proc/{os.getpid()}/fd/{descriptor}"
+
+
+def open_shared_memory(name: str, size: int) -> mmap.mmap:
+    if sys.platform == "win32":
+        return mmap.mmap(-1, size, tagname=name)
+    with open(name, "r+b") as file:
+        return mmap.mmap(file.fileno(), size)
+
+
+def free_shm_bytes() -> int | None:
+    """The room in /dev/shm, where there is one."""
+    return shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None
+
+
+def yield_core() -> None:
+    if sys.platform == "win32":
+        time.sleep(0)
+    else:
+        os.sched_yield()
+
+
+def cuda_driver_library() -> str:
+    return "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
 
 def take_standard_streams() -> tuple[IO[bytes], IO[bytes]]:
@@ -112,10 +189,3 @@ def resident_memory() -> tuple[int, int]:
         return 0, 0
     kilobytes = dict(re.findall(r"(VmRSS|VmHWM):\s*(\d+)", status))
     return int(kilobytes.get("VmRSS", 0)) * 1024, int(kilobytes.get("VmHWM", 0)) * 1024
-
-
-def total_memory() -> int:
-    """Bytes of RAM, or zero where the system does not say."""
-    if sys.platform == "win32":
-        return 0
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

@@ -4,8 +4,8 @@ from comfy_api.latest import io
 
 from ..dist_backend.config import DEFAULT_WATCHDOG_SECONDS, KERNELS, OFFLOADS, RANGES, WATCHDOG_VARIABLE, ParallelConfig
 from ..dist_backend.config_data import from_inputs
-from ..dist_backend.pool import plan_for
 from ..dist_backend.pools import POOLS_VARIABLE
+from .bridge.devices import plan_in_comfyui
 
 CATEGORY = "Parallel DiT"
 Config = io.Custom("PARALLEL_DIT_CONFIG")
@@ -61,8 +61,8 @@ class ParallelDiTConfig(io.ComfyNode):
                     default=default.attention_kernel,
                     optional=True,
                     advanced=True,
-                    tooltip="auto takes the fastest exact kernel, or sage if ComfyUI was started with it. "
-                    "sage is faster, but lossy.",
+                    tooltip="auto times the exact kernels and takes the fastest, or sage if ComfyUI was started with "
+                    "it. The sage ones are faster, but lossy.",
                 ),
                 io.Float.Input(
                     "watchdog_seconds",
@@ -135,6 +135,11 @@ class ParallelDiTConfig(io.ComfyNode):
                     advanced=True,
                     tooltip=f"Other machines, by their pool's name in {POOLS_VARIABLE}. Empty is this machine.",
                 ),
+                _switch(
+                    "merge_lora",
+                    "Merges LoRAs into quantised weights and rounds them again, as the stock loader does. "
+                    "A step is a little faster. Off, they are kept apart and lose nothing.",
+                ),
             ],
             outputs=[Config.Output(display_name="config")],
             # Otherwise ComfyUI drops an input that it does not know, and the user never learns of it.
@@ -145,5 +150,5 @@ class ParallelDiTConfig(io.ComfyNode):
     def execute(cls, **inputs: Any) -> io.NodeOutput:
         config = from_inputs(inputs)
         # So that degrees that do not fit are reported on this node.
-        plan_for(config)
+        plan_in_comfyui(config)
         return io.NodeOutput(config)

@@ -12,6 +12,7 @@ from comfyui_parallel_dit.dist_backend.config import CACHE_VARIABLE
 from comfyui_parallel_dit.dist_backend.pool import Pool
 from support.comfy import Server
 from support.editor import CHROMIUM
+from support.machine import GPU_TESTS_ON_CPU, WINE_HOME
 from support.models import write_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
@@ -26,6 +27,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 # Tables of cases, of which CI has time for one in so many. The first entry that a test's id contains counts.
 THINNED = {
+    "::test_merge_lora": 1,
     "::test_the_latent_is_the_stock_loaders": 10,
     "comfyui/test_parity.py": 7,
     "tests/test_recorded_parity.py": 5,
@@ -57,7 +59,8 @@ def pytest_collection_modifyitems(items):
     missing = {
         "comfyui": None if find_comfyui() else "no ComfyUI checkout: set COMFYUI_PATH",
         "browser": None if CHROMIUM else "no Chromium: install it, or set CHROMIUM",
-        "gpu": None if torch.cuda.is_available() else "no CUDA device",
+        "gpu": None if torch.cuda.is_available() or GPU_TESTS_ON_CPU else "no CUDA device",
+        "wine": None if (WINE_HOME / "installed").exists() else "no Wine: run scripts/windows-python --install",
         "slow": None
         if os.environ.get("PARALLEL_DIT_SLOW_TESTS")
         else "left out to keep CI short: set PARALLEL_DIT_SLOW_TESTS=1",

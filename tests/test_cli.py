@@ -116,6 +116,8 @@ def test_the_doctors_advice_for_gpus():
     }
     devices, fast, slow = ("cuda:0", "cuda:1"), {"bandwidth": [2e10, 2e10]}, {"bandwidth": [1e9, 1e9]}
     assert advise(devices, [good | fast] * 2, peer_to_peer=True) == []
+    (in_docker,) = advise(devices, [good | fast | {"free_shm": 2**26}] * 2, peer_to_peer=True)
+    assert "64 MB" in in_docker and "--shm-size" in in_docker
     bad = {"name": "B", "backend": "gloo", "free_bytes": 1e9, "kernels": {"flash_attn_2": "undefined symbol"}}
     advice = " ".join(advise(devices, [good | slow | bad, good | slow], peer_to_peer=False))
     for phrase in ("no NCCL", "NCCL_P2P_DISABLE", "GPUs differ", "cuda:0 has only", "flash_attn_2 fails", "is slow"):

@@ -1,18 +1,20 @@
 """Real workers that die, freeze, fail or are cancelled. Every wait ends, and the next call is right."""
 
-import logging
 import os
 import signal
 import threading
 import time
 from dataclasses import replace
 
+import psutil
 import pytest
 
 from comfyui_parallel_dit.dist_backend.errors import InputError, StallError, WorkerError
 from comfyui_parallel_dit.dist_backend.plan import Plan
 from comfyui_parallel_dit.dist_backend.pool import ModelSpec, Pool
+from comfyui_parallel_dit.dist_backend.pool.link_settings import TRANSPORT_VARIABLE
 from comfyui_parallel_dit.dist_backend.shortcuts import Shortcuts
+from comfyui_parallel_dit.dist_backend.transport.process_groups import open_rendezvous
 from support import recordings
 from support.cases import TOLERANCE, distance
 from support.faults import Faults, wait_for_exit
@@ -102,7 +104,7 @@ def test_a_worker_that_dies_idle_is_reported_and_replaced(rig):
     [("freeze", "block", r"rank 1 \(cpu\) is frozen"), ("hang", "exchange", r"rank 1 \(cpu\) was in block 1 of 4\.")],
 )
 def test_the_watchdog_ends_a_stall_and_says_who_was_where(rig, do, at, whereabouts):
-    # Each arrangement adds gloo threads that tick over, which must not pass for work.
+    # Rank 0 polls its ring buffers while it waits, which must not pass for work.
     for plan in (replace(TWO, ulysses=1, ring=2), replace(TWO, ulysses=1, cfg=2), TWO):
         workers = rig.works(plan)
     rig.faults.set(do, at)
@@ -214,13 +216,66 @@ def test_status_answers_during_a_step_and_release_ends_it(rig):
     wait_for_exit(workers)
 
 
+@pytest.fixture
+def over_gloo(rig, monkeypatch):
+    """Process groups are what NCCL's settings apply to, and gloo's stand in for NCCL's."""
+    monkeypatch.setenv(TRANSPORT_VARIABLE, "gloo")
+    with Pool() as pool:
+        yield lambda plan=TWO: (recordings.replay(pool, rig.model, plan, rig.recording), pool.status())
+
+
 @pytest.mark.parametrize("do", [pytest.param("hang", marks=pytest.mark.slow), "corrupt"])
-def test_a_failed_link_test_is_retried_without_peer_to_peer(rig, caplog, do):
+def test_a_failed_link_test_is_retried_without_peer_to_peer(rig, over_gloo, caplog, do):
     rig.faults.set(do, "exchange", unless="NCCL_P2P_DISABLE")
-    with Pool() as pool, caplog.at_level(logging.WARNING):
-        ours = recordings.replay(pool, rig.model, replace(TWO, patience=12), rig.recording)
+    assert distance(over_gloo(replace(TWO, patience=12))[0], rig.recording["output"]) < TOLERANCE
+    assert "without peer-to-peer" in caplog.text and "--shm-size" not in caplog.text
+
+
+def test_a_failed_link_test_in_a_small_container_is_retried_without_dev_shm(rig, over_gloo, caplog, monkeypatch):
+    monkeypatch.setenv("TEST_FREE_SHM", str(64 * 2**20))
+    rig.faults.set("corrupt", "exchange", unless="NCCL_SHM_DISABLE")
+    ours, status = over_gloo()
     assert distance(ours, rig.recording["output"]) < TOLERANCE
-    assert "without peer-to-peer" in caplog.text
+    assert "without /dev/shm, which has only 64 MB free" in caplog.text and "--shm-size" in caplog.text
+    assert "NCCL_P2P_DISABLE" not in psutil.Process(status["workers"][0]["pid"]).environ()
+
+
+def test_a_link_lost_later_in_a_small_container_is_next_started_without_dev_shm(rig, over_gloo, caplog, monkeypatch):
+    monkeypatch.setenv("TEST_FREE_SHM", str(64 * 2**20))
+    rig.faults.clear()
+    over_gloo()
+    rig.faults.set("disconnect", "exchange", rank=None, unless="NCCL_SHM_DISABLE")
+    with pytest.raises(WorkerError, match="lost its link"):
+        over_gloo()
+    assert "--shm-size" in caplog.text
+    assert distance(over_gloo()[0], rig.recording["output"]) < TOLERANCE
+    assert "failed their link test" not in caplog.text
+
+
+def test_shared_memory_that_fails_its_test_gives_way_to_gloo(rig, caplog):
+    rig.faults.set("corrupt", "shared exchange")
+    with Pool() as pool:
+        ours = recordings.replay(pool, rig.model, TWO, rig.recording)
+        assert pool.status()["transport"] == "gloo"
+    assert distance(ours, rig.recording["output"]) < TOLERANCE
+    assert "with gloo, which is much slower" in caplog.text
+
+
+def test_the_rendezvous_ends_at_the_configs_deadline_and_has_none_of_its_own(rig, over_gloo):
+    assert open_rendezvous().timeout.total_seconds() > 86400, "the most that the config node takes"
+    rig.faults.set("hang", "rendezvous")
+    with pytest.raises(StallError, match=r"for 6 s.*joining the other workers"):
+        over_gloo(replace(TWO, patience=6))
+    assert rig.faults.seconds_since() < 12
+
+
+def test_over_gloo_too_a_dead_worker_is_named_and_not_its_peers_broken_link(rig, over_gloo):
+    rig.faults.clear()
+    over_gloo()
+    rig.faults.set("kill", "exchange")
+    with pytest.raises(WorkerError, match=r"^Worker rank 1 \(cpu\) was killed"):
+        over_gloo()
+    assert rig.faults.seconds_since() < 5
 
 
 def test_a_missing_library_says_what_to_install(rig, tmp_path, monkeypatch):

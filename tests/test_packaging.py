@@ -64,10 +64,48 @@ def test_the_requirements_leave_torch_and_comfyuis_pins_alone():
         return {each.name.lower(): each.specifier for each in map(Requirement, filter(None, lines))}
 
     ours, theirs = read(REPOSITORY), read(find_comfyui())
-    assert str(ours["torch"]) == ">=2.8"
-    assert all(each.operator == ">=" for name in ours.keys() & theirs.keys() for each in ours[name])
+    assert not ours["torch"]
+    bounds = {f"{name}{each}" for name in ours.keys() & theirs.keys() for each in ours[name] if each.operator != ">="}
+    assert bounds == {"transformers<99"}
     files = "-r", REPOSITORY / "requirements.txt", "-r", find_comfyui() / "requirements.txt"
     assert json.loads(run(*PIP, "install", "--dry-run", "--no-index", "--report", "-", *files))["install"] == []
+
+
+def readme_install(python, pack, *flags):
+    (line,) = re.findall(r"^python (-m pip install .*)", (REPOSITORY / "README.md").read_text(), re.MULTILINE)
+    arguments = line.replace("ComfyUI/custom_nodes/ComfyUI-ParallelDiT", str(pack)).split()
+    return run(python, *arguments, "--quiet", *flags)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("transformers", ["4.57.*", "5.*"])
+def test_the_readmes_install_breaks_nothing_and_gives_the_command(tmp_path, clone, transformers):
+    venv.create(own := tmp_path / "venv", symlinks=True)
+    python, (site,) = own / "bin" / "python", own.glob("lib/*/site-packages")
+    (lent := tmp_path / "lent").mkdir()
+    # Links stand in for an installed torch, and for whatever else the two versions of transformers agree on.
+    absent = re.compile("transformers|tokenizers|huggingface|diffusers|gguf|kernels|accelerate|.*_dit")
+    for path in Path(sysconfig.get_path("purelib")).iterdir():
+        if not absent.match(path.name) and path.name != "__pycache__":
+            (lent / path.name).symlink_to(path)
+    (site / "libraries.pth").write_text(str(lent))
+
+    def installed():
+        return set(run(python, "-m", "pip", "freeze").splitlines())
+
+    run(python, *PIP[1:], "install", "--no-compile", f"transformers=={transformers}")
+    before = installed()
+    readme_install(python, clone, "--no-compile")
+    assert before <= installed()
+    run(python, "-m", "pip", "check")
+    run(python, "-c", "from transformers import CLIPTokenizer")
+    assert "kernel torch_cpu: works" in run(own / "bin" / "parallel-dit", "doctor", cwd=tmp_path)
+
+
+def test_the_folder_runs_as_the_command_with_nothing_installed(tmp_path, clone):
+    (tmp_path / "comfyui_parallel_dit.py").write_text("raise ImportError('not installed')")
+    output = run(sys.executable, clone, "plan", "--help", cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert "--devices" in output
 
 
 @pytest.mark.comfyui

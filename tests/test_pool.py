@@ -135,8 +135,9 @@ def test_a_file_rewritten_in_place_changes_neither_loaded_weights_nor_passes_for
         pool.call(old, ULYSSES, wan_inputs())
 
 
-def test_workers_listen_on_loopback_only_and_two_pools_coexist(pool, wan):
-    with Pool() as other:
+def test_workers_listen_on_loopback_only_and_two_pools_coexist(wan, monkeypatch):
+    monkeypatch.setenv("PARALLEL_DIT_TRANSPORT", "gloo")
+    with Pool() as pool, Pool() as other:
         assert torch.equal(other.call(wan, RING, wan_inputs()), pool.call(wan, RING, wan_inputs()))
         sockets = [each for pid in column(pool, "pid") for each in psutil.Process(pid).net_connections("all")]
     addresses = {each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.laddr}

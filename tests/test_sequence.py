@@ -40,6 +40,10 @@ def test_attention_is_exact_with_fewer_tokens_or_heads_than_workers_and_at_prime
     assert all(0 < error < 2e-5 for error in errors.values()), errors
 
 
+def test_a_sum_through_the_host_reaches_every_rank(findings):
+    assert [rank["staged sum"] for rank in findings] == [[6, 15]] * RANKS
+
+
 def test_ring_holds_one_block_besides_its_own(findings):
     assert {max(held for held, _ in rank["ring"]) for rank in findings} == {10}
 

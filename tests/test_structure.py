@@ -35,6 +35,8 @@ SHARED = {
     "shortcuts",
     "calibration",
     "roles",
+    "requirements",
+    "devices",
     "pools",
 }
 # What each part may import, besides itself and `SHARED`.
@@ -44,16 +46,37 @@ ALLOWED = {
     "cluster": {"pool", "protocol"},
     "pipelines": {"pool", "weights", "families", "protocol"},
     "templates": {"families"},
-    "bench": {"demo", "pool", "protocol", "families", "weights", "worker", "scale"},
+    "bench": {
+        "demo",
+        "pool",
+        "protocol",
+        "families",
+        "weights",
+        "worker",
+        "scale",
+        "attention",
+        "parallel",
+        "transport",
+    },
     "demo": {"pool"},
     "pool": {"protocol", "weights"},
-    "worker": {"protocol", "parallel", "attention", "families", "weights", "storage", "autoencoders", "accel"},
+    "worker": {
+        "protocol",
+        "parallel",
+        "attention",
+        "families",
+        "weights",
+        "storage",
+        "autoencoders",
+        "accel",
+        "transport",
+    },
     "accel": {"attention", "families", "protocol", "storage"},
     "autoencoders": {"weights"},
     "storage": {"protocol", "weights"},
-    "parallel": {"attention", "families", "weights"},
+    "parallel": {"transport", "attention", "families", "weights"},
     "attention": {"protocol"},
-    "families": {"weights"},
+    "families": {"weights", "attention"},
 }
 
 
@@ -99,7 +122,9 @@ def run_alone(model_file, change):
     alone = Group(None, meter)
     mesh = SimpleNamespace(world=alone, meter=meter, arranged=lambda *shape: Axes(alone, 0, *[alone] * 5, leads=True))
     call = Call("", "forward", [recordings.load("wan_t2v")["inputs"]], [], {}, {}, "auto")
-    LoadedModel(parts, Kernels(cpu), lambda place, peers: True, None).run(call, lambda job: job, mesh, print)
+    LoadedModel(parts, Kernels(cpu), lambda place, peers: True, None).run(
+        call, lambda value, device: value, mesh, print
+    )
 
 
 def test_an_attention_that_a_family_does_not_list_is_an_error(model_file):

@@ -43,6 +43,7 @@ function workerView(worker) {
     element("div.pdit-muted.pdit-line", { title: worker.place }, worker.place),
     row("Memory", `${bytes(used)}${total ? ` of ${bytes(total)}` : ""}`),
     total && bar(`${percent(used / total)} of the memory at the last peak`, ["used", used / total]),
+    worker.kernels?.length > 0 && row("Attention", worker.kernels.join(", ")),
     computing === 0 && muted("Not needed for the last step"),
     computing > 0 && [
       row(`Computing ${percent(share)}`, `waiting ${percent(1 - share)}`),

@@ -15,10 +15,12 @@ import torch
 import torch._dynamo
 import torch._inductor
 import torch.fx.experimental._config as shapes_config
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from ..attention.intercept import Attend, Intercept
+from ..attention.intercept import Intercept, suspended
 from ..errors import InputError
 from ..storage.layer import Layer, Part
 from .compile_cache import CompileCache
@@ -60,6 +62,16 @@ _attend.register_fake(lambda order, q, k, v, bias: q.new_empty(q.shape))
 
 def _attend_outside(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
     return _attend(_ORDER, q, k, v, bias)
+
+
+_OUTSIDE = Intercept(_attend_outside)
+
+
+class _AttendOutside(TorchFunctionMode):
+    """Dynamo needs torch's own functions in their places, so here attention is caught by a mode, which it traces."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (_OUTSIDE if func is F.scaled_dot_product_attention else func)(*args, **(kwargs or {}))
 
 
 class _Outside(nn.Module):
@@ -118,11 +130,11 @@ class Compiler:
         """`sites` stand in for the model's attention modules. Each has its `attention`, and `enter` to announce it."""
         if not hasattr(block, "callees"):
             block.callees = _put_outside(block, sites)
-        attend: Attend = intercept.attend
-        _CALLEES[:], intercept.attend = [*block.callees, attend], _attend_outside
+        _CALLEES[:] = [*block.callees, intercept.attend]
         args, kwargs = pytree.tree_map_only(Tensor, _plain, (args, kwargs))
         try:
-            return self._compiled(type(block).forward)(block, *args, **kwargs)
+            with suspended(), _AttendOutside():
+                return self._compiled(type(block).forward)(block, *args, **kwargs)
         except torch._dynamo.exc.TorchDynamoException as error:
             cause = str(error).strip().partition("\n\n")[0]
             raise InputError(
@@ -130,7 +142,7 @@ class Compiler:
                 "Install that, or remove the node."
             ) from error
         finally:
-            _CALLEES[:], intercept.attend = [], attend
+            _CALLEES.clear()
 
     def finish(self) -> None:
         """Call after each request. A kernel's first run adds its tuning to the cache."""

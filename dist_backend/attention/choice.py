@@ -1,107 +1,192 @@
-"""Which kernel to use. None is trusted until it has given the right answer on this device."""
+"""Choosing an attention kernel: the fastest correct one, timed at the first call of each class of shapes."""
 
+import json
 import logging
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from ..errors import ParallelDiTError
 from ..protocol.values import dtype_name
-from .kernels import LOADERS, Kernel, Partial, allowing_empty
+from . import intercept
+from .candidates import CANDIDATES, asked_for, suitable
+from .check import check
+from .kernels import Kernel, Partial, allowing_empty
 
 log = logging.getLogger(__name__)
 
-LOSSY = ("sage",)
-# The head size of nearly every model. Kernels for it are checked with the load, and others at first use.
+# The head size of nearly every model.
 USUAL_HEAD_DIM = 128
-_TORCH_ON_GPU = ("torch_flash", "torch_cudnn", "torch_efficient")
-# Largest error in a check, over the largest value. Rounding stays well below these; a wrong kernel is far above.
-_TOLERANCE = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 3e-2}
-_LOSSY_TOLERANCE = 0.15
+NOT_INSTALLED = "not installed"
+# Queries times heads that fill any GPU. Timing more would only take longer.
+_TIMED_ROWS = 2**17
+_TIMED_ROUNDS = 3
+# A later candidate must beat an earlier one by this much, so that noise decides nothing.
+_CLEAR_GAIN = 1.03
+
+# (the question, this worker's answer if it has one, an earlier answer that failed here) -> the pool's, if it has one.
+Agree = Callable[[str, str | None, str | None], str | None]
 
 
-def candidates(preference: str, device: torch.device, dtype: torch.dtype, biased: bool) -> list[str]:
-    """The kernels that could serve, best first."""
-    if device.type == "cpu":
-        return ["torch_cpu"]
-    names = ["flash_attn_3", "flash_attn_2", *_TORCH_ON_GPU] if preference != "torch" else [*_TORCH_ON_GPU]
-    if preference in LOADERS:
-        names = [preference, *(name for name in names if name != preference)]
-    if biased or dtype == torch.float32:
-        return ["torch_efficient"]
-    major = torch.cuda.get_device_capability(device)[0]
-    if torch.version.hip is None and major < 8:
-        return [name for name in names if name in ("sage", "torch_efficient")]
-    # Builds of flash-attn 3 abort the process on cards that they were not compiled for.
-    return [name for name in names if name != "flash_attn_3" or (major == 9 and torch.version.hip is None)]
+@dataclass(frozen=True)
+class AttentionSize:
+    """Of a whole attention, before it is split. So it is the same on every worker, however uneven their shares."""
 
+    queries: int
+    keys: int
+    ring: int = 1
+    ulysses: int = 1
+    # Results over separate blocks of keys will be merged.
+    needs_lse: bool = False
 
-def check(name: str, kernel: Kernel, device: torch.device, dtype: torch.dtype, dim: int, biased: bool) -> None:
-    """Raise unless `kernel` gives the right output and log-sum-exp on a small, awkwardly sized input."""
-    generator = torch.Generator().manual_seed(0)
-    q, k, v = (torch.randn(2, tokens, 3, dim, generator=generator).to(dtype) for tokens in (37, 53, 53))
-    # Ulysses hands over tensors whose tokens come first in memory.
-    q, k, v = (tensor.transpose(0, 1).contiguous().transpose(0, 1) for tensor in (q, k, v))
-    bias = torch.randn(2, 1, 1, 53, generator=generator).to(dtype) if biased else None
-    scores = torch.einsum("bqhd,bkhd->bhqk", q.double(), k.double()) / dim**0.5 + (0 if bias is None else bias)
-    expected = torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), v.double()), scores.logsumexp(-1).transpose(1, 2)
-    got = kernel(q.to(device), k.to(device), v.to(device), None if bias is None else bias.to(device))
-    tolerance = _LOSSY_TOLERANCE if name in LOSSY else _TOLERANCE[dtype]
-    # An error in the log-sum-exp is a relative error in a block's weight, so it is not scaled.
-    scales = float(expected[0].abs().max()), 1.0
-    for what, ours, right, scale in zip(("output", "log-sum-exp"), got, expected, scales, strict=True):
-        if ours.shape != right.shape:
-            raise ValueError(f"its {what} has shape {list(ours.shape)}, not {list(right.shape)}")
-        error = float((ours.cpu().double() - right).abs().max() / scale)
-        if not error <= tolerance:
-            raise ValueError(f"its {what} is off by {error:.2g}")
+    def __str__(self) -> str:
+        """The same for all the sizes of one class."""
+        queries, keys = (1 << (count - 1).bit_length() for count in (self.queries, self.keys))
+        split = f", ring {self.ring} x Ulysses {self.ulysses}" * (self.ring * self.ulysses > 1)
+        return f"up to {queries:,} queries and {keys:,} keys{split}"
 
 
 class Kernels:
-    """A worker's kernels: chosen and checked once for each kind of call."""
+    """A worker's kernels. `watched` tells the watchdog that one may be compiling."""
 
-    def __init__(self, device: torch.device, loaders: Mapping[str, Callable[[], Kernel]] = LOADERS) -> None:
-        self.device = device
-        self._loaders = loaders
-        self._chosen: dict[tuple[str, torch.dtype, int, bool], Kernel] = {}
+    def __init__(
+        self,
+        device: torch.device,
+        agree: Agree = lambda question, own, rejected: own,
+        watched: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        self.device, self._agree, self._watched = device, agree, watched
+        self._chosen: dict[tuple[object, ...], tuple[str, Kernel]] = {}
+        self._problems: dict[tuple[object, ...], str | None] = {}
+        self._said: set[str] = set()
+        # The names of those that have been called since this was cleared.
+        self.used: set[str] = set()
 
-    def preferring(self, preference: str) -> Kernel:
+    def preferring(self, preference: str, size: AttentionSize | None = None) -> Kernel:
+        """With no `size`, the attention is not split, and each call's own size counts."""
+        fixed = size and str(size)
+
         def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Partial:
-            return self.choose(preference, q.dtype, q.shape[-1], bias is not None)(q, k, v, bias)
+            sizes, needs_lse = fixed or str(AttentionSize(q.shape[1], k.shape[1])), bool(size and size.needs_lse)
+            key = preference, sizes, needs_lse, q.dtype, q.shape[-1], bias is None
+            if key not in self._chosen:
+                # A library that is imported now must not take our stand-in for torch's function.
+                with self._watched(), intercept.suspended():
+                    self._chosen[key] = self._choose(preference, sizes, needs_lse, (q, k, v, bias))
+            name, kernel = self._chosen[key]
+            self.used.add(name)
+            return kernel(q, k, v, bias)
 
         return allowing_empty(attend)
 
-    def choose(self, preference: str, dtype: torch.dtype, dim: int, biased: bool = False) -> Kernel:
-        key = (preference, dtype, dim, biased)
-        if key not in self._chosen:
-            names = candidates(preference, self.device, dtype, biased)
-            if preference in LOADERS and preference not in names and not biased:
-                log.warning("%s cannot run %s on %s. Using another kernel.", preference, dtype_name(dtype), self.device)
-            self._chosen[key] = self.first_sound(names, preference, dtype, dim, biased)
-        return self._chosen[key]
+    def problem(
+        self, name: str, dtype: torch.dtype, dim: int, is_biased: bool = False, needs_lse: bool = False
+    ) -> str | None:
+        """Why the kernel cannot be used, or None."""
+        candidate, key = CANDIDATES[name], (name, dtype, dim, is_biased, needs_lse)
 
-    def first_sound(self, names: list[str], preference: str, dtype: torch.dtype, dim: int, biased: bool) -> Kernel:
-        for name in names:
-            problem = self.problem(name, dtype, dim, biased)
-            if problem is None:
-                log.info("Attention kernel: %s (%s, heads of %d)", name, dtype_name(dtype), dim)
-                return self._loaders[name]()
-            if problem != "not installed" or name == preference:
-                log.warning("Not using the attention kernel %s: %s. Trying the next.", name, problem)
+        def run_check() -> None:
+            tolerance = candidate.lossy[1] if candidate.lossy else None
+            check(candidate.load(needs_lse), self.device, dtype, dim, is_biased, needs_lse, tolerance)
+
+        if key not in self._problems:
+            self._problems[key] = _failure_of(run_check, candidate.is_installed)
+        return self._problems[key]
+
+    def _choose(
+        self, preference: str, sizes: str, needs_lse: bool, inputs: tuple[Tensor, Tensor, Tensor, Tensor | None]
+    ) -> tuple[str, Kernel]:
+        dtype, dim, is_biased = inputs[0].dtype, inputs[0].shape[-1], inputs[3] is not None
+        kind = f"{dtype_name(dtype)}, heads of {dim}" + ", masked" * is_biased + ", with log-sum-exp" * needs_lse
+        possible = suitable(self.device, dtype, is_biased)
+
+        def is_sound(name: str) -> bool:
+            problem = self.problem(name, dtype, dim, is_biased, needs_lse)
+            if problem:
+                # Builds of torch differ in which of its own kernels they have.
+                level = logging.INFO if name.startswith("torch_") and name != preference else logging.WARNING
+                self._say_once(level, f"Not using the attention kernel {name} for {kind}: {problem}.")
+            return problem is None
+
+        for wanted in dict.fromkeys((preference, "auto")):
+            asked = [name for name in possible if asked_for(wanted, name)]
+            names = [
+                name for name in asked if _failure_of(lambda: None, CANDIDATES[name].is_installed) != NOT_INSTALLED
+            ]
+            if len(names) > 1:
+                name, how = self._fastest(names, is_sound, f"{kind}, {sizes}", needs_lse, inputs)
+            else:
+                name, how = next(filter(is_sound, names), None), kind
+            if name:
+                self._say_once(logging.INFO, f"Attention kernel: {name} ({how})")
+                return name, CANDIDATES[name].load(needs_lse)
+            if not (names or is_biased):
+                why = "is not installed" if asked else f"cannot run {dtype_name(dtype)} on {self.device}"
+                self._say_once(logging.WARNING, f"The attention kernel {wanted} {why}. Using another.")
         raise ParallelDiTError(
             f"No fused attention kernel works for {dtype_name(dtype)} on {self.device} (tried {', '.join(names)}). "
             "Update torch and the GPU driver, or start ComfyUI with --fp16-unet or --fp32-unet."
         )
 
-    def problem(self, name: str, dtype: torch.dtype, dim: int, biased: bool = False) -> str | None:
-        """Why the kernel cannot be used, or None."""
-        try:
-            check(name, self._loaders[name](), self.device, dtype, dim, biased)
-        except ModuleNotFoundError:
-            return "not installed"
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            return str(error).strip().partition("\n")[0] or type(error).__name__
-        return None
+    def _fastest(
+        self,
+        names: list[str],
+        is_sound: Callable[[str], bool],
+        call: str,
+        needs_lse: bool,
+        inputs: tuple[Tensor, Tensor, Tensor, Tensor | None],
+    ) -> tuple[str | None, str]:
+        """The kernel that the pool's workers agree on, and how it was found."""
+        hardware = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
+        versions = {name: CANDIDATES[name].versions() for name in names}
+        question = json.dumps([hardware, torch.__version__, torch.backends.cudnn.version(), versions, call])
+        known = self._agree(question, None, None)
+        if known in names and is_sound(known):
+            return known, f"{call}; timed earlier"
+        heads = -(-_TIMED_ROWS // inputs[0].shape[:2].numel())
+        sample, seconds = [each[:, :, :heads] for each in inputs[:3]], dict[str, float]()
+        for name in filter(is_sound, names):
+
+            def time_it(name: str = name) -> None:
+                seconds[name] = self._time(CANDIDATES[name].load(needs_lse), *sample)
+
+            if problem := _failure_of(time_it):
+                self._say_once(logging.WARNING, f"Not using the attention kernel {name} for {call}: {problem}.")
+        own = next((name for name in seconds if seconds[name] <= _CLEAR_GAIN * min(seconds.values())), None)
+        agreed = own and self._agree(question, own, known)
+        times = ", ".join(f"{name} {1000 * each:.3g} ms" for name, each in seconds.items())
+        return agreed if agreed in seconds else own, f"{call}; {times}"
+
+    def _time(self, kernel: Kernel, *inputs: Tensor) -> float:
+        """The least of a few calls. The first is left out, since it may build the kernel for these sizes."""
+        times = []
+        for _ in range(1 + _TIMED_ROUNDS):
+            started = time.perf_counter()
+            kernel(*inputs)
+            if self.device.type == "cuda":
+                # Only this stream: an exchange on another may be waiting for what this worker does next.
+                torch.cuda.current_stream().synchronize()
+            times.append(time.perf_counter() - started)
+        return min(times[1:])
+
+    def _say_once(self, level: int, line: str) -> None:
+        if line not in self._said:
+            self._said.add(line)
+            log.log(level, "%s", line)
+
+
+def _failure_of(action: Callable[[], None], is_installed: Callable[[], bool] = lambda: True) -> str | None:
+    """Another library's kernel can fail in any way, from its import on. Only a lack of memory is not its fault."""
+    try:
+        if not is_installed():
+            return NOT_INSTALLED
+        action()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+    return None

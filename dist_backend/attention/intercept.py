@@ -1,28 +1,32 @@
-"""Catches every `scaled_dot_product_attention` that a model makes, in one place."""
+"""Catches every `scaled_dot_product_attention` that a model makes, in one place.
 
-from collections.abc import Callable
-from typing import Any
+It stands in for that function while the model runs. A `TorchFunctionMode` would also catch it, but would take every
+other operation of the model through Python too.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 # (q, k, v, bias) -> output, with the shapes of `kernels`.
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+_TORCHS = F.scaled_dot_product_attention
 
 
-class Intercept(TorchFunctionMode):
+class Intercept:
     def __init__(self, attend: Attend) -> None:
-        super().__init__()
         self.attend = attend
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.scaled_dot_product_attention:
-            func = self._attention
-        return func(*args, **(kwargs or {}))
+    def __enter__(self) -> None:
+        self._replaced, F.scaled_dot_product_attention = F.scaled_dot_product_attention, self  # type: ignore[assignment]
 
-    def _attention(
+    def __exit__(self, *exception: object) -> None:
+        F.scaled_dot_product_attention = self._replaced
+
+    def __call__(
         self,
         query: Tensor,
         key: Tensor,
@@ -38,3 +42,20 @@ class Intercept(TorchFunctionMode):
         if attn_mask is not None and attn_mask.dtype == torch.bool:
             raise NotImplementedError("A family must pass attention masks as an additive bias.")
         return self.attend(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), attn_mask).transpose(1, 2)
+
+
+@contextmanager
+def suspended() -> Iterator[None]:
+    standing, F.scaled_dot_product_attention = F.scaled_dot_product_attention, _TORCHS
+    try:
+        yield
+    finally:
+        F.scaled_dot_product_attention = standing
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+    """For callers whose tensors are `[batch, tokens, heads, dim]` already. It saves eight transposes."""
+    function = F.scaled_dot_product_attention
+    if isinstance(function, Intercept):
+        return function.attend(q, k, v, bias)
+    return function(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), bias, enable_gqa=True).transpose(1, 2)

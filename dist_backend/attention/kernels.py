@@ -2,18 +2,17 @@
 
 A kernel takes q, k and v as `[batch, tokens, heads, dim]` and an optional additive bias that broadcasts to
 `[batch, heads, queries, keys]`. It returns the output, shaped like q, and the fp32 log-sum-exp of the scores
-as `[batch, queries, heads]`. With that, results over separate blocks of keys merge exactly.
+as `[batch, queries, heads]`. With that, results over separate blocks of keys merge exactly. A kernel that was not
+asked for it may return None in its place.
 """
 
-import importlib
-from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Partial = tuple[Tensor, Tensor]
+Partial = tuple[Tensor, Any]
 # The log-sum-exp over no keys. Finite, so that merging two empty results gives no NaN.
 _NO_KEYS = -1e30
 _BIAS_ALIGNMENT = 16
@@ -51,67 +50,35 @@ def grouped(kernel: Kernel) -> Kernel:
     return attend
 
 
-def _heads_first(*tensors: Tensor) -> list[Tensor]:
-    return [tensor.transpose(1, 2) for tensor in tensors]
+def heads_first(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
 
-def torch_cpu(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Partial:
-    out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*_heads_first(q, k, v), attn_mask=bias)
-    return out.transpose(1, 2), lse.transpose(1, 2).float()
+def torch_cpu(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, needs_lse: bool = True) -> Partial:
+    out, lse = torch._scaled_dot_product_flash_attention_for_cpu(*heads_first(q, k, v), attn_mask=bias)
+    return out.transpose(1, 2), lse.transpose(1, 2).float() if needs_lse else None
 
 
-def torch_flash(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Partial:
-    out, lse, *_ = torch.ops.aten._scaled_dot_product_flash_attention(*_heads_first(q, k, v))
-    return out.transpose(1, 2), lse.transpose(1, 2)
+def torch_flash(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, needs_lse: bool = True) -> Partial:
+    out, lse, *_ = torch._scaled_dot_product_flash_attention(*heads_first(q, k, v))
+    return out.transpose(1, 2), lse.transpose(1, 2) if needs_lse else None
 
 
-def torch_cudnn(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Partial:
+def torch_cudnn(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, needs_lse: bool = True) -> Partial:
     if min(q.shape[1], k.shape[1]) == 1:
         # cuDNN has no plan for a single token.
-        return torch_efficient(q, k, v)
-    out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(*_heads_first(q, k, v), None, True)
+        return torch_efficient(q, k, v, None, needs_lse)
+    out, lse, *_ = torch._scaled_dot_product_cudnn_attention(*heads_first(q, k, v), None, needs_lse)
     # Some versions of torch give the log-sum-exp a trailing dim of 1.
-    return out.transpose(1, 2), lse.flatten(2).transpose(1, 2)
+    return out.transpose(1, 2), lse.flatten(2).transpose(1, 2) if needs_lse else None
 
 
-def torch_efficient(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Partial:
+def torch_efficient(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, needs_lse: bool = True) -> Partial:
     batch, queries, heads, _ = q.shape
     keys = k.shape[1]
     if bias is not None:
         # The kernel wants aligned rows, and broadcasts only through strides of zero.
         bias = F.pad(bias, (0, -keys % _BIAS_ALIGNMENT))[..., :keys].expand(batch, heads, queries, keys)
-    out, lse, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(*_heads_first(q, k, v), bias, True)
+    out, lse, *_ = torch._scaled_dot_product_efficient_attention(*heads_first(q, k, v), bias, needs_lse)
     # Its log-sum-exp is padded to a multiple of 32 queries.
-    return out.transpose(1, 2), lse[..., :queries].transpose(1, 2)
-
-
-def _flash_attn(module: str) -> Kernel:
-    function = importlib.import_module(module).flash_attn_func
-
-    def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Partial:
-        out, lse, *_ = function(q, k, v, return_attn_probs=True)
-        return out, lse.transpose(1, 2)
-
-    return attend
-
-
-def _sage() -> Kernel:
-    function = importlib.import_module("sageattention").sageattn
-
-    def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Partial:
-        out, lse = function(q, k, v, tensor_layout="NHD", return_lse=True)
-        return out, lse.transpose(1, 2).float()
-
-    return attend
-
-
-# Each returns its kernel, or raises ImportError.
-LOADERS: dict[str, Callable[[], Kernel]] = {
-    "flash_attn_3": lambda: _flash_attn("flash_attn_interface"),
-    "flash_attn_2": lambda: _flash_attn("flash_attn"),
-    "sage": _sage,
-    "torch_flash": lambda: torch_flash,
-    "torch_cudnn": lambda: torch_cudnn,
-    "torch_efficient": lambda: torch_efficient,
-    "torch_cpu": lambda: torch_cpu,
-}
+    return out.transpose(1, 2), lse[..., :queries].transpose(1, 2) if needs_lse else None

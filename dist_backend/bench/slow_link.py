@@ -5,6 +5,7 @@ The limit is set in a network namespace of the measurement's own, never on the m
 
 import importlib
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import ParallelDiTError
+from ..pool.link_settings import TRANSPORT_VARIABLE
 
 _UNSHARE = ("unshare", "--net", "--map-root-user")
 _LIMIT = "ip link set lo up && tc qdisc add dev lo root tbf rate 400mbit burst 128kb latency 200ms"
@@ -27,7 +29,10 @@ def is_available() -> bool:
 def on_slow_link(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call a function of this package in a new process there. Its arguments and its result are JSON data."""
     call = [sys.executable, "-m", __name__, function.__module__, function.__name__, json.dumps(arguments)]
-    result = subprocess.run([*_UNSHARE, "sh", "-c", f'{_LIMIT} && exec "$@"', "sh", *call], stdout=subprocess.PIPE)
+    # Shared memory would go round the limit.
+    environment = os.environ | {TRANSPORT_VARIABLE: "gloo"}
+    command = [*_UNSHARE, "sh", "-c", f'{_LIMIT} && exec "$@"', "sh", *call]
+    result = subprocess.run(command, stdout=subprocess.PIPE, env=environment)
     if result.returncode:
         raise ParallelDiTError("The measurement on the slow link failed. Its output is above.")
     return json.loads(result.stdout.splitlines()[-1])

@@ -69,6 +69,11 @@ def _parser() -> Parser:
     plan.add_argument("--save-config", type=Path, help="write the config in use to this file")
     doctor = command("doctor", "Check the devices, kernels and links, and say what to change.", "auto")
     doctor.add_argument("--pool", default="", help="a pool of other machines, by its name")
+    report = command("report", "Run the GPU tests, time stock against ours, and write what a bug report needs.", "auto")
+    report.add_argument("--output", type=Path, default=Path("parallel-dit-report.txt"), help="default: %(default)s")
+    report.add_argument("--only", nargs="+", metavar="PART", help="doctor, tests, or models by name (default: all)")
+    report.add_argument("--minutes", type=count, default=10, help="it ends within this time (default: %(default)s)")
+    report.add_argument("--tiny", action="store_true", help="small models on the CPU, to try the command itself")
     worker = command("worker", "Lend this machine's devices to a pool. torchrun starts it, once for each.", "auto")
     worker.add_argument(
         "--models", type=Path, nargs="+", default=[], help="folders to find models in, besides the hub's cache"
@@ -93,3 +98,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())

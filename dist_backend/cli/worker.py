@@ -42,7 +42,7 @@ def run(arguments: Namespace) -> int:
             seat.rank,
             secret,
             roster,
-            lambda direct: worker_environment(devices, seat.local_rank, direct, interface) | own,
+            lambda direct, shm: worker_environment(devices, seat.local_rank, direct, interface, shm) | own,
         ).serve(listener)
 
 

@@ -24,8 +24,10 @@ _HANDOVER_SECONDS = 3.0
 
 
 class Keeper:
-    def __init__(self, rank: int, secret: bytes, roster: Roster, environment: Callable[[bool], dict[str, str]]) -> None:
-        """`environment` gives a worker's, with peer-to-peer or without."""
+    def __init__(
+        self, rank: int, secret: bytes, roster: Roster, environment: Callable[[bool, bool], dict[str, str]]
+    ) -> None:
+        """`environment` gives a worker's, from whether it may use peer-to-peer and /dev/shm."""
         self._rank, self._secret, self._roster, self._environment = rank, secret, roster, environment
         self._version = code_version()
         self._in_use = threading.Lock()
@@ -71,7 +73,8 @@ class Keeper:
             return
         try:
             log.info("Rank %d serves %s.", self._rank, peer)
-            _Loan(self._rank, connection).run(self._environment(bool(greeting.get("peer_to_peer"))))
+            wishes = (bool(greeting.get(name)) for name in ("peer_to_peer", "nccl_shm"))
+            _Loan(self._rank, connection).run(self._environment(*wishes))
         finally:
             self._user = None
             self._in_use.release()

@@ -4,6 +4,7 @@ The model is a Wan 2.1 transformer with one frame and no VAE. Its "latent" is th
 with each 2x2 square of pixels folded into the channels.
 """
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -40,8 +41,11 @@ def with_places(latent: torch.Tensor) -> torch.Tensor:
 
     Rope gives only relative positions, from which half an hour is too short to learn where the sky is.
     """
-    height, width = latent.shape[-2:]
+    return torch.cat([latent, _places(*latent.shape[-2:]).to(latent).expand(len(latent), -1, -1, -1, -1)], dim=1)
+
+
+@functools.cache
+def _places(height: int, width: int) -> torch.Tensor:
     axes = torch.stack(torch.meshgrid(torch.linspace(0, 1, height), torch.linspace(0, 1, width), indexing="ij"))
     angles = torch.cat([axes * torch.pi * turns for turns in (1, 3, 7)])
-    places = torch.cat([angles.sin(), angles.cos()])[None, :, None].to(latent)
-    return torch.cat([latent, places.expand(len(latent), -1, -1, -1, -1)], dim=1)
+    return torch.cat([angles.sin(), angles.cos()])[None, :, None]

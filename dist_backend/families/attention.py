@@ -10,10 +10,21 @@ import torch.nn.functional as F
 from diffusers.models.transformers.transformer_flux import FluxPosEmbed
 from torch import Tensor, nn
 
+from ..attention import intercept
+
 # A bias takes this many more columns of each head. Fused kernels want a multiple of 8.
 _BIAS_COLUMNS = 8
 # The score of a key that must not be seen. Still finite in fp16.
 UNSEEN = -1e4
+
+
+class Processor:
+    """Computes one of diffusers' attention modules from the arguments that the module is called with.
+
+    So a worker may call it directly. The module's own `forward` reads the processor's signature at every call.
+    """
+
+    __call__: Callable[..., Any]
 
 
 class Rotations(nn.Module):
@@ -35,7 +46,7 @@ def axial_rope(theta: int, *axes: int) -> Rotations:
 
 
 def by_head(attn: Any, tokens: Tensor) -> Tensor:
-    return tokens.unflatten(2, (attn.heads, -1))
+    return torch.unflatten(tokens, 2, (attn.heads, -1))
 
 
 def ready(attn: Any, role: str, tensor: Tensor) -> Tensor:
@@ -47,8 +58,7 @@ def ready(attn: Any, role: str, tensor: Tensor) -> Tensor:
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
     """Returns `[batch, tokens, width]`. An additive `mask` is only for keys of a stream that is not split."""
-    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(1, 2).flatten(2)
+    return intercept.attend(q, k, v, mask).flatten(2)
 
 
 def key_bias(scores: Tensor) -> Tensor:
@@ -78,7 +88,7 @@ def _widened(heads: Tensor, terms: Tensor) -> Tensor:
     return torch.cat([heads, terms[:, :, None].to(heads.dtype).expand(*heads.shape[:3], -1)], dim=-1)
 
 
-class JointAttention:
+class JointAttention(Processor):
     """diffusers' attention over the text, if there is any, and then the image. Its arguments are diffusers' too."""
 
     def __call__(
@@ -93,17 +103,17 @@ class JointAttention:
         text = encoder_hidden_states
 
         def one(layer: str, norm: str, tokens: Tensor) -> Tensor:
-            heads = by_head(attn, getattr(attn, layer)(tokens))
-            return heads if getattr(attn, norm, None) is None else getattr(attn, norm)(heads)
+            heads, normalise = by_head(attn, getattr(attn, layer)(tokens)), getattr(attn, norm, None) if norm else None
+            return heads if normalise is None else normalise(heads)
 
         def project(part: str) -> Tensor:
-            heads = one(f"to_{part}", f"norm_{part}", hidden_states)
+            heads = one(f"to_{part}", f"norm_{part}" * (part != "v"), hidden_states)
             if text is not None:
-                heads = torch.cat([one(f"add_{part}_proj", f"norm_added_{part}", text), heads], dim=1)
+                heads = torch.cat([one(f"add_{part}_proj", f"norm_added_{part}" * (part != "v"), text), heads], dim=1)
             return heads if part == "v" or image_rotary_emb is None else kitchen.apply_rope1(heads, image_rotary_emb)
 
         out = attend(attn, project, attention_mask)
         if text is None:
             return out if getattr(attn, "to_out", None) is None else attn.to_out[0](out)
-        text, image = out[:, : text.shape[1]], out[:, text.shape[1] :]
+        text, image = out.tensor_split([text.shape[1]], dim=1)
         return attn.to_out[0](image), text if attn.to_add_out is None else attn.to_add_out(text)

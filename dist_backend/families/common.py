@@ -23,11 +23,22 @@ class Modulation(NamedTuple):
         return [Modulation(each, self.rows) for each in values.chunk(count, dim=-1)]
 
     def spread(self) -> Tensor:
-        return self.values[:, :1] if self.rows is None else self.values[:, self.rows[0]]
+        if self.rows is None:
+            return self.values if self.values.shape[1] == 1 else self.values[:, :1]
+        return self.values[:, self.rows[0]]
 
 
 def modulate(tokens: Tensor, shift: Modulation, scale: Modulation) -> Tensor:
     return torch.addcmul(shift.spread(), tokens, Modulation(1 + scale.values, scale.rows).spread())
+
+
+def distinct(values: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+    """On `device`: the different values of a CPU tensor, and which of them each of its entries is.
+
+    Finding them on a GPU would make the host wait to learn how many there are.
+    """
+    found, rows = values.unique(return_inverse=True)
+    return found.to(device, non_blocking=True), rows.to(device, non_blocking=True)
 
 
 def finite(tokens: Tensor) -> Tensor:

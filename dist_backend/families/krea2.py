@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..errors import InputError
 from ..weights.header import Header
 from ..weights.keymap import under
-from .attention import attend, axial_rope
+from .attention import Processor, attend, axial_rope
 from .common import MLP, Modulation, modulate, require_latent, require_text
 from .flux import positions_of
 from .patches import from_patches, numbered, patch_count, with_references
@@ -45,10 +45,10 @@ KEYS = {
 }
 
 
-class GatedAttention:
+class GatedAttention(Processor):
     """The keys and values are not repeated: each serves a group of queries."""
 
-    def __call__(self, attn: Any, hidden: Tensor, mask: None, rope: Tensor | None) -> Tensor:
+    def __call__(self, attn: Any, hidden: Tensor, attention_mask: None = None, rope: Tensor | None = None) -> Tensor:
         def project(part: str) -> Tensor:
             heads = getattr(attn, f"to_{part}")(hidden).unflatten(2, (-1, attn.head_dim))
             if part == "v":

@@ -6,7 +6,6 @@ from typing import Any
 import comfy_kitchen as kitchen
 import torch
 import torch.nn.functional as F
-from diffusers.models.condition_embedders.condition_embedder_ltx2 import LTX2ConnectorTransformer1d
 from diffusers.models.transformers.transformer_ltx2 import LTX2Attention
 from einops import rearrange
 from torch import Tensor, nn
@@ -19,6 +18,12 @@ from .ltx2_model import LTX2, Block, GatedAttention, TextScaler
 from .ltx_tokens import Placing, text_mask, video_tokens
 from .patches import patch_count
 from .record import Attention, Family, Packed, Tokens, attention_heads, feed_forward
+
+try:
+    from diffusers.models.condition_embedders.condition_embedder_ltx2 import LTX2ConnectorTransformer1d
+except ModuleNotFoundError:
+    # Before diffusers 0.43.
+    from diffusers.pipelines.ltx2.connectors import LTX2ConnectorTransformer1d
 
 _AUDIO_TOKEN_SECONDS = 0.04
 _ROPES = {"rope": "video", "cross_attn_rope": "video", "audio_rope": "audio", "cross_attn_audio_rope": "audio"}
@@ -165,7 +170,7 @@ def pack(
         if ref_audio is not None:
             # It is clean, and ends one token before the start.
             earlier = coordinates(1, heard := ref_audio.shape[1], audio.device)
-            places = torch.cat([earlier - (float(earlier.max()) + _AUDIO_TOKEN_SECONDS), places], dim=2)
+            places = torch.cat([earlier - (earlier.max().double() + _AUDIO_TOKEN_SECONDS).float(), places], dim=2)
             times[1] = F.pad(times[1].expand(-1, audio.shape[1]), (heard, 0))
             audio = torch.cat([ref_audio.to(audio.dtype).expand(len(audio), -1, -1), audio], dim=1)
         streams.append("audio")
@@ -212,6 +217,8 @@ FAMILY = Family(
     },
     attention={f"transformer_blocks.*.{name}": site for name, site in _SITES.items()},
     once=_ROPES | {"*caption_projection.linear_?": "text"},
+    least_kitchen="0.2.23",
+    on_host=("timestep", "kept"),
     steered={"double_block": "transformer_blocks"},
     entry_points=("preprocess_text_embeds",),
 )

@@ -15,8 +15,8 @@ from diffusers import LTX2VideoTransformer3DModel
 from diffusers.models.transformers.transformer_ltx2 import LTX2VideoTransformerBlock
 from torch import Tensor, nn
 
-from .attention import attend, attention, by_head
-from .common import require_text
+from .attention import Processor, attend, attention, by_head
+from .common import distinct, require_text
 
 _CONNECTOR_TOKENS = 1024
 
@@ -53,20 +53,26 @@ class Stream(NamedTuple):
     cross_rope: Tensor
 
 
-def embed_times(layer: Any, timesteps: Tensor, dtype: torch.dtype) -> tuple[Times, Times]:
-    """For the blocks, and for the last layer."""
-    distinct, rows = timesteps.unique(return_inverse=True)
-    values, embedding = layer(distinct, hidden_dtype=dtype)
+def embed_times(layer: Any, timesteps: Tensor, like: Tensor) -> tuple[Times, Times]:
+    """For the blocks, and for the last layer. `timesteps` are on the CPU."""
+    times, rows = distinct(timesteps, like.device)
+    values, embedding = layer(times, hidden_dtype=like.dtype)
     return Times(values.unflatten(1, (-1, embedding.shape[1])), rows), Times(embedding[:, None].expand(-1, 2, -1), rows)
 
 
 @dataclass(frozen=True)
-class GatedAttention:
+class GatedAttention(Processor):
     # The rope kernel that ComfyUI uses.
     turn: Callable[[Tensor, Tensor], Tensor]
 
     def __call__(
-        self, attn: Any, hidden: Tensor, context: Tensor | None, bias: Tensor | None, rope: Any, key_rope: Any = None
+        self,
+        attn: Any,
+        hidden: Tensor,
+        context: Tensor | None,
+        bias: Tensor | None,
+        rope: Any = None,
+        key_rope: Any = None,
     ) -> Tensor:
         """With a `context`, `bias` is a mask of it. Otherwise it is for `attend`."""
 
@@ -157,7 +163,7 @@ class LTX2(LTX2VideoTransformer3DModel):
         prefix, gate = ("", "video_a2v") if name == "video" else ("audio_", "audio_v2a")
 
         def embed(layer: str, fact: str) -> tuple[Times, Times]:
-            return embed_times(self.get_submodule(layer), facts[f"{name}_{fact}"], text.dtype)
+            return embed_times(self.get_submodule(layer), facts[f"{name}_{fact}"], text)
 
         places, (own, final) = facts[f"{name}_places"], embed(f"{prefix}time_embed", "times")
         if self.config.use_prompt_embeddings:

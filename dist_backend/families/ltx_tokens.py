@@ -51,7 +51,7 @@ def video_tokens(
     guide_places: Tensor | None = None,
     guide_weights: Tensor | None = None,
 ) -> tuple[dict[str, Any], Callable[[Tensor], Tensor]]:
-    """The inputs, and what makes a video of the output.
+    """The inputs, and what makes a video of the output. `times` and `kept` are on the CPU.
 
     Only the tokens numbered in `kept` count. The last of them are guides, which lie at `guide_places`. The first
     guides attend to the other tokens, and are attended to by them, in proportion to `guide_weights`.
@@ -60,7 +60,8 @@ def video_tokens(
     tokens, places, guides = to_patches(video, SINGLE), model.placing.bounds(video), 0
     count = tokens.shape[1]
     if kept is not None and guide_places is not None:
-        tokens, times, guides = tokens[:, kept], times.expand(-1, count)[:, kept], guide_places.shape[2]
+        times, kept = times.expand(-1, count)[:, kept], kept.to(video.device, non_blocking=True)
+        tokens, guides = tokens[:, kept], guide_places.shape[2]
         own = places[:, :, kept[: len(kept) - guides]].expand(len(guide_places), -1, -1, -1)
         places = torch.cat([own, guide_places.float()], dim=2)
     is_free = (torch.arange(tokens.shape[1], device=video.device) < tokens.shape[1] - guides)[None]

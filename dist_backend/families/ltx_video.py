@@ -41,7 +41,7 @@ class Block(LTXVideoTransformerBlock):
 
 class LTXVideo(LTXVideoTransformer3DModel):
     def forward(self, video: Tensor, text: Tensor, text_bias: Tensor | None, **facts: Tensor) -> tuple[Tensor]:
-        times, final = embed_times(self.time_embed, facts["video_times"], text.dtype)
+        times, final = embed_times(self.time_embed, facts["video_times"], text)
         rope = self.rope(facts["video_places"] if self.reads_middles else facts["video_places"][..., 0])
         video, text = self.proj_in(video), self.caption_projection(text)
         for block in self.transformer_blocks:
@@ -118,5 +118,7 @@ FAMILY = Family(
         "transformer_blocks.*.attn2": Attention(("video",), ("text",)),
     },
     once={"rope": "video", "caption_projection.linear_?": "text", "transformer_blocks.*.attn2.to_[kv]": "text"},
+    least_kitchen="0.2.23",
+    on_host=("timestep", "kept"),
     steered={"double_block": "transformer_blocks"},
 )

@@ -119,10 +119,14 @@ class Family:
     # Linear layers, and modules with none inside, that give the same at every step, each with its stream.
     # They must depend on no more than the sizes of the arguments in `CHANGING`.
     once: Mapping[str, str] = field(default_factory=dict)
+    # Arguments of `pack` that stay on the CPU, because their values decide the sizes of other tensors.
+    on_host: tuple[str, ...] = ()
     # Methods of the model that ComfyUI calls before it samples. They run whole on each worker.
     entry_points: tuple[str, ...] = ()
     # Patterns of the parameters that ComfyUI keeps in fp32 whatever the model's dtype.
     keep_fp32: Callable[[Any], tuple[str, ...]] = lambda model: ()
+    # The first comfy-kitchen that has the kernels it calls, if an older one does for other families.
+    least_kitchen: str | None = None
     # How to read the model as diffusers saves it, if that is supported.
     diffusers: DiffusersLayout | None = None
 

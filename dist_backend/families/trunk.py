@@ -101,7 +101,7 @@ class SingleBlock(FluxSingleTransformerBlock):
         normed = modulate(self.norm.norm(hidden), shift, scale)
         out = torch.cat([self.attn(normed, None, bias, rope), self.act_mlp(self.proj_mlp(normed))], dim=2)
         hidden = finite(torch.addcmul(hidden, self.proj_out(out), gate.spread()))
-        return hidden[:, : text.shape[1]], hidden[:, text.shape[1] :]
+        return hidden.tensor_split([text.shape[1]], dim=1)
 
 
 class Trunk(FluxTransformer2DModel):
@@ -165,6 +165,8 @@ def build(
     model.single_transformer_blocks = nn.ModuleList(SingleBlock(width, heads, HEAD) for _ in range(blocks[1]))
     for block in (*model.transformer_blocks, *model.single_transformer_blocks):
         block.attn.set_processor(JointAttention())
+        # Looking up a name that a module lacks is slow.
+        block.attn.to_out = getattr(block.attn, "to_out", None)
         for name in ("norm1", "norm1_context", "norm") if modulates_blocks else ():
             if hasattr(block, name):
                 getattr(block, name).linear = None

@@ -15,7 +15,7 @@ from ..errors import InputError
 from ..weights.header import Header
 from ..weights.keymap import under
 from ..weights.relayout import DiffusersLayout
-from .attention import attend, attention, axial_rope, by_head
+from .attention import Processor, attend, attention, axial_rope, by_head
 from .common import MLP, PatchEmbedding, keep_table, require_latent, require_text
 from .patches import Rope, from_patches, grid_of, grid_positions, lengthened, numbered, patch_count, to_patches
 from .record import Attention, Family, Packed, Tokens, attention_heads, feed_forward
@@ -44,7 +44,7 @@ KEYS = {
 }
 
 
-class SelfAttention:
+class SelfAttention(Processor):
     """With the rope kernel that ComfyUI uses."""
 
     def __call__(self, attn: Any, hidden: Tensor, context: None, mask: None, rope: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ class SelfAttention:
         return attn.to_out[0](attend(attn, project))
 
 
-class CrossAttention:
+class CrossAttention(Processor):
     """diffusers' processor assumes 512 text tokens and an image. With no image, ComfyUI reads the text twice."""
 
     def __call__(self, attn: Any, hidden: Tensor, context: tuple[Tensor, Tensor], *unused: None) -> Tensor:
@@ -68,6 +68,19 @@ class CrossAttention:
             k, v = attn.norm_added_k(attn.add_k_proj(image)), attn.add_v_proj(image)
             out = out + attention(q, by_head(attn, k), by_head(attn, v))
         return attn.to_out[0](out)
+
+
+class Block(WanTransformerBlock):
+    """diffusers' takes the tokens to fp32 and back round every step, which doubles the passes over them."""
+
+    def forward(self, hidden_states: Tensor, context: tuple[Tensor, Tensor], time: Tensor, rope: Tensor) -> Tensor:
+        hidden, (shift, scale, gate, *after) = hidden_states, (self.scale_shift_table + time).unbind(2)
+        out = self.attn1(torch.addcmul(shift, self.norm1(hidden), 1 + scale), None, None, rope)
+        hidden = torch.addcmul(hidden, out, gate)
+        del out
+        hidden = hidden + self.attn2(self.norm2(hidden), context, None, None)
+        shift, scale, gate = after
+        return torch.addcmul(hidden, self.ffn(torch.addcmul(shift, self.norm3(hidden), 1 + scale)), gate)
 
 
 class Camera(nn.Module):
@@ -110,20 +123,22 @@ class Wan(WanTransformer3DModel):
 
 
 _Wan = TypeVar("_Wan", bound=Wan)
-_Block = TypeVar("_Block", bound=WanTransformerBlock)
+_Block = TypeVar("_Block", bound=Block)
 
 
 def new_block(kind: type[_Block], config: Any, reads_image: bool) -> _Block:
     width = config.num_attention_heads * config.attention_head_dim
     image_width = width if reads_image else None
     block = kind(width, config.ffn_dim, config.num_attention_heads, config.qk_norm, True, config.eps, image_width)
+    for name in ("norm1", "norm2", "norm3"):
+        block.add_module(name, nn.LayerNorm(width, config.eps, elementwise_affine=name == "norm2"))
     for module in block.children():
         if isinstance(module, WanAttention):
             module.set_processor(SelfAttention() if module is block.attn1 else CrossAttention())
     return block
 
 
-def build_as(kind: type[_Wan], block: type[WanTransformerBlock], header: Header) -> _Wan:
+def build_as(kind: type[_Wan], block: type[Block], header: Header) -> _Wan:
     settings = header.settings()
     width, channels = header.shape("patch_embedding.weight")[:2]
     heads = settings.get("num_heads", width // 128)
@@ -208,7 +223,7 @@ FAMILY = Family(
     nodes=("SkipLayerGuidanceDiT", "ScaleROPE", "UNetTemporalAttentionMultiply"),
     files=r"^(wan2[._]?[12](?!.*(vace|animate|scail|s2v|dancer))|chrono_edit)",
     markers=("head.modulation", "patch_embedding.weight"),
-    build=lambda header: build_as(Wan, WanTransformerBlock, header),
+    build=lambda header: build_as(Wan, Block, header),
     keys=KEYS,
     pack=pack,
     split=("video",),

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 from diffusers.models.transformers.transformer_wan_animate import (
     MotionConv2d,
     WanAnimateFaceBlockCrossAttention,
@@ -83,8 +82,8 @@ class FaceAttention:
         return attn.to_out(attention(q, k, v, mask))
 
 
-class Block(WanTransformerBlock):
-    def forward(self, hidden_states: Tensor, motion: Tensor | None, mask: Tensor | None, *shared: Any) -> Tensor:
+class Block(wan.Block):
+    def forward(self, hidden_states: Tensor, motion: Tensor | None, mask: Tensor | None, *shared: Any) -> Tensor:  # type: ignore[override]
         return self.without_own_layers(super().forward(hidden_states, *shared), motion, mask)
 
     def without_own_layers(self, hidden: Tensor, motion: Tensor | None, mask: Tensor | None, *shared: Any) -> Tensor:

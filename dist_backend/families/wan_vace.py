@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 from torch import Tensor, nn
 
 from ..errors import InputError
@@ -17,10 +16,10 @@ from .patches import to_patches
 from .record import Attention, Packed, Tokens, attention_heads, feed_forward
 
 
-class Block(WanTransformerBlock):
+class Block(wan.Block):
     """`state` is `[batch, tokens, controls, width]`."""
 
-    def forward(self, hidden: Tensor, state: Tensor, strengths: Tensor, *shared: Any) -> tuple[Tensor, Tensor]:
+    def forward(self, hidden: Tensor, state: Tensor, strengths: Tensor, *shared: Any) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         return self.guide(super().forward(hidden, *shared), hidden, state, strengths, *shared)
 
     def without_own_layers(self, hidden: Tensor, state: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
@@ -64,7 +63,7 @@ def build(header: Header) -> Vace:
     model, width = wan.build_as(Vace, Block, header), header.shape("patch_embedding.weight")[0]
     model.vace_patch_embedding = PatchEmbedding(header, "vace_patch_embedding")
     for number, block in enumerate(model.blocks):
-        block.vace = wan.new_block(WanTransformerBlock, model.config, False) if number in _hosts(header) else None
+        block.vace = wan.new_block(wan.Block, model.config, False) if number in _hosts(header) else None
         if block.vace is not None:
             block.vace.before_proj = None if number else nn.Linear(width, width)
             block.vace.after_proj = nn.Linear(width, width)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..weights.files import ADDON
 from ..weights.header import Header
 from ..weights.keymap import Target, under
-from .attention import UNSEEN, attend, axial_rope, by_head, key_bias
+from .attention import UNSEEN, Processor, attend, axial_rope, by_head, key_bias
 from .common import finite, require_latent, require_text
 from .patches import Rope, from_patches, grid_of, grid_positions, lengthened, patch_count, to_patches
 from .record import Attention, Family, Inner, Packed, Tokens, attention_heads
@@ -37,7 +37,7 @@ KEYS = {
 }
 
 
-class NormedAttention:
+class NormedAttention(Processor):
     """With the fused norm and rope kernel that ComfyUI uses."""
 
     def __call__(
@@ -68,7 +68,7 @@ class Layer(ZImageTransformerBlock):
         if self.modulation:
             scale, gate, ff_scale, ff_gate = self.adaLN_modulation(time)[:, None].chunk(4, dim=2)
             scale, gate, ff_scale, ff_gate = 1 + scale, gate.tanh(), 1 + ff_scale, ff_gate.tanh()
-        out = self.attention(self.attention_norm1(hidden) * scale, attention_mask=bias, rope=rope)
+        out = self.attention(self.attention_norm1(hidden) * scale, None, bias, rope=rope)
         hidden = torch.addcmul(hidden, self.attention_norm2(finite(out)), gate)
         layers, out = self.feed_forward, self.ffn_norm1(hidden) * ff_scale
         out = layers.w2(finite(F.silu(layers.w1(out)).mul_(layers.w3(out))))
@@ -210,5 +210,6 @@ FAMILY = Family(
         **{f"{stack}.*.attention": Attention(streams, streams) for stack, streams in _STACKS.items()},
         **{f"{stack}.*.control.attention": Attention(("image",), ("image",)) for stack in _STACKS},
     },
+    least_kitchen="0.2.19",
     once={"rope": "image", "cap_embedder.1": "text"},
 )

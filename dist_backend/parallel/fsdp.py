@@ -1,28 +1,34 @@
 """A buffer of bytes that torch's FSDP2 keeps in shards and gathers when asked."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 
+from .gathered import shard_of
 from .meter import Meter
 
 # FSDP in torch 2.8 takes no integer parameter. It only ever copies these, which keeps every bit.
 _CARRIER = torch.float32
-_ALIGNMENT = 512
+
+
+def device_mesh(replicate: Any, shard: Any, ranks: Tensor, device: torch.device) -> DeviceMesh:
+    """With the two axes that HSDP wants, each from a `ProcessGroup`."""
+    return DeviceMesh.from_group(
+        [replicate.group, shard.group], device.type, ranks, mesh_dim_names=("replicate", "shard")
+    )
 
 
 class ShardedBuffer:
     def __init__(self, size: int, mesh: DeviceMesh, device: torch.device, meter: Meter) -> None:
-        """`mesh` has the axes `replicate` and `shard`, as HSDP wants."""
-        from torch.distributed.fsdp import fully_shard
-
         self._shards, self._meter, self._on_stream = mesh.size(1), meter, device.type == "cuda"
-        share, rank = -(-size // (self._shards * _ALIGNMENT)) * _ALIGNMENT, mesh.get_local_rank("shard")
-        self.span = range(rank * share, (rank + 1) * share)
-        words = torch.empty(share * self._shards // _CARRIER.itemsize, dtype=_CARRIER, device="meta")
+        self.span = shard_of(size, self._shards, mesh.get_local_rank("shard"))
+        words = torch.empty(len(self.span) * self._shards // _CARRIER.itemsize, dtype=_CARRIER, device="meta")
         holder: Any = nn.Module()
         holder.words = nn.Parameter(words, requires_grad=False)
         fully_shard(holder, mesh=mesh)
@@ -46,7 +52,8 @@ class ShardedBuffer:
     def request(self) -> None:
         self._meter.exchanges += 1
         self._meter.sent_bytes += len(self.span) * (self._shards - 1)
-        self._gathering = self._module.unshard(async_op=True)
+        with _with_versions():
+            self._gathering = self._module.unshard(async_op=True)
 
     def open(self) -> Tensor:
         self._wait()
@@ -59,8 +66,15 @@ class ShardedBuffer:
     def _wait(self) -> None:
         gathering, self._gathering = self._gathering, None
         if gathering is not None:
-            with self._meter.waiting(self._on_stream):
-                gathering.wait()
+            with _with_versions():
+                self._meter.wait(gathering.wait, self._on_stream)
+
+
+@contextmanager
+def _with_versions() -> Iterator[None]:
+    """FSDP counts its tensors' versions, which those made in inference mode lack."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 class _GatherInPlace:

@@ -56,6 +56,7 @@ class Layout:
         """It covers one `patch`, or all of them. The sequence ranks' shares are even, or follow their `speeds`."""
         self.axes, self.lengths, self.patch, self.patches = axes, lengths, patch, patches
         self.speeds, self._batch = list(speeds or [1.0] * axes.sequence_size), batch
+        self._real: dict[tuple[str, ...], list[range] | None] = {}
         self._rows = spans(range(batch), axes.rows.size)
         self._pieces = {
             name: [spans(each, self.speeds) for each in spans(range(length), patches)]
@@ -75,14 +76,17 @@ class Layout:
         counts = [len(span) for rank in ranks for span in self._own(streams, rank, all_patches=True)]
         return end_to_end(counts)[self.patch :: self.patches]
 
-    def real_tokens(self, streams: tuple[str, ...]) -> list[bool] | None:
-        """Which of this worker's tokens are real, or None if all are."""
-        counts = [sum(map(len, self._spans(stream, self.axes.sequence_rank))) for stream in streams]
-        return None if all(counts) else [count > 0 for count in counts for _ in range(max(count, 1))]
+    def real_tokens(self, streams: tuple[str, ...]) -> list[range] | None:
+        """Where this worker's real tokens are, or None if it has no stand-in."""
+        if streams not in self._real:
+            counts = [sum(map(len, self._spans(stream, self.axes.sequence_rank))) for stream in streams]
+            held = zip(end_to_end([max(count, 1) for count in counts]), counts, strict=True)
+            self._real[streams] = None if all(counts) else [span[:count] for span, count in held]
+        return self._real[streams]
 
     def without_stand_ins(self, tensor: Tensor, streams: tuple[str, ...]) -> Tensor:
         real = self.real_tokens(streams)
-        return tensor if real is None else tensor[:, real]
+        return tensor if real is None else select(tensor, 1, real)
 
     def in_order(self, streams: tuple[str, ...]) -> list[range]:
         """Where the tokens are, in their own order, once every sequence rank's have been laid end to end."""
@@ -97,9 +101,9 @@ class Layout:
         tensor = value.tensor if isinstance(value, Tokens) else value
         if not isinstance(tensor, Tensor):
             return value
-        if len(tensor) == self._batch:
+        if self.axes.rows.size > 1 and len(tensor) == self._batch:
             tensor = select(tensor, 0, [self._rows[self.axes.rows.rank]])
-        if isinstance(value, Tokens) and value.stream in self._pieces and tensor.shape[value.dim] > 1:
+        if isinstance(value, Tokens) and self.is_split((value.stream,)) and tensor.shape[value.dim] > 1:
             real = [span for span in self._spans(value.stream, self.axes.sequence_rank) if span]
             tensor = select(tensor, value.dim, real or [range(1)])
         return tensor

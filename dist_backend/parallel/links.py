@@ -6,16 +6,12 @@ from collections.abc import Callable
 
 import torch
 
-from ..errors import ParallelDiTError
+from ..transport.interface import LinkError
 from .group import Group
 
 _TEST_ELEMENTS = 2**16
 _PROBE_BYTES = 32 * 2**20
 _PROBE_ROUNDS = 4
-
-
-class LinkError(ParallelDiTError):
-    """Data arrived changed."""
 
 
 def self_test(world: Group, device: torch.device) -> None:

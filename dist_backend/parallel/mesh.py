@@ -1,29 +1,21 @@
-"""The one owner of the process groups."""
+"""The one owner of the groups of workers."""
 
-import datetime
 import functools
-import logging
 import math
-import socket
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
-import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
 
 from ..cost import Split
-from .fsdp import ShardedBuffer
+from ..transport.interface import Communicator, Transport
+from ..transport.process_groups import ProcessGroup
+from ..transport.shared_memory import SharedMemoryGroup
+from .gathered import GatheredBuffer
 from .group import Group
 from .meter import Meter
 from .pipeline import Stage
-
-log = logging.getLogger(__name__)
-
-_LOOPBACK = "127.0.0.1"
-# The pool's watchdog ends a stall. torch's own timeouts know nothing of progress and must not fire first.
-_NEVER = datetime.timedelta(days=7)
 
 
 @dataclass(frozen=True)
@@ -55,38 +47,24 @@ class Axes:
         return self.ring.rank * self.ulysses.size + self.ulysses.rank
 
 
-def open_rendezvous(address: str | None = None) -> dist.TCPStore:
-    """A store on a free port, of loopback by default. Left to itself, torch's would listen on every interface."""
-    listener = socket.create_server((address or _LOOPBACK, 0))
-    host, port = listener.getsockname()
-    return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-
-
-def find_rendezvous(host: str, port: int) -> dist.TCPStore:
-    return dist.TCPStore(host, port, is_master=False)
-
-
 class Mesh:
-    """Joins the other workers, and arranges them in whatever shape a call asks for.
+    """Arranges the workers in whatever shape a call asks for.
 
     Every worker must ask for the same things in the same order, because making a group is a collective.
     """
 
-    def __init__(self, store: dist.Store, rank: int, size: int, device: torch.device, meter: Meter) -> None:
-        self.backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
-        self._through_host = device.type == "cuda" and self.backend == "gloo"
-        if self._through_host and size > 1:
-            log.warning(
-                "This torch has no NCCL, so the GPUs talk through host memory. "
-                "That is much slower: Linux or WSL has it."
-            )
-        self.meter, self._device = meter, device
-        self._shardings: dict[tuple[int, int], DeviceMesh] = {}
+    def __init__(self, transport: Transport | None, device: torch.device, meter: Meter) -> None:
+        """A worker that is alone has no transport."""
+        self._transport, self.meter, self._device = transport, meter, device
+        self.backend = transport.name if transport else None
+        self._shardings: dict[tuple[int, int], Callable[[int], Any]] = {}
         self._arrangements: dict[tuple[Split, int, int], Axes | None] = {}
-        self._groups: dict[str, Any] = {}
-        dist.init_process_group(self.backend, store=store, rank=rank, world_size=size, timeout=_NEVER)
-        assert dist.group.WORLD is not None
-        self.world = Group(dist.group.WORLD if size > 1 else None, meter, self._through_host)
+        self._groups: dict[str, Communicator | None] = {}
+        self.world = Group(transport.world if transport else None, meter)
+
+    def progress(self) -> bool:
+        """As `Transport.progress`."""
+        return self._transport is not None and self._transport.progress()
 
     def arranged(self, split: Split, stages: int = 1, tensor: int = 1) -> Axes | None:
         """None for a worker that is left idle."""
@@ -117,9 +95,9 @@ class Mesh:
         # Groups of their own, so that what is sent on never queues behind what is awaited.
         pairs = [self._join(ranks[[at, (at + 1) % stages]].T, f"stage {at}") for at in range(stages)]
         number = self.world.rank // ranks.shape[1]
-        return Stage(number, stages, *(Group(pairs[at], self.meter, self._through_host) for at in (number - 1, number)))
+        return Stage(number, stages, *(Group(pairs[at], self.meter) for at in (number - 1, number)))
 
-    def sharding(self, shards: int, tensor: int = 1) -> Callable[[int], ShardedBuffer]:
+    def sharding(self, shards: int, tensor: int = 1) -> Callable[[int], Any]:
         """Makes buffers that are spread over each run of `shards` workers with the same weights.
 
         This is a second view of the same workers. It has groups of its own, so that attention never queues behind
@@ -127,30 +105,32 @@ class Mesh:
         """
         if (shards, tensor) not in self._shardings:
             ranks = torch.arange(self.world.size).view(-1, shards, tensor)
-            groups = [self._join(ranks.movedim(dim, -1).flatten(0, 1), "weights") for dim in (0, 1)]
-            self._shardings[shards, tensor] = DeviceMesh.from_group(
-                [group for group in groups if group],
-                self._device.type,
-                ranks[..., self.world.rank % tensor],
-                mesh_dim_names=("replicate", "shard"),
-            )
-        return functools.partial(
-            ShardedBuffer, mesh=self._shardings[shards, tensor], device=self._device, meter=self.meter
-        )
+            replicate, shard = (self._join(ranks.movedim(dim, -1).flatten(0, 1), "weights") for dim in (0, 1))
+            if not isinstance(shard, ProcessGroup):
+                make: Any = functools.partial(GatheredBuffer, group=cast(SharedMemoryGroup, shard))
+            else:
+                # Only now, because FSDP takes a second to import, and some builds of torch lack it.
+                from .fsdp import ShardedBuffer, device_mesh
+
+                mesh = device_mesh(replicate, shard, ranks[..., self.world.rank % tensor], self._device)
+                make = functools.partial(ShardedBuffer, mesh=mesh)
+            self._shardings[shards, tensor] = functools.partial(make, device=self._device, meter=self.meter)
+        return self._shardings[shards, tensor]
 
     def _along(self, ranks: torch.Tensor, *dims: int) -> Group:
         size = math.prod(ranks.shape[dim] for dim in dims)
         if size == self.world.size:
             return self.world
         members = ranks.movedim(dims, tuple(range(-len(dims), 0))).reshape(-1, size)
-        return Group(self._join(members, "activations") if size > 1 else None, self.meter, self._through_host)
+        return Group(self._join(members, "activations") if size > 1 else None, self.meter)
 
-    def _join(self, members: torch.Tensor, purpose: str) -> dist.ProcessGroup | None:
+    def _join(self, members: torch.Tensor, purpose: str) -> Communicator | None:
         """Each row of `members` is a group. Returns this worker's, if it has one."""
         key = f"{purpose} {members.tolist()}"
         if key not in self._groups:
             # If only some ranks get through this, the pool is unusable.
             self.meter.exchanges += 1
-            with self.meter.waiting():
-                self._groups[key] = dist.new_subgroups_by_enumeration(members.tolist(), _NEVER)[0]
+            assert self._transport is not None
+            split = functools.partial(self._transport.split, members.tolist(), purpose == "weights")
+            self._groups[key] = self.meter.wait(split)
         return self._groups[key]

@@ -1,14 +1,18 @@
 """What a worker sent during one request, and how long it waited on the others."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
+
+_Result = TypeVar("_Result")
 
 
 class Meter:
     def __init__(self) -> None:
+        # Recorded before and after each wait on a GPU. They are used again in every request.
+        self._events: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
         self.reset()
 
     def reset(self) -> None:
@@ -20,29 +24,31 @@ class Meter:
         # Read by the heartbeat's thread.
         self.is_waiting = False
         self._host_seconds = 0.0
-        self._stream_waits: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
+        self._events_used = 0
 
-    @contextmanager
-    def waiting(self, on_stream: bool = False) -> Iterator[None]:
-        """Time a wait. NCCL makes the GPU's stream wait and not the host, so that is timed with events."""
+    def wait(self, action: Callable[[], _Result], on_gpu: bool = False) -> _Result:
+        """Time an action that waits for other workers. `on_gpu`, what counts is how long its stream stood idle."""
         self.is_waiting = True
-        if on_stream and torch.cuda.is_current_stream_capturing():
-            # The events in a CUDA graph cannot be timed.
-            yield
-        elif on_stream:
-            before, after = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            before.record()
-            yield
-            after.record()
-            self._stream_waits.append((before, after))
-        else:
+        if not on_gpu:
             started = time.perf_counter()
-            with torch.profiler.record_function("waiting on the link") if self.is_traced else nullcontext():
-                yield
+            result = torch.profiler.record_function("waiting on the link")(action)() if self.is_traced else action()
             self._host_seconds += time.perf_counter() - started
+        elif torch.cuda.is_current_stream_capturing():
+            # The events in a CUDA graph cannot be timed.
+            result = action()
+        else:
+            if self._events_used == len(self._events):
+                self._events.append((torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)))
+            (before, after), stream = self._events[self._events_used], torch.cuda.current_stream()
+            before.record(stream)
+            result = action()
+            after.record(stream)
+            self._events_used += 1
         # Left set by an exception, which tells the worker that the failure came from the link.
         self.is_waiting = False
+        return result
 
     def wait_seconds(self) -> float:
         """The device must have finished its work."""
-        return self._host_seconds + sum(before.elapsed_time(after) for before, after in self._stream_waits) / 1000
+        on_gpu = sum(before.elapsed_time(after) for before, after in self._events[: self._events_used])
+        return self._host_seconds + on_gpu / 1000

@@ -6,25 +6,41 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from ..attention.choice import AttentionSize
 from ..attention.kernels import Kernel, Partial, merge
 from ..families.record import Attention
-from ..shares import head_batches, is_small, spans
+from ..shares import end_to_end, head_batches, is_small, scatter, shares
 from .group import Group
 from .layout import Layout
 from .pipeline import StaleKeys
 from .ring import ring_attention, swap_early
-from .ulysses import Sent, Ulysses
+from .ulysses import HeadBatch, Sent, Ulysses
 from .wire import EXACT, Wire
 
 _Number = TypeVar("_Number", int, float)
 
 
 class SplitAttention:
-    """The attentions of one pass through a model. `stale` has the keys of PipeFusion's other patches."""
+    """The attentions of a model under one layout. What depends only on sizes is worked out once, and kept."""
 
-    def __init__(self, layout: Layout, wire: Wire = EXACT, stale: StaleKeys | None = None) -> None:
-        self._layout, self._wire, self._stale = layout, wire, stale
+    def __init__(self, layout: Layout, wire: Wire = EXACT) -> None:
+        self._layout, self._wire = layout, wire
+        self._exchanges: dict[tuple[Attention, int], Ulysses] = {}
+        self._ring_counts: dict[Attention, list[int]] = {}
+        self.begin(None)
+
+    def begin(self, stale: StaleKeys | None) -> None:
+        """Start a pass through the model. `stale` has the keys of PipeFusion's other patches."""
+        self._stale = stale
         self._sent: Sent = {}
+
+    def size_of(self, site: Attention) -> AttentionSize:
+        layout, axes = self._layout, self._layout.axes
+        queries, keys = (sum(layout.lengths.get(name, 1) for name in each) for each in (site.queries, site.keys))
+        if not layout.is_split(site.keys):
+            return AttentionSize(queries // (axes.sequence_size if layout.is_split(site.queries) else 1) or 1, keys)
+        merged = axes.ring.size if layout.is_split(site.queries) else axes.sequence_size
+        return AttentionSize(queries, keys, axes.ring.size, axes.ulysses.size, needs_lse=merged > 1)
 
     def send_early(self, site: Attention, role: str, tensor: Tensor) -> None:
         """Start the next `attend`'s keys or values on their way, while the other projections are being computed."""
@@ -38,8 +54,8 @@ class SplitAttention:
             self._sent[role] = swap_early(layout.axes.ring, tensor, layout.counts(site.keys), self._wire)
 
     def _is_small(self, site: Attention, like: Tensor) -> bool:
-        tokens = sum(self._layout.lengths[stream] for stream in site.keys)
-        return site.queries == site.keys and is_small(tokens * len(like) * like.shape[2:].numel() * like.itemsize)
+        (batch, _, heads, dim), tokens = like.shape, sum(map(self._layout.lengths.__getitem__, site.keys))
+        return site.queries == site.keys and is_small(tokens * batch * heads * dim * like.itemsize)
 
     def attend(self, site: Attention, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
         """This worker's rows of the attention that one worker would compute."""
@@ -48,13 +64,15 @@ class SplitAttention:
             return kernel(q, k, v, bias)[0]
         if bias is not None:
             raise NotImplementedError("An attention bias over split keys is not supported.")
-        k, v = (layout.without_stand_ins(each, site.keys) for each in (k, v))
+        k, v = layout.without_stand_ins(k, site.keys), layout.without_stand_ins(v, site.keys)
         ring, ulysses = layout.axes.ring, layout.axes.ulysses
         if not layout.is_split(site.queries):
             # Every worker has all the queries, so only their results need to travel, never the keys.
             partial = kernel(q, *self._with_stale(site, k, v, layout.axes.sequence_rank, 1))
             return _merge_across(ring, _merge_across(ulysses, partial))[0].to(q.dtype)
-        counts = [sum(each) for each in self._by_ring_rank(layout.counts(site.keys, all_patches=True))]
+        if site not in self._ring_counts:
+            self._ring_counts[site] = list(map(sum, self._by_ring_rank(layout.counts(site.keys, all_patches=True))))
+        counts = self._ring_counts[site]
 
         def round_the_ring(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             # Stale keys are kept on this side of Ulysses, so that they are never sent again.
@@ -72,24 +90,28 @@ class SplitAttention:
             out = round_the_ring(real, k, v)
         elif real.shape == k.shape and self._is_small(site, k):
             out = self._ulysses(site, k).attend_at_once(real, k, v, round_the_ring)
+        elif group[0] == 1:
+            out = self._ulysses(site, k).attend(real, k, v, sent, round_the_ring)
         else:
             by_key_head = real.unflatten(2, (k.shape[2], group[0])).flatten(3)
             out = self._ulysses(site, k).attend(by_key_head, k, v, sent, by_query_head).view(real.shape)
-        if real is q:
-            return out
-        padded = torch.zeros_like(q)
-        padded[:, layout.real_tokens(site.queries)] = out
-        return padded
+        places = layout.real_tokens(site.queries)
+        return out if places is None else scatter(torch.zeros_like(q), 1, places, out)
 
     def _ulysses(self, site: Attention, like: Tensor) -> Ulysses:
+        if (key := (site, like.shape[2])) not in self._exchanges:
+            self._exchanges[key] = self._plan_ulysses(*key, like.is_cuda)
+        return self._exchanges[key]
+
+    def _plan_ulysses(self, site: Attention, heads: int, on_gpu: bool) -> Ulysses:
         layout, axes = self._layout, self._layout.axes
         # Heads are shared alike all round the ring, and batched alike in every patch.
-        heads = spans(
-            range(like.shape[2]), [sum(each) for each in zip(*self._by_ring_rank(layout.speeds), strict=True)]
-        )
+        by_rank = shares(heads, [sum(each) for each in zip(*self._by_ring_rank(layout.speeds), strict=True)])
         queries = sum(layout.lengths[stream] for stream in site.queries) // (axes.ring.size * layout.patches)
-        count = head_batches(queries, max(map(len, heads)), like.is_cuda)
-        batches = list(zip(*(spans(each, count) for each in heads), strict=True))
+        count = head_batches(queries, max(by_rank), on_gpu)
+        by_batch = list(zip(*(shares(each, count) for each in by_rank), strict=True))
+        places = end_to_end(list(map(sum, by_batch)))
+        batches = [HeadBatch(place.start, each) for place, each in zip(places, by_batch, strict=True)]
         counts = (self._by_ring_rank(layout.counts(streams))[axes.ring.rank] for streams in (site.queries, site.keys))
         return Ulysses(axes.ulysses, self._wire, batches, *counts)
 

@@ -1,16 +1,17 @@
 """Ulysses: trade "my tokens, every head" for "every token, my heads", attend, and trade back.
 
 Each worker's heads go in several batches. While one is attended to, the later ones arrive and the earlier ones return.
+On the wire a rank's part is `[tokens, batch, heads, dim]`, so that what arrives from all the ranks is already in order.
 """
 
+import itertools
 from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from .group import Group
+from .group import Group, Transfer
 from .wire import Wire
 
 # Waits for a tensor that is on its way.
@@ -20,67 +21,105 @@ Sent = dict[str, deque[Arrival]]
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-@dataclass(frozen=True)
-class Ulysses:
-    """Tensors are `[batch, tokens, heads, dim]`."""
+class HeadBatch:
+    """Heads that lie side by side from `first` on, of which each rank in turn takes its `counts`."""
 
-    group: Group
-    wire: Wire
-    # For each batch of heads, those of each rank.
-    batches: Sequence[Sequence[range]]
-    # Each rank's tokens.
-    query_counts: Sequence[int]
-    key_counts: Sequence[int]
+    def __init__(self, first: int, counts: Sequence[int]) -> None:
+        self.counts = counts
+        # Neighbouring ranks that take as many heads are served by one copy: (first head, ranks, heads of each).
+        self._runs = []
+        for heads, ranks in ((heads, len(list(alike))) for heads, alike in itertools.groupby(counts)):
+            self._runs.append((first, ranks, heads))
+            first += ranks * heads
+
+    def views(self, tensor: Tensor) -> list[Tensor]:
+        """These heads of `[batch, tokens, heads, dim]`, in the wire's order: `[ranks, tokens, batch, heads, dim]`."""
+        (batch, tokens, _, dim), (row, token, head, column) = tensor.shape, tensor.stride()
+        return [
+            tensor.as_strided(
+                (ranks, tokens, batch, heads, dim),
+                (heads * head, token, row, head, column),
+                tensor.storage_offset() + first * head,
+            )
+            for first, ranks, heads in self._runs
+        ]
+
+
+def _like(flat: Tensor, views: list[Tensor]) -> list[Tensor]:
+    parts = flat.split_with_sizes([each.numel() for each in views]) if len(views) > 1 else [flat]
+    return [part.view(each.shape) for part, each in zip(parts, views, strict=True)]
+
+
+class Ulysses:
+    """Tensors are `[batch, tokens, heads, dim]`. The counts are each rank's tokens."""
+
+    def __init__(
+        self,
+        group: Group,
+        wire: Wire,
+        batches: Sequence[HeadBatch],
+        query_counts: Sequence[int],
+        key_counts: Sequence[int],
+    ) -> None:
+        self._group, self._wire, self._batches = group, wire, batches
+        self._query_counts, self._key_counts = query_counts, key_counts
 
     def send_early(self, tensor: Tensor) -> deque[Arrival]:
-        with self.group.counted_once():
-            return deque(self._send(tensor, heads, self.key_counts) for heads in self.batches)
+        with self._group.counted_once():
+            return deque(self._send(tensor, self._key_counts))
 
     def attend_at_once(self, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
         """With one exchange each way for a batch of heads. The queries and the keys must be of the same tokens."""
-        together, out = torch.cat([q, k, v]), q.new_empty(q.shape)
-        with self.group.counted_once():
-            for heads in self.batches:
-                arrived = self._send(together, heads, self.key_counts)()
-                self._send_back(attend(*arrived.unflatten(0, (3, len(q)))), heads)(out)
-        return out
+        with self._group.counted_once():
+            inputs = self._send(torch.cat([q, k, v]), self._key_counts)
+            return self._bring_back((attend(*arrive().chunk(3)) for arrive in inputs), q)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, sent: Sent, attend: Attend) -> Tensor:
-        def send(role: str, tensor: Tensor, heads: Sequence[range]) -> Arrival:
-            return sent[role].popleft() if role in sent else self._send(tensor, heads, self.key_counts)
-
-        with self.group.counted_once():
-            inputs = deque(
-                (self._send(q, heads, self.query_counts), send("k", k, heads), send("v", v, heads))
-                for heads in self.batches
+        with self._group.counted_once():
+            others = (
+                _drained(sent[role]) if role in sent else self._send(each, self._key_counts)
+                for role, each in (("k", k), ("v", v))
             )
-            returning = deque(
-                self._send_back(attend(*[arrive() for arrive in inputs.popleft()]), heads) for heads in self.batches
-            )
-            out = q.new_empty(q.shape)
-            while returning:
-                returning.popleft()(out)
-        return out
+            inputs = deque(zip(self._send(q, self._query_counts), *others, strict=True))
+            return self._bring_back((attend(*[arrive() for arrive in inputs.popleft()]) for _ in self._batches), q)
 
-    def _send(self, tensor: Tensor, heads: Sequence[range], counts: Sequence[int]) -> Arrival:
-        # On the wire the tokens come first, so that what arrives from each rank is already in place.
-        parts = [self.wire.pack(tensor[:, :, span.start : span.stop]).transpose(0, 1) for span in heads]
-        send, each_token, dtype = [part.numel() for part in parts], parts[self.group.rank].shape[1:], tensor.dtype
-        flat = parts[0].new_empty(sum(send))
-        for slot, part in zip(flat.split(send), parts, strict=True):
-            slot.view(part.shape).copy_(part)
-        transfer = self.group.exchange(flat, send, [count * each_token.numel() for count in counts])
-        return lambda: self.wire.unpack(transfer.wait().view(sum(counts), *each_token), dtype).transpose(0, 1)
+    def _send(self, tensor: Tensor, counts: Sequence[int]) -> Iterator[Arrival]:
+        """Each batch of heads leaves when its arrival is asked for."""
+        packed = self._wire.pack(tensor)
+        return (self._send_batch(packed, heads, counts, tensor.dtype) for heads in self._batches)
 
-    def _send_back(self, result: Tensor, heads: Sequence[range]) -> Callable[[Tensor], None]:
-        packed = self.wire.pack(result).transpose(0, 1)
-        _, batch, _, width = packed.shape
-        shapes = [torch.Size((self.query_counts[self.group.rank], batch, len(span), width)) for span in heads]
-        send, receive = [count * packed.shape[1:].numel() for count in self.query_counts], [s.numel() for s in shapes]
-        transfer = self.group.exchange(packed.reshape(-1), send, receive)
+    def _send_batch(self, packed: Tensor, heads: HeadBatch, counts: Sequence[int], dtype: torch.dtype) -> Arrival:
+        (batch, tokens, _, dim), own, views = packed.shape, heads.counts[self._group.rank], heads.views(packed)
+        send, each_token = [tokens * batch * count * dim for count in heads.counts], batch * own * dim
+        if len(views) == 1:
+            flat = views[0].reshape(-1)
+        else:
+            flat = packed.new_empty(sum(send))
+            for slot, view in zip(_like(flat, views), views, strict=True):
+                slot.copy_(view)
+        transfer = self._group.exchange(flat, send, [count * each_token for count in counts])
+        layout = (batch, sum(counts), own, dim), (own * dim, each_token, dim, 1)
+        return lambda: self._wire.unpack(transfer.wait().as_strided(*layout), dtype)
 
-        def write(out: Tensor) -> None:
-            for part, shape, span in zip(transfer.wait().split(receive), shapes, heads, strict=True):
-                out[:, :, span.start : span.stop] = self.wire.unpack(part.view(shape), out.dtype).transpose(0, 1)
+    def _bring_back(self, results: Iterator[Tensor], like: Tensor) -> Tensor:
+        """`results` are computed as they are asked for, so each is on its way back before the next begins."""
+        returning = deque(self._send_back(next(results), heads) for heads in self._batches)
+        out = self._wire.new_packed(like)
+        for heads in self._batches:
+            views = heads.views(out)
+            for view, part in zip(views, _like(returning.popleft().wait(), views), strict=True):
+                view.copy_(part)
+        return self._wire.unpack(out, like.dtype)
 
-        return write
+    def _send_back(self, result: Tensor, heads: HeadBatch) -> Transfer:
+        packed = self._wire.pack(result)
+        (batch, _, own, dim), tokens = packed.shape, self._query_counts[self._group.rank]
+        send = [count * batch * own * dim for count in self._query_counts]
+        receive = [tokens * batch * count * dim for count in heads.counts]
+        return self._group.exchange(packed.transpose(0, 1).reshape(-1), send, receive)
+
+
+def _drained(arrivals: deque[Arrival]) -> Iterator[Arrival]:
+    """So that each buffer is freed once it has been attended to."""
+    while arrivals:
+        yield arrivals.popleft()

@@ -19,6 +19,12 @@ class Wire:
         scale_bytes = scale.flatten().view(torch.int8).view(*scale.shape[:-1], _SCALE_BYTES)
         return torch.cat([(tensor / scale).round_().to(torch.int8), scale_bytes], dim=-1)
 
+    def new_packed(self, like: Tensor) -> Tensor:
+        """Room for what `pack` would make of such a tensor."""
+        if not self.in_8_bits:
+            return like.new_empty(like.shape)
+        return like.new_empty(*like.shape[:-1], like.shape[-1] + _SCALE_BYTES, dtype=torch.int8)
+
     def unpack(self, packed: Tensor, dtype: torch.dtype) -> Tensor:
         if not self.in_8_bits:
             return packed

@@ -16,6 +16,7 @@ from ..pools import SECRET_VARIABLE, address_of, read_secret
 from ..protocol import messages as m
 from ..protocol.connection import SILENCE_SECONDS, Connection, WrongSecretError, code_version
 from ..protocol.frames import Blob, ProtocolError
+from .link_settings import LinkSettings
 from .process import EXIT_SECONDS, Log, OnExit, OnMessage
 
 _CONNECT_SECONDS = 5.0
@@ -92,13 +93,13 @@ class RemoteWorker:
         member: Member,
         rank: int,
         client: str,
-        peer_to_peer: bool,
+        link: LinkSettings,
         log: Log,
         on_message: OnMessage,
         on_exit: OnExit,
     ) -> None:
         self._rank, self._log, self._on_message, self._on_exit = rank, log, on_message, on_exit
-        wishes = {"rank": rank, "client": client, "peer_to_peer": peer_to_peer}
+        wishes = {"rank": rank, "client": client, "peer_to_peer": link.peer_to_peer, "nccl_shm": link.nccl_shm}
         self._connection, answer = _greet(member.pool, member.host, member.port, **wishes)
         self.pid: int = answer["pid"]
         self._outbox: queue.SimpleQueue[Sequence[Blob] | None] = queue.SimpleQueue()

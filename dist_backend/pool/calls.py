@@ -108,7 +108,8 @@ class Calls:
         except BaseException:
             self.forget()
             raise
-        self.last_step = {rank: answer.report for rank, answer in enumerate(answers) if answer.report} or self.last_step
+        # A VAE's report leaves the model's kernels in place. It is replaced whole, because other threads read it.
+        self.last_step = {rank: self.last_step.get(rank, {}) | answer.report for rank, answer in enumerate(answers)}
         return answers
 
     def _sample(

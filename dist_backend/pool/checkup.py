@@ -7,9 +7,13 @@ from typing import Any
 import torch
 
 from ..plan import Plan
+from .link_settings import SHM_ADVICE, SMALL_SHM_BYTES
 from .pool import Pool
 
-_PACKAGES = ("torch", "diffusers", "safetensors", "flash-attn", "flash-attn-3", "sageattention")
+_PACKAGES = (
+    *("torch", "diffusers", "comfy-kitchen", "safetensors"),
+    *("flash-attn", "flash-attn-3", "flash-attn-4", "sageattention", "sageattn3", "yunchang"),
+)
 # About PCIe 3.0 x4. Below it, waiting on the link takes much of what another GPU adds.
 _SLOW_LINK = 3e9
 
@@ -40,8 +44,14 @@ def advise(devices: tuple[str, ...], workers: list[dict[str, Any]], peer_to_peer
     advice = []
     if len(devices) == 1:
         advice.append("One GPU is no faster than the stock loader. If there are more, check CUDA_VISIBLE_DEVICES.")
-    elif workers[0]["backend"] != "nccl":
-        advice.append("This torch has no NCCL, so the GPUs talk through host memory. Run on Linux or WSL for speed.")
+    elif workers[0]["backend"] == "gloo":
+        advice.append(
+            "The GPUs talk over gloo, with no NCCL or shared memory. The log says why. Linux or WSL has NCCL."
+        )
+    elif workers[0]["backend"] == "nccl":
+        room = min((each["free_shm"] for each in workers if each.get("free_shm") is not None), default=SMALL_SHM_BYTES)
+        if room < SMALL_SHM_BYTES:
+            advice.append(f"/dev/shm has only {room / 2**20:.0f} MB free, too little for NCCL. {SHM_ADVICE}")
     if not peer_to_peer:
         advice.append(
             "Peer-to-peer is broken here. Set NCCL_P2P_DISABLE=1 to start sooner, or turn off IOMMU and ACS to mend it."

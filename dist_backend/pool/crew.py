@@ -1,8 +1,12 @@
 """One generation of worker processes. Every wait on them ends: with answers, an error, or their death."""
 
+import contextlib
 import itertools
+import os
 import queue
+import tempfile
 import time
+import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -11,6 +15,8 @@ from ..protocol import messages as m
 from . import diagnosis
 from .attach import Member, RemoteWorker
 from .environment import worker_environment
+from .kernel_choices import KernelChoices
+from .link_settings import LinkSettings
 from .logs import WorkerLog, log
 from .process import WorkerProcess
 
@@ -42,7 +48,7 @@ class Crew:
     def __init__(
         self,
         devices: Sequence[str],
-        peer_to_peer: bool,
+        link: LinkSettings,
         on_loss: Callable[[WorkerError], None],
         members: Sequence[Member] = (),
         client: str = "",
@@ -51,10 +57,12 @@ class Crew:
         self.devices = tuple(each.device for each in members) or tuple(devices)
         self.hosts = [each.host for each in members]
         self._labels = [f"{each.device} on {each.host}" for each in members] or self.devices
-        self.alive = True
+        self.alive, self.link = True, link
+        # Only gloo on Windows makes this file.
+        self.rendezvous_file = os.path.join(tempfile.gettempdir(), f"parallel-dit-{uuid.uuid4().hex}")
         self.vitals = [diagnosis.Vitals(time.monotonic()) for _ in devices]
         self.workers: list[WorkerProcess | RemoteWorker] = []
-        self._on_loss = on_loss
+        self._on_loss, self._kernels = on_loss, KernelChoices()
         self._died: WorkerError | None = None
         self._requests = itertools.count(m.NO_REPLY + 1)
         self._inbox: queue.SimpleQueue[tuple[int, int, m.Message]] = queue.SimpleQueue()
@@ -62,10 +70,11 @@ class Crew:
         listeners = WorkerLog(), self._on_message, self._on_exit
         try:
             for rank in range(len(devices)):
+                environment = worker_environment(self.devices, rank, link.peer_to_peer, nccl_shm=link.nccl_shm)
                 self.workers.append(
-                    RemoteWorker(members[rank], rank, client, peer_to_peer, *listeners)
+                    RemoteWorker(members[rank], rank, client, link, *listeners)
                     if members
-                    else WorkerProcess(rank, worker_environment(self.devices, rank, peer_to_peer), *listeners)
+                    else WorkerProcess(rank, environment, *listeners)
                 )
         except OSError as error:
             self.end()
@@ -81,6 +90,8 @@ class Crew:
             worker.kill()
         for worker in self.workers:
             worker.wait()
+        with contextlib.suppress(OSError):
+            os.remove(self.rendezvous_file)
 
     def tell(self, message: m.Message, request: int = m.NO_REPLY) -> None:
         pieces = m.pack_message(request, message)
@@ -160,6 +171,10 @@ class Crew:
     def _on_message(self, rank: int, request: int, message: m.Message) -> None:
         vitals = self.vitals[rank]
         vitals.heard_at = time.monotonic()
+        if isinstance(message, m.WhichKernel):
+            name = self._kernels.agree(message.question, message.proposal, message.rejected)
+            self.workers[rank].send(m.pack_message(m.NO_REPLY, m.UseKernel(name)))
+            return
         if not isinstance(message, m.Heartbeat):
             self._inbox.put((rank, request, message))
             return

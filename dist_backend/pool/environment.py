@@ -4,16 +4,20 @@ import os
 from collections.abc import Sequence
 
 from .. import system
+from ..devices import sees_all_gpus
 from ..pools import ADDRESS_VARIABLE, MODELS_VARIABLE, SECRET_VARIABLE
 
 # Set for another launcher's processes, or making diffusers attend in a way that cannot be intercepted.
 _DROPPED = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "NCCL_COMM_ID", "DIFFUSERS_ATTN_BACKEND")
 _OURS = (SECRET_VARIABLE, ADDRESS_VARIABLE, MODELS_VARIABLE)
 _ALLOCATOR_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+# glibc would hand each freed tensor back to the system and fault in fresh pages for the next. As on a GPU, a CPU worker
+# keeps them until its run ends.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 
 
 def worker_environment(
-    devices: Sequence[str], rank: int, peer_to_peer: bool, interface: str | None = None
+    devices: Sequence[str], rank: int, peer_to_peer: bool, interface: str | None = None, nccl_shm: bool = True
 ) -> dict[str, str]:
     """The parent's, corrected. CUDA_VISIBLE_DEVICES is kept, so that GPU numbers mean what they do in ComfyUI.
 
@@ -26,6 +30,10 @@ def worker_environment(
         if options:
             environment[name] = ",".join(options)
     environment.setdefault("OMP_NUM_THREADS", str(max(1, system.usable_cores() // len(devices))))
+    # Ulysses, ring and the shards each have a communicator. Used at once, they can deadlock unless NCCL orders them.
+    environment.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
+    if sees_all_gpus():
+        environment.pop("CUDA_VISIBLE_DEVICES", None)
     name = interface or system.loopback_interface()
     network = {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}
     # Between machines, what the operator has set counts.
@@ -39,9 +47,13 @@ def worker_environment(
     }
     if devices[rank] == "cpu":
         environment["CUDA_VISIBLE_DEVICES"] = "-1"
+        if not environment.keys() & _KEEP_FREED_MEMORY.keys():
+            environment |= _KEEP_FREED_MEMORY
     elif devices.count(devices[rank]) > 1:
         # Only tests put several ranks on one GPU. NCCL allows it from 2.30, and before that between "hosts".
         environment |= {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_HOSTID": f"parallel-dit-{rank}"}
     if not peer_to_peer:
         environment["NCCL_P2P_DISABLE"] = "1"
+    if not nccl_shm:
+        environment["NCCL_SHM_DISABLE"] = "1"
     return environment

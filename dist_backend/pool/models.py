@@ -96,10 +96,10 @@ class Models:
         return model
 
     def patch(self, model: Model, plan: Plan, patches: Patches) -> None:
-        if not model.patches.has(patches):
+        if not model.patches.has(patches, plan.merge_lora):
             model.placement = None
             with self._loading(model.spec):
-                for message in model.patches.change_to(patches):
+                for message in model.patches.change_to(patches, plan.merge_lora):
                     self._ask(message, plan)
 
     def ready(self, model: Model, plan: Plan, patches: Patches, activations: int | None = None) -> None:
@@ -166,7 +166,7 @@ class Models:
             if old == spec or (old.path == spec.path and old.stamp != spec.stamp):
                 self.unload(old)
         settings = dtype_name(spec.storage_dtype), dtype_name(spec.compute_dtype), list(spec.fast), spec.triton
-        others = plan.kernel, spec.vae, list(spec.addon) if spec.addon else None
+        others = spec.vae, list(spec.addon) if spec.addon else None
         for path in (spec.path, *(spec.addon or ())[:1]) if plan.machines else ():
             self._ask(m.Locate(path, os.path.basename(path), size_of(path), digest_of(path, self._poll)), plan)
         try:

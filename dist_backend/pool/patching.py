@@ -17,6 +17,7 @@ class SentPatches:
         self._model = model
         # None while the workers may differ from each other.
         self.current: Patches | None = {}
+        self._is_merged = False
         # By identity. Holding the tensor keeps its id from being reused.
         self._held: dict[int, tuple[Held, Tensor]] = {}
         self._slots = itertools.count()
@@ -25,10 +26,10 @@ class SentPatches:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for _, tensor in self._held.values())
 
-    def has(self, patches: Patches) -> bool:
-        return patches is self.current or (self.current == {} and not patches)
+    def has(self, patches: Patches, merge: bool) -> bool:
+        return (patches is self.current and merge == self._is_merged) or (self.current == {} and not patches)
 
-    def change_to(self, patches: Patches) -> Iterator[m.Message]:
+    def change_to(self, patches: Patches, merge: bool) -> Iterator[m.Message]:
         """The messages to send. The change counts as made only when the last has been answered."""
         earlier, self._held, self.current = self._held, {}, None
         held, batch, size = {}, {}, 0
@@ -47,5 +48,5 @@ class SentPatches:
             name: [vars(patch.with_tensors(lambda tensor: held[id(tensor)][0])) for patch in listed]
             for name, listed in patches.items()
         }
-        yield m.Repatch(self._model, plain, [slot.slot for slot, _ in held.values()])
-        self._held, self.current = held, patches
+        yield m.Repatch(self._model, plain, [slot.slot for slot, _ in held.values()], merge)
+        self._held, self.current, self._is_merged = held, patches, merge

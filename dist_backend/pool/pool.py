@@ -12,10 +12,9 @@ from typing import Any
 from torch import Tensor
 
 from ..cost import Work
-from ..errors import InputError, ParallelDiTError, StallError, WorkerError
+from ..errors import InputError, ParallelDiTError, WorkerError
 from ..plan import Plan
 from ..protocol import messages as m
-from ..protocol import precision
 from ..weights.patches import Patches
 from .account import Account
 from .attach import look_up
@@ -23,16 +22,16 @@ from .calls import Calls
 from .crew import Crew, Poll
 from .diagnosis import BrokenLinkError
 from .jobs import Course, Job
+from .link_settings import LinkSettings
 from .logs import log
 from .model import ModelSpec
 from .models import MakeRoom, Models
 from .phase import Phase, phase_of
 from .splitting import Advice
+from .startup import Startup
 
-# NCCL takes a few seconds to connect eight GPUs. Broken peer-to-peer never does.
-_SELF_TEST_SECONDS = 45.0
 _NO_STEP_YET = dict.fromkeys(
-    ("compute_seconds", "wait_seconds", "sent_bytes", "peak_bytes", "activation_bytes", "compiled_graphs")
+    ("compute_seconds", "wait_seconds", "sent_bytes", "peak_bytes", "activation_bytes", "compiled_graphs", "kernels")
 )
 
 
@@ -72,7 +71,7 @@ class Pool:
         trace_folder: Callable[[], Path] = Path.cwd,
         on_phase: Callable[[Phase | None], None] = lambda phase: None,
     ) -> None:
-        self.peer_to_peer = True
+        self._startup = Startup(self._poll)
         self._check, self._make_room, self._trace_folder, self._on_phase = poll, make_room, trace_folder, on_phase
         self._phase: Phase | None = None
         self._lock = threading.Lock()
@@ -84,6 +83,11 @@ class Pool:
         # By this a keeper knows a client that comes back after a lost link.
         self._name = uuid.uuid4().hex
         self._unwanted: list[ModelSpec] = []
+
+    @property
+    def peer_to_peer(self) -> bool:
+        """False if the last workers ran without it."""
+        return self._generation is None or self._generation.crew.link.peer_to_peer
 
     def __enter__(self) -> "Pool":
         return self
@@ -224,7 +228,7 @@ class Pool:
                     "place": crew.vitals[rank].place,
                 }
                 workers.append(
-                    identity | {"weight_bytes": weights} | generation.calls.last_step.get(rank, _NO_STEP_YET)
+                    identity | {"weight_bytes": weights} | _NO_STEP_YET | generation.calls.last_step.get(rank, {})
                 )
         activity = "loading" if generation and generation.models.loading else self._activity
         return {
@@ -233,6 +237,7 @@ class Pool:
             "phase": asdict(phase) if (phase := self._phase) else None,
             "run": generation.calls.account.describe() if generation else None,
             "plan": asdict(plan) | {"text": str(plan)} if plan and generation else None,
+            "transport": generation.crew.link.transport if generation and len(workers) > 1 else None,
             "split": generation.calls.splitter.status if generation else None,
             "models": generation.models.describe() if generation else [],
             "workers": workers,
@@ -266,6 +271,8 @@ class Pool:
                     yield generation if generation and generation.place == plan.place else self._start(plan)
                 except ParallelDiTError as error:
                     self._last_error, self._has_failed = str(error), not self._living()
+                    if isinstance(error, BrokenLinkError) and self._generation:
+                        self._startup.after_lost_link(plan, self._generation.crew.link)
                     raise
                 finally:
                     self._activity = None
@@ -308,44 +315,21 @@ class Pool:
                 f"The pool {machines.pool} has other devices than when the degrees were fitted to it. "
                 "Load the model again: in ComfyUI, use Free model and node cache."
             )
-        crew = Crew(plan.devices, self.peer_to_peer, self._on_loss, members, self._name)
-        models = Models(crew, self._poll, self._make_room)
-        self._generation = generation = _Generation(plan.place, crew, models, Calls(crew, models, self._poll))
-        try:
-            address = crew.ask(m.Start(list(crew.devices), precision.read()), plan.patience, self._poll)[0].value
-            joined = crew.ask(m.Join(*address), plan.patience, self._poll)
-            generation.hardware = {rank: answer.value for rank, answer in enumerate(joined)}
-            linked = self._self_test(crew, plan)
-        except BaseException:
-            crew.end()
-            raise
-        if not linked:
-            self.peer_to_peer = False
-            try:
-                return self._start(plan)
-            except BaseException:
-                self.peer_to_peer = True
-                raise
-        self._activity = None
-        log.info("Parallel DiT: %d worker(s) started in %.1f s", len(plan.devices), time.monotonic() - started)
-        return generation
 
-    def _self_test(self, crew: Crew, plan: Plan) -> bool:
-        """False if the links failed and are worth trying without peer-to-peer."""
-        try:
-            crew.ask(m.SelfTest(), min(plan.patience, _SELF_TEST_SECONDS), self._poll)
-        except (StallError, BrokenLinkError) as error:
-            if not self.peer_to_peer:
-                raise WorkerError(
-                    "The workers cannot exchange data, with peer-to-peer or without it. Start ComfyUI with "
-                    f"NCCL_DEBUG=INFO to see why, or set devices to one GPU.\n\n{error}"
-                ) from None
-            log.warning(
-                "Parallel DiT: the workers failed their link test. Starting them again without peer-to-peer, "
-                "which many consumer boards get wrong. Set NCCL_P2P_DISABLE=1 to skip this wait next time."
-            )
-            return False
-        return True
+        def launch(link: LinkSettings) -> Crew:
+            crew = Crew(plan.devices, link, self._on_loss, members, self._name)
+            models = Models(crew, self._poll, self._make_room)
+            self._generation = _Generation(plan.place, crew, models, Calls(crew, models, self._poll))
+            return crew
+
+        hardware, generation = self._startup.start(plan, launch), self._generation
+        assert generation is not None
+        generation.hardware, self._activity = dict(enumerate(hardware)), None
+        joined = f", joined by {generation.crew.link.transport}" * (len(plan.devices) > 1)
+        log.info(
+            "Parallel DiT: %d worker(s) started in %.1f s%s", len(plan.devices), time.monotonic() - started, joined
+        )
+        return generation
 
     def _on_loss(self, error: WorkerError) -> None:
         self._last_error, self._has_failed = str(error), True

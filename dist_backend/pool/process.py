@@ -78,8 +78,9 @@ class WorkerProcess:
         system.widen_pipe(process.stdout)
         self._thread("write", self._write, process.stdin)
         relay = self._thread("log", self._relay, process.stderr)
-        started.set_result(process)
-        how = self._read(process, process.stdout)
+        with system.killed_with_this_process(process.pid):
+            started.set_result(process)
+            how = self._read(process, process.stdout)
         self._outbox.put(None)
         relay.join(0.5)
         self._on_exit(self._rank, how, "\n".join(list(self._tail)))

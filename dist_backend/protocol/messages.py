@@ -24,19 +24,22 @@ class Message:
 
 @dataclass(frozen=True)
 class Start(Message):
-    """Take your device. Rank 0 answers with the address of the rendezvous."""
+    """Take your device. Answers with your `address` for the others, and the `free_shm` bytes of /dev/shm."""
 
     devices: list[str]
     # The parent's choices of TF32 and the like, from `precision.read`.
     precision: dict[str, Any]
+    transport: str
+    peer_to_peer: bool
+    rendezvous_file: str
 
 
 @dataclass(frozen=True)
 class Join(Message):
     """Answers with the name and the memory of your device."""
 
-    host: str
-    port: int
+    # By rank, as each answered `Start`.
+    addresses: list[dict[str, Any] | None]
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,6 @@ class Load(Message):
     compute_dtype: str
     fast: list[str]
     triton: bool
-    kernel: str
     # For a VAE, the prefix of its weights in the file.
     vae: str | None
     addon: list[str] | None
@@ -94,6 +96,8 @@ class Repatch(Message):
     model: str
     patches: dict[str, list[dict[str, Any]]]
     slots: list[str]
+    # Into quantised weights too.
+    merge: bool = False
 
 
 @dataclass(frozen=True)
@@ -209,6 +213,20 @@ class StopAfter(Message):
 
     # By rank.
     passed: list[int]
+
+
+@dataclass(frozen=True)
+class WhichKernel(Message):
+    """A worker asks, at any time, which attention kernel to use. The fields are those of `KernelChoices.agree`."""
+
+    question: str
+    proposal: str | None
+    rejected: str | None
+
+
+@dataclass(frozen=True)
+class UseKernel(Message):
+    name: str | None
 
 
 @dataclass(frozen=True)

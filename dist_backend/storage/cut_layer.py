@@ -26,7 +26,7 @@ class CutLayer(Layer):
     def items(self, held: Mapping[str, Tensor], streamed: bool) -> dict[Any, Item]:
         items, dim = super().items(held, streamed), self._cut.dim
         padded = [round_up(side, self.stored.padding) for side in self.stored.shape]
-        for role, grain in grains(self.stored).items():
+        for role, grain in grains(self.merged.layout if self.merged else self.stored).items():
             if grain[dim]:
                 rows, columns = (-(-side // size) if size else 1 for side, size in zip(padded, grain, strict=True))
                 kept = [[range(rows)], [range(columns)]]

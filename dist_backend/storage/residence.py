@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from ..weights.patches import Patches
 from .layer import Layer
@@ -32,20 +33,23 @@ class Residence:
         self._requested: list[Unit] = []
         self._side = torch.cuda.Stream(device) if device.type == "cuda" else None
         following = [*(unit for _, unit in blocks), None][1:]
-        for (module, unit), after in zip(blocks, following, strict=True):
-            self._watch(module, unit, after)
-        for unit in others:
-            self._watch(unit.layers[0], unit, None)
+        # The module whose call needs each unit, and the unit to fetch meanwhile.
+        self._users = [(module, unit, after) for (module, unit), after in zip(blocks, following, strict=True)]
+        self._users += [(unit.layers[0], unit, None) for unit in others]
+        self._hooks: list[RemovableHandle] = []
 
     @property
     def held_bytes(self) -> int:
         return sum(each.held_bytes for each in self.units) + sum(each.held_bytes for each in self.small.values())
 
-    def set_patches(self, patches: Patches, slots: Sequence[str]) -> None:
-        """They take effect at the next `place`. Tensors in other slots than these are dropped."""
+    def set_patches(self, patches: Patches, slots: Sequence[str], seeds: Mapping[str, int]) -> None:
+        """They take effect at the next `place`. Tensors in other slots than these are dropped.
+
+        A quantised weight that has one of the `seeds` is merged with its patches, and rounded again.
+        """
         everything: dict[str, Layer | Small] = {**self.layers, **self.small}
         for name, each in everything.items():
-            each.set_patches(tuple(patches.get(name, ())))
+            each.set_patches(tuple(patches.get(name, ())), seeds.get(name))
         self.held = {slot: self.held[slot] for slot in slots}
 
     def place(
@@ -66,6 +70,7 @@ class Residence:
                 unit.arrange(make_shard, self.held, streamed, sharded=True)
             else:
                 unit.arrange(functools.partial(WholeBuffer, device=self._device), self.held, streamed, sharded=False)
+        self._watch()
         for unit in self.units:
             checkpoint(f"loading {unit.name}")
             unit.fill()
@@ -86,9 +91,14 @@ class Residence:
         while self._requested:
             self._requested.pop().close()
 
-    def _watch(self, module: nn.Module, unit: Unit, following: Unit | None) -> None:
-        module.register_forward_pre_hook(functools.partial(self._enter, unit, following))
-        module.register_forward_hook(functools.partial(self._leave, unit))
+    def _watch(self) -> None:
+        """Only where something is fetched, because a module with hooks is slower to call."""
+        while self._hooks:
+            self._hooks.pop().remove()
+        for module, unit, following in self._users:
+            if unit.is_fetched or (following and following.is_fetched):
+                self._hooks.append(module.register_forward_pre_hook(functools.partial(self._enter, unit, following)))
+                self._hooks.append(module.register_forward_hook(functools.partial(self._leave, unit)))
 
     def _enter(self, unit: Unit, following: Unit | None, *unused: Any) -> None:
         if unit.is_fetched:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..weights.header import Weight
+from ..weights.header import FP8, Weight
 from ..weights.packed import Packed
 from ..weights.patches import Patch, apply
 from ..weights.reader import read_tensor
+from ..weights.rounding import merging_dtype, to_fp8
 from .items import resolved
 
 
@@ -22,8 +23,10 @@ class Small:
     through: torch.dtype
     kept: torch.dtype
     patches: Sequence[Patch] = ()
-    # The patches in the tensor on the device, or None if there is no tensor.
-    _written: Sequence[Patch] | None = None
+    # As `Layer.set_patches` has it.
+    _seed: int | None = None
+    # The patches and the seed of the tensor on the device, or None if there is no tensor.
+    _written: tuple[Sequence[Patch], int | None] | None = None
 
     @property
     def size(self) -> int:
@@ -33,11 +36,11 @@ class Small:
     def held_bytes(self) -> int:
         return 0 if self._written is None else self.size
 
-    def set_patches(self, patches: Sequence[Patch]) -> None:
-        self.patches = patches
+    def set_patches(self, patches: Sequence[Patch], seed: int | None = None) -> None:
+        self.patches, self._seed = patches, seed
 
     def fill(self, device: torch.device, held: Mapping[str, Tensor]) -> None:
-        if self._written == self.patches:
+        if self._written == (self.patches, self._seed):
             return
         values = read_tensor(self.stored.data, device)
         if self.stored.format:
@@ -46,8 +49,10 @@ class Small:
         values = values.to(self.through)
         for patch in resolved(self.patches, held):
             values = apply(values.float().contiguous(), patch)
+        if self._seed is not None and self.through in FP8:
+            values = to_fp8(values.to(merging_dtype(device)), self.through, self._seed)
         self._set(values.to(self.kept))
-        self._written = self.patches
+        self._written = self.patches, self._seed
 
     def discard(self) -> None:
         self._written = None

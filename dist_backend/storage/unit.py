@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .items import Item, from_host
+from .items import Item
 from .layer import Layer
 from .shelf import MakeBuffer, Shelf, size_of
 
@@ -40,21 +40,18 @@ class Unit:
         """Decide what is kept, and free what is not. `make_buffer` may change only after `discard`."""
         self._take_back()
         self.streamed, self.is_fetched = streamed, streamed or sharded
-        items = self._weight_items(held, streamed)
-        self._weights = self._weights or Shelf(items, make_buffer)
-        self._weights.items = items
-        slots = [each.slot for layer in self.layers for patch in layer.live for each in patch.tensors.values()]
-        if self._patches and set(self._patches.items) != set(slots):
-            self._patches.empty()
-            self._patches = None
-        if slots and not self._patches:
-            self._patches = Shelf({slot: from_host(held[slot]) for slot in slots}, make_buffer)
+        self._weights = _holding(self._weights, self._weight_items(held, streamed), make_buffer)
+        patches = {name: item for layer in self.layers for name, item in layer.patch_items(held, streamed).items()}
+        self._patches = _holding(self._patches, patches, make_buffer)
         for shelf in self._shelves if streamed else ():
             shelf.empty()
 
     def fill(self) -> None:
         for shelf in () if self.streamed else self._shelves:
             shelf.fill()
+        for layer in self.layers:
+            if layer.merged:
+                layer.merged.forget()
         if not self.is_fetched:
             self.open()
 
@@ -88,3 +85,17 @@ class Unit:
     def _take_back(self) -> None:
         for layer in self.layers:
             layer.tensors, layer.patch_tensors = {}, {}
+
+
+def _holding(shelf: Shelf | None, items: Mapping[Any, Item], make_buffer: MakeBuffer) -> Shelf | None:
+    """The same shelf if the items have the same places on it, so that only those that differ are written again."""
+
+    def places(listed: Mapping[Any, Item]) -> list[tuple[Any, int]]:
+        return [(name, item.size) for name, item in listed.items()]
+
+    if shelf and places(shelf.items) == places(items):
+        shelf.items = items
+        return shelf
+    if shelf:
+        shelf.empty()
+    return Shelf(items, make_buffer) if items else None

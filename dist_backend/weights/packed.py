@@ -1,11 +1,13 @@
 """Computing with a quantised weight: comfy-kitchen for ComfyUI's formats, and diffusers' unpacking for GGUF."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ..errors import InputError
 from .formats import FORMATS
@@ -86,7 +88,8 @@ class Packed:
             unpack, values, size = _gguf_type(self._weight.options["type"])
             # fp16 is the dtype of the scales. In bf16 they would lose three bits.
             exact = dtype if dtype == torch.float32 else torch.float16
-            return unpack(data.view(-1, size), values, size, exact).view(shape).to(dtype)
+            with _KeptConstants() if data.is_cuda and not torch.compiler.is_compiling() else contextlib.nullcontext():
+                return unpack(data.view(-1, size), values, size, exact).view(shape).to(dtype)
         if self._format == PLAIN_FP8:
             return data.to(dtype)
         if self._format.startswith("float8") and (data.ndim != 2 or tensors["weight_scale"].numel() > 1):
@@ -103,6 +106,12 @@ class Packed:
         # Outside inference mode, `F.linear` would be taken apart before comfy-kitchen saw it.
         out = weight.__torch_dispatch__(torch.ops.aten.linear.default, (), (rows, weight, bias))
         return out.unflatten(0, x.shape[:-1])
+
+    def requantise(self, tensors: Tensors, values: Tensor, seed: int) -> dict[str, Tensor]:
+        """The `data` and the scales of `values` in one of the integer formats, with the settings of `tensors`."""
+        old = self._wrap(tensors, values.dtype)
+        new = old.requantize_from_float(values, scale="recalculate", stochastic_rounding=seed).state_dict("weight")
+        return {"data": new.pop("weight"), **new}
 
     def _wrap(self, tensors: Tensors, dtype: torch.dtype) -> Any:
         data, fields = tensors["data"], self._fields(tensors)
@@ -134,6 +143,18 @@ class Packed:
         if self._format == "int8_tensorwise":
             return {"scale": scale.view(-1, 1) if scale.numel() > 1 else scale} | chosen("convrot", "convrot_groupsize")
         return {"scale": scale}
+
+
+class _KeptConstants(TorchFunctionMode):
+    """diffusers makes its tables of shifts from lists at every call, and each copy makes the host wait for the GPU."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _constant(tuple(args[0]), **kwargs) if func is torch.tensor else func(*args, **kwargs or {})
+
+
+@functools.cache
+def _constant(values: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
+    return torch.tensor(values, dtype=dtype).to(device, non_blocking=True)
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 
 import torch
 from diffusers.models.activations import GELU
+from diffusers.models.attention import FeedForward
 from torch import nn
 
 from ..cost import Anatomy
@@ -15,6 +16,7 @@ from ..families import detect
 from ..families.record import Family
 from ..parallel.group import Group
 from ..parallel.tensor import share_block, share_gates
+from ..requirements import require
 from ..storage.cut_layer import CutLayer
 from ..storage.layer import Fused, Layer, Part
 from ..storage.residence import Residence
@@ -22,7 +24,7 @@ from ..storage.small import Small
 from ..storage.unit import Unit
 from ..weights.cut import Cut
 from ..weights.formats import FORMATS, require_known
-from ..weights.header import FP8, Header, Weight
+from ..weights.header import FP8, Header, Weight, short_name
 from ..weights.keymap import Rows, map_rows
 from ..weights.packed import Packed
 from .sizes import anatomy
@@ -78,6 +80,8 @@ def assemble(
 ) -> Assembled:
     """`tensor` are the workers that share each layer. `choose_blocks` gives this stage's, from how many there are."""
     family, module, rows = outline(header)
+    if family.least_kitchen:
+        require("comfy-kitchen", family.least_kitchen, f"{short_name(header.path)}, a {family.name} model,")
     precise, blocks = family.keep_fp32(module), blocks_of(family, module)
     shape, own_blocks = anatomy(family, blocks, precision.compute.itemsize), choose_blocks(len(blocks))
     layers: dict[str, list[Layer]] = {name: [] for number, name in enumerate(blocks) if number in own_blocks}
@@ -109,7 +113,7 @@ def assemble(
         else:
             owner = homes[path] if path in linears else module.get_submodule(path)
             small[source] = Small(owner, attribute, stored, own.storage, own.compute)
-    _activate_in_place(module.requires_grad_(False).eval())
+    _trim_feed_forwards(module.requires_grad_(False).eval())
     share_gates(module)
     in_blocks = [(each, Unit(name, layers.pop(name), is_block=True)) for name, each in blocks.items() if name in layers]
     others = [Unit(name, each, is_block=False) for name, each in layers.items()]
@@ -142,7 +146,7 @@ def _layer(
         kept = through if through.itemsize < precision.compute.itemsize else precision.compute
     here = replace(stored, shape=cut.shape(stored.shape)) if cut else stored
     packed = Packed(here, kept, precision.fast, device) if stored.format or kept in FP8 else None
-    arguments = name, stored, through, kept, precision.compute, packed
+    arguments = name, stored, through, kept, precision.compute, packed, precision.storage
     return CutLayer(cut, tensor.total, *arguments) if cut and tensor else Layer(*arguments)
 
 
@@ -156,8 +160,11 @@ def _install(
         module.set_submodule(path, layer if len(places) == len(rows) == 1 else Part(fused, rows, is_in_block))
 
 
-def _activate_in_place(module: nn.Module) -> None:
+def _trim_feed_forwards(module: nn.Module) -> None:
     """A feed-forward's hidden layer is the largest tensor of a step. diffusers' GELU makes a second one."""
-    for layer in module.modules():
+    for layer in list(module.modules()):
+        if isinstance(layer, FeedForward) and isinstance(layer.net[1], nn.Dropout):
+            # It does nothing here. The others keep their names.
+            delattr(layer.net, "1")
         if isinstance(layer, GELU):
-            layer.gelu = functools.partial(torch.ops.aten.gelu_, approximate=layer.approximate)
+            layer.gelu = functools.partial(torch._C._nn.gelu_, approximate=layer.approximate)  # type: ignore[attr-defined]

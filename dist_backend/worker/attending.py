@@ -1,7 +1,7 @@
 """How one pass attends: with which kernel, across which workers, and taking which shortcuts."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from ..accel.fast_attention import Windows
 from ..accel.step_cache import Broadcast, FirstBlockCache
 from ..attention.kernels import Kernel, grouped
+from ..families.record import Attention
 from ..parallel.layout import Layout
 from ..parallel.pipeline import StaleKeys
 from ..parallel.sequence import SplitAttention
@@ -34,10 +35,7 @@ class Memory:
 class Attending:
     layout: Layout
     across: SplitAttention
-    split: Collection[str]
-    # For keys that are split, and for the others. A lossy kernel gains nothing over the few keys of a prompt, and
-    # Sage has given NaN there.
-    kernels: tuple[Kernel, Kernel]
+    kernels: Mapping[Attention, Kernel]
     shortcuts: Shortcuts
     memory: Memory
     # It acts on the last stream of the main attentions.
@@ -47,6 +45,8 @@ class Attending:
     _has_begun: bool = False
 
     def around(self, site: Site, compute: Callable[[], Any]) -> Any:
+        if not (self.shortcuts.broadcast or self.shortcuts.methods):
+            return compute()
         method, every = (
             self._method(site),
             (self.shortcuts.broadcast or (1, 1))[site.streams.queries != site.streams.keys],
@@ -58,13 +58,13 @@ class Attending:
         self.across.send_early(site.streams, role, self._rows(site, tensor))
 
     def attend(self, site: Site, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
-        kernel = self.kernels[site.streams.keys[0] not in self.split]
+        kernel = self.kernels[site.streams]
         if self.shortcuts.window and site.layer is not None:
             kernel = self._fast(site, site.layer, kernel)
         out = self.across.attend(
             site.streams, grouped(kernel), self._rows(site, q), self._rows(site, k), self._rows(site, v), bias
         )
-        out = out if len(out) == len(q) else out.repeat(2, 1, 1, 1)
+        out = out if out.shape[0] == q.shape[0] else out.repeat(2, 1, 1, 1)
         if self.nag and site.layer is not None:
             count = self.layout.counts(site.streams.queries[-1:])[self.layout.axes.sequence_rank]
             self.nag.apply(out[:, -max(1, count) :])

@@ -65,6 +65,9 @@ class _Gate(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._blocks.go_through(self, args, kwargs)
 
+    # It has no hooks to look for.
+    __call__ = forward
+
 
 class Blocks:
     """Every stage runs the model's whole forward. Another stage's block returns what it was given."""

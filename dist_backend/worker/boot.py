@@ -12,13 +12,18 @@ from pathlib import Path
 PACKAGE = "parallel_dit"
 
 
+def load_package(name: str, folder: Path, hidden: Path) -> None:
+    """Import `folder` as `name`, and take the folder `hidden` off the path."""
+    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != hidden]
+    spec = importlib.util.spec_from_file_location(name, folder / "__init__.py")
+    assert spec is not None and spec.loader is not None
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[name])
+
+
 def boot() -> None:
     here = Path(__file__).resolve().parent
-    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here]
-    spec = importlib.util.spec_from_file_location(PACKAGE, here.parent / "__init__.py")
-    assert spec is not None and spec.loader is not None
-    sys.modules[PACKAGE] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules[PACKAGE])
+    load_package(PACKAGE, here.parent, hidden=here)
     importlib.import_module(f"{PACKAGE}.worker.main").main(int(sys.argv[1]))
 
 

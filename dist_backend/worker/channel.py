@@ -8,7 +8,17 @@ import time
 from typing import IO, NoReturn
 
 from ..protocol.frames import write_frame
-from ..protocol.messages import Message, Pause, Paused, StopAfter, pack_message, read_message
+from ..protocol.messages import (
+    NO_REPLY,
+    Message,
+    Pause,
+    Paused,
+    StopAfter,
+    UseKernel,
+    WhichKernel,
+    pack_message,
+    read_message,
+)
 from .progress import Progress
 
 HEARTBEAT_SECONDS = 0.25
@@ -24,11 +34,16 @@ class Channel:
         self._incoming, self._outgoing, self._progress = incoming, outgoing, progress
         self._writing = threading.Lock()
         self._requests: queue.SimpleQueue[tuple[int, Message]] = queue.SimpleQueue()
+        self._kernel_names: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         for target in (self._listen, self._beat):
             threading.Thread(target=target, daemon=True).start()
 
     def next_request(self) -> tuple[int, Message]:
         return self._requests.get()
+
+    def agree_on_kernel(self, question: str, proposal: str | None, rejected: str | None) -> str | None:
+        self.send(NO_REPLY, WhichKernel(question, proposal, rejected))
+        return self._kernel_names.get()
 
     def send(self, request: int, message: Message) -> None:
         pieces = pack_message(request, message)
@@ -53,6 +68,8 @@ class Channel:
             self.send(request, Paused(self._progress.pause(request)))
         elif isinstance(message, StopAfter):
             self._progress.stop_after(message.passed)
+        elif isinstance(message, UseKernel):
+            self._kernel_names.put(message.name)
         else:
             self._requests.put((request, message))
 

@@ -40,7 +40,7 @@ class Computing:
             return plainly
         hindrances = {
             "sharded or offloaded weights, which move": any(unit.is_fetched for unit in self._residence.units),
-            "GPUs without NCCL": self._device.type == "cuda" and mesh.backend != "nccl" and mesh.world.size > 1,
+            "GPUs without NCCL": self._device.type == "cuda" and mesh.backend not in ("nccl", None),
             "fewer tokens than workers": any(
                 layout.is_split((each,)) and 0 in layout.counts((each,)) for each in layout.lengths
             ),

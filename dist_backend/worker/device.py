@@ -3,12 +3,14 @@
 import gc
 import platform
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import psutil
 import torch
 
 from .. import system
+from ..devices import free_gpu_bytes
 
 # Blocks that the host may queue ahead of the GPU: enough to keep it fed, few enough for a prompt cancel.
 _BLOCKS_AHEAD = 1
@@ -25,12 +27,19 @@ class Device:
             torch.cuda.set_device(self.torch)
             torch.cuda.init()
 
-    def keep_pace(self) -> None:
-        """Called before each block, so that a checkpoint reflects work done rather than work queued."""
+    def keep_pace(self, progress: Callable[[], bool]) -> None:
+        """Called before each block, so that a checkpoint reflects work done rather than work queued.
+
+        `progress` moves the exchanges along, and says whether it needs to be called again.
+        """
+        is_needed = progress()
         if self.is_gpu:
             self._queued.append(torch.cuda.current_stream().record_event())
             while len(self._queued) > _BLOCKS_AHEAD:
-                self._queued.popleft().synchronize()
+                event = self._queued.popleft()
+                while is_needed and not event.query():
+                    is_needed = progress()
+                event.synchronize()
 
     def finish(self) -> None:
         if self.is_gpu:
@@ -59,11 +68,16 @@ class Device:
         if not self.is_gpu:
             return psutil.virtual_memory().available // workers
         cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-        return torch.cuda.mem_get_info()[0] + cached - _RESERVED_BYTES
+        return self._free_and_total()[0] + cached - _RESERVED_BYTES
+
+    def _free_and_total(self) -> tuple[int, int]:
+        free, total = torch.cuda.mem_get_info()
+        by_nvml = free_gpu_bytes(str(torch.cuda.get_device_properties(self.torch).uuid))
+        return free if by_nvml is None else min(free, by_nvml), total
 
     def describe(self) -> dict[str, Any]:
         if not self.is_gpu:
             name = f"{platform.machine()} CPU, {torch.get_num_threads()} thread(s)"
-            return {"name": name, "total_bytes": system.total_memory(), "free_bytes": None}
-        free, total = torch.cuda.mem_get_info()
+            return {"name": name, "total_bytes": psutil.virtual_memory().total, "free_bytes": None}
+        free, total = self._free_and_total()
         return {"name": torch.cuda.get_device_name(), "total_bytes": total, "free_bytes": free}

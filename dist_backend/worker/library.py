@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..attention.choice import USUAL_HEAD_DIM, Kernels
+from ..attention.choice import Kernels
 from ..config import memory_limit
 from ..errors import InputError
 from ..families import in_original_layout
@@ -96,7 +96,6 @@ class Library:
         if message.vae is not None:
             self._models[message.model] = vae = LoadedVae(header, compute, self._device.torch, self._before_block)
             return vae.name, asdict(footprint(vae.residence, compute)), None
-        self._kernels.choose(message.kernel, compute, USUAL_HEAD_DIM)
         if message.triton:
             packed.allow_triton()
 
@@ -117,14 +116,14 @@ class Library:
         return self.compiler
 
     def _before_block(self, place: str, peers: slice) -> bool:
-        self._device.keep_pace()
+        self._device.keep_pace(self._mesh.progress)
         return self._progress.checkpoint(place, peers)
 
     def _hold(self, message: m.Hold) -> None:
         self[message.model].residence.held.update(message.tensors)
 
     def _repatch(self, message: m.Repatch) -> None:
-        self[message.model].set_patches(message.patches, message.slots)
+        self[message.model].set_patches(message.patches, message.slots, message.merge)
 
     def _survey(self, message: m.Survey) -> int:
         self.settle()

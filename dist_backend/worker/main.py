@@ -29,11 +29,11 @@ def main(rank: int) -> None:
     try:
         from .server import Server
 
-        server = Server(rank, progress)
+        server = Server(rank, progress, channel)
     except (ImportError, RuntimeError) as error:
         # diffusers wraps its import errors in RuntimeError.
         sys.exit(f"{error}\nInstall the pack's requirements: {sys.executable} -m pip install -r requirements.txt")
     gc.freeze()
     gc.enable()
     while True:
-        server.answer(channel, *channel.next_request())
+        server.answer(*channel.next_request())

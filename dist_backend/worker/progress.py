@@ -67,9 +67,9 @@ class Progress:
         return wanted
 
     @contextmanager
-    def compiling(self) -> Iterator[None]:
+    def compiling(self, what: str = "compiling") -> Iterator[None]:
         """A compiler's work counts as progress, on a GPU too, and in the programs that it starts."""
-        place, self.place, self._compiling = self.place, "compiling", cpu_seconds_with_children()
+        place, self.place, self._compiling = self.place, what, cpu_seconds_with_children()
         try:
             yield
         finally:

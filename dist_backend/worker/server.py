@@ -1,7 +1,6 @@
 """What a worker does for each request."""
 
 import functools
-import os
 import time
 import traceback
 from collections.abc import Callable
@@ -9,35 +8,41 @@ from typing import Any
 
 import torch
 
-from ..attention.choice import USUAL_HEAD_DIM, Kernels, candidates
+from .. import system
+from ..attention.candidates import suitable
+from ..attention.choice import USUAL_HEAD_DIM, Kernels
 from ..errors import InputError
 from ..families import all_families
 from ..parallel import links
-from ..parallel.mesh import Mesh, find_rendezvous, open_rendezvous
+from ..parallel.mesh import Mesh
 from ..parallel.meter import Meter
-from ..pools import ADDRESS_VARIABLE
 from ..protocol import messages as m
 from ..protocol import precision
-from ..protocol.values import Held, map_leaves
+from ..transport.connect import Endpoint
+from ..transport.interface import LinkError
 from .channel import Channel
 from .clock import measure_rates
 from .device import Device
+from .held import HeldTensors
 from .library import Library
 from .progress import Progress, Stop
 from .trace import traced
+
+_TORCH_LINK_ERRORS = (torch.distributed.DistError,) if torch.distributed.is_available() else ()
 
 
 class Server:
     # Set by `Start`, and the last two by `Join`.
     _device: Device
     _kernels: Kernels
+    _endpoint: Endpoint
     _mesh: Mesh
     _library: Library
 
-    def __init__(self, rank: int, progress: Progress) -> None:
-        self._rank, self._progress = rank, progress
+    def __init__(self, rank: int, progress: Progress, channel: Channel) -> None:
+        self._rank, self._progress, self._channel = rank, progress, channel
         self._meter = Meter()
-        self._held: dict[str, torch.Tensor] = {}
+        self._held = HeldTensors()
         self._report: dict[str, Any] = {}
         self._extras: dict[str, Any] = {}
         self._handlers: dict[type, tuple[Any, str]] = {
@@ -54,8 +59,8 @@ class Server:
         progress.is_waiting = lambda: self._meter.is_waiting
         all_families()
 
-    def answer(self, channel: Channel, request: int, message: m.Message) -> None:
-        handler, place = self._handlers[type(message)]
+    def answer(self, request: int, message: m.Message) -> None:
+        channel, (handler, place) = self._channel, self._handlers[type(message)]
         self._meter.reset()
         self._progress.begin(request, place)
         if request == m.NO_REPLY:
@@ -86,45 +91,47 @@ class Server:
                 text, "out of memory", "allocate memory"
             ):
                 kind = "memory"
-            elif self._meter.is_waiting or isinstance(error, links.LinkError | torch.distributed.DistError):
+            elif self._meter.is_waiting or isinstance(error, (LinkError, *_TORCH_LINK_ERRORS)):
                 kind = "link"
             else:
                 kind = "device" if _mentions(text, "cuda error", "hip error", "cublas", "cudnn") else "other"
         return m.Failed(self._exchanges(), kind, text, traceback.format_exc(), self._progress.place)
 
-    def _start(self, message: m.Start) -> tuple[str, int] | None:
+    def _start(self, message: m.Start) -> dict[str, Any]:
         precision.apply(message.precision)
-        self._size = len(message.devices)
         self._device = Device(message.devices[self._rank])
-        self._kernels = Kernels(self._device.torch)
-        self._store = open_rendezvous(os.environ.get(ADDRESS_VARIABLE)) if self._rank == 0 else None
-        return None if self._store is None else (self._store.host, self._store.port)
+        choosing = functools.partial(self._progress.compiling, "choosing an attention kernel")
+        self._kernels = Kernels(self._device.torch, self._channel.agree_on_kernel, choosing)
+        self._endpoint = Endpoint(
+            message.transport, self._rank, message.devices, message.peer_to_peer, message.rendezvous_file
+        )
+        return {"address": self._endpoint.address, "free_shm": system.free_shm_bytes()}
 
     def _join(self, message: m.Join) -> dict[str, Any]:
-        with self._meter.waiting():
-            store = self._store or find_rendezvous(message.host, message.port)
-            self._mesh = Mesh(store, self._rank, self._size, self._device.torch, self._meter)
+        transport = self._meter.wait(lambda: self._endpoint.connect(message.addresses))
+        self._mesh = Mesh(transport, self._device.torch, self._meter)
         self._progress.cpu_time_counts = not self._device.is_gpu
         self._library = Library(self._device, self._kernels, self._mesh, self._progress)
         self._handlers |= self._library.handlers()
         return self._device.describe()
 
     def _self_test(self, message: m.SelfTest) -> None:
-        if self._size > 1:
+        if self._mesh.world.size > 1:
             links.self_test(self._mesh.world, self._device.torch)
 
     def _examine(self, message: m.Examine) -> dict[str, Any]:
         device = self._device.torch
         dtype = torch.float16 if self._device.is_gpu else torch.float32
-        names = candidates("sage", device, dtype, biased=False)
+        names = suitable(device, dtype, is_biased=False)
         return self._device.describe() | {
             "backend": self._mesh.backend,
+            "free_shm": system.free_shm_bytes(),
             "kernels": {name: self._kernels.problem(name, dtype, USUAL_HEAD_DIM) for name in names},
             "bandwidth": links.measure_bandwidth(self._mesh.world, device),
         }
 
     def _rest(self, message: m.Rest) -> None:
-        self._held = {}
+        self._held = HeldTensors()
         self._library.rest()
         self._device.give_back()
 
@@ -138,14 +145,15 @@ class Server:
         return rates
 
     def _call(self, message: m.Call) -> Any:
-        self._held = {slot: self._held[slot] for slot in message.keep} | map_leaves(self._here, message.hold)
-        fetch = functools.partial(map_leaves, self._here)
+        self._held.update(message.keep, message.hold)
+        self._kernels.used.clear()
         model, self._meter.is_traced = self._library[message.model], message.is_traced
-        work = functools.partial(self._measured, lambda: model.run(message, fetch, self._mesh, self._tell))
+        work = functools.partial(self._measured, lambda: model.run(message, self._held.fetch, self._mesh, self._tell))
         result, trace = traced(work, self._device.is_gpu) if message.is_traced else (work(), None)
         if compiler := self._library.compiler:
             compiler.finish()
         self._report["compiled_graphs"] = compiler.graphs if compiler else 0
+        self._report["kernels"] = sorted(self._kernels.used)
         self._extras = {"trace": trace, "measured": model.measured}
         return result
 
@@ -167,11 +175,6 @@ class Server:
             "activation_bytes": peak - resting,
         }
         return result
-
-    def _here(self, value: Any) -> Any:
-        if isinstance(value, Held):
-            return self._held[value.slot]
-        return value.to(self._device.torch) if isinstance(value, torch.Tensor) else value
 
 
 def _mentions(text: str, *phrases: str) -> bool:

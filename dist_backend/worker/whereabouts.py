@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from ..families.attention import Processor
 from ..families.record import Attention, Family, modules_like
 
 
@@ -18,6 +19,8 @@ class Site(nn.Module):
         # Its number, if it is one of the self-attentions over all the split streams.
         self.layer: int | None = None
         vars(attention)["on_ready"] = self.on_ready
+        processor: Any = getattr(attention, "processor", None)
+        self._run = functools.partial(processor, attention) if isinstance(processor, Processor) else attention.__call__
 
     def on_ready(self, role: str, tensor: Tensor) -> None:
         self._whereabouts.guide.send_early(self, role, tensor)
@@ -28,9 +31,12 @@ class Site(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._whereabouts.guide.around(self, functools.partial(self._compute, args, kwargs))
 
+    # It has no hooks to look for.
+    __call__ = forward
+
     def _compute(self, args: Any, kwargs: Any) -> Any:
         self.enter()
-        out = self.attention(*args, **kwargs)
+        out = self._run(*args, **kwargs)
         if not self._whereabouts.has_attended:
             raise RuntimeError(f"{self.name} attended without scaled_dot_product_attention, so it cannot be split.")
         self._whereabouts.site = None

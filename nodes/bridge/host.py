@@ -5,6 +5,7 @@ import logging
 import re
 
 from ...dist_backend.errors import InputError
+from ...dist_backend.requirements import require_all
 
 SUPPORTED = "0.27 to 0.33"
 
@@ -58,6 +59,7 @@ def require_supported() -> None:
                 missing.append(f"{module}.{name}")
     if missing:
         raise moved(missing)
+    require_all()
 
 
 def warn_if_unsupported() -> None:

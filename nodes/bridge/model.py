@@ -15,7 +15,7 @@ from ...dist_backend.config import ParallelConfig
 from ...dist_backend.config_data import default_config
 from ...dist_backend.errors import name_some
 from ...dist_backend.families import in_original_layout
-from ...dist_backend.pool import ModelSpec, plan_for
+from ...dist_backend.pool import ModelSpec
 from ...dist_backend.protocol.values import map_leaves
 from ...dist_backend.weights.files import read_header
 from ...dist_backend.weights.formats import require_known
@@ -24,6 +24,7 @@ from ...dist_backend.weights.reader import read_tensor
 from . import host, lora, precision
 from .crossing import Crossing, forward_name, named_arguments
 from .crossings import CROSSINGS
+from .devices import plan_in_comfyui
 from .patcher import RemotePatcher
 from .remote import RemoteModel
 
@@ -58,7 +59,7 @@ def load_weightless(path: str, config: ParallelConfig | None, weight_dtype: str 
     config = config or default_config()
     if config.attention_kernel == "auto" and management.sage_attention_enabled():
         config = replace(config, attention_kernel="sage")
-    plan = plan_for(config)
+    plan = plan_in_comfyui(config)
     header, outline, model_config, crossing = identify(path)
     storage = precision.set_dtypes(model_config, header, outline, weight_dtype)
     model = model_config.get_model(outline, "", device=torch.device("meta"))

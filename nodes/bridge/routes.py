@@ -14,9 +14,9 @@ from server import PromptServer
 
 from ...dist_backend.config_data import default_config, from_inputs
 from ...dist_backend.errors import InputError, ParallelDiTError
-from ...dist_backend.pool import plan_for
 from ...dist_backend.pool.checkup import check_up, versions
 from ...dist_backend.roles import remarks, roles
+from .devices import plan_in_comfyui
 from .remote import POOL, release_if_unused
 
 Json = dict[str, Any]
@@ -30,7 +30,7 @@ def _release(body: Json) -> Json:
 def _plan(body: Json) -> Json:
     """Degrees that do not fit are an answer like any other, because the editor asks while they are being typed."""
     try:
-        plan = plan_for(from_inputs(body))
+        plan = plan_in_comfyui(from_inputs(body))
     except ParallelDiTError as error:
         return {"problem": str(error)}
     return {"problem": None, "workers": roles(plan), "remarks": remarks(plan)}
@@ -43,7 +43,7 @@ def _doctor(body: Json) -> Json:
     management.interrupt_current_processing(False)
     running = POOL.running_plan()
     try:
-        return {"versions": versions()} | check_up(POOL, running or plan_for(default_config()))
+        return {"versions": versions()} | check_up(POOL, running or plan_in_comfyui(default_config()))
     except management.InterruptProcessingException:
         raise InputError("The doctor was cancelled. Run it again.") from None
     finally:

@@ -64,7 +64,7 @@ def _sample(
     function = getattr(executor.class_obj, "sampler_function", type(executor.class_obj))
     key = {
         "model": [remote.spec.path, str(remote.spec.storage_dtype), str(remote.spec.compute_dtype)],
-        "loras": _fingerprint(remote.patches),
+        "loras": _fingerprint(remote.patches) + " merged" * remote.plan.merge_lora,
         "latent": list(noise.shape),
         "sigmas": [float(f"{sigma:.5g}") for sigma in sigmas.tolist()],
         "sampler": getattr(function, "__name__", type(function).__name__),

@@ -11,7 +11,8 @@ from torch import Tensor
 from ...dist_backend.config import ParallelConfig
 from ...dist_backend.config_data import default_config
 from ...dist_backend.errors import OutOfMemoryError
-from ...dist_backend.pool import ModelSpec, plan_for
+from ...dist_backend.pool import ModelSpec
+from .devices import plan_in_comfyui
 from .memory import Weightless
 from .remote import POOL, RemoteModel, refusal
 
@@ -31,7 +32,7 @@ class _Remote(torch.nn.Module):
     def __init__(self, stock: comfy.sd.VAE, spec: ModelSpec, config: ParallelConfig | None, has_bands: bool) -> None:
         super().__init__()
         self._has_bands = has_bands
-        self._remote = RemoteModel(spec, plan_for(config or default_config()), {})
+        self._remote = RemoteModel(spec, plan_in_comfyui(config or default_config()), {})
         self._default = None if config else self._remote.plan
         self._estimates = {"encode": stock.memory_used_encode, "decode": stock.memory_used_decode}
         self.instead: Callable[[Tensor], Tensor] | None = None

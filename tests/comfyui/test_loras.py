@@ -6,6 +6,12 @@ import psutil
 import pytest
 import torch
 
+from comfyui_parallel_dit.dist_backend.protocol.values import Held
+from comfyui_parallel_dit.dist_backend.weights.files import read_header
+from comfyui_parallel_dit.dist_backend.weights.packed import INTEGER_FORMATS
+from comfyui_parallel_dit.dist_backend.weights.patches import Patch
+from comfyui_parallel_dit.dist_backend.weights.rounding import seed_of
+from comfyui_parallel_dit.dist_backend.worker.assembly import Precision, assemble
 from support.cases import AXES, CASES, PICTURE, POOLED, TOLERANCE, distance
 from support.loras import KINDS, flux_control, flux_in_diffusers_names, lora, on_small_weights
 from support.models import seeded, write_model
@@ -15,6 +21,7 @@ from support.workflow import STOCK, Workflow, skip_unless_host_has
 pytestmark = pytest.mark.comfyui
 
 WHOLE, SHARDED = {"ulysses_degree": 2}, {"ulysses_degree": 2, "fsdp_degree": 2}
+QKV = "double_blocks.0.img_attn.qkv"
 
 
 @pytest.fixture(scope="module")
@@ -120,3 +127,58 @@ def test_a_lora_for_another_model_is_logged_and_left_out_as_in_stock(server):
     assert f"ERROR lora {layer}.weight is not applied" in log
     assert "lora key not loaded: diffusion_model.img_in.lora_A.weight" in log
     assert distance(ours, run(server, "wan_t2v", STOCK, *loras)) < TOLERANCE
+
+
+def merged_distances(server, kind, *loras, config=WHOLE, weight_dtype="default"):
+    """From stock on the same quantised file: with `merge_lora`, and without."""
+    file, names = f"merged_{kind}.safetensors", [(server.lora_file(tensors), strength) for tensors, strength in loras]
+    write_quantised("flux_dev", kind, server.models / file)
+
+    def sample(config):
+        flow = Workflow(server, "flux_dev", config, file, weight_dtype)
+        for name, strength in names:
+            flow.lora(name, strength)
+        return flow.sample(steps=1, cfg=1).run()
+
+    stock = sample(STOCK)
+    return [distance(sample(config | {"merge_lora": merge}), stock) for merge in (True, False)]
+
+
+@pytest.mark.parametrize("kind", ["fp8", "fp8_e5m2", "legacy_fp8", "mxfp8", "nvfp4"])
+def test_merge_lora_rounds_as_stock_does(server, kind):
+    loras = (lora("flux_dev"), 0.8), (flux_in_diffusers_names(), -0.5)
+    merged, apart = merged_distances(server, kind, *loras, config=SHARDED)
+    assert merged < TOLERANCE < apart / 10
+
+
+@pytest.mark.parametrize("kind", ["fp8", "nvfp4"])
+def test_merge_lora_rounds_as_stock_does_under_tensor_parallel(server, kind):
+    merged, apart = merged_distances(server, kind, (lora("flux_dev"), 0.8), config=AXES["tensor"])
+    assert merged < TOLERANCE < apart / 10
+
+
+def test_merge_lora_rounds_matrices_and_biases_as_stock_does_under_an_fp8_weight_dtype(server):
+    loras = (lora("flux_dev"), 0.8), (on_small_weights("flux_dev"), 0.5)
+    merged, apart = merged_distances(server, "plain_e4m3fn", *loras, weight_dtype="fp8_e4m3fn")
+    assert merged < TOLERANCE < apart / 10
+
+
+def test_merge_lora_rounds_nothing_where_stock_widens_the_file(server):
+    assert max(merged_distances(server, "plain_e4m3fn", (lora("flux_dev"), 0.8))) < TOLERANCE
+
+
+@pytest.mark.parametrize("kind", ["int8", "int8_convrot", "w4a4", "w4a8"])
+def test_merge_lora_gives_an_integer_layer_the_very_output_that_stock_does(server, kind):
+    """A whole model would not do: these formats round each input too, which magnifies the order of a sum."""
+    file, tensors = f"merged_{kind}.safetensors", lora("flux_dev", only=QKV)
+    write_quantised("flux_dev", kind, server.models / file)
+    stock = server.ask("TestPatchedLayer", file=file, lora=server.lora_file(tensors), layer=QKV)
+    cpu, header = torch.device("cpu"), read_header(str(server.models / file))
+    residence = assemble(header, Precision(torch.float32, torch.float32, INTEGER_FORMATS), cpu).residence
+    residence.held, name = stock["factors"], f"{QKV}.weight"
+    patch, outputs = Patch("lora", {role: Held(role) for role in ("up", "down")}, scale=stock["scale"]), []
+    for seeds in ({name: seed_of(name)}, {}):
+        residence.set_patches({name: [patch]}, ["up", "down"], seeds)
+        residence.place(1, None, 1.0, lambda place: None)
+        outputs.append(residence.layers[name](stock["input"]))
+    assert distance(outputs[0], stock["output"]) < 1e-6 < 1e-3 < distance(outputs[1], stock["output"])

@@ -21,6 +21,7 @@ from comfyui_parallel_dit.dist_backend.parallel.meter import Meter
 from comfyui_parallel_dit.dist_backend.parallel.ring import ring_attention
 from comfyui_parallel_dit.dist_backend.parallel.sequence import SplitAttention
 from comfyui_parallel_dit.dist_backend.parallel.wire import EXACT, Wire
+from comfyui_parallel_dit.dist_backend.transport.process_groups import HostStagedGroup, ProcessGroups
 
 SITES = [
     Attention(("a",), ("a",)),
@@ -108,16 +109,18 @@ if __name__ == "__main__":
     # So that heads go in batches even at these sizes, and only the smallest tensors travel together.
     shares._KERNEL_ROWS[False], shares._SMALL_BYTES = 4, 700
     rank, size, meter = int(sys.argv[1]), int(sys.argv[2]), Meter()
-    mesh = Mesh(dist.FileStore(sys.argv[3]), rank, size, torch.device("cpu"), meter)
+    cpu = torch.device("cpu")
+    mesh = Mesh(ProcessGroups("gloo", dist.FileStore(sys.argv[3]), rank, size, cpu), cpu, meter)
     shapes = [
         shape for shape in itertools.product((1, 2), range(1, 7), range(1, 7)) if shape[0] * shape[1] * shape[2] == size
     ]
     errors = {str(shape): worst_error(mesh.arranged(Split(1, *shape))) for shape in shapes}
-    flat, staged = mesh.arranged(Split(ulysses=size)), Group(dist.group.WORLD, meter, through_host=True)
+    flat, staged = mesh.arranged(Split(ulysses=size)), Group(HostStagedGroup(dist.group.WORLD), meter)
     errors["through the host"] = worst_error(replace(flat, team=staged, ulysses=staged))
     mixed = [mesh.arranged(Split(ring=ring, ulysses=size // ring)) for ring in (2, 3)]
     errors["unequal"] = worst_error(mixed[0], [3, 1, 0.2, 2, 1, 1])
     findings = {
+        "staged sum": staged.total(torch.tensor([1.0, rank])).tolist(),
         "errors": errors,
         "8 bits": [worst_error(axes, wire=Wire(in_8_bits=True)) for axes in mixed],
         "heads": [watch_heads(mesh.arranged(Split(rows=3, **{name: 2}))) for name in ("ulysses", "ring")],

@@ -9,9 +9,12 @@ from types import SimpleNamespace
 import comfy.model_detection
 import comfy.model_management
 import comfy.nested_tensor
+import comfy.sd
 import comfy.supported_models
+import comfy.utils
 import folder_paths
 import torch
+from comfy.cli_args import args
 from server import PromptServer
 
 from . import controls as controls
@@ -138,6 +141,20 @@ def TestDetect(layouts, name):
     return put(name, {key: list(value.shape) for key, value in model.state_dict().items()})
 
 
+@node({"file": "STRING", "lora": "STRING", "layer": "STRING", "name": "STRING"}, is_output=True)
+def TestPatchedLayer(file, lora, layer, name):
+    """What one layer of the stock model makes of an input under a LoRA, and that LoRA as ComfyUI read it."""
+    model = comfy.sd.load_diffusion_model(folder_paths.get_full_path("diffusion_models", file))
+    tensors = comfy.utils.load_torch_file(folder_paths.get_full_path("loras", lora))
+    model = comfy.sd.load_lora_for_models(model, None, tensors, 1.0, 0)[0]
+    comfy.model_management.load_models_gpu([model], force_full_load=True)
+    up, down, alpha, *_ = model.patches[f"diffusion_model.{layer}.weight"][0][1].weights
+    module = model.model.diffusion_model.get_submodule(layer)
+    x = torch.randn(1, 5, module.in_features, generator=torch.Generator().manual_seed(0))
+    factors, scale = {"up": up.clone(), "down": down.clone()}, 1.0 if alpha is None else alpha / len(down)
+    return put(name, {"input": x, "output": module(x), "factors": factors, "scale": scale})
+
+
 @node({"model": "MODEL", "kind": "STRING"}, ("MODEL",))
 def TestThirdPartyPatch(model, kind):
     model = model.clone()
@@ -193,6 +210,13 @@ def TestBatchList(latent):
 @node({"image": "IMAGE"}, ("LATENT",))
 def TestAsLatent(image):
     return ({"samples": image},)
+
+
+@node({"cases": "STRING", "name": "STRING"}, is_output=True)
+def TestHidesGpus(cases, name):
+    bridge = next(module for module in list(sys.modules) if module.endswith(".nodes.bridge"))
+    hides = importlib.import_module(f"{bridge}.devices").hides_gpus_unasked
+    return put(name, [hides(main, vars(args) | flags, environment) for main, flags, environment in json.loads(cases)])
 
 
 @node({"name": "STRING"}, is_output=True)

@@ -1,0 +1,48 @@
+"""A buffer of bytes that is kept in shards and gathered through shared memory, where FSDP has no process group."""
+
+import torch
+from torch import Tensor
+
+from ..transport.shared_memory import SharedMemoryGroup
+from .group import Transfer
+from .meter import Meter
+
+_ALIGNMENT = 512
+
+
+def shard_of(size: int, shards: int, rank: int) -> range:
+    """The bytes that one worker stores. All store as many, so the last may reach past `size`."""
+    share = -(-size // (shards * _ALIGNMENT)) * _ALIGNMENT
+    return range(rank * share, (rank + 1) * share)
+
+
+class GatheredBuffer:
+    def __init__(self, size: int, group: SharedMemoryGroup, device: torch.device, meter: Meter) -> None:
+        self._group, self._device, self._meter = group, device, meter
+        self.span = shard_of(size, group.size, group.rank)
+        self._share: Tensor | None = None
+        self._gathering: Transfer | None = None
+
+    def share(self) -> Tensor:
+        if self._share is None:
+            self._share = torch.empty(len(self.span), dtype=torch.uint8, device=self._device)
+        return self._share
+
+    def free(self) -> None:
+        self._share = None
+
+    def request(self) -> None:
+        share, sizes = self.share(), [len(self.span)] * self._group.size
+        self._meter.exchanges += 1
+        self._meter.sent_bytes += sum(sizes[1:])
+        whole = share.new_empty(sum(sizes))
+        self._gathering = Transfer(self._group.all_gather(whole, share, sizes), share, whole, self._meter)
+
+    def open(self) -> Tensor:
+        assert self._gathering is not None
+        return self._gathering.wait()
+
+    def close(self) -> None:
+        gathering, self._gathering = self._gathering, None
+        if gathering:
+            gathering.wait()
