@@ -1,4 +1,7 @@
-"""The contender "stock ComfyUI" of `parallel-dit bench`: the model that `UNETLoader` would load."""
+"""The contender "stock ComfyUI" of `parallel-dit bench`: the model that `UNETLoader` would load.
+
+`stock_comfyui.py [RANK] SETUP`. With a rank, every matrix of the blocks has a LoRA.
+"""
 
 import sys
 
@@ -27,11 +30,14 @@ def start_comfyui(setup: Setup) -> None:
 
 
 def load(setup: Setup) -> Forward:
+    ranks = sys.argv[1:-1]
     start_comfyui(setup)
     import comfy.model_management
     import comfy.sd
 
     patcher = comfy.sd.load_diffusion_model(setup.path)
+    for rank in ranks:
+        patcher = comfy.sd.load_lora_for_models(patcher, None, setup.job.lora(int(rank)), 1.0, 0)[0]
     comfy.model_management.load_models_gpu([patcher], force_full_load=True)
 
     def forward(latent: torch.Tensor, timestep: torch.Tensor, text: torch.Tensor) -> torch.Tensor:

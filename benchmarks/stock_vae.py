@@ -6,25 +6,18 @@ import sys
 import torch
 from safetensors.torch import save_file
 
+from comfyui_parallel_dit.benchmarks.report.models import MODELS, Vae
 from comfyui_parallel_dit.benchmarks.stock_comfyui import start_comfyui
 from comfyui_parallel_dit.dist_backend.bench.rival import Forward, Setup, serve
 from comfyui_parallel_dit.dist_backend.bench.vae import vae_input
-
-_WAN_WIDTH = 96
 
 
 def write(kind: str, setup: Setup) -> None:
     import comfy.sd
 
-    # Enough for ComfyUI to know which VAE to build.
-    width = _WAN_WIDTH
-    marks: dict[str, tuple[int, ...]]
-    if kind == "Wan":
-        marks = {"decoder.middle.0.residual.0.gamma": (4 * width, 1, 1, 1), "decoder.head.0.gamma": (width, 1, 1, 1)}
-        marks |= {"encoder.conv1.weight": (width, 3, 3, 3, 3), "decoder.head.2.weight": (3, width, 3, 3, 3)}
-    else:
-        marks = {"decoder.conv_in.weight": (512, 16, 3, 3), "decoder.up.3.upsample.conv.weight": (512, 512, 3, 3)}
-    weights = comfy.sd.VAE({name: torch.zeros(shape) for name, shape in marks.items()}).get_sd()
+    vae = MODELS[f"{kind.lower()}_vae"]
+    assert isinstance(vae, Vae)
+    weights = comfy.sd.VAE({name: torch.zeros(shape) for name, shape in vae.shapes.items()}).get_sd()
     torch.manual_seed(0)
     save_file({name: torch.randn(each.shape) / each[0].numel() ** 0.5 for name, each in weights.items()}, setup.path)
 

@@ -21,6 +21,7 @@ from ..pool import ModelSpec, Pool
 from ..pool.environment import worker_environment
 from ..protocol import messages
 from ..protocol.frames import write_frame
+from ..weights.patches import Patches
 from .flux_job import FluxJob
 from .job import Job
 from .rival import ABSENT, Setup
@@ -52,16 +53,19 @@ class NotInstalled(Exception):
 class Ours:
     """Timed from the parent, so sending the latent and fetching the result are included."""
 
-    def __init__(self, pool: Pool, plan: Plan, job: Job, path: Path, batch: int = 1) -> None:
+    def __init__(
+        self, pool: Pool, plan: Plan, job: Job, path: Path, batch: int = 1, patches: Patches | None = None
+    ) -> None:
         self._pool, self._plan, self._model = pool, plan, ModelSpec.of(path, job.torch_dtype, fast=True)
-        self._inputs = [torch.cat([each] * batch) for each in job.inputs()]
+        self._inputs, self._patches = [torch.cat([each] * batch) for each in job.inputs()], patches
 
     def load(self) -> None:
-        self._pool.load(self._model, self._plan)
+        self._pool.load(self._model, self._plan, self._patches)
 
     def forward(self) -> torch.Tensor:
         latent, timestep, text = self._inputs
-        return self._pool.call(self._model, self._plan, {"x": latent, "timestep": timestep}, {"context": text})
+        inputs = {"x": latent, "timestep": timestep}
+        return self._pool.call(self._model, self._plan, inputs, {"context": text}, patches=self._patches)
 
     def step(self) -> Step:
         output = self.forward()

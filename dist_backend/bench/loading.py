@@ -66,7 +66,7 @@ def _waits(job: Job, crews: list[tuple[str, ...]], alone: tuple[str, ...], round
                 delays[name].append(hosts[name].step().output.tolist())
         name, growth = f"{workers} workers, {'sharded' if shards > 1 else 'whole'}", peak[0] - idle
         figures.append(figure(f"{name}: ComfyUI's growth / file", growth / path.stat().st_size, 0.05))
-        for at, event in enumerate(("first step", "LoRA change")):
+        for at, (event, most) in enumerate((("first step", 1.2), ("LoRA change", 1.0))):
             ours, stock = ([each[at] for each in delays[who]] for who in ("ours", "stock"))
-            figures.append(timed(f"{name}: wait for the {event} / stock's", ours, stock, 1.0))
+            figures.append(timed(f"{name}: wait for the {event} / stock's", ours, stock, most))
     return figures

@@ -1,4 +1,4 @@
-"""What stands between a step and a user's run: a real server, a slower worker, and each request's fixed cost."""
+"""What stands between a step and a user's run: a real server, a slower worker, and the costs that do not shrink."""
 
 import contextlib
 import os
@@ -13,27 +13,30 @@ from typing import Any
 
 import torch
 
+from ..demo.sample import sample
 from ..plan import Plan
 from ..pool import Pool
 from .contenders import Contender, Independent, NotInstalled, Ours, start_script
+from .exchange import small_exchange
 from .figures import Figure, figure, timed
 from .job import JOBS, Job
 from .turns import time_steps, turns
 
 _TINY_STEPS = 200
+_DEMO_STEPS = 10
 
 
 def measure_overheads(job: Job, devices: tuple[str, ...], rounds: int, folder: Path) -> dict[str, Any]:
     if len(devices) < 2:
         return {"job": str(job), "figures": [], "absent": ["two devices"]}
     two, path, absent = devices[:2], job.write_model(folder / "overheads.safetensors"), []
-    figures = _fixed_cost(two, folder)
+    figures = [small_exchange(folder), *_fixed_cost(two, folder), _demo(two, rounds)]
     if two[0] == "cpu" and hasattr(os, "sched_setaffinity") and len(os.sched_getaffinity(0)) > 1:
         figures += _one_at_half_speed(job, two, rounds, path)
     else:
         absent.append("two cores to pin workers to")
     try:
-        figures += _in_a_server(job, two, rounds, path)
+        figures += _host_time(job, rounds, path) + _in_a_server(job, two, rounds, path)
     except NotInstalled:
         absent.append("stock ComfyUI")
     return {"job": str(job), "figures": figures, "absent": absent}
@@ -59,6 +62,33 @@ def _fixed_cost(two: tuple[str, ...], folder: Path) -> list[Figure]:
         detail = f"{remote:.1f} ms against {here:.1f} ms in process"
         figures.append(figure(f"{count} worker(s): a remote step's fixed cost, in ms", remote - here, 5, detail))
         figures.append(figure("    of which the request and its answer", request))
+    return figures
+
+
+def _demo(two: tuple[str, ...], rounds: int) -> Figure:
+    with Pool() as one, Pool() as both:
+        pools = {"one": (one, Plan(two[:1])), "two": (both, Plan(two, 2))}
+        seconds: dict[str, list[float]] = {name: [] for name in pools}
+        for pool, plan in pools.values():
+            sample(pool, plan, 0, 1)
+        # Its runs are short, so it takes more of them.
+        for name in turns(pools, 3 * rounds, "demo"):
+            started = time.perf_counter()
+            sample(*pools[name], 0, _DEMO_STEPS)
+            seconds[name].append(time.perf_counter() - started)
+    return timed("the demo: two workers' speed / one's", seconds["one"], seconds["two"], at_least=1.5)
+
+
+def _host_time(job: Job, rounds: int, path: Path) -> list[Figure]:
+    with contextlib.ExitStack() as stack:
+        script = start_script(stack, "host_time.py", ("cpu",), replace(job, dtype="float32"), path)
+        seconds = torch.stack([script.step().output for _ in range(3 * rounds)])
+    figures = []
+    for family, (stock, *ours) in zip(("Wan", "Flux"), seconds.permute(1, 2, 0), strict=True):
+        for name, times, most in zip(("one worker", "Ulysses 8"), ours, (1.2, 2.0), strict=True):
+            detail = f"{1000 * times.median():.2f} ms against {1000 * stock.median():.2f} ms"
+            share = float((times / stock).median())
+            figures.append(figure(f"{family}, {name}: the host's time for a block / stock's", share, most, detail))
     return figures
 
 

@@ -8,11 +8,14 @@ from typing import Any
 
 from ..plan import Plan
 from ..pool import Pool
+from ..weights.patches import Patch
 from . import slow_link
 from .contenders import Contender, NotInstalled, Ours, start_script
 from .figures import Figure, sized, timed
 from .job import Job
 from .turns import time_steps
+
+_LORA_RANK = 64
 
 
 def few_tokens(job: Job) -> Job:
@@ -80,4 +83,32 @@ def _quantised(job: Job, devices: tuple[str, ...], rounds: int, folder: Path) ->
         name, peaks = f"one worker, {kind}, {job.tokens:,} tokens", [last[who].peak_bytes for who in contenders]
         figures.append(timed(f"{name}: step / stock's", seconds["ours"], seconds["stock"], 1.05))
         figures.append(sized(f"{name}: peak memory / stock's", peaks[0], peaks[1], 1.05))
-    return figures
+    return figures + _with_a_lora(job, devices, rounds, folder / "fp8.safetensors")
+
+
+def _with_a_lora(job: Job, devices: tuple[str, ...], rounds: int, path: Path) -> list[Figure]:
+    lora, targets = job.lora(_LORA_RANK), {"live": 1.05, "merged": 1.01}
+    layers = [name.removesuffix(".lora_A.weight") for name in lora if name.endswith(".lora_A.weight")]
+    patches = {
+        f"{layer.removeprefix('diffusion_model.')}.weight": [
+            Patch("lora", {"down": lora[f"{layer}.lora_A.weight"], "up": lora[f"{layer}.lora_B.weight"]})
+        ]
+        for layer in layers
+    }
+    with contextlib.ExitStack() as stack:
+        contenders: dict[str, Contender] = {}
+        for name in targets:
+            plan = Plan(devices, merge_lora=name == "merged")
+            contenders[name] = Ours(stack.enter_context(Pool()), plan, job, path, patches=patches)
+            contenders[name].step()
+        contenders["stock"] = start_script(stack, f"stock_comfyui.py {_LORA_RANK}", devices, job, path)
+        seconds = time_steps(contenders, rounds, "LoRA")[0]
+    return [
+        timed(
+            f"one worker, fp8, a {name} LoRA of rank {_LORA_RANK}: step / stock's",
+            seconds[name],
+            seconds["stock"],
+            most,
+        )
+        for name, most in targets.items()
+    ]
