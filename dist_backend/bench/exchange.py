@@ -1,9 +1,11 @@
 """A small exchange between two processes on the CPU, through shared memory and through gloo."""
 
-import multiprocessing
+import contextlib
+import json
 import statistics
+import subprocess
+import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -19,22 +21,34 @@ _EXCHANGES = 100
 
 
 def small_exchange(folder: Path) -> Figure:
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(2, context) as processes:
-        ranks = processes.map(_seconds, (0, 1), context.Pipe(), [str(folder / "rendezvous")] * 2)
-        shared, gloo = next(ranks)
+    command = [sys.executable, "-m", __name__, str(folder / "rendezvous")]
+    with contextlib.ExitStack() as stack:
+        ranks = []
+        for rank in "01":
+            process = subprocess.Popen([*command, rank], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+            ranks.append(stack.enter_context(process))
+            stack.callback(process.kill)
+
+        def hear() -> list[Any]:
+            return [json.loads(each.stdout.readline()) for each in ranks if each.stdout]
+
+        for _ in _TRANSPORTS:
+            addresses = json.dumps(hear())
+            for each in ranks:
+                print(addresses, file=each.stdin, flush=True)
+        shared, gloo = hear()[0]
     ratio = statistics.median(ours / theirs for ours, theirs in zip(shared, gloo, strict=True))
     detail = " against ".join(f"{1e6 * statistics.median(each):,.0f} us" for each in (shared, gloo))
     return figure("an all-to-all of 4 kB each way: shared memory's time / gloo's", ratio, 0.333, detail)
 
 
-def _seconds(rank: int, peer: Any, file: str) -> list[list[float]]:
+def _seconds(rank: int, file: str) -> list[list[float]]:
     """By transport, the mean time of an exchange in each round."""
     worlds = []
     for name in _TRANSPORTS:
         endpoint = Endpoint(name, rank, ("cpu", "cpu"), False, file)
-        peer.send(endpoint.address)
-        transport = endpoint.connect([endpoint.address, peer.recv()][:: -1 if rank else 1])
+        print(json.dumps(endpoint.address), flush=True)
+        transport = endpoint.connect(json.loads(input()))
         assert transport is not None
         worlds.append(transport.world)
     incoming, outgoing, counts = torch.empty(2 * _ELEMENTS), torch.ones(2 * _ELEMENTS), [_ELEMENTS] * 2
@@ -46,3 +60,7 @@ def _seconds(rank: int, peer: Any, file: str) -> list[list[float]]:
                 world.all_to_all(incoming, outgoing, counts, counts).wait()
             listed.append((time.perf_counter() - started) / _EXCHANGES)
     return seconds
+
+
+if __name__ == "__main__":
+    print(json.dumps(_seconds(int(sys.argv[2]), sys.argv[1])))

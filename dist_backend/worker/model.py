@@ -1,6 +1,5 @@
 """A loaded model, and running one request of it together with the other workers."""
 
-import functools
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
