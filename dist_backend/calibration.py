@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from .config import CACHE_VARIABLE, cache_folder
+from .errors import InputError
 from .shortcuts import Method
 
 log = logging.getLogger("parallel_dit")
@@ -25,6 +26,11 @@ _CHEAPEST_FIRST = (Method.SHARE, Method.WINDOW | Method.CFG, Method.WINDOW, Meth
 
 def relative_errors(sums: Mapping[int, Tensor], steps: int) -> Errors:
     """`sums` are `Pool.measure`'s, added up for each step. A step that made no forward allows nothing."""
+    if not all(each[:, 0].isfinite().all() for each in sums.values()):
+        raise InputError(
+            "The model gave NaN or infinity while fast attention was being calibrated, so nothing was saved. "
+            "Check that the workflow gives a picture without fast attention."
+        )
     unknown = [[math.inf] * 3] * max(map(len, sums.values()), default=0)
     table = [(sums[step][:, 1:] / sums[step][:, :1]).tolist() if step in sums else unknown for step in range(steps)]
     return [[[each if math.isfinite(each) else None for each in layer] for layer in step] for step in table]

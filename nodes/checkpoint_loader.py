@@ -6,6 +6,7 @@ from comfy_api.latest import io
 from ..dist_backend.config import ParallelConfig
 from ..dist_backend.weights.files import file_stamp
 from .bridge import host
+from .bridge.replaced_files import LOADED
 from .config import CATEGORY, Config
 
 _FOLDER = "checkpoints"
@@ -34,7 +35,9 @@ class ParallelDiTCheckpointLoader(io.ComfyNode):
     @classmethod
     def fingerprint_inputs(cls, ckpt_name: str | None = None, **others: Any) -> str | None:
         """Runs the node again when the file is replaced."""
-        path = folder_paths.get_full_path(_FOLDER, ckpt_name) if isinstance(ckpt_name, str) else None
+        if not isinstance(ckpt_name, str):
+            return LOADED.fingerprint()
+        path = folder_paths.get_full_path(_FOLDER, ckpt_name)
         return path and file_stamp(path)
 
     @classmethod
@@ -45,7 +48,7 @@ class ParallelDiTCheckpointLoader(io.ComfyNode):
         from .bridge.model import load_weightless
         from .bridge.vae_choice import parallel_vae
 
-        path = folder_paths.get_full_path_or_raise(_FOLDER, ckpt_name)
+        path = LOADED.add(folder_paths.get_full_path_or_raise(_FOLDER, ckpt_name))
         # First, so that a pickle is refused before ComfyUI opens it.
         model = load_weightless(path, config)
         # ComfyUI maps the file, and reads only the parts that it is asked for.

@@ -6,6 +6,7 @@ from ..dist_backend.config import ParallelConfig
 from ..dist_backend.weights.files import file_stamp
 from .bridge import host
 from .bridge.listing import diffusion_models, find_diffusion_model
+from .bridge.replaced_files import LOADED
 from .config import CATEGORY, Config
 
 
@@ -38,7 +39,7 @@ class ParallelDiTLoader(io.ComfyNode):
     @classmethod
     def fingerprint_inputs(cls, unet_name: str | None = None, **others: Any) -> str | None:
         """Runs the node again when the file is replaced."""
-        return file_stamp(find_diffusion_model(unet_name)) if isinstance(unet_name, str) else None
+        return file_stamp(find_diffusion_model(unet_name)) if isinstance(unet_name, str) else LOADED.fingerprint()
 
     @classmethod
     def execute(cls, unet_name: str, weight_dtype: str, config: ParallelConfig | None = None) -> io.NodeOutput:
@@ -46,4 +47,4 @@ class ParallelDiTLoader(io.ComfyNode):
         host.require_supported()
         from .bridge.model import load_weightless
 
-        return io.NodeOutput(load_weightless(find_diffusion_model(unet_name), config, weight_dtype))
+        return io.NodeOutput(load_weightless(LOADED.add(find_diffusion_model(unet_name)), config, weight_dtype))

@@ -7,6 +7,7 @@ from comfy_api.latest import io
 from ..dist_backend.config import ParallelConfig
 from ..dist_backend.weights.files import file_stamp
 from .bridge import host
+from .bridge.replaced_files import LOADED
 from .config import CATEGORY, Config
 
 _FOLDER = "vae"
@@ -34,7 +35,9 @@ class ParallelDiTVAELoader(io.ComfyNode):
     @classmethod
     def fingerprint_inputs(cls, vae_name: str | None = None, **others: Any) -> str | None:
         """Runs the node again when the file is replaced."""
-        path = folder_paths.get_full_path(_FOLDER, vae_name) if isinstance(vae_name, str) else None
+        if not isinstance(vae_name, str):
+            return LOADED.fingerprint()
+        path = folder_paths.get_full_path(_FOLDER, vae_name)
         return path and file_stamp(path)
 
     @classmethod
@@ -43,6 +46,5 @@ class ParallelDiTVAELoader(io.ComfyNode):
         from .bridge.vae_choice import parallel_vae
 
         (stock,) = comfy_nodes.VAELoader().load_vae(vae_name)
-        return io.NodeOutput(
-            parallel_vae(stock, folder_paths.get_full_path(_FOLDER, vae_name) or vae_name, [""], config)
-        )
+        path = LOADED.add(folder_paths.get_full_path(_FOLDER, vae_name) or vae_name)
+        return io.NodeOutput(parallel_vae(stock, path, [""], config))

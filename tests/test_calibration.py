@@ -4,9 +4,11 @@ import json
 import logging
 
 import pytest
+import torch
 
-from comfyui_parallel_dit.dist_backend.calibration import choose_methods, saved_or_measured
+from comfyui_parallel_dit.dist_backend.calibration import choose_methods, relative_errors, saved_or_measured
 from comfyui_parallel_dit.dist_backend.config import CACHE_VARIABLE
+from comfyui_parallel_dit.dist_backend.errors import InputError
 from comfyui_parallel_dit.dist_backend.shortcuts import Method
 
 ERRORS = [[[None, None, 0.5]], [[0.1, 0.01, 0.5]]]
@@ -75,3 +77,11 @@ def test_a_calibration_that_cannot_be_saved_is_still_used(ask, tmp_path, caplog)
     (tmp_path / "calibrations").touch()
     assert ask()
     assert f"Set {CACHE_VARIABLE}" in caplog.text
+
+
+def test_a_run_that_gives_nan_is_an_error_and_is_not_saved(tmp_path, monkeypatch):
+    monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path))
+    sums = {0: torch.ones(2, 4), 1: torch.full((2, 4), torch.nan)}
+    with pytest.raises(InputError, match="NaN"):
+        saved_or_measured(SETTINGS, "stamp", lambda: relative_errors(sums, 2))
+    assert not list(tmp_path.rglob("*.json"))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from comfyui_parallel_dit.dist_backend.errors import InputError
 from comfyui_parallel_dit.dist_backend.templates.convert import PARALLEL, STOCK, Host, parallelise, restore
 from comfyui_parallel_dit.dist_backend.templates.coverage import verdicts
 from comfyui_parallel_dit.dist_backend.templates.graph import flatten
@@ -77,3 +78,14 @@ def test_a_config_is_disconnected_for_the_stock_loaders_and_connected_again():
     assert [each.text for each in stock.changed] == ["Its config was disconnected."] * 3
     assert len(stock.workflow["links"]) == len(example["links"]) - 3
     assert outline(parallelise(stock.workflow).workflow) == outline(example)
+
+
+def test_subgraphs_that_double_at_each_level_are_converted_up_to_the_limit():
+    def nested(depth):
+        graphs = [{"id": f"s{at}", "nodes": [{"id": n, "type": f"s{at + 1}"} for n in (1, 2)]} for at in range(depth)]
+        subgraphs = [*graphs, chain("UNETLoader") | {"id": f"s{depth}"}]
+        return {"nodes": [{"id": 1, "type": "s0"}], "definitions": {"subgraphs": subgraphs}}
+
+    assert len(parallelise(nested(6)).changed) == 1
+    with pytest.raises(InputError, match="over 10,000 nodes"):
+        parallelise(nested(15))

@@ -290,3 +290,19 @@ def test_links_that_never_work_give_an_error(rig):
     rig.faults.set("corrupt", "exchange")
     with Pool() as pool, pytest.raises(WorkerError, match=r"(?s)cannot exchange data.*from rank 1 arrived changed"):
         pool.load(rig.model, TWO)
+
+
+def test_a_pause_of_the_parent_and_its_workers_together_is_no_stall(rig):
+    workers = rig.works()
+
+    def pause_once():
+        rig.cancel = lambda: False
+        for pid in workers:
+            os.kill(pid, signal.SIGSTOP)
+        time.sleep(IMPATIENT.patience + 1)
+        for pid in workers:
+            threading.Timer(0.3, os.kill, (pid, signal.SIGCONT)).start()
+
+    rig.cancel = pause_once
+    assert distance(rig.call(IMPATIENT), rig.recording["output"]) < TOLERANCE
+    assert rig.pids() == workers

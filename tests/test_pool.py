@@ -175,6 +175,15 @@ def test_workers_get_the_parents_environment_without_its_allocator(monkeypatch):
     assert environment["OMP_NUM_THREADS"] == "7"
 
 
+def test_a_worker_starts_whatever_python_prints_and_follows_later_precision_switches(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("print('Welcome'); print('no end of line', end='')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with Pool() as pool:
+        for allowed in (False, True, False):
+            torch.backends.cuda.matmul.allow_fp16_accumulation = allowed
+            assert pool.examine(Plan(("cpu",)))[0]["precision"]["allow_fp16_accumulation"] is allowed
+
+
 def test_precision_switches_carry_over():
     before = precision.read()
     flipped = {name: not value for name, value in before.items()}

@@ -60,7 +60,11 @@ def prompts_of(arguments: Namespace) -> dict[str, Any]:
     if arguments.image:
         try:
             with Image.open(arguments.image) as image:
-                found["image"] = (ImageOps.exif_transpose(image) or image).convert("RGB")
+                upright = ImageOps.exif_transpose(image) or image
+                if upright.mode.startswith("I"):
+                    # Pillow would clip 16-bit greys at 255.
+                    upright = upright.convert("I").point(lambda value: value / 257 + 0.5)
+                found["image"] = upright.convert("RGB")
         except (OSError, Image.DecompressionBombError) as error:
             raise InputError(f"--image cannot be read: {error}. Give a PNG or JPEG file.") from None
     return found

@@ -27,6 +27,8 @@ from .trunk import Times, Trunk
 
 
 class Flux(Trunk):
+    clamps_image = True
+
     def forward(
         self,
         patches: Tensor,

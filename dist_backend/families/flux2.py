@@ -20,6 +20,8 @@ _MODULATIONS = {"double_stream_modulation_txt": 2, "double_stream_modulation_img
 
 
 class Flux2(Trunk):
+    clamps_image = True
+
     def forward(
         self,
         patches: Tensor,

@@ -105,6 +105,9 @@ class SingleBlock(FluxSingleTransformerBlock):
 
 
 class Trunk(FluxTransformer2DModel):
+    # Whether ComfyUI reins in the image between the double blocks and the single ones.
+    clamps_image = False
+
     def embed_time(self, times: Tensor, like: Tensor, pooled: Tensor | None, guidance: Tensor | None) -> Tensor:
         """From `[batch, times]`, between 0 and 1,000. diffusers would round them to the model's dtype first."""
         layers = self.time_text_embed
@@ -130,8 +133,11 @@ class Trunk(FluxTransformer2DModel):
         if text_bias is not None:
             bias = torch.cat([text_bias, key_bias(text_bias.new_zeros(len(text_bias), image.shape[1]))], dim=1)
         blocks = (*self.transformer_blocks, *self.single_transformer_blocks)
-        for block, each in zip(blocks, itertools.repeat(times) if isinstance(times, Times) else times, strict=False):
+        each_time = itertools.repeat(times) if isinstance(times, Times) else times
+        for done, (block, each) in enumerate(zip(blocks, each_time, strict=False), 1):
             text, image = block(text, image, each, rope, bias, *more)
+            if self.clamps_image and done == len(self.transformer_blocks):
+                image = finite(image)
         return image
 
     def finish(self, image: Tensor, time: Modulation) -> tuple[Tensor]:

@@ -25,6 +25,8 @@ Poll = Callable[[], None]
 OnStep = Callable[[m.Stepped], None]
 
 _POLL_SECONDS = 0.05
+# A longer gap between two polls means that this process was stopped, and probably the workers too.
+_LONGEST_GAP = 0.5
 # How long the other ranks have to answer once one has failed.
 _FAILURE_GRACE = 2.5
 # How long workers have to stop after a cancel, unless their blocks are known to take longer.
@@ -104,6 +106,7 @@ class Crew:
         self._progressed_at = time.monotonic()
         self.tell(message, this.request)
         while self.alive and len(this.answers) < len(self.workers) and not this.failures():
+            before = time.monotonic()
             try:
                 poll()
                 self._collect(this)
@@ -111,7 +114,10 @@ class Crew:
                 # ComfyUI's cancel is not an `Exception`, and nor is Ctrl+C.
                 self._cancel(this, message)
                 raise
-            if self._inbox.empty() and time.monotonic() - self._progressed_at > patience:
+            now = time.monotonic()
+            if (stopped := now - before - _LONGEST_GAP) > 0:
+                self._progressed_at = min(now, self._progressed_at + stopped)
+            if self._inbox.empty() and now - self._progressed_at > patience:
                 error = diagnosis.stall(self.vitals, self._labels, patience, time.monotonic())
                 self.end()
                 raise error

@@ -15,6 +15,7 @@ from ..cost import Work
 from ..errors import InputError, ParallelDiTError, WorkerError
 from ..plan import Plan
 from ..protocol import messages as m
+from ..protocol import precision
 from ..weights.patches import Patches
 from .account import Account
 from .attach import look_up
@@ -46,6 +47,8 @@ class _Generation:
     calls: Calls
     # By rank, once it has joined: the name and the memory of its device.
     hardware: dict[int, dict[str, Any]] = field(default_factory=dict)
+    # torch's switches, as the workers were last told them.
+    precision: dict[str, Any] = field(default_factory=precision.read)
 
 
 def _never_cancel() -> None:
@@ -268,7 +271,12 @@ class Pool:
                         self._plan = plan
                     generation = self._living()
                     # Only the devices belong to the processes. Other settings travel with each request.
-                    yield generation if generation and generation.place == plan.place else self._start(plan)
+                    if not generation or generation.place != plan.place:
+                        generation = self._start(plan)
+                    if (switches := precision.read()) != generation.precision:
+                        generation.crew.tell(m.SetPrecision(switches))
+                        generation.precision = switches
+                    yield generation
                 except ParallelDiTError as error:
                     self._last_error, self._has_failed = str(error), not self._living()
                     if isinstance(error, BrokenLinkError) and self._generation:

@@ -1,18 +1,19 @@
 """One worker process and the threads on its three pipes. Nothing here ever blocks on the worker."""
 
 import contextlib
+import itertools
 import queue
 import subprocess
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import IO, Protocol
 
 from .. import system
-from ..protocol.frames import Blob, ProtocolError, write_frame
+from ..protocol.frames import GREETING, Blob, ProtocolError, write_frame
 from ..protocol.messages import Message, read_message
 
 _BOOT = Path(__file__).resolve().parents[1] / "worker" / "boot.py"
@@ -90,6 +91,7 @@ class WorkerProcess:
         """Pass on messages until there are no more, and say why."""
         try:
             with pipe:
+                self._pass_on(itertools.takewhile(lambda line: not line.endswith(GREETING), pipe))
                 while True:
                     self._on_message(self._rank, *read_message(pipe))
         except (ProtocolError, MemoryError) as error:
@@ -108,7 +110,10 @@ class WorkerProcess:
 
     def _relay(self, pipe: IO[bytes]) -> None:
         with pipe:
-            for raw in pipe:
-                if line := raw.decode(errors="replace").rstrip():
-                    self._tail.append(line)
-                    self._log.write(self._rank, line)
+            self._pass_on(pipe)
+
+    def _pass_on(self, lines: Iterable[bytes]) -> None:
+        for raw in lines:
+            if line := raw.decode(errors="replace").rstrip():
+                self._tail.append(line)
+                self._log.write(self._rank, line)

@@ -9,6 +9,8 @@ from ..errors import InputError, ParallelDiTError
 from ..limits import MAX_MESSAGE_BYTES, MAX_MESSAGE_HEADER_BYTES
 
 Blob = bytes | bytearray | memoryview
+# A worker writes this before its first frame. What comes earlier is whatever Python printed as it started.
+GREETING = b"\0parallel-dit\n"
 _LENGTH = struct.Struct("<I")
 
 

@@ -35,6 +35,13 @@ class Start(Message):
 
 
 @dataclass(frozen=True)
+class SetPrecision(Message):
+    """The parent's switches have changed since `Start`."""
+
+    precision: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Join(Message):
     """Answers with the name and the memory of your device."""
 

@@ -1,8 +1,12 @@
 """A saved workflow as one flat graph: subgraphs are opened, and reroutes are followed."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+from ..errors import InputError
+from ..limits import MAX_WORKFLOW_NODES
 
 # The ids that stand for a subgraph's own inputs and outputs.
 _INPUTS, _OUTPUTS = -10, -20
@@ -45,6 +49,17 @@ def downstream(nodes: Mapping[str, Node], start: str) -> list[str]:
 def flatten(workflow: dict[str, Any]) -> dict[str, Node]:
     """The id of a node inside a subgraph is its instance's, a colon, and its own."""
     subgraphs = {each["id"]: each for each in workflow.get("definitions", {}).get("subgraphs", [])}
+
+    @functools.cache
+    def size(name: str | None) -> int:
+        nodes = (workflow if name is None else subgraphs[name]).get("nodes", [])
+        return len(nodes) + sum(size(node["type"]) for node in nodes if node["type"] in subgraphs)
+
+    if size(None) > MAX_WORKFLOW_NODES:
+        raise InputError(
+            f"With its subgraphs opened, this workflow has over {MAX_WORKFLOW_NODES:,} nodes, the most that can be "
+            "converted. Swap its loaders by hand."
+        )
     root = _Scope(workflow, subgraphs, "", lambda name: None)
     return root.nodes(is_active=True)
 

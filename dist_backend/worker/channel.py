@@ -7,7 +7,7 @@ import threading
 import time
 from typing import IO, NoReturn
 
-from ..protocol.frames import write_frame
+from ..protocol.frames import GREETING, write_frame
 from ..protocol.messages import (
     NO_REPLY,
     Message,
@@ -35,6 +35,7 @@ class Channel:
         self._writing = threading.Lock()
         self._requests: queue.SimpleQueue[tuple[int, Message]] = queue.SimpleQueue()
         self._kernel_names: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        write_frame(outgoing, [GREETING])
         for target in (self._listen, self._beat):
             threading.Thread(target=target, daemon=True).start()
 

@@ -47,6 +47,7 @@ class Server:
         self._extras: dict[str, Any] = {}
         self._handlers: dict[type, tuple[Any, str]] = {
             m.Start: (self._start, "opening its device"),
+            m.SetPrecision: (lambda message: precision.apply(message.precision), "setting its precision"),
             m.Join: (self._join, "joining the other workers"),
             m.SelfTest: (self._self_test, "testing the links"),
             m.Examine: (self._examine, "measuring the links"),
@@ -126,6 +127,7 @@ class Server:
         return self._device.describe() | {
             "backend": self._mesh.backend,
             "free_shm": system.free_shm_bytes(),
+            "precision": precision.read(),
             "kernels": {name: self._kernels.problem(name, dtype, USUAL_HEAD_DIM) for name in names},
             "bandwidth": links.measure_bandwidth(self._mesh.world, device),
         }

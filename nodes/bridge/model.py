@@ -13,7 +13,7 @@ import torch
 
 from ...dist_backend.config import ParallelConfig
 from ...dist_backend.config_data import default_config
-from ...dist_backend.errors import name_some
+from ...dist_backend.errors import InputError, name_some
 from ...dist_backend.families import in_original_layout
 from ...dist_backend.pool import ModelSpec
 from ...dist_backend.protocol.values import map_leaves
@@ -25,6 +25,7 @@ from . import host, lora, precision
 from .crossing import Crossing, forward_name, named_arguments
 from .crossings import CROSSINGS
 from .devices import plan_in_comfyui
+from .direct_patches import DirectPatches
 from .patcher import RemotePatcher
 from .remote import RemoteModel
 
@@ -124,6 +125,11 @@ def _redirect(inner: Any, crossing: Crossing, remote: RemoteModel) -> None:
     bind, weak_inner = named_arguments(getattr(inner, forward_name(inner))), weakref.proxy(inner)
 
     def forward(*args: Any, **kwargs: Any) -> Any:
+        if found := list(direct_patches.find()):
+            raise InputError(
+                f"A node has changed the diffusion model itself: {name_some(found, 2)}. Parallel DiT does not support "
+                "that yet. Load this model with the stock loader, or remove the node and use Free model and node cache."
+            )
         arguments = bind(*args, **kwargs)
         result = remote.forward(*crossing.prepare(weak_inner, arguments), arguments.get("transformer_options", {}))
         return map_leaves(lambda tensor: tensor.to(arguments["timestep"].device), result)
@@ -134,3 +140,4 @@ def _redirect(inner: Any, crossing: Crossing, remote: RemoteModel) -> None:
     setattr(inner, forward_name(inner), forward)
     for name in crossing.entry_points:
         setattr(inner, name, entry_point(name))
+    direct_patches = DirectPatches(weak_inner)

@@ -1,5 +1,6 @@
 """The ControlNets of Qwen-Image and Z-Image that ComfyUI loads as model patches. They run on the workers."""
 
+import os
 import weakref
 from typing import Any
 
@@ -9,7 +10,7 @@ import folder_paths
 import torch
 
 from ...dist_backend.errors import InputError
-from ...dist_backend.weights.files import read_part
+from ...dist_backend.weights.files import file_stamp, read_part
 from ...dist_backend.weights.header import Header
 from ...dist_backend.weights.reader import read_tensor
 from .inside import Fields, is_stock, take_patches
@@ -17,6 +18,12 @@ from .remote import refusal
 
 _FOLDER = "model_patches"
 _QWEN, _Z_IMAGE = "DiffSynthCnetPatch", "ZImageControlPatch"
+_FUN_NAMES = {
+    ".qkv.": (".to_q.", ".to_k.", ".to_v."),
+    ".out.": (".to_out.0.",),
+    ".q_norm.": (".norm_q.",),
+    ".k_norm.": (".norm_k.",),
+}
 _FILES: "weakref.WeakKeyDictionary[Any, tuple[str, str]]" = weakref.WeakKeyDictionary()
 # Each patch's encoded picture, and the size that it is for.
 _HINTS: "weakref.WeakKeyDictionary[Any, tuple[Any, torch.Tensor]]" = weakref.WeakKeyDictionary()
@@ -34,20 +41,34 @@ def addon_of(options: Fields) -> tuple[str, str] | None:
     model = patches[0].model_patch.model
     if getattr(model, "broken", False):
         raise refusal(["version 2.0 of Z-Image's Fun ControlNet, whose refiners are empty (2.1 works)"])
-    if model not in _FILES:
+    if model not in _FILES or not _is_unchanged(*_FILES[model]):
         _FILES[model] = _find(model)
     return _FILES[model]
 
 
-def _find(model: torch.nn.Module) -> tuple[str, str]:
-    """ComfyUI does not keep a model patch's path. Its file is the one that has the same biases."""
-    biases = {name: tensor for name, tensor in model.state_dict().items() if name.endswith(".bias")}
+def _is_unchanged(path: str, stamp: str) -> bool:
+    return os.path.exists(path) and file_stamp(path) == stamp
 
-    def matches(header: Header) -> bool:
-        stored = ((header.entries.get(name), tensor) for name, tensor in biases.items())
+
+def _names_in(header: Header, name: str) -> list[str]:
+    """The tensors that make up one of ComfyUI's. The Fun ControlNet's files have diffusers' names."""
+    for own, theirs in _FUN_NAMES.items():
+        if own in name and name not in header.entries:
+            return [name.replace(own, each) for each in theirs]
+    return [name]
+
+
+def _find(model: torch.nn.Module) -> tuple[str, str]:
+    """ComfyUI does not keep a model patch's path. Its file is the one that has the same weights."""
+    # Small ones first, since they rule out most files.
+    weights = sorted(model.state_dict().items(), key=lambda each: each[1].numel())
+
+    def has(header: Header, name: str, own: torch.Tensor) -> bool:
+        parts = [header.entries.get(each) for each in _names_in(header, name)]
+        pairs = zip(parts, own.chunk(len(parts)), strict=True)
         return all(
-            entry and torch.equal(read_tensor(entry.data).to(own.dtype).float(), own.cpu().float())
-            for entry, own in stored
+            part and torch.equal(read_tensor(part.data).to(own.dtype).float(), rows.cpu().float())
+            for part, rows in pairs
         )
 
     for name in folder_paths.get_filename_list(_FOLDER):
@@ -55,11 +76,11 @@ def _find(model: torch.nn.Module) -> tuple[str, str]:
             header = read_part(folder_paths.get_full_path_or_raise(_FOLDER, name), "")
         except InputError:
             continue
-        if matches(header):
+        if all(has(header, *each) for each in weights):
             return header.path, header.stamp
     raise InputError(
         f"The workers read a ControlNet from its file, and no safetensors file in models/{_FOLDER} has this one's "
-        "weights. Put it there, or use the stock loader."
+        "weights. Put it there, or use the stock loader. If the file was replaced, use Free model and node cache."
     )
 
 

@@ -1,6 +1,5 @@
 """The one pool that a ComfyUI process has, and a loader's handle on a model in it."""
 
-import os
 import threading
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -115,16 +114,17 @@ def _unload_closed() -> None:
     in_use = [model.spec for model in _OPEN.copy()]
     for spec in _CLOSED.copy():
         reopened = any((each.path, each.vae) == (spec.path, spec.vae) for each in in_use)
-        if reopened or not _prompt_loads(os.path.basename(spec.path)):
+        if reopened or not _prompt_loads(spec.path):
             _CLOSED.discard(spec)
             if spec not in in_use:
                 POOL.unload(spec)
 
 
-def _prompt_loads(name: str) -> bool:
-    """Whether the running prompt gives this file's name to one of our loaders."""
+def _prompt_loads(path: str) -> bool:
+    """Whether the running prompt gives this file's name, with its subfolder, to one of our loaders."""
+    names = {str(Path(*Path(path).parts[start:])) for start in range(len(Path(path).parts))}
     return any(
-        isinstance(value, str) and os.path.basename(value) == name
+        isinstance(value, str) and str(Path(value)) in names
         for item in list(PromptServer.instance.prompt_queue.currently_running.values())
         for node in item[2].values()
         if str(node.get("class_type")).startswith("ParallelDiT")

@@ -64,6 +64,8 @@ async def _status(request: web.Request) -> web.Response:
 async def _answer(action: Callable[[Json], Json], request: web.Request) -> web.Response:
     try:
         body = await request.json() if await request.read() else {}
+    except LookupError:
+        return web.json_response({"error": "The request's charset is unknown. Send it as UTF-8."}, status=400)
     except (ValueError, RecursionError):
         body = None
     if not isinstance(body, dict):

@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 
 import pytest
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from comfyui_parallel_dit.dist_backend.families import all_families
 from support import vaes
@@ -132,6 +132,27 @@ def test_qwen_images_block_wise_controlnet(server):
         flow.patch("SkipLayerGuidanceDiTSimple", **SKIP)
 
     check(server, "qwen_edit_2511", change, TWO | {"fsdp_degree": 2}, STAGES)
+
+
+def test_a_model_patch_is_told_from_one_with_the_same_biases_and_may_be_touched(server):
+    config, folder = {"num_layers": 2, "dim": 256}, server.folder / "models" / "model_patches"
+
+    def flow_for(split):
+        flow = Workflow(server, "qwen_edit_2511", split)
+        patch = loader(flow, "qwen", config)
+        tensors = load_file(folder / flow.nodes[patch]["inputs"]["file"])
+        if not (folder / "z.safetensors").exists():
+            save_file(
+                {name: -each if each.ndim > 1 else each for name, each in tensors.items()}, folder / "z.safetensors"
+            )
+        flow.nodes[patch]["inputs"]["file"] = "z.safetensors"
+        model_patch(flow, patch, "wan21")
+        return flow
+
+    assert distance(flow_for(TWO).sample().run(), flow_for(STOCK).sample().run()) < TOLERANCE
+    flow_for(TWO).sample(seed=1).run()
+    (folder / "z.safetensors").touch()
+    assert distance(flow_for(TWO).sample(seed=2).run(), flow_for(STOCK).sample(seed=2).run()) < TOLERANCE
 
 
 def in_diffusers_names(tensors):

@@ -168,8 +168,19 @@ def test_freeing_everything_also_ends_workers_whose_model_has_gone(server):
     wait_for_exit(workers, 15)
 
 
-def test_a_replaced_file_is_used_by_the_very_same_prompt(server):
+def test_files_of_one_name_in_several_folders_do_not_pile_up(server):
+    for run in range(3):
+        (server.models / f"run{run}").mkdir()
+        write_model("flux_dev", server.models / f"run{run}" / "epoch.safetensors")
+        Workflow(server, "flux_dev", TWO, f"run{run}/epoch.safetensors").sample(steps=1).run()
+    assert sum("epoch" in model["name"] for model in server.status()["models"]) == 1
+
+
+@pytest.mark.parametrize("is_linked", [False, True])
+def test_a_replaced_file_is_used_by_the_very_same_prompt(server, is_linked):
     flow = Workflow(server, "flux_dev", TWO, write_model("flux_dev", server.models / "mine.safetensors").name).sample()
+    if is_linked:
+        flow.nodes[flow.model[0]]["inputs"]["unet_name"] = flow.add("TestChoice", text="mine.safetensors")
     before = flow.run()
     write_model("flux_dev", server.models / "mine.safetensors", weights("flux_dev", "retrained"))
     flow.prompt = server.queue(flow.nodes)

@@ -2,12 +2,13 @@
 
 import functools
 import json
+import re
 
 import pytest
 
 from support import recordings
-from support.cases import CASES, SPLITS, TOLERANCE, distance, slow_but_for
-from support.models import MODELS, RECORDED, description
+from support.cases import CASES, CONFORMANCE, SPLITS, TOLERANCE, distance, slow_but_for
+from support.models import MODELS, RECORDED, description, weights, write_model
 from support.workflow import STOCK, Workflow, record, skip_unless_host_has
 
 pytestmark = pytest.mark.comfyui
@@ -40,6 +41,20 @@ def test_half_precision_is_about_as_close_to_fp32_as_stocks(server, stock, dtype
     allowed = 1.5 * error(STOCK)
     assert error(SPLITS["ulysses2_ring2"]) <= allowed
     assert name in [model["dtype"] for model in server.status()["models"]]
+
+
+@pytest.mark.parametrize("case", ["flux_dev", CONFORMANCE["Flux.2"]])
+def test_an_overflow_of_fp16_in_the_last_double_block_is_reined_in_as_stock_does(server, case):
+    tensors = weights(CASES[case].model)
+    last = max(name for name in tensors if re.fullmatch(r"double_blocks\.\d+\.img_mlp\.2\.weight", name))
+    tensors[last][0] = 6e4
+    file = write_model(CASES[case].model, server.models / f"overflowing_{case}.safetensors", tensors).name
+    ours, stock = (
+        Workflow(server, case, config, file).patch("ModelComputeDtype", dtype="fp16").sample(steps=1, cfg=1).run()
+        for config in ({"ulysses_degree": 2}, STOCK)
+    )
+    # Twenty times fp16's precision.
+    assert distance(ours, stock) < 0.02
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -143,6 +143,24 @@ def test_a_node_that_reaches_inside_the_model(server, refused, node, inputs, mes
     refused(Workflow(server, "wan_t2v", TWO).patch(node, **inputs), message)
 
 
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [("method", "replaced forward_orig"), ("hook", "forward hook on blocks.1"), ("module", "replaced blocks.0.ffn")],
+)
+def test_a_node_that_changes_the_modules_themselves(server, refused, kind, message):
+    file = write_model("wan_t2v", server.models / f"direct_{kind}.safetensors").name
+    refused(Workflow(server, "wan_t2v", TWO, file).patch("TestThirdPartyPatch", kind=kind), message)
+
+
+def test_a_hook_round_the_whole_model_runs_as_in_stock(server, right):
+    file = write_model("wan_t2v", server.models / "direct_harmless.safetensors").name
+    ours, stock = (
+        Workflow(server, "wan_t2v", config, file).patch("TestThirdPartyPatch", kind="harmless").sample().run()
+        for config in (TWO, STOCK)
+    )
+    assert distance(ours, stock) < TOLERANCE < 0.1 < distance(ours, right)
+
+
 def test_a_hook_lora(server, refused):
     flow = Workflow(server, "wan_t2v", TWO)
     hooks = flow.add("CreateHookLoraModelOnly", **LORA)

@@ -1,5 +1,7 @@
 """The routes that the editor uses, given what it would never send too."""
 
+import http.client
+
 import pytest
 
 from support.comfy import PromptError
@@ -20,6 +22,14 @@ pytestmark = pytest.mark.comfyui
 def test_a_bad_request_is_refused_with_its_cause(server, route, body, message):
     with pytest.raises(PromptError, match=message):
         server.request(f"/parallel_dit/{route}", body)
+
+
+def test_an_unknown_charset_is_refused_with_its_cause(server):
+    connection = http.client.HTTPConnection("127.0.0.1", server.port)
+    connection.request("POST", "/parallel_dit/plan", b"{}", {"Content-Type": "application/json; charset=utf-9"})
+    with connection.getresponse() as response:
+        assert (response.status, b"charset" in response.read()) == (400, True)
+    connection.close()
 
 
 @pytest.mark.parametrize("inputs", [{"ring_degree": 0}, {"devices": [0]}, {"watchdog_seconds": None}, {"fast": 1}])

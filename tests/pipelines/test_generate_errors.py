@@ -3,10 +3,13 @@
 import signal
 import subprocess
 import sys
+from argparse import Namespace
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
+from PIL import Image
 
 from comfyui_parallel_dit.dist_backend.cli import generate_request
 from comfyui_parallel_dit.dist_backend.cli.main import _parser, main
@@ -92,3 +95,12 @@ def test_the_command_shows_its_progress_and_ctrl_c_leaves_no_worker(folder, tmp_
     assert command.returncode == 130 and len(workers) == 2
     wait_for_exit(workers, 0.1)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_16_bit_grey_png_is_the_picture_that_its_8_bit_copy_is(tmp_path):
+    greys = np.arange(256, dtype=np.uint16).reshape(16, 16)
+    Image.fromarray(greys * 257).save(tmp_path / "deep.png")
+    image = generate_request.prompts_of(Namespace(prompt=["a"], negative_prompt=[], image=tmp_path / "deep.png"))[
+        "image"
+    ]
+    assert (np.array(image) == greys[..., None]).all()

@@ -157,13 +157,22 @@ def TestPatchedLayer(file, lora, layer, name):
 
 @node({"model": "MODEL", "kind": "STRING"}, ("MODEL",))
 def TestThirdPartyPatch(model, kind):
-    model = model.clone()
+    model, inner = model.clone(), model.model.diffusion_model
     if kind == "option":
         model.model_options["transformer_options"]["someones_option"] = 3
     elif kind == "patch":
         model.set_model_patch(lambda arguments: arguments, "someones_patch")
     elif kind == "block":
         model.set_model_patch_replace(lambda arguments, others: arguments, "dit", "double_block", 0)
+    elif kind == "method":
+        inner.forward_orig = lambda *args, **kwargs: type(inner).forward_orig(inner, *args, **kwargs) * 2
+    elif kind == "hook":
+        inner.blocks[1].register_forward_hook(lambda module, args, out: out * 2)
+    elif kind == "module":
+        inner.blocks[0].ffn = torch.nn.Identity()
+    elif kind == "harmless":
+        inner.someones_note, inner.forward_orig = 3, inner.forward_orig
+        inner.register_forward_hook(lambda module, args, out: out * 2)
     else:
         model.add_object_patch("diffusion_model.blocks.0.forward", lambda *args, **kwargs: None)
     return (model,)
@@ -217,6 +226,11 @@ def TestHidesGpus(cases, name):
     bridge = next(module for module in list(sys.modules) if module.endswith(".nodes.bridge"))
     hides = importlib.import_module(f"{bridge}.devices").hides_gpus_unasked
     return put(name, [hides(main, vars(args) | flags, environment) for main, flags, environment in json.loads(cases)])
+
+
+@node({"text": "STRING"}, ("*",))
+def TestChoice(text):
+    return (text,)
 
 
 @node({"name": "STRING"}, is_output=True)
