@@ -1,5 +1,6 @@
 """Fast attention's calibration: what each shortcut gets wrong at each step and layer, and which to take."""
 
+import contextlib
 import hashlib
 import json
 import logging
@@ -81,12 +82,14 @@ def saved_or_measured(
     except (OSError, ValueError, RecursionError) as error:
         log.warning("Parallel DiT: the calibration %s cannot be used (%s). Calibrating again.", path, error)
     errors = measure()
+    unfinished = path.with_suffix(f".{os.getpid()}.part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = path.with_suffix(f".{os.getpid()}.part")
         unfinished.write_text(json.dumps(head | {"checksum": _digest(errors), "errors": errors}))
         unfinished.replace(path)
     except OSError as error:
+        with contextlib.suppress(OSError):
+            unfinished.unlink()
         log.warning(
             "Parallel DiT: the calibration was not saved (%s). Set %s to another folder.", error, CACHE_VARIABLE
         )

@@ -1,4 +1,4 @@
-"""Many prompts through a real server, with random cancels, kills, frees and changes of model, size and split.
+"""Many prompts through a real server, with random cancels, kills, pauses, frees and replaced files.
 
     python tests/soak.py --prompts 500
 
@@ -13,26 +13,76 @@ import random
 import tempfile
 import time
 from collections import Counter
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import psutil
 
-from support.cases import CASES, SPLITS, TOLERANCE, distance
+from support import vaes
+from support.cases import CASES, SPLITS, TOLERANCE, Case, distance
 from support.comfy import PromptError, Server, wait_until
+from support.loras import lora
+from support.models import weights, write_model
+from support.nodes import loader, model_patch, residuals
+from support.quantised import write_quantised
 from support.workflow import STOCK, Workflow
 
-JOBS = [
-    CASES["wan_t2v"],
-    replace(CASES["wan_t2v"], shapes=((2, 16, 3, 18, 22),)),
-    CASES["flux_kontext"],
-    replace(CASES["flux_dev"], shapes=((1, 16, 33, 30),)),
-    CASES["ltx23_i2v"],
-]
+PAUSE_SECONDS, WATCHDOG_SECONDS = 4, 3
+REPLACED = "replaced.safetensors"
+
+
+def _decoded(flow):
+    loader = "VAELoader" if flow.config is STOCK else "ParallelDiTVAELoader"
+    vae = flow.add(loader, vae_name=vaes.write(flow.server, "wan21"))
+    flow.latent = flow.add("TestAsLatent", image=flow.add("VAEDecode", samples=flow.latent, vae=vae))
+
+
+@dataclass(frozen=True)
+class Job:
+    case: Case
+    file: str | None = None
+    # Each adds nodes to the workflow, on one side of the sampler.
+    before: Callable = lambda flow: None
+    after: Callable = lambda flow: None
+
+    def queue(self, server, config, seed):
+        self.before(flow := Workflow(server, self.case, config, self.file))
+        self.after(flow.sample(seed=seed))
+        return flow.queue()
+
+
+def make_jobs(server):
+    """The last one's file is the one that gets replaced."""
+    loras = [server.lora_file(lora("flux_dev", kind)) for kind in ("peft", "lokr")]
+    write_quantised("flux_dev", "fp8", server.models / "soak_fp8.safetensors")
+    return [
+        Job(CASES["wan_t2v"]),
+        Job(replace(CASES["wan_t2v"], shapes=((2, 16, 3, 18, 22),))),
+        Job(replace(CASES["wan_t2v"], shapes=((1, 16, 2, 5, 3),)), after=_decoded),
+        Job(CASES["flux_kontext"], before=lambda flow: flow.lora(loras[0], 0.5).lora(loras[1])),
+        Job(replace(CASES["flux_dev"], shapes=((1, 16, 33, 30),)), before=lambda flow: residuals(flow, "Flux.1")),
+        Job(CASES["flux_dev"], "soak_fp8.safetensors"),
+        Job(CASES["flux_dev"], "soak_fp8.safetensors", lambda flow: flow.lora(loras[0])),
+        Job(CASES["qwen_edit_2511"], before=_block_wise_control),
+        Job(CASES["ltx23_i2v"]),
+        Job(CASES["flux_dev"], REPLACED),
+    ]
+
+
+def _block_wise_control(flow):
+    model_patch(flow, loader(flow, "qwen", {"num_layers": 2, "dim": 256}), "wan21")
+
+
+def put_in_place(server, version):
+    write_model("flux_dev", server.folder / "draft", weights("flux_dev", version)).replace(server.models / REPLACED)
+
+
 SEEDS = (1, 2, 3)
 # Out of a hundred prompts.
-EVENTS = {"nothing": 70, "cancel": 16, "kill": 3, "unload": 7, "free": 2, "release": 2}
+EVENTS = {"nothing": 65, "pause": 1, "replace": 4, "cancel": 16, "kill": 3, "unload": 7, "free": 2, "release": 2}
 # The error that each may give the prompt that it hits.
 EXCUSES = {"cancel": "execution_interrupted", "kill": "was killed by SIGKILL", "release": "released during this run"}
+EXCUSES["replace"] = "changed on disk"
 MOST_GROWTH = {"server MB": 100, "worker MB": 100, "descriptors": 4, "threads": 4, "processes": 0}
 
 
@@ -43,6 +93,13 @@ def disturb(server, event):
         server.request("/parallel_dit/release", {})
     elif event in ("unload", "free"):
         server.request("/free", {"unload_models": True, "free_memory": event == "free"})
+    elif event == "pause":
+        everyone = [process := psutil.Process(server.process.pid), *process.children()]
+        for act, seconds in ((psutil.Process.suspend, PAUSE_SECONDS), (psutil.Process.resume, 0)):
+            for each in everyone:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    act(each)
+            time.sleep(seconds)
     elif event == "kill":
         with contextlib.suppress(psutil.NoSuchProcess, IndexError):
             psutil.Process(server.pids()[-1]).kill()
@@ -63,23 +120,31 @@ def usage(server):
 def soak(server, prompts, seed, events=None):
     """Counts of the outcomes, and the usage near the start and at the end. `events` replaces the random ones."""
     rng, outcomes, usages = random.Random(seed), Counter(), []
-    right = {
-        (index, seed): Workflow(server, job, STOCK).sample(seed=seed).run()
-        for index, job in enumerate(JOBS)
-        for seed in SEEDS
-    }
+    jobs, versions, right = make_jobs(server), ["first", "second"], {}
+    for version in reversed(versions):
+        put_in_place(server, version)
+        for (index, job), seed in itertools.product(enumerate(jobs), SEEDS):
+            known = None if job.file == REPLACED else right.get((index, seed, versions[1]))
+            right[index, seed, version] = known or job.queue(server, STOCK, seed).result()
 
     def prompt(index, split, event):
-        seed = rng.choice(SEEDS)
-        flow = Workflow(server, JOBS[index], SPLITS[split]).sample(seed=seed).queue()
+        seed, index = rng.choice(SEEDS), len(jobs) - 1 if event == "replace" else index
+        config = SPLITS[split] | {"merge_lora": True, "watchdog_seconds": WATCHDOG_SECONDS * (event == "pause")}
+        flow = jobs[index].queue(server, config, seed)
         if event != "nothing":
             # Mostly in mid-run, and sometimes while the workers start or load.
             if rng.random() < 0.8:
                 wait_until(lambda: server.status()["state"] == "running" or server.request(f"/history/{flow.prompt}"))
             time.sleep(rng.uniform(0, 0.08))
             disturb(server, event)
+        if event == "replace":
+            versions.reverse()
+            put_in_place(server, versions[0])
         try:
-            assert distance(flow.result(), right[index, seed]) < TOLERANCE, f"wrong result after {event}"
+            # A file that is replaced in mid-prompt may have been read before, or after.
+            result, allowed = flow.result(), versions if event == "replace" else versions[:1]
+            error = min(distance(result, right[index, seed, version]) for version in allowed)
+            assert error < TOLERANCE, f"job {index} was {error:.1e} off after {event}"
         except PromptError as error:
             assert event in EXCUSES and EXCUSES[event] in str(error), f"unexplained failure after {event}: {error}"
             return "ended by " + event
@@ -87,14 +152,14 @@ def soak(server, prompts, seed, events=None):
 
     def measure():
         """In one fixed state, so that samples compare like with like."""
-        for index, split in itertools.product(range(len(JOBS)), ("ulysses2", "ring2", "cfg")):
+        for index, split in zip(range(len(jobs)), itertools.cycle(("ulysses2", "ring2", "cfg"))):
             prompt(index, split, "nothing")
         usages.append(usage(server))
 
     measure()
     for number in range(prompts):
         event = events[number % len(events)] if events else rng.choices(list(EVENTS), EVENTS.values())[0]
-        outcomes[prompt(rng.randrange(len(JOBS)), rng.choice(["ulysses2", "ring2", "cfg"]), event)] += 1
+        outcomes[prompt(rng.randrange(len(jobs)), rng.choice(["ulysses2", "ring2", "cfg"]), event)] += 1
         if (number + 1) % 100 == 0 or number + 1 == prompts:
             measure()
             print(number + 1, dict(outcomes), {name: round(value) for name, value in usages[-1].items()}, flush=True)

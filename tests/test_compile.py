@@ -1,8 +1,10 @@
 """Compiled blocks on real workers."""
 
 import logging
+import os
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -105,6 +107,32 @@ def test_the_cache_is_kept_only_if_it_is_as_it_was_left(tmp_path, monkeypatch, c
     with caplog.at_level(logging.WARNING):
         CompileCache(0)
     assert code.exists() == ("Rebuilding" not in caplog.text) == (damage is None)
+
+
+@pytest.mark.parametrize("fault", ["full", "not a folder"])
+def test_a_cache_folder_that_cannot_be_used_is_passed_over_with_a_warning(tmp_path, monkeypatch, caplog, fault):
+    (tmp_path / "not a folder").touch()
+    monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path / fault))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "torch's own")
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=0))
+    CompileCache(0).seal()
+    assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == "torch's own"
+    assert caplog.text.count(f"set {CACHE_VARIABLE} to another folder") == 1
+
+
+@needs_compiler
+def test_a_disk_that_fills_during_a_compile_leaves_the_blocks_uncompiled(model_file, tmp_path, monkeypatch, caplog):
+    compiler = tmp_path / "compiler"
+    compiler.write_text(
+        '#!/bin/sh\ncase "$*" in *" -o "*) echo "No space left on device"; exit 1;; esac\nexec g++ "$@"'
+    )
+    compiler.chmod(0o755)
+    monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path))
+    monkeypatch.setenv("CXX", str(compiler))
+    model, recording = ModelSpec.of(model_file("wan_t2v")), recordings.load("wan_t2v")
+    with Pool() as pool:
+        assert distance(recordings.replay(pool, model, TWO, recording), recording["output"]) < TOLERANCE
+    assert "run uncompiled" in caplog.text
 
 
 @pytest.mark.parametrize(

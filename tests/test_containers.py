@@ -30,12 +30,11 @@ MARKED = {"a.weight": INT8, "a.weight_scale": ONE, "a.comfy_quant": mark({"forma
         ({"a.comfy_quant": None, "a.weight_scale": None}, "a.weight as torch.int8 and names no quantisation format"),
         ({"a.weight_scale": None}, "lacks its scale a.weight_scale"),
         ({"a.weight_scale": torch.ones(3)}, r"a.weight_scale of shape \[3\], which does not fit"),
-        ({"a.weight": None}, "lacks the weight a.weight"),
         ({"a.weight": INT8.float()}, "marks a as int8_tensorwise, but its weight is torch.float32"),
         ({"a.comfy_quant": mark({"format": "nvfp4"}), "a.weight": INT8.byte()}, "a.weight_scale of shape"),
         ({"a.comfy_quant": mark({"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 96})}, "of 96"),
         ({"a.comfy_quant": mark({"format": "convrot_w4a4", "convrot_groupsize": 0})}, "settings that cannot be used"),
-        ({"b.scale_weight": ONE}, "calls for: b.scale_weight"),
+        ({"b.weight": INT8.to(torch.float8_e4m3fn), "b.scale_weight": ONE}, "calls for: b.scale_weight"),
     ],
 )
 def test_a_quantised_layer_that_is_not_whole(tmp_path, changes, message):

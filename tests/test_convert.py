@@ -89,3 +89,29 @@ def test_subgraphs_that_double_at_each_level_are_converted_up_to_the_limit():
     assert len(parallelise(nested(6)).changed) == 1
     with pytest.raises(InputError, match="over 10,000 nodes"):
         parallelise(nested(15))
+
+
+@pytest.mark.parametrize(
+    "path", sorted((Path(__file__).parent / "saved").glob("*/*.prompt")), ids=lambda each: each.stem
+)
+def test_a_workflow_in_the_apis_format_goes_to_stock_and_back(path):
+    ours = json.loads(path.read_text())
+    stock = restore(ours)
+    assert stock.changed and all(stock.workflow[each.node]["class_type"] in PARALLEL for each in stock.changed)
+    assert not any("config" in stock.workflow[each.node]["inputs"] for each in stock.changed)
+    assert parallelise(stock.workflow).workflow == ours
+
+
+def test_an_unsupported_node_is_found_in_the_apis_format_too():
+    workflow = {
+        "1": {"class_type": "UNETLoader", "inputs": {"unet_name": FLUX}, "_meta": {"title": "Mine"}},
+        "2": {"class_type": "FluxKVCache", "inputs": {"model": ["1", 0]}},
+    }
+    (kept,) = parallelise(workflow).kept
+    assert kept.title == "Mine" and "not support FluxKVCache" in kept.text
+
+
+@pytest.mark.parametrize("data", [{}, {"1": {"inputs": {}}}, {"version": 1}])
+def test_what_is_in_neither_format_is_refused(data):
+    with pytest.raises(InputError, match="not a workflow in the editor's format or the API's"):
+        parallelise(data)

@@ -102,6 +102,13 @@ def test_on_paper_more_gpus_are_never_slower_nor_better_than_perfect(fabric):
     assert gains == sorted(gains) and all(1 < gain < count for gain, count in zip(gains, counts, strict=True))
 
 
+def test_every_simulated_table_names_its_gpu_and_a_link_that_it_has(capsys, model_file):
+    assert main(["plan", str(model_file("wan_t2v")), "--gpu", "rtx4090"]) == 0
+    printed = capsys.readouterr().out
+    assert printed.count("Simulated rtx4090") == printed.count("s/call") == 2
+    assert "NVLink" not in printed and "Measuring" not in printed
+
+
 def test_simulated_figures_say_so_and_come_with_their_error(tmp_path, capsys, model_file, monkeypatch):
     assert main(["plan", str(model_file("wan_t2v")), "--frames", "81", "--simulate", "8", "12", "64"]) == 0
     printed = capsys.readouterr().out

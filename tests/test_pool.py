@@ -59,6 +59,7 @@ def test_a_new_pool_starts_nothing():
         "run": None,
         "plan": None,
         "split": None,
+        "transport": None,
         "models": [],
         "workers": [],
         "last_error": None,

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from safetensors.torch import save
 
 from comfyui_parallel_dit.dist_backend.errors import InputError
+from comfyui_parallel_dit.dist_backend.families import outline
 from comfyui_parallel_dit.dist_backend.weights.files import read_header
 from comfyui_parallel_dit.dist_backend.weights.keymap import Rows, Swapped, map_rows, under
-from comfyui_parallel_dit.dist_backend.worker.assembly import Precision, assemble, outline
+from comfyui_parallel_dit.dist_backend.worker.assembly import Precision, assemble
 from support.catalogue import TINY_LTX, Model
 from support.models import header_of, metadata, weights
 
@@ -41,7 +42,6 @@ def with_header(table, data=b""):
         (b"", "only 0 bytes"),
         (GOOD[:20], "ends inside its header"),
         (GOOD[:-5], "its last 5 bytes are missing"),
-        (GOOD + b"junk", "4 bytes follow"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b"\n<!doctype html><title>Sign in</title>", "a web page"),
         (pickle.dumps({"state_dict": {}}), "a pickle"),
@@ -54,6 +54,15 @@ def with_header(table, data=b""):
 def test_a_bad_file_is_named_with_its_cause(read, content, cause):
     with pytest.raises(InputError, match=f"^model.safetensors .*{cause}"):
         read(content)
+
+
+def test_bytes_after_the_last_tensor_are_passed_over(read):
+    assert read(GOOD + b"saved by a download tool").entries.keys() == {"a.weight", "b"}
+
+
+def test_the_commonest_prefix_wins(read):
+    prefixes = ["model.diffusion_model."] * 6 + ["net."] * 7
+    assert len(read(save({f"{each}{at}": torch.ones(1) for at, each in enumerate(prefixes)})).entries) == 7
 
 
 def test_a_missing_file_is_named(tmp_path):

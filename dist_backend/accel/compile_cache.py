@@ -6,45 +6,65 @@ import json
 import logging
 import os
 import shutil
+from pathlib import Path
 
 import torch
 from filelock import FileLock, Timeout
 
 from ..config import CACHE_VARIABLE, cache_folder
-from ..errors import InputError
 
 log = logging.getLogger(__name__)
 
 _VERSION = 1
+# One model's kernels take some tens of megabytes.
+_LEAST_FREE_BYTES = 100 * 2**20
+
+
+def _warn(error: OSError) -> None:
+    log.warning(
+        "Compiled code is not saved in the cache folder (%s). Free space there, or set %s to another folder.",
+        error,
+        CACHE_VARIABLE,
+    )
 
 
 class CompileCache:
     def __init__(self, rank: int) -> None:
-        """Takes the first folder that no other worker has, for as long as this process lives."""
-        root = cache_folder() / "compiled"
+        """Takes the first folder that no other worker has, for as long as this process lives.
+
+        If there is none to be had, Inductor keeps to the system's temporary folder.
+        """
+        self._is_open = False
         try:
-            root.mkdir(parents=True, exist_ok=True)
-            for number in itertools.count(rank):
-                self._lock = FileLock(root / f"{number}.lock")
-                try:
-                    self._lock.acquire(timeout=0)
-                except Timeout:
-                    continue
-                break
+            self._open(cache_folder() / "compiled", rank)
         except OSError as error:
-            raise InputError(
-                f"Compiled code cannot be saved: {error}. Set {CACHE_VARIABLE} to another folder."
-            ) from None
+            _warn(error)
+
+    def seal(self) -> None:
+        try:
+            if self._is_open:
+                self._manifest.write_bytes(self._contents())
+        except OSError as error:
+            _warn(error)
+
+    def _open(self, root: Path, rank: int) -> None:
+        root.mkdir(parents=True, exist_ok=True)
+        if (free := shutil.disk_usage(root).free) < _LEAST_FREE_BYTES:
+            raise OSError(f"{root} has only {free / 2**20:.0f} MB free")
+        for number in itertools.count(rank):
+            self._lock = FileLock(root / f"{number}.lock")
+            try:
+                self._lock.acquire(timeout=0)
+            except Timeout:
+                continue
+            break
         self._folder, self._manifest = root / str(number), root / f"{number}.json"
         if self._folder.exists() and not (self._manifest.is_file() and self._manifest.read_bytes() == self._contents()):
             log.warning(
                 "The compile cache %s is damaged, unfinished or from another torch. Rebuilding it.", self._folder
             )
             shutil.rmtree(self._folder)
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(self._folder)
-
-    def seal(self) -> None:
-        self._manifest.write_bytes(self._contents())
+        os.environ["TORCHINDUCTOR_CACHE_DIR"], self._is_open = str(self._folder), True
 
     def _contents(self) -> bytes:
         files = [path for path in sorted(self._folder.rglob("*")) if path.is_file() and path.suffix != ".lock"]

@@ -4,8 +4,10 @@ Linear layers and attention stay outside the graph, as operators that call back.
 same kernels, and this way no format, LoRA, shard or split can cause another compile. Alike blocks share one graph.
 """
 
+import errno
 import functools
 import logging
+import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -116,6 +118,7 @@ class Compiler:
     def __init__(self, rank: int, device: torch.device, watched: Callable[[], AbstractContextManager[None]]) -> None:
         self._cache, self._watched = CompileCache(rank), watched
         self.graphs = self._sealed = 0
+        self._is_out_of_space = False
         # A graph with any tensor on the CPU would need a C++ compiler.
         _ORDER.data = _ORDER.to(device)
         dynamo: Any = torch._dynamo.config
@@ -128,6 +131,8 @@ class Compiler:
 
     def run(self, intercept: Intercept, sites: Sequence[Any], block: Any, args: Any, kwargs: Any) -> Any:
         """`sites` stand in for the model's attention modules. Each has its `attention`, and `enter` to announce it."""
+        if self._is_out_of_space:
+            return type(block).forward(block, *args, **kwargs)
         if not hasattr(block, "callees"):
             block.callees = _put_outside(block, sites)
         _CALLEES[:] = [*block.callees, intercept.attend]
@@ -135,14 +140,18 @@ class Compiler:
         try:
             with suspended(), _AttendOutside():
                 return self._compiled(type(block).forward)(block, *args, **kwargs)
-        except torch._dynamo.exc.TorchDynamoException as error:
-            cause = str(error).strip().partition("\n\n")[0]
-            raise InputError(
-                f"TorchCompileModel failed: {cause}\nInductor needs Triton on a GPU, and a C++ compiler on the CPU. "
-                "Install that, or remove the node."
-            ) from error
+        except (torch._dynamo.exc.TorchDynamoException, OSError) as error:
+            if not any(os.strerror(each) in str(error) for each in (errno.ENOSPC, errno.EDQUOT)):
+                cause = str(error).strip().partition("\n\n")[0]
+                raise InputError(
+                    f"TorchCompileModel failed: {cause}\nInductor needs Triton on a GPU, and a C++ compiler on the "
+                    "CPU. Install that, or remove the node."
+                ) from error
         finally:
             _CALLEES.clear()
+        log.warning("The disk filled up during a compile, so the blocks run uncompiled until the workers restart.")
+        self._is_out_of_space = True
+        return type(block).forward(block, *args, **kwargs)
 
     def finish(self) -> None:
         """Call after each request. A kernel's first run adds its tuning to the cache."""

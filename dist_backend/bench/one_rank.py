@@ -10,14 +10,13 @@ from torch import Tensor
 
 from ..attention.choice import Kernels
 from ..cost import Split
-from ..families import in_original_layout
+from ..families import read_model
 from ..parallel.mesh import Mesh
 from ..parallel.meter import Meter
 from ..pool import ModelSpec
 from ..protocol.messages import Call
 from ..protocol.values import Held
 from ..transport.interface import Transport, Work
-from ..weights.files import read_header
 from ..weights.patches import Patches
 from ..worker.assembly import Precision, assemble
 from ..worker.device import Device
@@ -67,7 +66,7 @@ class OneRank:
     def __init__(self, spec: ModelSpec, device: Device, patches: Patches = MappingProxyType({})) -> None:
         self._device, self._progress = device, Progress()
         precision = Precision(spec.storage_dtype, spec.compute_dtype, spec.fast)
-        parts = assemble(in_original_layout(read_header(spec.path)), precision, device.torch)
+        parts = assemble(read_model(spec.path, spec.spare), precision, device.torch)
         self.model = LoadedModel(parts, Kernels(device.torch), self._before_block, NotImplementedError)  # type: ignore[arg-type]
         self._held = HeldTensors()
         plain = {name: [vars(each.with_tensors(self.hold)) for each in listed] for name, listed in patches.items()}

@@ -65,7 +65,7 @@ def _parser() -> Parser:
     plan.add_argument("--config", type=Path, help="a config in JSON")
     sizes = whole_number(1, MAX_WORKERS)
     plan.add_argument("--simulate", type=sizes, nargs="+", metavar="GPUS", help="predict for so many GPUs, on paper")
-    plan.add_argument("--gpu", choices=GPUS, default="h100", help="for --simulate (default: %(default)s)")
+    plan.add_argument("--gpu", choices=GPUS, help="the GPU to simulate (default: h100); alone, 2, 4 and 8 of it")
     plan.add_argument("--save-config", type=Path, help="write the config in use to this file")
     doctor = command("doctor", "Check the devices, kernels and links, and say what to change.", "auto")
     doctor.add_argument("--pool", default="", help="a pool of other machines, by its name")

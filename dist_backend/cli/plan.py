@@ -9,14 +9,14 @@ from .. import planner
 from ..config import ParallelConfig
 from ..config_data import default_config, from_json, to_json
 from ..cost import Anatomy, Work
-from ..errors import InputError
-from ..families import in_original_layout
+from ..errors import InputError, name_some
+from ..families import outline, read_model
 from ..pool import ModelSpec, Pool, plan_for
-from ..scale.hardware import FABRICS
+from ..scale.hardware import FABRICS, WITH_NVLINK
 from ..scale.simulate import Cluster, best
-from ..weights.files import read_header
 from ..weights.header import short_name
-from ..worker.assembly import blocks_of, outline
+from ..weights.keymap import LeftOverError
+from ..worker.assembly import blocks_of
 from ..worker.sizes import anatomy
 from .table import megabytes, print_table
 
@@ -27,7 +27,7 @@ def run(arguments: Namespace) -> int:
         config = config if arguments.devices == "auto" else replace(config, devices=arguments.devices)
     else:
         config = default_config(arguments.devices)
-    if arguments.simulate:
+    if arguments.simulate or arguments.gpu:
         _simulate(arguments, config)
     else:
         _measure(arguments, config)
@@ -38,7 +38,12 @@ def run(arguments: Namespace) -> int:
 
 def _describe(arguments: Namespace, dtype: str) -> tuple[ModelSpec, Anatomy, Work]:
     model = ModelSpec.of(arguments.model, getattr(torch, dtype))
-    family, module, _ = outline(in_original_layout(read_header(model.path)))
+    try:
+        family, module, _ = outline(read_model(model.path))
+    except LeftOverError as error:
+        print(f"These tensors are taken to be spare: {name_some(error.names)}")
+        model = replace(model, spare=error.names)
+        family, module, _ = outline(read_model(model.path, model.spare))
     lengths = family.lengths(module, arguments.width, arguments.height, arguments.frames)
     tokens = ", ".join(f"{length:,} {stream}" for stream, length in lengths.items())
     print(f"{short_name(model.path)}: {family.name} in {dtype}, {arguments.batch} batch row(s) of {tokens} tokens")
@@ -50,19 +55,21 @@ def _describe(arguments: Namespace, dtype: str) -> tuple[ModelSpec, Anatomy, Wor
 
 
 def _simulate(arguments: Namespace, config: ParallelConfig) -> None:
-    _, shape, work = _describe(arguments, "bfloat16")
-    print(
-        f"SIMULATED for {arguments.gpu} in 16 bits, from assumed rates, and with memory enough. See docs/machines.md."
-    )
+    if arguments.dtype == "float32":
+        raise InputError("Only 16-bit arithmetic can be simulated. Leave out --dtype, or use bfloat16 or float16.")
+    gpu, (_, shape, work) = arguments.gpu or "h100", _describe(arguments, arguments.dtype or "bfloat16")
+    print("SIMULATED from assumed rates, and with memory enough. Nothing was measured. See docs/machines.md.")
     for name, fabric in FABRICS.items():
+        if name == "nvlink" and gpu not in WITH_NVLINK:
+            continue
         rows = []
-        for count in arguments.simulate:
+        for count in arguments.simulate or (2, 4, 8):
             try:
-                split, seconds, speed_up = best(Cluster(arguments.gpu, fabric, count), config, work, shape)
+                split, seconds, speed_up = best(Cluster(gpu, fabric, count), config, work, shape)
                 rows.append((f"{count} GPUs", f"{seconds:.3g}", f"{speed_up:.1f}", str(split)))
             except InputError as error:
                 rows.append((f"{count} GPUs", "-", "-", str(error).partition(". ")[0]))
-        print(f"\n{name}: {fabric.description}")
+        print(f"\nSimulated {gpu}, {name}: up to {fabric.description}")
         print_table(("", "s/call", "speed-up", ""), *rows)
 
 

@@ -69,7 +69,7 @@ def pack(model: Chroma, x: Tensor, timestep: Tensor, context: Tensor | None, gui
     require_latent(x, 4, model.x_embedder.in_features // 4, "Chroma")
     inputs = {
         "patches": Tokens(to_patches(x), "image"),
-        "positions": Tokens(grid_positions(grid_of(x.shape), x.device), "image"),
+        "positions": Tokens(grid_positions(grid_of(x.shape), x.device, dtype=x.dtype), "image"),
         "text": Tokens(require_text(context, model.config.joint_attention_dim, "Chroma"), "text"),
         "timestep": timestep,
         "guidance": torch.zeros_like(timestep) if guidance is None else guidance,

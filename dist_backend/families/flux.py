@@ -45,14 +45,15 @@ class Flux(Trunk):
 
 
 def build(header: Header) -> Flux:
-    width, channels = header.shape("img_in.weight")
+    (width, channels), folder = header.shape("img_in.weight"), header.settings("folder")
     return trunk.build(
         Flux,
         width,
         (header.count("double_blocks"), header.count("single_blocks")),
-        axial_rope(10000, 16, 56, 56),
+        axial_rope(10000, *folder.get("axes_dims_rope", (16, 56, 56))),
+        head=folder.get("attention_head_dim", trunk.HEAD),
         in_channels=channels,
-        out_channels=64,
+        out_channels=header.shape("final_layer.linear.weight")[0],
         joint_attention_dim=header.shape("txt_in.weight")[1],
         pooled_width=header.shape("vector_in.in_layer.weight")[1],
         guidance_embeds="guidance_in.in_layer.weight" in header.entries,
@@ -62,7 +63,8 @@ def build(header: Header) -> Flux:
 def positions_of(
     x: Tensor, references: Sequence[Tensor], method: str, rope: Rope, cell: Cell = SQUARE, step: int = 1
 ) -> Tensor:
-    grid = grid_of(x.shape, cell)
+    # Only Qwen-Image knows this method.
+    grid, method = grid_of(x.shape, cell), "offset" if method == "negative_index" else method
     origins = zip(references, reference_origins(references, method, grid, cell[1], step), strict=True)
     others = (grid_positions(grid_of(each.shape, cell), x.device, origin, rope) for each, origin in origins)
     return torch.cat([grid_positions(grid, x.device, rope=rope), *others], dim=1)
@@ -110,8 +112,7 @@ FAMILY = Family(
     once={"context_embedder": "text", "pos_embed": "image"},
     diffusers=DiffusersLayout(
         markers=("x_embedder.weight", "time_text_embed.text_embedder.linear_1.weight"),
-        moved={},
-        fixed={"attention_head_dim": 128, "axes_dims_rope": [16, 56, 56], "patch_size": 1},
+        fixed={"patch_size": 1},
     ),
     **trunk.record(),
 )

@@ -95,7 +95,12 @@ class HunyuanVideo(Trunk):
     ) -> tuple[Tensor]:
         time = self.embed_time(timestep, prompt, pooled, guidance)
         if next_sigma is not None:
-            time = time + self.embed(self.time_r_in, next_sigma * 1000, prompt)
+            change = self.embed(self.time_r_in, next_sigma * 1000, prompt)
+            if self.vision_in is None:
+                # Before version 1.5, the two times' embeddings are averaged and not added.
+                change = (change - self.embed(self.time_text_embed.timestep_embedder, timestep[:, :1], prompt)) / 2
+            # A guiding frame's time stays as it is.
+            time = time + F.pad(change, (0, 0, 0, time.shape[1] - 1))
         text = self.read(prompt, timestep[:, 0], bias, **extras)[:, numbers[0]]
         times = [Times(Modulation(time), Modulation(time, rows))] * len(self.transformer_blocks)
         times += [Times(Modulation(time, text_rows), Modulation(time, joint_rows))] * len(
@@ -154,11 +159,11 @@ def pack(
     name, cell = "HunyuanVideo", model.x_embedder.weight.shape[2:]
     require_latent(x, 5, model.x_embedder.channels, name)
     prompt, grid = require_text(context, model.config.joint_attention_dim, name), grid_of(x.shape, cell)
-    patches, positions = to_patches(x, cell), grid_positions(grid, x.device)
+    patches, positions = to_patches(x, cell), grid_positions(grid, x.device, dtype=x.dtype)
     if ref_latent is not None:
         if guiding_frame_index is not None:
             raise InputError(f"{name} takes a reference latent or a guiding frame, but not both. Remove one.")
-        beside = grid_positions(grid_of(ref_latent.shape, cell), x.device, (-1, 0, grid[2]), {"scale_t": 0})
+        beside = grid_positions(grid_of(ref_latent.shape, cell), x.device, (-1, 0, grid[2]), {"scale_t": 0}, x.dtype)
         patches, positions = torch.cat([patches, to_patches(ref_latent, cell)], 1), torch.cat([positions, beside], 1)
     extras = {"byt5_in": txt_byt5 if model.byt5_in else None, "vision_in": clip_fea if model.vision_in else None}
     before = sum(each.shape[1] for each in extras.values() if each is not None)

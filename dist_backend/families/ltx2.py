@@ -133,6 +133,10 @@ def build(header: Header) -> LTX2:
         ("audio", settings.get("audio_connector_num_attention_heads", connector_heads)),
     ):
         source = f"{name}_embeddings_connector"
+        if not any(each.startswith(f"{source}.") for each in header.entries):
+            # Some GGUF files leave it to the text encoder.
+            model.register_module(f"{name}_connector", None)
+            continue
         registers, connector_width = header.shape(f"{source}.learnable_registers")
         connector = LTX2ConnectorTransformer1d(
             num_attention_heads=count,
@@ -149,6 +153,14 @@ def build(header: Header) -> LTX2:
     return model
 
 
+def _by_frame(times: Tensor, each_frame: int) -> Tensor:
+    """If the batch's first row has one time for each frame, ComfyUI takes that to be so in every row."""
+    if times.shape[1] % each_frame:
+        return times
+    frames = times.unflatten(1, (-1, each_frame))
+    return frames[..., :1].expand_as(frames).flatten(1) if (frames[0] == frames[0, :, :1]).all() else times
+
+
 def pack(
     model: LTX2,
     x: Sequence[Tensor],
@@ -161,9 +173,11 @@ def pack(
     """`x` and `timestep` are `[video, audio]`, and `x` may lack the audio. A timestep is per row or per token."""
     config, text = model.config, require_text(context, sum(model.text_widths), "LTX-2")
     times = [each.reshape(len(x[0]), -1) * config.timestep_scale_multiplier for each in timestep]
-    inputs, to_video = video_tokens(model, x[0], times[0], "LTX-2", **guiding)
+    inputs, to_video = video_tokens(model, x[0], _by_frame(times[0], x[0].shape[-2:].numel()), "LTX-2", **guiding)
     inputs |= {"text": Tokens(text, "text"), "text_bias": text_mask(attention_mask, text)}
-    streams, times[0], heard = ["video"], inputs["video_times"].tensor, 0
+    if "guide_places" in guiding:
+        times[0] = times[0].expand(-1, x[0].shape[2:].numel())[:, guiding["kept"]]
+    streams, heard = ["video"], 0
     if len(x) > 1 and x[1].numel():
         audio, coordinates = rearrange(x[1], "b c t bins -> b t (c bins)"), model.audio_rope.tables.prepare_audio_coords
         places = coordinates(1, audio.shape[1], audio.device)

@@ -15,6 +15,7 @@ from diffusers import LTX2VideoTransformer3DModel
 from diffusers.models.transformers.transformer_ltx2 import LTX2VideoTransformerBlock
 from torch import Tensor, nn
 
+from ..errors import InputError
 from .attention import Processor, attend, attention, by_head
 from .common import distinct, require_text
 
@@ -147,6 +148,11 @@ class LTX2(LTX2VideoTransformer3DModel):
         apart = config.cross_attention_dim + config.audio_cross_attention_dim
         if not unprocessed and width in (apart, 2 * config.caption_channels):
             return text
+        if self.video_connector is None or self.audio_connector is None:
+            raise InputError(
+                "This LTX-2 file has no embeddings connectors, and the prompt has not been through any. "
+                "Use a text encoder that includes them, or a complete file of the model."
+            )
         is_shared = config.use_prompt_embeddings or self.caption_projection is not None
         require_text(text, config.caption_channels if is_shared else apart, "LTX-2")
         video, audio = (text, text) if is_shared else text.split(self.text_widths, dim=-1)

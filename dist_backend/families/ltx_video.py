@@ -66,7 +66,8 @@ def build(header: Header) -> LTXVideo:
         base_num_frames=seconds,
         base_height=height,
         base_width=breadth,
-        theta=settings.get("positional_embedding_theta", 10000.0),
+        # ComfyUI reads the header's theta, and does not use it.
+        theta=10000.0,
         double_precision=settings.get("frequencies_precision") == "float64",
         rope_type="interleaved",
     )

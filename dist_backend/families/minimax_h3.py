@@ -39,6 +39,8 @@ KEYS = {
 _CONDITIONS = {"cond": "video", "ref_img": "video", "cond_audio": "audio", "ref_audio": "audio"}
 # The time of a token that is given and not generated. Time runs from 0 (noise) to 1.
 _CLEAN = {"video": 0.999, "audio": 1.0}
+# ComfyUI ignores a mask that has no value below this.
+_NEARLY_ONE = 1 - 1e-3
 
 
 def keep_fp32(model: MiniMaxH3) -> tuple[str, ...]:
@@ -81,7 +83,7 @@ def pack(
     for stream, tokens in made.items():
         time = 1 - sigmas[stream]
         times = time.expand(tokens.shape[1])
-        if (mask := masks.get(stream)) is not None:
+        if (mask := masks.get(stream)) is not None and not (mask.float() >= _NEARLY_ONE).all():
             times = torch.minimum(1 - mask.float() * sigmas[stream], time.clamp(min=_CLEAN[stream]))
         if stream in given:
             tokens = torch.cat([given[stream][None], tokens], dim=1)

@@ -50,14 +50,21 @@ def patch_count(width: int, height: int, side: int) -> int:
 
 
 def grid_positions(
-    grid: Sequence[int], device: torch.device, origin: Sequence[float] = (0, 0, 0), rope: Rope = None
+    grid: Sequence[int],
+    device: torch.device,
+    origin: Sequence[float] = (0, 0, 0),
+    rope: Rope = None,
+    dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """`[1, tokens, 3]`: each token's frame, row and column."""
-    rope = rope or {}
-    axes = (
-        torch.arange(size, device=device) * float(rope.get(f"scale_{axis}", 1)) + (start + rope.get(f"shift_{axis}", 0))
-        for size, start, axis in zip(grid, origin, "tyx", strict=True)
-    )
+    """`[1, tokens, 3]` in fp32: each token's frame, row and column.
+
+    For some models ComfyUI counts them in the latent's `dtype`, which rounds fractions, and in bf16 numbers past 256.
+    """
+    rope, axes = rope or {}, []
+    for size, start, axis in zip(grid, origin, "tyx", strict=True):
+        first = start + rope.get(f"shift_{axis}", 0)
+        last = first + (size - 1) * rope.get(f"scale_{axis}", 1)
+        axes.append(torch.linspace(first, last, size, dtype=dtype, device=device).float())
     return torch.cartesian_prod(*axes)[None]
 
 

@@ -4,7 +4,6 @@ import math
 
 import torch
 from diffusers import PixArtTransformer2DModel
-from diffusers.models.embeddings import get_timestep_embedding
 from torch import Tensor
 
 from ..errors import InputError
@@ -13,7 +12,7 @@ from ..weights.keymap import Target, under
 from ..weights.relayout import DiffusersLayout
 from .attention import UNSEEN, JointAttention
 from .common import MLP, PatchEmbedding, require_latent, require_text
-from .patches import from_patches, grid_of, grid_positions, patch_count, to_patches
+from .patches import from_patches, grid_of, patch_count, to_patches
 from .record import Attention, Family, Packed, Tokens, attention_heads, feed_forward
 
 _HEADS = 16
@@ -35,11 +34,18 @@ KEYS = {
 }
 
 
+def _waves(positions: Tensor, width: int) -> Tensor:
+    """Computed in the dtype of the `positions`, as ComfyUI does. In half precision that is far from exact."""
+    steps = torch.arange(width // 2, dtype=positions.dtype, device=positions.device) / (width / 2)
+    angles = positions[:, None] * (1 / 10000**steps)
+    return torch.cat([angles.sin(), angles.cos()], dim=1)
+
+
 class PixArt(PixArtTransformer2DModel):
     def forward(
         self, patches: Tensor, positions: Tensor, text: Tensor, timestep: Tensor, bias: Tensor | None, **sizes: Tensor
     ) -> tuple[Tensor]:
-        waves = [get_timestep_embedding(positions[0, :, at], self.inner_dim // 2, False, 0) for at in (2, 1)]
+        waves = [_waves(positions[0, :, at], self.inner_dim // 2) for at in (1, 0)]
         image = self.pos_embed(patches) + torch.cat(waves, dim=1).to(patches.dtype)
         modulation, time = self.adaln_single(timestep, sizes, len(timestep), patches.dtype)
         text = self.caption_projection(text)
@@ -51,8 +57,10 @@ class PixArt(PixArtTransformer2DModel):
 
 def build(header: Header) -> PixArt:
     width, text_width = header.shape("y_embedder.y_proj.fc1.weight")
+    heads = header.settings("folder").get("num_attention_heads", _HEADS)
     model = PixArt(
-        attention_head_dim=width // _HEADS,
+        num_attention_heads=heads,
+        attention_head_dim=width // heads,
         num_layers=header.count("blocks"),
         cross_attention_dim=width,
         sample_size=2,
@@ -86,11 +94,11 @@ def pack(
         raise InputError(
             f"PixArt cannot make {8 * width} x {8 * height}. Use multiples of 16 that average more than 256."
         )
-    span = span or 32 * steps / interpolation
-    spacing = {f"scale_{axis}": span / side for axis, side in zip("yx", grid[1:], strict=True)}
+    dtype, base, interpolation = (torch.float32, span, 1) if span else (x.dtype, 32 * steps, interpolation)
+    axes = (torch.arange(side, dtype=dtype, device=x.device) / (side / base) / interpolation for side in grid[1:])
     inputs = {
         "patches": Tokens(to_patches(x), "image"),
-        "positions": Tokens(grid_positions(grid, x.device, rope=spacing), "image"),
+        "positions": Tokens(torch.cartesian_prod(*axes)[None], "image"),
         "text": Tokens(require_text(context, model.config.caption_channels, "PixArt"), "text"),
         "timestep": timestep,
         "bias": None if text_mask is None else (1 - text_mask[:, None].to(x.dtype)) * UNSEEN,
@@ -125,7 +133,7 @@ FAMILY = Family(
         moved={"pos_embed.proj": "pos_embed"},
         dropped=("caption_projection.y_embedding",),
         fixed={
-            "num_attention_heads": _HEADS,
+            "in_channels": 4,
             "activation_fn": "gelu-approximate",
             "norm_eps": 1e-6,
             "patch_size": 2,

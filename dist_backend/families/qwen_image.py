@@ -121,9 +121,12 @@ def pack(
     origins = (0, 0, 0), *reference_origins(ref_latents, "offset" if method == "uxo" else method, grids[0])
     # Each picture is centred, and the text runs on along the diagonal. Layers count from 0 whatever their index.
     places = [
-        grid_positions(grid, x.device, (index * (grid[0] == 1), top - grid[1] // 2, left - grid[2] // 2))
+        grid_positions(grid, x.device, (index * (grid[0] == 1), top, left), dtype=x.dtype)
         for grid, (index, top, left) in zip(grids, origins, strict=True)
     ]
+    for each, grid in zip(places, grids, strict=True):
+        each[..., 1] -= grid[1] // 2
+        each[..., 2] -= grid[2] // 2
     positions, along = torch.cat(places, dim=1), torch.arange(text.shape[1], device=x.device) + max(grids[0][1:]) // 2
     inputs = with_references(x, ref_latents, timestep, method) | {
         "positions": Tokens(positions, "image"),

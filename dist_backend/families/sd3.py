@@ -8,6 +8,7 @@ from torch import Tensor
 from ..errors import InputError
 from ..weights.header import Header
 from ..weights.keymap import Swapped, Target, under
+from ..weights.relayout import DiffusersLayout
 from .attention import JointAttention
 from .common import MLP, PatchEmbedding, keep_table, require_latent, require_pooled, require_text
 from .patches import from_patches, grid_of, grid_positions, patch_count, to_patches
@@ -57,7 +58,7 @@ class SD3(SD3Transformer2DModel):
 
 def more_keys(header: Header) -> dict[str, Target]:
     """The last block only reads the text, and diffusers has that shift and scale the other way round."""
-    last = header.count("joint_blocks") - 1
+    last = (header.count("joint_blocks") or header.count("transformer_blocks")) - 1
     swapped = Swapped(f"transformer_blocks.{last}.norm1_context.linear")
     return {f"joint_blocks.{last}.context_block.adaLN_modulation.1": swapped}
 
@@ -127,4 +128,9 @@ FAMILY = Family(
     },
     once={"context_embedder": "text"},
     steered={"double_block": "transformer_blocks", "output": "transformer_blocks"},
+    diffusers=DiffusersLayout(
+        markers=("pos_embed.proj.weight", "context_embedder.weight"),
+        moved={"pos_embed.proj": "pos_embed", "pos_embed.pos_embed": "places"},
+        fixed={"attention_head_dim": 64, "patch_size": 2},
+    ),
 )

@@ -156,6 +156,7 @@ def build(
     double: type[DoubleBlock] = DoubleBlock,
     modulates_blocks: bool = False,
     pooled_width: int | None = None,
+    head: int = HEAD,
     **sizes: Any,
 ) -> _Trunk:
     """`blocks` counts the double and the single ones. `sizes` are diffusers'.
@@ -163,12 +164,13 @@ def build(
     With `modulates_blocks`, the model makes their modulation, and they have no layers for it.
     """
     sizes["pooled_projection_dim"] = pooled_width or 1
-    model, heads = kind(num_layers=0, num_single_layers=0, num_attention_heads=width // HEAD, **sizes), width // HEAD
+    heads = width // head
+    model = kind(num_layers=0, num_single_layers=0, num_attention_heads=heads, attention_head_dim=head, **sizes)
     if pooled_width is None:
         model.time_text_embed.text_embedder = None
     model.pos_embed = rope
-    model.transformer_blocks = nn.ModuleList(double(width, heads, HEAD) for _ in range(blocks[0]))
-    model.single_transformer_blocks = nn.ModuleList(SingleBlock(width, heads, HEAD) for _ in range(blocks[1]))
+    model.transformer_blocks = nn.ModuleList(double(width, heads, head) for _ in range(blocks[0]))
+    model.single_transformer_blocks = nn.ModuleList(SingleBlock(width, heads, head) for _ in range(blocks[1]))
     for block in (*model.transformer_blocks, *model.single_transformer_blocks):
         block.attn.set_processor(JointAttention())
         # Looking up a name that a module lacks is slow.

@@ -100,10 +100,14 @@ class Wan(WanTransformer3DModel):
     def forward(
         self, patches: Tensor, positions: Tensor, timestep: Tensor, text: Tensor, image: Tensor | None, **facts: Any
     ) -> tuple[Tensor]:
+        given = 0 if image is None else image.shape[1]
         if image is not None and self.image_positions is not None:
             length = min(image.shape[1], self.image_positions.shape[1])
             image = image[:, :length] + self.image_positions[:, :length]
         time, modulation, text, image = self.condition_embedder(timestep.flatten(), text, image, timestep.shape[1])
+        if image is not None and image.shape[1] < given:
+            # ComfyUI cuts the image's tokens short, and then makes up their number from the text's.
+            image, text = torch.cat([image, text], dim=1).tensor_split([given], dim=1)
         hidden, rope = self.patch_embedding(patches), self.rope(positions[0])
         if "reference" in facts:
             hidden = torch.where(facts["is_reference"], self.ref_conv(facts["reference"]), hidden)
@@ -141,7 +145,7 @@ def new_block(kind: type[_Block], config: Any, reads_image: bool) -> _Block:
 def build_as(kind: type[_Wan], block: type[Block], header: Header) -> _Wan:
     settings = header.settings()
     width, channels = header.shape("patch_embedding.weight")[:2]
-    heads = settings.get("num_heads", width // 128)
+    heads = settings.get("num_heads", header.settings("folder").get("num_attention_heads", width // 128))
     reads_image = "img_emb.proj.0.bias" in header.entries
     model = kind(
         num_attention_heads=heads,
@@ -185,7 +189,7 @@ def pack(
     reference = None if reference_latent is None or model.ref_conv is None else to_patches(reference_latent)
     (frames, *sides), first = grid_of(video.shape), 0 if reference is None else reference.shape[1]
     grids = [(frames + bool(first), *sides), *(grid_of(each.shape) for each in context_latents)]
-    places = [grid_positions(grid, x.device, rope=rope) for grid in grids]
+    places = [grid_positions(grid, x.device, rope=rope, dtype=x.dtype) for grid in grids]
     patches = F.pad(torch.cat([to_patches(each) for each in (video, *context_latents)], dim=1), (0, 0, first, 0))
     timestep, numbers = timestep.reshape(len(x), -1), numbered(count := patches.shape[1], "video", x.device)
     if timestep.shape[1] > 1:
@@ -246,7 +250,7 @@ FAMILY = Family(
     diffusers=DiffusersLayout(
         markers=("patch_embedding.weight", "condition_embedder.time_proj.weight"),
         moved={"condition_embedder.image_embedder.pos_embed": "image_positions"},
-        fixed={"attention_head_dim": 128, "patch_size": [1, 2, 2]},
+        fixed={"patch_size": [1, 2, 2]},
         carried=("eps", "text_dim", "freq_dim"),
         dropped=("norm_added_q.weight",),
     ),

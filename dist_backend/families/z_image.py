@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..weights.files import ADDON
 from ..weights.header import Header
 from ..weights.keymap import Target, under
+from ..weights.relayout import DiffusersLayout
 from .attention import UNSEEN, Processor, attend, axial_rope, by_head, key_bias
 from .common import finite, require_latent, require_text
 from .patches import Rope, from_patches, grid_of, grid_positions, lengthened, patch_count, to_patches
@@ -212,4 +213,8 @@ FAMILY = Family(
     },
     least_kitchen="0.2.19",
     once={"rope": "image", "cap_embedder.1": "text"},
+    diffusers=DiffusersLayout(
+        markers=("all_x_embedder.2-1.weight", "noise_refiner.0.attention.norm_k.weight"),
+        fixed={"rope_theta": 256, "t_scale": 1000, "norm_eps": 1e-5, "axes_dims": [32, 48, 48]},
+    ),
 )

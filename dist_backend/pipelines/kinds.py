@@ -72,7 +72,7 @@ def _flux(
         "y": pooled_projections,
         "guidance": guidance,
     }
-    shape = *hidden_states.shape[:2], 64
+    shape = *hidden_states.shape[:2], config.out_channels or config.in_channels
     return Forward(
         rows, {"places": img_ids.float()}, shape, lambda result: rearrange(result, "b c y (n x) -> b n (c y x)", x=2)
     )

@@ -17,6 +17,7 @@ from ..errors import InputError
 from ..weights.folder import is_model_folder
 from .kinds import kind_called
 from .parallel import TRANSFORMERS
+from .support import runs_on_workers
 
 _INDEX = "model_index.json"
 
@@ -81,7 +82,7 @@ def pipeline_class(index: dict[str, Any], with_image: bool) -> Any:
 
 
 def load(source: Source, index: dict[str, Any], kind: Any, dtype: torch.dtype) -> Any:
-    folder, hollow = source.folder(), {}
+    folder, parts = source.folder(), {}
     for name in (name for name in (*TRANSFORMERS, "vae") if any(index.get(name, ()))):
         library, class_name = index[name]
         if library != "diffusers" or not hasattr(diffusers, class_name):
@@ -90,11 +91,20 @@ def load(source: Source, index: dict[str, Any], kind: Any, dtype: torch.dtype) -
             raise InputError(f"{folder / name} has no safetensors weights. Download the model again, with those.")
         model = getattr(diffusers, class_name)
         with torch.device("meta"):
-            hollow[name] = model.from_config(model.load_config(folder / name))
-        hollow[name].register_to_config(_name_or_path=str(folder / name))
-        # Wan's makers advise fp32 for its VAE. Not diffusers' own `to`, which warns of weights that are not here.
-        torch.nn.Module.to(hollow[name], torch.float32 if class_name == "AutoencoderKLWan" else dtype)
+            hollow = model.from_config(model.load_config(folder / name))
+        # Wan's makers advise fp32 for its VAE.
+        own_dtype = torch.float32 if class_name == "AutoencoderKLWan" else dtype
+        if runs_on_workers(hollow, name, warn=False):
+            hollow.register_to_config(_name_or_path=str(folder / name))
+            # Not diffusers' own `to`, which warns of weights that are not here.
+            parts[name] = torch.nn.Module.to(hollow, own_dtype)
+        else:
+            parts[name] = _from_pretrained(source, model, folder / name, dtype=own_dtype)
+    return _from_pretrained(source, kind, folder, dtype=dtype, trust_remote_code=source.trust_remote_code, **parts)
+
+
+def _from_pretrained(source: Source, kind: Any, folder: Path, **options: Any) -> Any:
     try:
-        return kind.from_pretrained(folder, dtype=dtype, trust_remote_code=source.trust_remote_code, **hollow)
+        return kind.from_pretrained(folder, **options)
     except (OSError, ValueError, SafetensorError) as error:
         raise InputError(f"{source.model} cannot be loaded ({_first_line(error)}). Download it again.") from None

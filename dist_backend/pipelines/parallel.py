@@ -23,7 +23,8 @@ from ..pool.phase import Phase
 from ..shortcuts import FastAttention, Shortcuts, StepCache
 from . import vae
 from .kinds import Guidance, kind_of
-from .source import folder_of
+from .source import require_unpatched, spec_of
+from .support import runs_on_workers
 from .transformer import RemoteTransformer, Run
 
 TRANSFORMERS = ("transformer", "transformer_2")
@@ -72,7 +73,6 @@ class ParallelPipeline(contextlib.AbstractContextManager["ParallelPipeline"]):
         on_phase: Callable[[Phase | None], None] = lambda phase: None,
     ) -> None:
         self._kind = kind_of(pipeline)
-        vae.require_supported(pipeline.vae)
         self.pipeline, self.plan, self._split_vae, self._step_cache = pipeline, plan, split_vae, step_cache
         self.pool = Pool(
             make_room=lambda *wanted: torch.cuda.empty_cache(), trace_folder=trace_folder, on_phase=on_phase
@@ -80,16 +80,20 @@ class ParallelPipeline(contextlib.AbstractContextManager["ParallelPipeline"]):
         self._scratch: list[tempfile.TemporaryDirectory[str]] = []
         # Fast attention's window, its methods for each step, and the settings that they were calibrated for.
         self._fast: tuple[int, list[list[int]], dict[str, Any]] | None = None
-        originals = {name: each for name in TRANSFORMERS if (each := getattr(pipeline, name, None)) is not None}
-        self._transformers = {
-            name: RemoteTransformer(each, self._kind, ModelSpec.of(folder_of(each, name, self._new_folder), each.dtype))
-            for name, each in originals.items()
+        models = {name: each for name in (*TRANSFORMERS, "vae") if (each := getattr(pipeline, name, None)) is not None}
+        for name, model in models.items():
+            require_unpatched(model, name)
+        specs = {
+            name: spec_of(model, name, self._new_folder)
+            for name, model in models.items()
+            if runs_on_workers(model, name)
         }
-        self._vae = ModelSpec.of_vae(folder_of(pipeline.vae, "vae", self._new_folder), pipeline.vae.dtype)
         # Only now, so that a refusal leaves the pipeline as it was.
+        if "vae" in specs:
+            vae.send_to_workers(pipeline.vae, functools.partial(self._transcode, specs.pop("vae")))
+        self._transformers = {name: RemoteTransformer(models[name], self._kind, spec) for name, spec in specs.items()}
         for name, remote in self._transformers.items():
             setattr(pipeline, name, remote)
-        vae.send_to_workers(pipeline.vae, self._transcode)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = self._bound(*args, **kwargs)
@@ -112,6 +116,8 @@ class ParallelPipeline(contextlib.AbstractContextManager["ParallelPipeline"]):
 
         It samples `settings.n_calib` times, taking `prompts` in turn. With `reuse`, a saved calibration will do.
         """
+        if not self._transformers:
+            raise InputError("Fast attention needs the transformer on the workers, which cannot run it. Leave it out.")
         arguments, sums = self._bound(**kwargs), dict[int, Tensor]()
 
         def measure_step(half: int | None, model: ModelSpec, job: Job) -> Tensor:
@@ -168,16 +174,13 @@ class ParallelPipeline(contextlib.AbstractContextManager["ParallelPipeline"]):
             shortcuts = self._step_cache.at(job.step, steps, shortcuts)
         return self.pool.call_each(model, self.plan, [replace(job, shortcuts=shortcuts)])[0]
 
-    def _transcode(self, entry: str, tensor: Tensor) -> Tensor:
+    def _transcode(self, spec: ModelSpec, entry: str, tensor: Tensor) -> Tensor:
         cells = math.prod(tensor.shape[-2:]) * (_CELL_PIXELS if entry == "decode" else 1)
-        room = (
-            cells
-            * _VALUES_A_PIXEL
-            * self._vae.compute_dtype.itemsize
-            // (len(self.plan.devices) if self._split_vae else 1)
-        )
-        tensors = [tensor.to(self._vae.compute_dtype)]
-        return self.pool.transcode(self._vae, self.plan, entry, tensors, not self._split_vae, room)[0]
+        sharers = len(self.plan.devices) if self._split_vae else 1
+        room = cells * _VALUES_A_PIXEL * spec.compute_dtype.itemsize // sharers
+        return self.pool.transcode(spec, self.plan, entry, [tensor.to(spec.compute_dtype)], not self._split_vae, room)[
+            0
+        ]
 
     def _new_folder(self) -> Path:
         """Not the system's temporary folder, which may be in RAM."""

@@ -4,17 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from diffusers import AutoencoderKL, AutoencoderKLWan
+from diffusers import AutoencoderKLWan
 from diffusers.models.autoencoders.autoencoder_kl_wan import patchify, unpatchify
 from torch import Tensor, nn
 
-from ..errors import InputError
 from .transformer import Weightless
 
 # ("moments" or "decode", a tensor) -> the result
 Transcode = Callable[[str, Tensor], Tensor]
-# The settings that leave no trace in the weights' shapes.
-_FIXED = {"act_fn": "silu", "norm_num_groups": 32}
 
 
 class _Half(Weightless):
@@ -24,14 +21,6 @@ class _Half(Weightless):
 
     def forward(self, x: Tensor, **caches: Any) -> Tensor:
         return self._work(x).to(x.device)
-
-
-def require_supported(vae: Any) -> None:
-    if type(vae) not in (AutoencoderKL, AutoencoderKLWan):
-        raise InputError(f"Parallel DiT does not support the VAE {type(vae).__name__}. Use the model's own.")
-    for name, value in _FIXED.items():
-        if vae.config.get(name, value) != value:
-            raise InputError(f"The VAE has {name} = {vae.config[name]}, and only {value} is supported.")
 
 
 def send_to_workers(vae: Any, transcode: Transcode) -> None:

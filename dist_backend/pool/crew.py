@@ -117,6 +117,9 @@ class Crew:
             now = time.monotonic()
             if (stopped := now - before - _LONGEST_GAP) > 0:
                 self._progressed_at = min(now, self._progressed_at + stopped)
+            if isinstance(message, m.Evict | m.Rest) and any(now - v.heard_at > _CANCEL_GRACE for v in self.vitals):
+                # Nobody can cancel the freeing of memory, and ending a frozen worker frees it too.
+                patience = min(patience, _CANCEL_GRACE)
             if self._inbox.empty() and now - self._progressed_at > patience:
                 error = diagnosis.stall(self.vitals, self._labels, patience, time.monotonic())
                 self.end()

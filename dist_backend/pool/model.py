@@ -1,6 +1,7 @@
 """How the pool names a model."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -26,17 +27,21 @@ class ModelSpec:
     vae: str | None = None
     # The path and the stamp of a ControlNet whose layers become a part of the model.
     addon: tuple[str, str] | None = None
+    # Tensors of the file that the model is known not to use. The workers refuse any other that they have no place for.
+    spare: Collection[str] = field(default=(), repr=False, compare=False)
 
     @classmethod
-    def of(cls, path: str | Path, dtype: torch.dtype = torch.float32, fast: bool = False) -> "ModelSpec":
+    def of(
+        cls, path: str | Path, dtype: torch.dtype = torch.float32, fast: bool = False, spare: Collection[str] = ()
+    ) -> "ModelSpec":
         """Checks the file's header, so that a bad file is refused before any worker starts.
 
         With `fast`, quantised layers use the kernels that ComfyUI would on this machine.
         """
         header = read_header(str(Path(path).resolve()))
-        require_known(header)
+        require_known(header.without(spare))
         formats = tuple(FORMATS) if torch.cuda.is_available() else INTEGER_FORMATS
-        return cls(header.path, header.stamp, dtype, dtype, formats if fast else ())
+        return cls(header.path, header.stamp, dtype, dtype, formats if fast else (), spare=spare)
 
     @classmethod
     def of_vae(cls, path: str | Path, dtype: torch.dtype = torch.float32, prefix: str = "") -> "ModelSpec":

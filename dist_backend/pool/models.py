@@ -166,7 +166,7 @@ class Models:
             if old == spec or (old.path == spec.path and old.stamp != spec.stamp):
                 self.unload(old)
         settings = dtype_name(spec.storage_dtype), dtype_name(spec.compute_dtype), list(spec.fast), spec.triton
-        others = spec.vae, list(spec.addon) if spec.addon else None
+        others = spec.vae, list(spec.addon) if spec.addon else None, list(spec.spare)
         for path in (spec.path, *(spec.addon or ())[:1]) if plan.machines else ():
             self._ask(m.Locate(path, os.path.basename(path), size_of(path), digest_of(path, self._poll)), plan)
         try:

@@ -83,6 +83,7 @@ class Load(Message):
     # For a VAE, the prefix of its weights in the file.
     vae: str | None
     addon: list[str] | None
+    spare: list[str]
     tensor: int
     stages: int
     stage_blocks: list[int]

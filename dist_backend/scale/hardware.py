@@ -10,6 +10,7 @@ GPUS = {
     "rtx4090": (165e12, 1008e9),
     "rtx2000ada": (48e12, 224e9),
 }
+WITH_NVLINK = ("h100", "h20")
 # The shares of those that matrix products, attention and passes over memory reach, and the seconds of a torch call.
 PRODUCT, ATTENTION, MEMORY, CALL = 0.65, 0.5, 0.7, 6e-6
 

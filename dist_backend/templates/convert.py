@@ -8,8 +8,8 @@ from typing import Any
 from ..errors import InputError, name_some
 from ..families.record import Family
 from .coverage import family_of, file_name, in_the_way
-from .graph import Node, downstream, flatten
-from .wiring import Wiring
+from .formats import open_workflow
+from .graph import Node, downstream
 
 PARALLEL = {
     "UNETLoader": "ParallelDiTLoader",
@@ -20,9 +20,6 @@ STOCK = {ours: stock for stock, ours in PARALLEL.items()}
 _FILE_INPUTS = ("unet_name", "ckpt_name", "vae_name")
 _NEED_OUR_LOADER = ("ParallelDiTStepCache", "ParallelDiTFastAttention")
 _OTHER_LOADERS = ("ImageOnlyCheckpointLoader", "unCLIPCheckpointLoader", "CheckpointLoader", "DiffusersLoader")
-# The editor's properties that say which pack a node is from, and ours that keeps what they were.
-_ORIGIN, _WAS, _SEARCH_NAME = ("cnr_id", "aux_id", "ver"), "parallel_dit_stock", "Node name for S&R"
-_PACK = "comfyui-parallel-dit"
 
 
 def family_by_name(loader: str, name: str) -> Family:
@@ -62,7 +59,8 @@ class Conversion:
 
 def parallelise(workflow: Mapping[str, Any], host: Host | None = None) -> Conversion:
     host, result = host or Host(), Conversion(copy.deepcopy(dict(workflow)))
-    nodes = flatten(result.workflow)
+    opened = open_workflow(result.workflow)
+    nodes, prompt = opened.nodes, opened.prompt or host.prompt
 
     def check_model(at: str, name: str | None) -> str:
         if nodes[at].kind not in PARALLEL:
@@ -78,7 +76,8 @@ def parallelise(workflow: Mapping[str, Any], host: Host | None = None) -> Conver
         return f"If {name_some(unsure)} changes the model's insides, a run will be refused." if unsure else ""
 
     def check_vae(at: str, name: str | None) -> str:
-        if not any(node.saved["type"] in STOCK and "VAE" not in node.kind for node in nodes.values()):
+        kinds = [nodes[each.node].kind for each in result.changed] + [n.kind for n in nodes.values() if n.kind in STOCK]
+        if all("VAE" in kind for kind in kinds):
             raise InputError("No model of this workflow runs on the workers.")
         return ""
 
@@ -86,17 +85,15 @@ def parallelise(workflow: Mapping[str, Any], host: Host | None = None) -> Conver
         (("UNETLoader", "CheckpointLoaderSimple", *_OTHER_LOADERS), check_model),
         (["VAELoader"], check_vae),
     ):
-        for node in _passing(nodes, kinds, check, host, result):
-            _swap(node.saved, PARALLEL[node.kind], _as_ours)
-            configs = [each for each in node.graph["nodes"] if each["type"] == "ParallelDiTConfig"]
-            if len(configs) == 1:
-                Wiring(result.workflow, node.graph).connect(configs[0], node.saved, "config")
+        for node in _passing(nodes, kinds, check, prompt, result):
+            opened.to_parallel(node, PARALLEL[node.kind])
     return result
 
 
 def restore(workflow: Mapping[str, Any], host: Host | None = None) -> Conversion:
     host, result = host or Host(), Conversion(copy.deepcopy(dict(workflow)))
-    nodes = flatten(result.workflow)
+    opened = open_workflow(result.workflow)
+    nodes, prompt = opened.nodes, opened.prompt or host.prompt
 
     def check(at: str, name: str | None) -> str:
         after = {nodes[each].kind for each in downstream(nodes, at) if nodes[each].is_active}
@@ -107,9 +104,8 @@ def restore(workflow: Mapping[str, Any], host: Host | None = None) -> Conversion
             raise InputError("The stock loader reads neither GGUF files nor folders.")
         return "Its config was disconnected." if "config" in nodes[at].inputs else ""
 
-    for node in _passing(nodes, STOCK, check, host, result):
-        _swap(node.saved, STOCK[node.kind], _as_stock)
-        Wiring(result.workflow, node.graph).remove_input(node.saved, "config")
+    for node in _passing(nodes, STOCK, check, prompt, result):
+        opened.to_stock(node, STOCK[node.kind])
     return result
 
 
@@ -117,7 +113,7 @@ def _passing(
     nodes: Mapping[str, Node],
     kinds: Collection[str],
     check: Callable[[str, str | None], str],
-    host: Host,
+    prompt: Mapping[str, Any],
     result: Conversion,
 ) -> Iterator[Node]:
     """The loaders that pass `check`, which returns a caution or raises the reason. Each goes into the report.
@@ -130,10 +126,10 @@ def _passing(
             instances.setdefault(id(node.saved), []).append(at)
     for places in instances.values():
         node, remarks = nodes[places[0]], []
-        title = node.saved.get("title") or node.kind
+        title = node.title or node.kind
         try:
             for at in places:
-                name = _file_of(node, host.prompt.get(at, {}).get("inputs", {}))
+                name = _file_of(node, prompt.get(at, {}).get("inputs", {}))
                 remarks.append(Remark(at, title, name or "", check(at, name)))
         except InputError as error:
             result.kept.append(Remark(at, title, name or "", str(error)))
@@ -146,25 +142,3 @@ def _file_of(node: Node, inputs: Mapping[str, Any]) -> str | None:
     saved = node.widgets[0] if isinstance(node.widgets, list) and node.widgets else None
     name = next((inputs[key] for key in _FILE_INPUTS if key in inputs), saved)
     return name if isinstance(name, str) else None
-
-
-def _swap(saved: dict[str, Any], kind: str, relabel: Callable[[dict[str, Any]], None]) -> None:
-    properties = saved.setdefault("properties", {})
-    if properties.get(_SEARCH_NAME) == saved["type"]:
-        properties[_SEARCH_NAME] = kind
-    saved["type"] = kind
-    relabel(properties)
-
-
-def _take_origin(properties: dict[str, Any]) -> dict[str, Any]:
-    return {name: properties.pop(name) for name in _ORIGIN if name in properties}
-
-
-def _as_ours(properties: dict[str, Any]) -> None:
-    """By this the editor offers to install the pack, on a machine that lacks it."""
-    properties |= {_WAS: _take_origin(properties), "cnr_id": _PACK}
-
-
-def _as_stock(properties: dict[str, Any]) -> None:
-    _take_origin(properties)
-    properties |= properties.pop(_WAS, {})

@@ -26,6 +26,7 @@ class Node:
     graph: dict[str, Any]
     # By each linked input's name, the type of its link and where that comes from.
     inputs: dict[str, tuple[str, Source]] = field(default_factory=dict)
+    title: str | None = None
 
 
 def link_of(saved: Any) -> dict[str, Any]:
@@ -46,6 +47,13 @@ def downstream(nodes: Mapping[str, Node], start: str) -> list[str]:
     return found[1:]
 
 
+def too_large() -> InputError:
+    return InputError(
+        f"With its subgraphs opened, this workflow has over {MAX_WORKFLOW_NODES:,} nodes, the most that can be "
+        "converted. Swap its loaders by hand."
+    )
+
+
 def flatten(workflow: dict[str, Any]) -> dict[str, Node]:
     """The id of a node inside a subgraph is its instance's, a colon, and its own."""
     subgraphs = {each["id"]: each for each in workflow.get("definitions", {}).get("subgraphs", [])}
@@ -56,10 +64,7 @@ def flatten(workflow: dict[str, Any]) -> dict[str, Node]:
         return len(nodes) + sum(size(node["type"]) for node in nodes if node["type"] in subgraphs)
 
     if size(None) > MAX_WORKFLOW_NODES:
-        raise InputError(
-            f"With its subgraphs opened, this workflow has over {MAX_WORKFLOW_NODES:,} nodes, the most that can be "
-            "converted. Swap its loaders by hand."
-        )
+        raise too_large()
     root = _Scope(workflow, subgraphs, "", lambda name: None)
     return root.nodes(is_active=True)
 
@@ -89,7 +94,9 @@ class _Scope:
                     each["name"]: (self._links[each["link"]]["type"], source) for each, source in sources if source
                 }
                 widgets = node.get("widgets_values") or []
-                found[f"{self._prefix}{number}"] = Node(node["type"], widgets, active, node, self._graph, inputs)
+                found[f"{self._prefix}{number}"] = Node(
+                    node["type"], widgets, active, node, self._graph, inputs, node.get("title")
+                )
         return found
 
     def _inside(self, instance: Mapping[str, Any]) -> "_Scope":

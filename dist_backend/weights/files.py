@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,7 +27,9 @@ def file_stamp(path: str) -> str:
 
 def read_header(path: str) -> Header:
     contents = _read_contents(path)
-    prefix = next((p for p in PREFIXES if sum(key.startswith(p) for key in contents.weights) > 5), "")
+    counts = Counter(next((each for each in PREFIXES if key.startswith(each)), "") for key in contents.weights)
+    # As in ComfyUI: the commonest of the first three, or else the last.
+    prefix = next((each for each in (max(PREFIXES[:-1], key=counts.__getitem__), PREFIXES[-1]) if counts[each] > 5), "")
     inside = {key.removeprefix(prefix): weight for key, weight in contents.weights.items() if key.startswith(prefix)}
     return recognise(Header(path, contents.stamp, inside, contents.metadata), prefix)
 

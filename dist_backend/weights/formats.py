@@ -89,17 +89,25 @@ def recognise(header: Header, prefix: str) -> Header:
     entries = dict(header.entries)
     marks = _legacy_marks(entries) | _tensor_marks(header, entries) | _header_marks(header, prefix)
     for layer, mark in marks.items():
-        entries[f"{layer}.weight"] = _quantised(header, layer, mark, entries)
+        if f"{layer}.weight" in entries:
+            entries[f"{layer}.weight"] = _quantised(header, layer, mark, entries)
     # It scales a quantised input, and a layer with no mark has none.
     entries = {name: weight for name, weight in entries.items() if not name.endswith(".input_scale")}
-    if stray := [name for name in entries if name.rpartition(".")[2] in (*_SCALES, *_LEGACY_NAMES)]:
+    if stray := [name for name in entries if _is_unapplied_scale(name, entries)]:
         raise header.error(f"has scales that no layer's quantisation format calls for: {name_some(stray)}. {_OTHER}")
     return replace(header, entries=entries)
 
 
+def _is_unapplied_scale(name: str, entries: Mapping[str, Weight]) -> bool:
+    """Without it, its layer's weight would be wrong. Any other left-over scale is only a spare tensor."""
+    layer, _, role = name.rpartition(".")
+    weight = entries.get(f"{layer}.weight") if role in _SCALES or role in _LEGACY_NAMES else None
+    return weight is not None and weight.format is None and weight.data.dtype.itemsize == 1
+
+
 def require_known(header: Header) -> None:
     for name, weight in header.entries.items():
-        if weight.format is None and not weight.data.dtype.is_floating_point:
+        if name.endswith(".weight") and weight.format is None and not weight.data.dtype.is_floating_point:
             raise header.error(f"stores {name} as {weight.data.dtype} and names no quantisation format. {_OTHER}")
 
 

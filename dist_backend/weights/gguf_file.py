@@ -1,6 +1,7 @@
 """A GGUF file's table of contents."""
 
 import os
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -10,6 +11,18 @@ from .header import AGAIN, Contents, Extent, Stored, Weight, file_error, stamp_o
 MAGIC = b"GGUF"
 QUANTISED = ("Q8_0", "Q6_K", "Q5_K", "Q5_1", "Q5_0", "Q4_K", "Q4_1", "Q4_0", "Q3_K", "Q2_K", "IQ4_NL", "IQ4_XS")
 _PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+# Converters drop a shape's leading 1s. These are the tensors that have some, with their true numbers of sides.
+_SIDES = {
+    "*_pad_token": 2,
+    "*txtfusion.projector.weight": 2,
+    "*keyframes_abs_pos_embedding": 2,
+    "*pos_embed": 3,
+    "*patch_embed.pos_embedding": 3,
+    "*.modulation": 3,
+    "*img_emb.emb_pos": 3,
+    "*face_encoder.padding_tokens": 4,
+    "*motion_encoder.enc.net_app.convs.*.bias": 4,
+}
 
 
 def read_gguf(path: str) -> Contents:
@@ -32,6 +45,8 @@ def read_gguf(path: str) -> Contents:
 def _weight(path: str, stamp: str, tensor: Any, fields: dict[str, Any]) -> Weight:
     # GGUF lists sides last to first. Converters fold some tensors to fit its blocks, and note the true shape.
     shape = tuple(fields.get(f"comfy.gguf.orig_shape.{tensor.name}") or reversed(tensor.shape.tolist()))
+    sides = next((count for pattern, count in _SIDES.items() if fnmatchcase(tensor.name, pattern)), 0)
+    shape = (1,) * (sides - len(shape)) + shape
     kind, extents = tensor.tensor_type.name, (Extent(path, stamp, int(tensor.data_offset), int(tensor.n_bytes)),)
     if torch.Size(shape).numel() != tensor.n_elements:
         raise file_error(path, f"gives {tensor.name} two shapes of different sizes. {AGAIN}")

@@ -4,8 +4,8 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +23,16 @@ DTYPES = {
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
     "F8_E8M0": torch.float8_e8m0fnu,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "C64": torch.complex64,
     "I64": torch.int64,
     "I32": torch.int32,
     "I16": torch.int16,
     "I8": torch.int8,
+    "U64": torch.uint64,
+    "U32": torch.uint32,
+    "U16": torch.uint16,
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
@@ -114,6 +120,10 @@ class Header:
     def is_quantised(self) -> bool:
         """Plain fp8 does not count: it is only a dtype."""
         return any(weight.format for weight in self.entries.values())
+
+    def without(self, names: Collection[str]) -> "Header":
+        dropped = set(names)
+        return replace(self, entries={name: each for name, each in self.entries.items() if name not in dropped})
 
     def shape(self, name: str) -> tuple[int, ...]:
         if name not in self.entries:

@@ -9,14 +9,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
-from ..errors import name_some
+from ..errors import InputError, name_some
 from .formats import round_up
-from .header import Header
+from .header import Header, short_name
 
 T = TypeVar("T")
 
 # Saved beside the weights by some of ComfyUI's own tools, and not part of the transformer.
 _NOT_WEIGHTS = ("model_sampling.",)
+
+
+class LeftOverError(InputError):
+    def __init__(self, header: Header, names: list[str]) -> None:
+        super().__init__(
+            f"{short_name(header.path)} has weights that Parallel DiT has no place for: {name_some(names)}. "
+            "This variant is not supported: use the stock loader."
+        )
+        self.names = names
 
 
 @dataclass(frozen=True)
@@ -124,10 +133,7 @@ def map_rows(
             rows[target] = tuple(Rows(source, *span) for span in spans)
             start = stop
     if left_over:
-        raise header.error(
-            f"has weights that Parallel DiT has no place for: {name_some(left_over)}. "
-            "This variant is not supported: use the stock loader."
-        )
+        raise LeftOverError(header, left_over)
     if missing := [name for name in wanted if name not in rows]:
         raise header.error(f"has no weights for {name_some(missing)}. Use a complete file of a supported model.")
     return rows

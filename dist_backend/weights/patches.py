@@ -167,6 +167,8 @@ def _boft(t: Mapping[str, Tensor], weight: Tensor, patch: Patch) -> Tensor:
 _CHANGES: dict[str, Callable[[Mapping[str, Tensor], Tensor, Patch], Tensor]] = {
     "diff": lambda t, weight, patch: t["value"],
     "lora": _lora,
+    # Its product has the weight's size in another shape, as when it was saved transposed.
+    "reshaped": _lora,
     "loha": lambda t, weight, patch: _product(t, "1") * _product(t, "2"),
     "lokr": _lokr,
     "glora": _glora,

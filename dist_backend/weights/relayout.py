@@ -35,7 +35,8 @@ def relayout(header: Header, layout: DiffusersLayout, keys: KeyMap) -> Header:
     named = {rename(name, layout.moved)[0]: weight for name, weight in kept.items()}
     entries = {name: _fuse(header, name, *found) for name, found in in_file_layout(named, keys).items()}
     settings = {name: config[name] for name in layout.carried if name in config}
-    return replace(header, entries=entries, metadata={"config": json.dumps({"transformer": settings})})
+    described = {"config": json.dumps({"transformer": settings, "folder": config})}
+    return replace(header, entries=entries, metadata=header.metadata | described)
 
 
 def _fuse(header: Header, name: str, found: list[Weight | None], swapped: bool) -> Weight:

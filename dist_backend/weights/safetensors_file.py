@@ -28,11 +28,10 @@ def read_safetensors(path: str) -> Contents:
         weights = {key: Weight.plain(_stored(path, stamp, origin, key, value)) for key, value in table.items()}
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise file_error(path, f"has a damaged header ({error!r:.100}). {AGAIN}") from None
-    spare = status.st_size - origin - max((value["data_offsets"][1] for value in table.values()), default=0)
-    if spare < 0:
-        raise file_error(path, f"is truncated: its last {-spare:,} bytes are missing. {AGAIN}")
-    if spare > 0:
-        raise file_error(path, f"is damaged: {spare:,} bytes follow its last weight. {AGAIN}")
+    # Bytes after the last tensor do no harm. Some download tools leave a mark there.
+    missing = origin + max((value["data_offsets"][1] for value in table.values()), default=0) - status.st_size
+    if missing > 0:
+        raise file_error(path, f"is truncated: its last {missing:,} bytes are missing. {AGAIN}")
     end = origin
     for start, size in sorted((each.start, each.size) for weight in weights.values() for each in weight.data.extents):
         if start != end:

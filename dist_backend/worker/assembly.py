@@ -11,8 +11,7 @@ from diffusers.models.attention import FeedForward
 from torch import nn
 
 from ..cost import Anatomy
-from ..errors import InputError
-from ..families import detect
+from ..families import outline
 from ..families.record import Family
 from ..parallel.group import Group
 from ..parallel.tensor import share_block, share_gates
@@ -23,9 +22,9 @@ from ..storage.residence import Residence
 from ..storage.small import Small
 from ..storage.unit import Unit
 from ..weights.cut import Cut
-from ..weights.formats import FORMATS, require_known
+from ..weights.formats import FORMATS
 from ..weights.header import FP8, Header, Weight, short_name
-from ..weights.keymap import Rows, map_rows
+from ..weights.keymap import Rows
 from ..weights.packed import Packed
 from .sizes import anatomy
 
@@ -37,22 +36,6 @@ class Precision:
     compute: torch.dtype
     # The formats whose fast kernels may be used.
     fast: Collection[str] = ()
-
-
-def outline(header: Header) -> tuple[Family, nn.Module, dict[str, tuple[Rows, ...]]]:
-    """The family, its model with no weights, and where in the file each weight is."""
-    require_known(header)
-    family = detect(header)
-    try:
-        with torch.device("meta"):
-            module = family.build(header)
-        family = replace(family, keys={**family.keys, **family.more_keys(header)})
-    except InputError:
-        raise
-    except (ValueError, TypeError, LookupError, ArithmeticError) as error:
-        raise header.error(f"has sizes that no {family.name} model has ({error}). Use the stock loader.") from error
-    shapes = {name: tuple(tensor.shape) for name, tensor in module.state_dict().items()}
-    return family, module, map_rows(header, family.keys, shapes, family.unused)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch
 from ..attention.choice import Kernels
 from ..config import memory_limit
 from ..errors import InputError
-from ..families import in_original_layout
+from ..families import read_model
 from ..parallel import links
 from ..parallel.mesh import Mesh
 from ..parallel.pipeline import stage_blocks
@@ -83,11 +83,10 @@ class Library:
         if MODELS_VARIABLE in os.environ:
             (path, stamp), addon_copy = self._copies[message.path], message.addon and self._copies[message.addon[0]]
             message = replace(message, path=path, stamp=stamp, addon=addon_copy)
-        header = (
-            in_original_layout(read_header(message.path))
-            if message.vae is None
-            else read_part(message.path, message.vae)
-        )
+        if message.vae is None:
+            header = read_model(message.path, message.spare)
+        else:
+            header = read_part(message.path, message.vae).without(message.spare)
         _require_stamp(header, message.stamp)
         if message.addon:
             _require_stamp(addon := read_header(message.addon[0]), message.addon[1])

@@ -1,13 +1,12 @@
 """A loaded VAE, and running it on this worker's band of a picture or on whole tiles."""
 
 import contextlib
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..autoencoders import detect
+from ..autoencoders import outline
 from ..cost import Split
 from ..errors import InputError
 from ..parallel.bands import Bands
@@ -17,7 +16,6 @@ from ..shares import shares, take
 from ..storage.residence import Residence
 from ..storage.small import Small
 from ..weights.header import Header
-from ..weights.keymap import map_rows
 from .model import Checkpoint
 from .progress import Stop
 
@@ -26,18 +24,11 @@ class LoadedVae:
     tensor = 1
 
     def __init__(self, header: Header, dtype: torch.dtype, device: torch.device, checkpoint: Checkpoint) -> None:
-        kind = detect(header)
-        header = replace(
-            header, entries={name: each for name, each in header.entries.items() if name.startswith(kind.parts)}
-        )
-        with torch.device("meta"):
-            module, keys = kind.build(header)
+        kind, module, places = outline(header)
         self._module: Any = module.requires_grad_(False).eval()
         self.name, self._device, self._checkpoint, self._peers = kind.name, device, checkpoint, slice(None)
         small = {}
-        for name, (rows,) in map_rows(
-            header, keys, {name: tuple(each.shape) for name, each in module.state_dict().items()}
-        ).items():
+        for name, (rows,) in places.items():
             path, _, attribute = name.rpartition(".")
             small[rows.source] = Small(module.get_submodule(path), attribute, header.entries[rows.source], dtype, dtype)
         self.residence = Residence([], [], small, device)

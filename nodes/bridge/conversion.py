@@ -26,7 +26,7 @@ def convert(workflow: Mapping[str, Any], to: str, prompt: Mapping[str, Any]) -> 
     try:
         return _DIRECTIONS[to](workflow, Host(_family, third_party, prompt))
     except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
-        raise InputError(f"This is not a workflow as the editor saves it ({error!r:.200}). Save it again.") from None
+        raise InputError(f"This is not a workflow as ComfyUI saves it ({error!r:.200}). Save it again.") from None
 
 
 def _family(loader: str, name: str) -> Family:

@@ -104,7 +104,9 @@ _WAN = Crossing(
     spent=("denoise_mask",),
     inside=(skipped_blocks, scaled_rope),
 )
-_WAN_CAMERA = replace(_WAN, fields=("clip_fea", "camera_conditions"))
+# ComfyUI hands these a reference, which they do not read.
+_WAN_VARIANT = replace(_WAN, spent=(*_WAN.spent, "reference_latent"))
+_WAN_CAMERA = replace(_WAN_VARIANT, fields=("clip_fea", "camera_conditions"))
 _FLUX = Crossing(
     fields=("y", "guidance", *_REFERENCES), inside=(*_IN_FLUX_BLOCKS, scaled_rope), not_with={"yak_mlp": "Ovis"}
 )
@@ -159,8 +161,8 @@ CROSSINGS = {
     ),
     **dict.fromkeys(("WAN21_T2V", "WAN21_I2V", "WAN22_T2V", "WAN21_FunControl2V"), _WAN),
     **dict.fromkeys(("WAN21_Camera", "WAN22_Camera"), _WAN_CAMERA),
-    "WAN21_Vace": replace(_WAN, fields=("vace_context", "vace_strength")),
-    "WAN22_Animate": replace(_WAN, fields=("clip_fea", "pose_latents", "face_pixel_values")),
+    "WAN21_Vace": replace(_WAN_VARIANT, fields=("clip_fea", "vace_context", "vace_strength")),
+    "WAN22_Animate": replace(_WAN_VARIANT, fields=("clip_fea", "pose_latents", "face_pixel_values")),
     "QwenImage": Crossing(
         fields=("attention_mask", *_REFERENCES), inside=(skipped_blocks, control_residuals, qwen_control)
     ),
@@ -170,7 +172,7 @@ CROSSINGS = {
     **dict.fromkeys(("HunyuanVideo", "HunyuanVideoI2V", "HunyuanVideoSkyreelsI2V"), _HUNYUAN),
     **dict.fromkeys(("HunyuanVideo15", "HunyuanVideo15_SR_Distilled"), _HUNYUAN),
     "SD3": Crossing(fields=("y",), inside=(skipped_blocks, control_residuals)),
-    "Chroma": Crossing(fields=("guidance",), spent=("y",), inside=_IN_FLUX_BLOCKS),
+    "Chroma": Crossing(fields=("guidance",), spent=("y", *_REFERENCES), inside=_IN_FLUX_BLOCKS),
     **dict.fromkeys(("CogVideoX_T2V", "CogVideoX_I2V", "CogVideoX_Inpaint"), Crossing(fields=("ofs",))),
     **dict.fromkeys(("PixArtAlpha", "PixArtSigma"), Crossing(fields=("c_size", "c_ar"))),
 }

@@ -11,6 +11,8 @@ import torch
 from ...dist_backend.weights.patches import Patch, misfit
 
 _PREFIX = "diffusion_model."
+# A MiniMax H3 LoRA may bring several of these, one for each step. The rest of it is wrong without them.
+_HEAD_BANKS = ("final_layer.video_out.", "final_layer.audio_out.")
 
 
 class Unsupported(Exception):
@@ -94,7 +96,10 @@ def as_data(patches: Mapping[str, Sequence[Any]], shapes: Mapping[str, Sequence[
             patch = _translate(key, *entry)
             if patch.grows_to and (len(shape) != 2 or patch.grows_to[0] != shape[0]):
                 raise Unsupported(f"a patch that changes the shape of {key} to {patch.grows_to}")
+            patch = _reshaped(patch, shape)
             if problem := misfit(shape, patch):
+                if name.startswith(_HEAD_BANKS) or patch.kind == "set":
+                    raise Unsupported(f"a LoRA that gives {key} another shape, as a bank of output heads does,")
                 logging.error(
                     "ERROR %s %s is not applied: %s. Is this LoRA for another model?", patch.kind, key, problem
                 )
@@ -102,6 +107,13 @@ def as_data(patches: Mapping[str, Sequence[Any]], shapes: Mapping[str, Sequence[
                 plain.setdefault(name, []).append(patch)
                 shape = patch.grows_to or shape
     return plain
+
+
+def _reshaped(patch: Patch, shape: Sequence[int]) -> Patch:
+    """ComfyUI reshapes a LoRA's product to its weight, so factors that were saved transposed still apply."""
+    if patch.is_low_rank and misfit(shape, patch) and not misfit(shape, other := replace(patch, kind="reshaped")):
+        return other
+    return patch
 
 
 def _translate(key: str, strength: float, value: Any, model_strength: float, offset: Any, function: Any) -> Patch:

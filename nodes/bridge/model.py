@@ -19,7 +19,7 @@ from ...dist_backend.pool import ModelSpec
 from ...dist_backend.protocol.values import map_leaves
 from ...dist_backend.weights.files import read_header
 from ...dist_backend.weights.formats import require_known
-from ...dist_backend.weights.header import Header
+from ...dist_backend.weights.header import Header, Weight
 from ...dist_backend.weights.reader import read_tensor
 from . import host, lora, precision
 from .crossing import Crossing, forward_name, named_arguments
@@ -44,16 +44,18 @@ class Identity(NamedTuple):
 def identify(path: str) -> Identity:
     """Refuses a model that is not supported, by name."""
     header = in_original_layout(read_header(path))
-    # ComfyUI is shown a quantised weight as the matrix that it stands for.
-    outline = {
-        name: torch.empty(weight.shape, dtype=torch.bfloat16 if weight.format else weight.data.dtype, device="meta")
-        for name, weight in header.entries.items()
-    }
+    outline = {name: _as_meta(weight) for name, weight in header.entries.items()}
     model_config = _detect(header, outline)
     crossing = CROSSINGS[type(model_config).__name__]
     if crossing.since:
         host.require_version(crossing.since, type(model_config).__name__)
     return Identity(header, outline, model_config, crossing)
+
+
+def _as_meta(weight: Weight) -> torch.Tensor:
+    """ComfyUI is shown a quantised weight as the matrix that it stands for."""
+    is_plain = weight.format is None and weight.data.dtype.is_floating_point
+    return torch.empty(weight.shape, dtype=weight.data.dtype if is_plain else torch.bfloat16, device="meta")
 
 
 def load_weightless(path: str, config: ParallelConfig | None, weight_dtype: str = "default") -> RemotePatcher:
@@ -64,7 +66,8 @@ def load_weightless(path: str, config: ParallelConfig | None, weight_dtype: str 
     header, outline, model_config, crossing = identify(path)
     storage = precision.set_dtypes(model_config, header, outline, weight_dtype)
     model = model_config.get_model(outline, "", device=torch.device("meta"))
-    _give_shapes(model, header, outline)
+    _give_shapes(model, header, dict(outline))
+    require_known(header.without(spare := _spare(model, outline)))
     model.device = management.unet_offload_device()
     # The activations are on the workers, and the pool makes room for them.
     model.memory_usage_factor = 0
@@ -74,7 +77,7 @@ def load_weightless(path: str, config: ParallelConfig | None, weight_dtype: str 
         raise host.moved([f"{type(inner).__name__}.{name}" for name in missing])
     fast = precision.fast_formats(header, weight_dtype)
     triton = header.is_quantised and precision.uses_triton()
-    spec = ModelSpec(path, header.stamp, storage, model.get_dtype_inference(), fast, triton)
+    spec = ModelSpec(path, header.stamp, storage, model.get_dtype_inference(), fast, triton, spare=spare)
     model.parallel_dit = remote = RemoteModel(spec, plan, lora.patchable(inner))
     weakref.finalize(model, remote.close).atexit = False
     _redirect(inner, crossing, remote)
@@ -90,10 +93,19 @@ def _give_shapes(model: Any, header: Header, outline: dict[str, torch.Tensor]) -
     try:
         model.load_model_weights(outline, "", assign=True)
     except RuntimeError as error:
+        # Packed weights with no mark have other shapes too.
+        require_known(header)
         names = re.findall(r"size mismatch for (\S+):", str(error)) or [repr(error)]
         raise header.error(
             f"has weights of the wrong shape for its model: {name_some(names)}. Use a complete file of it."
         ) from None
+
+
+def _spare(model: Any, outline: dict[str, torch.Tensor]) -> list[str]:
+    """The file's tensors that ComfyUI's class has no use for. It has logged them, as it does for the stock loader."""
+    own, renamed = model.diffusion_model.state_dict(), model.model_config.process_unet_state_dict(dict(outline))
+    used = {id(tensor) for name, tensor in renamed.items() if name in own}
+    return [name for name, tensor in outline.items() if id(tensor) not in used]
 
 
 def _detect(header: Header, outline: dict[str, torch.Tensor]) -> Any:
@@ -113,8 +125,8 @@ def _detect(header: Header, outline: dict[str, torch.Tensor]) -> Any:
         )
     if model_config is not None and name not in CROSSINGS:
         raise header.error(f"is a {name} model, which Parallel DiT does not support. Use the stock loader.")
-    require_known(header)
     if model_config is None:
+        require_known(header)
         # An unreadable config in the header also stops detection, and has a better message.
         header.settings()
         raise header.error("is not a diffusion model that Parallel DiT knows. Check the file, or use the stock loader.")

@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import comfy.model_management as management
@@ -84,9 +85,9 @@ def _find(model: torch.nn.Module) -> tuple[str, str]:
     )
 
 
-def _hint(patch: Any, x: torch.Tensor) -> Fields:
-    """The patch's own methods encode its pictures, at the latent's size."""
-    width, height = (side * patch.vae.spacial_compression_encode() for side in (x.shape[-1], x.shape[-2]))
+def _hint(patch: Any, sides: Sequence[int]) -> Fields:
+    """The patch's own methods encode its pictures, for a latent of that height and width."""
+    height, width = (side * patch.vae.spacial_compression_encode() for side in sides)
 
     def fitted(image: torch.Tensor | None) -> torch.Tensor | None:
         if image is None:
@@ -108,10 +109,11 @@ def _hint(patch: Any, x: torch.Tensor) -> Fields:
 
 def qwen_control(fields: Fields, options: Fields) -> Fields:
     found = take_patches(options, "double_block", lambda patch: _is(patch, _QWEN))
-    return _hint(found[0], fields["x"]) if found else {}
+    return _hint(found[0], fields["x"].shape[-2:]) if found else {}
 
 
 def z_image_control(fields: Fields, options: Fields) -> Fields:
     for kind in ("noise_refiner", "double_block"):
         found = take_patches(options, kind, lambda patch: _is(patch, _Z_IMAGE))
-    return _hint(found[0], fields["x"]) if found else {}
+    # Z-Image pads the latent to whole tokens before its patches see it.
+    return _hint(found[0], [side + side % 2 for side in fields["x"].shape[-2:]]) if found else {}

@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -45,6 +45,9 @@ def _doctor(body: Json) -> Json:
     try:
         return {"versions": versions()} | check_up(POOL, running or plan_in_comfyui(default_config()))
     except management.InterruptProcessingException:
+        # Noticing a cancel clears it, and it may be meant for a prompt that has started since.
+        if PromptServer.instance.prompt_queue.currently_running:
+            management.interrupt_current_processing(True)
         raise InputError("The doctor was cancelled. Run it again.") from None
     finally:
         if not running and not PromptServer.instance.prompt_queue.get_tasks_remaining():
@@ -61,7 +64,20 @@ async def _status(request: web.Request) -> web.Response:
     return web.json_response(POOL.status())
 
 
-async def _answer(action: Callable[[Json], Json], request: web.Request) -> web.Response:
+class _SharedCall:
+    """Requests that arrive during a call all get its answer. Otherwise each would hold one of the server's threads."""
+
+    def __init__(self, action: Callable[[Json], Json]) -> None:
+        self._action = action
+        self._running: asyncio.Task[Json] | None = None
+
+    async def __call__(self, body: Json) -> Json:
+        if self._running is None or self._running.done():
+            self._running = asyncio.create_task(asyncio.to_thread(self._action, body))
+        return await asyncio.shield(self._running)
+
+
+async def _answer(action: Callable[[Json], Awaitable[Json]], request: web.Request) -> web.Response:
     try:
         body = await request.json() if await request.read() else {}
     except LookupError:
@@ -71,7 +87,7 @@ async def _answer(action: Callable[[Json], Json], request: web.Request) -> web.R
     if not isinstance(body, dict):
         return web.json_response({"error": "The request's body is not a JSON object. Send one, or none."}, status=400)
     try:
-        return web.json_response(await asyncio.to_thread(action, body))
+        return web.json_response(await action(body))
     except ParallelDiTError as error:
         return web.json_response({"error": str(error)}, status=400 if isinstance(error, InputError) else 500)
 
@@ -93,5 +109,6 @@ def register() -> None:
     PromptServer.instance.app.middlewares.append(_follow_free)
     routes = PromptServer.instance.routes
     routes.get("/parallel_dit/status")(_status)
-    for name, action in {"release": _release, "plan": _plan, "doctor": _doctor, "convert": _convert}.items():
-        routes.post(f"/parallel_dit/{name}")(functools.partial(_answer, action))
+    routes.post("/parallel_dit/doctor")(functools.partial(_answer, _SharedCall(_doctor)))
+    for name, action in {"release": _release, "plan": _plan, "convert": _convert}.items():
+        routes.post(f"/parallel_dit/{name}")(functools.partial(_answer, functools.partial(asyncio.to_thread, action)))

@@ -1,5 +1,6 @@
 """Running a list of `KSampler` calls, side by side where the workers and the model allow."""
 
+import copy
 import functools
 import itertools
 import logging
@@ -44,7 +45,7 @@ def _sample_alike(samplings: list[Inputs]) -> list[Inputs]:
         return list(map(_sample, samplings))
     if remote.plan.stages > 1:
         model = with_full_pipeline(model)
-    tasks = [functools.partial(_sample, each | {"model": model}) for each in samplings]
+    tasks = [functools.partial(_sample, each | _own_controls(each) | {"model": model}) for each in samplings]
     size = remote.plan.most_at_once
     for wave in (tasks[at : at + size] for at in range(0, len(tasks), size)):
         if len(wave) == 1:
@@ -57,6 +58,24 @@ def _sample_alike(samplings: list[Inputs]) -> list[Inputs]:
             remote.company = None
             model.cleanup()
     return results
+
+
+def _own_controls(inputs: Inputs) -> Inputs:
+    """The two prompts, with copies of their ControlNets. A sampling keeps state in those, and clears it as it ends."""
+
+    @functools.cache
+    def copied(control: Any) -> Any:
+        if (own := copy.copy(control)) is not None:
+            own.previous_controlnet = copied(control.previous_controlnet)
+        return own
+
+    return {
+        name: [
+            [text, extras | {"control": copied(extras["control"])} if "control" in extras else extras]
+            for text, extras in inputs[name]
+        ]
+        for name in ("positive", "negative")
+    }
 
 
 def _hooks(model: RemotePatcher) -> list[str]:

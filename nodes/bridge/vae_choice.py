@@ -22,6 +22,8 @@ _KINDS: dict[str, Any] = {
     "comfy.ldm.minimax.vae.ViT3DDecoder": MiniMaxVAE,
     "comfy.ldm.lightricks.vae.causal_video_autoencoder.Decoder": LtxVAE,
 }
+_QUANTISED = (".comfy_quant", ".weight_scale", ".scale_weight")
+_PARTS = ("encoder.", "decoder.", "quant_conv.", "post_quant_conv.")
 
 
 def parallel_vae(
@@ -43,7 +45,9 @@ def parallel_vae(
         if kind and _suits(kind, inner, header):
             if kind is LtxVAE:
                 logging.info("Parallel DiT: LTX's VAE runs on the workers under VAE Decode (Tiled), and else as stock.")
-            return kind(stock, ModelSpec(path, header.stamp, stock.vae_dtype, stock.vae_dtype, vae=prefix), config)
+            spare = header.entries.keys() - inner.state_dict() if _has_own_names(inner, header) else ()
+            spec = ModelSpec(path, header.stamp, stock.vae_dtype, stock.vae_dtype, vae=prefix, spare=spare)
+            return kind(stock, spec, config)
     logging.warning(
         "Parallel DiT: the VAE in %s runs as stock, on one device. It can split those of Wan, Qwen-Image, Flux, "
         "Flux.2, SD, MiniMax H3 and LTX-2.0 to 2.3, from unquantised safetensors files.",
@@ -53,14 +57,21 @@ def parallel_vae(
 
 
 def _suits(kind: type, inner: Any, header: Header) -> bool:
-    if any(name.endswith(".comfy_quant") for name in header.entries) or "_quantization_metadata" in header.metadata:
+    # A checkpoint's list of quantised layers may name only its transformer's, so the VAE's own tensors decide.
+    if any(name.endswith(_QUANTISED) for name in header.entries):
         return False
     if kind is LtxVAE and not _is_plain_ltx(header.settings("vae")):
         return False
+    if _has_own_names(inner, header):
+        return True
     # Stock renames the weights of a picture VAE that has diffusers' names, or whose last layers are inside its halves.
-    return set(inner.state_dict()) <= set(header.entries) or (
-        "decoder.conv_in.weight" in header.entries and "encoder.conv_in.weight" in header.entries
-    )
+    # Which of those are spare is then not known, so there must be none.
+    counts = {sum(name.startswith(_PARTS) for name in names) for names in (inner.state_dict(), header.entries)}
+    return len(counts) == 1 and {"decoder.conv_in.weight", "encoder.conv_in.weight"} <= header.entries.keys()
+
+
+def _has_own_names(inner: Any, header: Header) -> bool:
+    return inner.state_dict().keys() <= header.entries.keys()
 
 
 def _is_plain_ltx(config: dict[str, Any]) -> bool:

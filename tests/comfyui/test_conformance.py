@@ -7,8 +7,7 @@ import struct
 
 import pytest
 
-from comfyui_parallel_dit.dist_backend.families import all_families
-from comfyui_parallel_dit.dist_backend.worker.assembly import outline
+from comfyui_parallel_dit.dist_backend.families import all_families, outline
 from support import loras, templates
 from support.cases import AXES, CASES, CONFORMANCE, TOLERANCE, distance, slow_but_for
 from support.catalogue import REAL

@@ -5,6 +5,7 @@ import re
 import shutil
 
 import pytest
+import torch
 from safetensors.torch import save_file
 
 from support import vaes
@@ -100,10 +101,14 @@ def test_hunyuan_video_under_tencents_names_with_a_lora(server):
     assert distance(ours, stock) < TOLERANCE
 
 
-def test_a_quantised_checkpoint_gives_stocks_picture_through_its_own_vae(server):
-    tensors = {f"model.diffusion_model.{name}": each for name, each in quantise("wan_t2v", "legacy_fp8")[0].items()}
+@pytest.mark.parametrize("kind", ["legacy_fp8", "fp8_in_metadata"])
+def test_a_quantised_checkpoint_gives_stocks_picture_through_its_own_vae(server, kind):
+    tensors, header, _ = quantise("wan_t2v", kind)
+    tensors = {f"model.diffusion_model.{name}": each for name, each in tensors.items()}
+    header = {key: value.replace('"blocks.', '"model.diffusion_model.blocks.') for key, value in header.items()}
+    tensors["vae.decoder.spare.weight"] = torch.ones(2)
     tensors |= {f"vae.{name}": vae_weight(name, shape) for name, shape in vaes.layout_of(server, "wan21").items()}
-    save_file(tensors, server.folder / "models" / "checkpoints" / "all_in_one.safetensors")
+    save_file(tensors, server.folder / "models" / "checkpoints" / "all_in_one.safetensors", header or None)
 
     def picture(loader):
         flow = Workflow(server, "wan_t2v", STOCK)

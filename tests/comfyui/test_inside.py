@@ -1,17 +1,17 @@
 """Stock nodes that reach inside the model, for each family whose record lists them."""
 
-import json
 from dataclasses import replace
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from comfyui_parallel_dit.dist_backend.families import all_families
-from support import vaes
 from support.cases import AXES, CASES, CONFORMANCE, TOLERANCE, distance
 from support.catalogue import FLUX
 from support.comfy import PromptError
-from support.models import weight
+from support.folders import z_image_in_diffusers_names
+from support.nodes import NAG, NODES, SKIP, control, loader, model_patch
 from support.workflow import STOCK, Workflow, skip_unless_host_has
 
 pytestmark = pytest.mark.comfyui
@@ -19,43 +19,6 @@ pytestmark = pytest.mark.comfyui
 TWO = AXES["ulysses"]
 STAGES = {"ulysses_degree": 1, "pipefusion_parallel_degree": 2, "warmup_steps": 9}
 TENSOR = {"ulysses_degree": 1, "tensor_parallel_degree": 2}
-ALWAYS = {"start_percent": 0.0, "end_percent": 1.0}
-SKIP = {"double_layers": "0", "single_layers": "1", **ALWAYS}
-NAG = {"nag_scale": 5.0, "nag_alpha": 0.5, "nag_tau": 1.5}
-ROPE = {"scale_x": 1.5, "shift_x": 2.0, "scale_y": 0.5, "shift_y": -1.0, "scale_t": 3.0, "shift_t": 1.0}
-
-
-def picture(flow):
-    """A red patch on grey, of another size than the latent's."""
-    red = flow.add("EmptyImage", width=56, height=40, batch_size=1, color=0xE04010)
-    return flow.add("ImagePadForOutpaint", image=red, left=0, top=8, right=48, bottom=16, feathering=0)
-
-
-def control(flow, network):
-    links = {"positive": flow.positive, "negative": flow.negative, "control_net": network, "image": picture(flow)}
-    node, _ = flow.add("ControlNetApplyAdvanced", **links, strength=0.7, **ALWAYS)
-    flow.positive, flow.negative = [node, 0], [node, 1]
-
-
-def residuals(flow, family):
-    kind, width = ("output", 192) if family == "SD3" else ("input", 256)
-    if family == "Flux.2":
-        # Its tokens are single cells, so this covers only the first of them.
-        kind = "output"
-    control(flow, flow.add("TestResiduals", kind=kind, width=width))
-
-
-def skip(flow, family):
-    layers = SKIP | ({"double_layers": "1, 2"} if family == "Wan VACE" else {})
-    flow.patch("SkipLayerGuidanceDiT", **layers, scale=3.0, rescaling_scale=0.0)
-
-
-NODES = {
-    "SkipLayerGuidanceDiT": skip,
-    "NAGuidance": lambda flow, family: flow.patch("NAGuidance", **NAG),
-    "ScaleROPE": lambda flow, family: flow.patch("ScaleROPE", **ROPE),
-    "ControlNet": residuals,
-}
 
 
 def check(server, case, change, *configs):
@@ -100,16 +63,6 @@ def test_skipping_vaces_first_block_under_several_controls_is_refused(server):
         Workflow(server, "wan_vace", TWO).patch("SkipLayerGuidanceDiTSimple", **SKIP).sample().run()
 
 
-def loader(flow, kind, config, names=lambda tensors: tensors):
-    """The outputs are a MODEL_PATCH and a CONTROL_NET."""
-    server, config = flow.server, json.dumps(config)
-    path = server.folder / "models" / "model_patches" / f"{kind}_{len(config)}.safetensors"
-    if not path.exists():
-        layout = server.ask("TestControlLayout", kind=kind, config=config)
-        save_file(names({name: weight(f"{config} {name}", shape) for name, shape in layout.items()}), path)
-    return flow.add("TestControlLoader", kind=kind, config=config, file=path.name)[0]
-
-
 def test_a_flux_controlnet_with_references_and_in_a_pipeline(server):
     def change(flow):
         control(flow, [loader(flow, "flux", FLUX | {"depth": 1, "depth_single_blocks": 1}), 1])
@@ -119,11 +72,6 @@ def test_a_flux_controlnet_with_references_and_in_a_pipeline(server):
     with pytest.raises(PromptError, match="ControlNet's output is 64 wide, and the model is 256"):
         control(flow := Workflow(server, case, TWO), flow.add("TestResiduals", kind="input", width=64))
         flow.sample().run()
-
-
-def model_patch(flow, patch, vae):
-    vae = flow.add("VAELoader", vae_name=vaes.write(flow.server, vae))
-    flow.patch("QwenImageDiffsynthControlnet", model_patch=[patch, 0], vae=vae, image=picture(flow), strength=0.8)
 
 
 def test_qwen_images_block_wise_controlnet(server):
@@ -155,21 +103,6 @@ def test_a_model_patch_is_told_from_one_with_the_same_biases_and_may_be_touched(
     assert distance(flow_for(TWO).sample(seed=2).run(), flow_for(STOCK).sample(seed=2).run()) < TOLERANCE
 
 
-def in_diffusers_names(tensors):
-    """As the Fun ControlNet's files have them."""
-    for name in list(tensors):
-        if ".qkv." in name:
-            tensors |= {
-                name.replace("qkv", f"to_{part}"): each.clone()
-                for part, each in zip("qkv", tensors.pop(name).chunk(3), strict=True)
-            }
-    renames = {".out.": ".to_out.0.", ".q_norm.": ".norm_q.", ".k_norm.": ".norm_k."}
-    return {
-        next((name.replace(*each) for each in renames.items() if each[0] in name), name): tensor
-        for name, tensor in tensors.items()
-    }
-
-
 @pytest.mark.parametrize(
     ("version", "configs"),
     [
@@ -181,10 +114,22 @@ def in_diffusers_names(tensors):
 )
 def test_z_images_fun_controlnet(server, version, configs):
     sizes = {"dim": 256, "n_heads": 2, "n_kv_heads": 2, "ffn_dim_multiplier": 1.5, "n_control_layers": 2}
-    case = replace(CASES["z_image"], model="z_image_deep", shapes=((1, 16, 10, 14),))
+    case = replace(CASES["z_image"], model="z_image_deep", shapes=((1, 16, 9, 14),))
     check(
         server,
         case,
-        lambda flow: model_patch(flow, loader(flow, "z_image", sizes | version, in_diffusers_names), "flux"),
+        lambda flow: model_patch(flow, loader(flow, "z_image", sizes | version, z_image_in_diffusers_names), "flux"),
         *configs,
     )
+
+
+def test_samplings_that_share_a_controlnet_may_end_at_different_steps(server):
+    def flow_for(config):
+        control(flow := Workflow(server, "flux_dev", config), flow.add("TestResiduals", kind="input", width=256))
+        return flow
+
+    flow = flow_for(AXES["data"])
+    flow.sample("ParallelDiTSampler", steps=flow.add("TestStepList", first=1, second=3))
+    flow.latent = flow.add("TestBatchList", latent=flow.latent)
+    stock = torch.cat([flow_for(STOCK).sample(steps=steps).run()[0] for steps in (1, 3)])
+    assert distance(flow.run(), stock) < TOLERANCE

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -146,6 +147,31 @@ def test_unloading_models_gives_the_weights_back_and_keeps_the_workers(server):
     assert wait_until(lambda: all(model["weight_bytes"] == 0 for model in server.status()["models"]), 10)
     assert is_right(server)
     assert server.pids() == [worker["pid"] for worker in workers]
+
+
+def test_unloading_models_ends_a_frozen_worker_long_before_the_watchdog(server):
+    Workflow(server, "flux_dev", TWO | {"watchdog_seconds": 3600}).sample().run()
+    workers = server.pids()
+    os.kill(workers[1], signal.SIGSTOP)
+    server.request("/free", {"unload_models": True})
+    wait_for_exit(workers, 15)
+    assert is_right(server)
+
+
+def test_many_doctors_block_no_route_and_a_cancel_ends_them_and_the_prompt(server, faults):
+    server.request("/parallel_dit/release", {})
+    faults.set("hang", "start")
+    with ThreadPoolExecutor(40) as threads:
+        doctors = [threads.submit(server.request, "/parallel_dit/doctor", {}) for _ in range(40)]
+        faults.wait()
+        time.sleep(1)
+        assert server.request("/parallel_dit/plan", {})["workers"]
+        prompt = server.queue({"1": {"class_type": "TestWait", "inputs": {"seconds": 2, "name": "waited"}}})
+        time.sleep(0.5)
+        server.request("/interrupt", {})
+        assert all("doctor was cancelled" in str(each.exception(10)) for each in doctors)
+    with pytest.raises(PromptError, match="execution_interrupted"):
+        server.finish(prompt)
 
 
 @pytest.mark.parametrize(

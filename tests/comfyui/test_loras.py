@@ -129,6 +129,15 @@ def test_a_lora_for_another_model_is_logged_and_left_out_as_in_stock(server):
     assert distance(ours, run(server, "wan_t2v", STOCK, *loras)) < TOLERANCE
 
 
+@pytest.mark.parametrize("config", [SHARDED, AXES["tensor"]], ids=["sharded", "tensor"])
+def test_a_lora_that_was_saved_transposed_is_reshaped_as_in_stock(server, quantised, config):
+    up, down = (f"diffusion_model.{QKV}.lora_{side}.weight" for side in "BA")
+    usual = lora("flux_dev", only=QKV)
+    transposed = {up: usual[down].T.contiguous(), down: usual[up].T.contiguous()}
+    for files in ((None, None), quantised):
+        check(server, "flux_dev", (transposed, 1.0), files=files, config=config)
+
+
 def merged_distances(server, kind, *loras, config=WHOLE, weight_dtype="default"):
     """From stock on the same quantised file: with `merge_lora`, and without."""
     file, names = f"merged_{kind}.safetensors", [(server.lora_file(tensors), strength) for tensors, strength in loras]

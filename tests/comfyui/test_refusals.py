@@ -98,7 +98,6 @@ BAD_FILES = {
         "unscaled.safetensors .* lacks its scale blocks.0.ffn.0.weight_scale",
     ),
     "narrow": (changed(**{"blocks.1.ffn.2.weight": torch.ones(256, 8)}), "narrow.safetensors .*blocks.1.ffn.2.weight"),
-    "extra": (changed(**{"blocks.0.adapter.weight": torch.ones(3)}), "no place for: blocks.0.adapter.weight"),
     "gap": (changed(**{"blocks.1.ffn.2.bias": None}), "gap.safetensors has no weights for blocks.1.ffn"),
 }
 
@@ -108,6 +107,20 @@ def test_a_bad_file(server, refused, name):
     write, message = BAD_FILES[name]
     write(server.models / f"{name}.safetensors")
     refused(Workflow(server, "wan_t2v", TWO, file=f"{name}.safetensors"), message)
+
+
+def test_a_weight_that_comfyuis_class_uses_and_ours_lacks(server, refused):
+    tensors = weights("flux_dev") | {"txt_norm.scale": torch.ones(64)}
+    file = write_model("flux_dev", server.models / "normed.safetensors", tensors).name
+    refused(Workflow(server, "flux_dev", TWO, file), "no place for: txt_norm.scale")
+
+
+@pytest.mark.parametrize("kind", ["set_weight", "diff"])
+def test_a_lora_with_a_bank_of_output_heads(server, refused, kind):
+    skip_unless_host_has("minimax")
+    bank = weights("minimax_pruned")["final_layer.video_out.weight"].repeat(4, 1)
+    flow = Workflow(server, "minimax_t2v", TWO).lora({f"diffusion_model.final_layer.video_out.{kind}": bank})
+    refused(flow, "final_layer.video_out.weight another shape, as a bank of output heads")
 
 
 def test_a_file_outside_the_model_folders(server, refused):

@@ -1,6 +1,7 @@
 """`parallel-dit generate` against plain diffusers, and what each of its flags does."""
 
 import json
+import re
 import shutil
 
 import av
@@ -12,6 +13,7 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
+from comfyui_parallel_dit.dist_backend.cli.main import main
 from comfyui_parallel_dit.dist_backend.config import CACHE_VARIABLE
 from comfyui_parallel_dit.dist_backend.pipelines.fp8 import to_fp8
 from support import pipelines
@@ -29,6 +31,26 @@ def test_the_result_is_plain_diffusers(generate, folder, tmp_path, name):
     run = generate(name, **TWO, **image, use_parallel_vae=True)
     assert distance(run.result, plain(name, folder(name), **image)) < TOLERANCE
     assert all(worker["sent_bytes"] for worker in (*run.workers, *run.after["workers"])), "the model, and the VAE"
+
+
+@pytest.mark.parametrize("name", ["small_pixart", "gated_pixart", "small_flux", "small_wan"])
+def test_any_config_works_and_what_the_workers_cannot_run_is_named(pool, folder, tmp_path, caplog, name):
+    like, sizes = name.partition("_")[2], {"height": 16, "width": 32}
+    flags = pipelines.flags(like, model=folder(name), devices="cpu", output=tmp_path, output_type="pt", **sizes)
+    assert main(["generate", *flags]) == 0
+    assert distance(pipelines.results(tmp_path), plain(like, folder(name), **sizes)) < TOLERANCE
+    left_here = re.findall(r"The (\w+) .* runs as plain diffusers", caplog.text)
+    assert left_here == ["transformer"] * (name == "gated_pixart") + ["vae"]
+    assert bool(pool.jobs) == (name != "gated_pixart")
+
+
+def test_a_spare_tensor_in_a_folder_earns_a_warning(generate, folder, tmp_path, caplog):
+    own = shutil.copytree(folder("flux"), tmp_path / "flux")
+    for part, name in (("transformer", "transformer_blocks.0.attn.to_q.lora.weight"), ("vae", "decoder.spare")):
+        path = own / part / "diffusion_pytorch_model.safetensors"
+        save_file({key: each.clone() for key, each in load_file(path).items()} | {name: torch.ones(2, 2)}, path)
+    assert distance(generate("flux", model=own).result, plain("flux", folder("flux"))) < TOLERANCE
+    assert caplog.text.count("has tensors that its model does not use") == 2
 
 
 @pytest.mark.parametrize(

@@ -116,6 +116,39 @@ BUILDERS = {
 }
 
 
+def _with(pipeline, **parts):
+    return type(pipeline)(**pipeline.components | {name: _seeded(part) for name, part in parts.items()})
+
+
+def _small_pixart(**changes):
+    sizes = {"num_attention_heads": 3, "attention_head_dim": 8, "cross_attention_dim": 24, "sample_size": 8}
+    transformer = diffusers.PixArtTransformer2DModel(**sizes, num_layers=2, caption_channels=WIDTH, **changes)
+    return _with(BUILDERS["sigma"](), transformer=transformer, vae=diffusers.AutoencoderKL())
+
+
+def _small_flux():
+    sizes = {"in_channels": 4, "attention_head_dim": 16, "num_attention_heads": 2, "axes_dims_rope": (4, 4, 8)}
+    transformer = diffusers.FluxTransformer2DModel(
+        **sizes, num_layers=1, num_single_layers=1, joint_attention_dim=WIDTH, pooled_projection_dim=WIDTH
+    )
+    vae = diffusers.AutoencoderKL(block_out_channels=(4,), latent_channels=1, norm_num_groups=1, shift_factor=0.1)
+    return _with(_flux(), transformer=transformer, vae=vae)
+
+
+def _small_wan():
+    vae = diffusers.AutoencoderKLWan(base_dim=3, dim_mult=[1] * 4, num_res_blocks=1)
+    return _with(BUILDERS["wan"](), transformer=_wan_transformer(attention_head_dim=12), vae=vae)
+
+
+# Folders whose configs are like no published model's.
+BUILDERS |= {
+    "small_pixart": _small_pixart,
+    "gated_pixart": lambda: _small_pixart(activation_fn="geglu"),
+    "small_flux": _small_flux,
+    "small_wan": _small_wan,
+}
+
+
 def write(name, folder, **options):
     torch.manual_seed(0)
     BUILDERS[name](**options).save_pretrained(folder)

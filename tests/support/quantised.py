@@ -103,17 +103,20 @@ def random_blocks(name, shape, kind):
     return scaled(1 / (gguf.dequantize(scaled(1.0), kind).std() * shape[1] ** 0.5))
 
 
-def write_gguf(model, kind, path):
+def write_gguf(model, kind, path, tensors=None):
+    """Like real converters, it drops a shape's leading 1s."""
     writer, plain = gguf.GGUFWriter(path, "flux"), {}
     for key, value in metadata(MODELS[model]).items():
         writer.add_string(key, value)
-    for name, tensor in weights(model).items():
+    for name, tensor in (tensors or weights(model)).items():
         values, own = tensor.float().numpy(), None
+        while values.ndim > 1 and len(values) == 1:
+            values = values[0]
         if is_quantised(name, tensor) and tensor.shape[1] % gguf.GGML_QUANT_SIZES[kind][0] == 0:
             own = kind
             values = random_blocks(name, tensor.shape, kind) if "_K" in kind.name else gguf.quantize(values, kind)
         writer.add_tensor(name, values, raw_dtype=own)
-        plain[name] = torch.tensor(gguf.dequantize(values, own) if own else values)
+        plain[name] = torch.tensor(gguf.dequantize(values, own) if own else values).view(tensor.shape)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

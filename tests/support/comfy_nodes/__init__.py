@@ -4,6 +4,7 @@ import importlib
 import json
 import os
 import sys
+import time
 from types import SimpleNamespace
 
 import comfy.model_detection
@@ -209,6 +210,19 @@ def TestAsImage(latent):
 @node({"first": "CONDITIONING", "second": "CONDITIONING"}, ("CONDITIONING",), OUTPUT_IS_LIST=(True,))
 def TestPromptList(first, second):
     return ([first, second],)
+
+
+@node({"first": "INT", "second": "INT"}, ("INT",), OUTPUT_IS_LIST=(True,))
+def TestStepList(first, second):
+    return ([first, second],)
+
+
+@node({"seconds": "FLOAT", "name": "STRING"}, is_output=True)
+def TestWait(seconds, name):
+    """Like a slow stock node, it looks for a cancel only now and then."""
+    time.sleep(seconds)
+    comfy.model_management.throw_exception_if_processing_interrupted()
+    return put(name, None)
 
 
 @node({"latent": "LATENT"}, ("LATENT",), INPUT_IS_LIST=True)
