@@ -16,9 +16,9 @@ def __getattr__(name: str) -> Any:
     """What programs import. It is loaded on demand, since it brings in diffusers."""
     modules = {
         "parallelise": "pipelines",
-        "ParallelConfig": "config",
-        "StepCache": "shortcuts",
-        "FastAttention": "shortcuts",
+        "ParallelConfig": "planning.config",
+        "StepCache": "planning.approximations",
+        "FastAttention": "planning.approximations",
     }
     if name not in modules:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -26,6 +26,6 @@ def __getattr__(name: str) -> Any:
 
 
 async def comfy_entrypoint() -> Any:
-    from .nodes import ParallelDiTExtension
+    from .nodes.extension import ParallelDiTExtension
 
     return ParallelDiTExtension()

@@ -1,29 +1,11 @@
-"""The ComfyUI side. Only this folder imports ComfyUI."""
+"""The nodes, and their bridge to the workers. All but `workflows` import ComfyUI, and nothing outside does."""
 
-from comfy_api.latest import ComfyExtension, io
-
-from .bridge import host, routes
-from .checkpoint_loader import ParallelDiTCheckpointLoader
-from .config import ParallelDiTConfig
-from .fast_attention import ParallelDiTFastAttention
-from .loader import ParallelDiTLoader
-from .sampler import ParallelDiTSampler
-from .step_cache import ParallelDiTStepCache
-from .vae_loader import ParallelDiTVAELoader
+import importlib
+from typing import Any
 
 
-class ParallelDiTExtension(ComfyExtension):
-    async def on_load(self) -> None:
-        host.warn_if_unsupported()
-        routes.register()
-
-    async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [
-            ParallelDiTConfig,
-            ParallelDiTLoader,
-            ParallelDiTCheckpointLoader,
-            ParallelDiTVAELoader,
-            ParallelDiTSampler,
-            ParallelDiTStepCache,
-            ParallelDiTFastAttention,
-        ]
+def __getattr__(name: str) -> Any:
+    """The node classes, which are imported on demand because they need ComfyUI."""
+    if not name.startswith("ParallelDiT"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(".extension", __name__), name)

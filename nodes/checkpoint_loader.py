@@ -3,9 +3,9 @@ from typing import Any
 import folder_paths
 from comfy_api.latest import io
 
-from ..dist_backend.config import ParallelConfig
+from ..dist_backend.planning.config import ParallelConfig
 from ..dist_backend.weights.files import file_stamp
-from .bridge import host
+from .bridge import compat
 from .bridge.replaced_files import LOADED
 from .config import CATEGORY, Config
 
@@ -42,7 +42,7 @@ class ParallelDiTCheckpointLoader(io.ComfyNode):
 
     @classmethod
     def execute(cls, ckpt_name: str, config: ParallelConfig | None = None) -> io.NodeOutput:
-        host.require_supported()
+        compat.require_supported()
         import comfy.sd
 
         from .bridge.model import load_weightless

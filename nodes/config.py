@@ -2,9 +2,16 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..dist_backend.config import DEFAULT_WATCHDOG_SECONDS, KERNELS, OFFLOADS, RANGES, WATCHDOG_VARIABLE, ParallelConfig
-from ..dist_backend.config_data import from_inputs
-from ..dist_backend.pools import POOLS_VARIABLE
+from ..dist_backend.planning.config import (
+    DEFAULT_WATCHDOG_SECONDS,
+    KERNELS,
+    OFFLOADS,
+    RANGES,
+    WATCHDOG_VARIABLE,
+    ParallelConfig,
+)
+from ..dist_backend.planning.config_json import from_inputs
+from ..dist_backend.utils.envs import POOLS_VARIABLE
 from .bridge.devices import plan_in_comfyui
 
 CATEGORY = "Parallel DiT"

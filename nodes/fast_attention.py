@@ -2,9 +2,9 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..dist_backend.limits import MAX_STEPS
-from ..dist_backend.shortcuts import FastAttention
-from .bridge import host
+from ..dist_backend.planning.approximations import FastAttention
+from ..dist_backend.utils.limits import MAX_STEPS
+from .bridge import compat
 from .config import CATEGORY
 
 
@@ -51,7 +51,7 @@ class ParallelDiTFastAttention(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:
-        host.require_supported()
-        from .bridge.shortcuts import with_fast_attention
+        compat.require_supported()
+        from .bridge.approximations import with_fast_attention
 
         return io.NodeOutput(with_fast_attention(model, FastAttention(**settings)))

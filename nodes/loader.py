@@ -2,9 +2,9 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..dist_backend.config import ParallelConfig
+from ..dist_backend.planning.config import ParallelConfig
 from ..dist_backend.weights.files import file_stamp
-from .bridge import host
+from .bridge import compat
 from .bridge.listing import diffusion_models, find_diffusion_model
 from .bridge.replaced_files import LOADED
 from .config import CATEGORY, Config
@@ -44,7 +44,7 @@ class ParallelDiTLoader(io.ComfyNode):
     @classmethod
     def execute(cls, unet_name: str, weight_dtype: str, config: ParallelConfig | None = None) -> io.NodeOutput:
         # Only now, so that a ComfyUI whose internals have moved still starts, and the message names what moved.
-        host.require_supported()
+        compat.require_supported()
         from .bridge.model import load_weightless
 
         return io.NodeOutput(load_weightless(LOADED.add(find_diffusion_model(unet_name)), config, weight_dtype))

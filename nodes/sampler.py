@@ -5,7 +5,7 @@ import comfy.samplers
 import torch
 from comfy_api.latest import io
 
-from .bridge import host
+from .bridge import compat
 from .config import CATEGORY
 
 _SEEDS = 2**64
@@ -60,7 +60,7 @@ class ParallelDiTSampler(io.ComfyNode):
 
     @classmethod
     def execute(cls, **lists: list[Any]) -> io.NodeOutput:
-        host.require_supported()
+        compat.require_supported()
         from .bridge.samplings import sample_each
 
         # As ComfyUI does with lists, a shorter one repeats its last item.

@@ -2,9 +2,9 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..dist_backend.limits import MAX_STEPS
-from ..dist_backend.shortcuts import STEP_CACHES, StepCache
-from .bridge import host
+from ..dist_backend.planning.approximations import STEP_CACHES, StepCache
+from ..dist_backend.utils.limits import MAX_STEPS
+from .bridge import compat
 from .config import CATEGORY
 
 
@@ -58,7 +58,7 @@ class ParallelDiTStepCache(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:
-        host.require_supported()
-        from .bridge.shortcuts import with_step_cache
+        compat.require_supported()
+        from .bridge.approximations import with_step_cache
 
         return io.NodeOutput(with_step_cache(model, StepCache(**settings)))

@@ -4,9 +4,9 @@ import folder_paths
 import nodes as comfy_nodes
 from comfy_api.latest import io
 
-from ..dist_backend.config import ParallelConfig
+from ..dist_backend.planning.config import ParallelConfig
 from ..dist_backend.weights.files import file_stamp
-from .bridge import host
+from .bridge import compat
 from .bridge.replaced_files import LOADED
 from .config import CATEGORY, Config
 
@@ -42,7 +42,7 @@ class ParallelDiTVAELoader(io.ComfyNode):
 
     @classmethod
     def execute(cls, vae_name: str, config: ParallelConfig | None = None) -> io.NodeOutput:
-        host.require_supported()
+        compat.require_supported()
         from .bridge.vae_choice import parallel_vae
 
         (stock,) = comfy_nodes.VAELoader().load_vae(vae_name)

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from comfyui_parallel_dit.dist_backend.families import all_families
+from comfyui_parallel_dit.dist_backend.models.families import all_families
 
 _HEAD = "| Family | Variants | Besides a prompt, it reads | Stock nodes that may reach inside it |\n|---|---|---|---|\n"
 

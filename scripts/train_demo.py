@@ -17,7 +17,7 @@ from PIL import Image, ImageDraw
 from safetensors.torch import save_file
 
 from comfyui_parallel_dit.dist_backend.demo import scene
-from comfyui_parallel_dit.dist_backend.families.wan import KEYS
+from comfyui_parallel_dit.dist_backend.models.families.wan import KEYS
 from comfyui_parallel_dit.dist_backend.weights.keymap import renamed
 
 HEADS = 4

@@ -8,7 +8,7 @@ import torch
 from hypothesis import settings
 
 from comfyui_parallel_dit.benchmarks.checkout import find_comfyui
-from comfyui_parallel_dit.dist_backend.config import CACHE_VARIABLE
+from comfyui_parallel_dit.dist_backend.planning.config import CACHE_VARIABLE
 from comfyui_parallel_dit.dist_backend.pool import Pool
 from support.comfy import Server
 from support.editor import CHROMIUM

@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from comfyui_parallel_dit.dist_backend.families import detect
+from comfyui_parallel_dit.dist_backend.models.families import detect
 from comfyui_parallel_dit.dist_backend.weights.files import read_header
 from support.cases import AXES, CASES, SPLITS, TOLERANCE, Case, distance
 from support.comfy import PromptError, Server

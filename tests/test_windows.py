@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from comfyui_parallel_dit.dist_backend.demo.sample import sample
-from comfyui_parallel_dit.dist_backend.plan import Plan
+from comfyui_parallel_dit.dist_backend.planning.plan import Plan
 from support.comfy import REPOSITORY, wait_until
 from support.faults import is_running, wait_for_exit
 

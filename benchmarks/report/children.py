@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from comfyui_parallel_dit.dist_backend import system
+from ...dist_backend.utils import system
 
 ROOT = Path(__file__).resolve().parents[2]
 # Not PYTHONPATH, which the Python of ComfyUI's portable build ignores.

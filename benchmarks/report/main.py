@@ -12,12 +12,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from comfyui_parallel_dit.benchmarks.checkout import find_comfyui
-from comfyui_parallel_dit.benchmarks.server import Server
-from comfyui_parallel_dit.dist_backend.config import ParallelConfig
-from comfyui_parallel_dit.dist_backend.errors import InputError, ParallelDiTError
-from comfyui_parallel_dit.dist_backend.plan import make_plan
-
+from ...dist_backend.errors import InputError, ParallelDiTError
+from ...dist_backend.planning.config import ParallelConfig
+from ...dist_backend.planning.plan import make_plan
+from ..checkout import find_comfyui
+from ..comfyui.server import Server
 from .children import start_module
 from .models import MODELS, TINY, Model
 from .timing import Row, Timing, runs, time_shares

@@ -10,13 +10,13 @@ import time
 
 import torch
 
-from comfyui_parallel_dit.dist_backend.bench.one_rank import FreeLink, OneRank
-from comfyui_parallel_dit.dist_backend.families.record import CHANGING
-from comfyui_parallel_dit.dist_backend.pool import ModelSpec
-from comfyui_parallel_dit.dist_backend.protocol.values import map_leaves
-from comfyui_parallel_dit.dist_backend.weights import packed
-from comfyui_parallel_dit.dist_backend.weights.patches import Patch
-from comfyui_parallel_dit.dist_backend.worker.device import Device
+from ...dist_backend.models.families.record import PER_STEP_INPUTS
+from ...dist_backend.pool import ModelSpec
+from ...dist_backend.protocol.codec import map_leaves
+from ...dist_backend.weights import quantisation
+from ...dist_backend.weights.patches import Patch
+from ...dist_backend.worker.device import Device
+from ..one_rank import FreeLink, OneRank
 
 _WORKERS = (2, 4, 8)
 _STEPS = 3
@@ -24,11 +24,13 @@ _STEPS = 3
 
 def measure(name: str, path: str) -> dict[int, float]:
     call, device = torch.load(path, map_location="cpu", weights_only=True), Device(name)
-    packed.kitchen()
+    quantisation.kitchen()
     patches = {name: [Patch(**each) for each in listed] for name, listed in call["patches"].items()}
     rank = OneRank(ModelSpec(**call["spec"]), device, patches)
     # As on a worker, only what changes at each step has still to reach the device.
-    inputs = {key: each if key in CHANGING else map_leaves(rank.hold, each) for key, each in call["inputs"].items()}
+    inputs = {
+        key: each if key in PER_STEP_INPUTS else map_leaves(rank.hold, each) for key, each in call["inputs"].items()
+    }
     seconds = {}
     for count in (1, *_WORKERS):
         rank.join(FreeLink(count, device.torch) if count > 1 else None)

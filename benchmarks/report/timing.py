@@ -11,9 +11,8 @@ from typing import Any
 
 import torch
 
-from comfyui_parallel_dit.benchmarks.server import Server
-from comfyui_parallel_dit.dist_backend.errors import ParallelDiTError
-
+from ...dist_backend.errors import ParallelDiTError
+from ..comfyui.server import Server
 from .models import Model, Vae
 
 _FILE = "model.safetensors"

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock, Timeout
 
-from ..config import CACHE_VARIABLE, cache_folder
+from ..planning.config import CACHE_VARIABLE, cache_folder
 
 log = logging.getLogger(__name__)
 

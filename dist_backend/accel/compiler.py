@@ -24,7 +24,7 @@ from torch.utils import _pytree as pytree
 
 from ..attention.intercept import Intercept, suspended
 from ..errors import InputError
-from ..storage.layer import Layer, Part
+from ..weights.store.linear import LinearSlice, StoredLinear
 from .compile_cache import CompileCache
 
 log = logging.getLogger(__name__)
@@ -88,22 +88,22 @@ class _Outside(nn.Module):
 
 
 class _Entered(nn.Module):
-    def __init__(self, site: Any, slot: int, ready_slot: int) -> None:
+    def __init__(self, hook: Any, slot: int, ready_slot: int) -> None:
         super().__init__()
-        self.site, self.slot, self.ready_slot = site, slot, ready_slot
-        vars(site.attention)["on_ready"] = self.on_ready
+        self.hook, self.slot, self.ready_slot = hook, slot, ready_slot
+        vars(hook.attention)["on_ready"] = self.on_ready
 
     def on_ready(self, role: str, tensor: Tensor) -> None:
         if torch.compiler.is_compiling():
             _ready(_ORDER, self.ready_slot, role, tensor)
         else:
-            self.site.on_ready(role, tensor)
+            self.hook.on_ready(role, tensor)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
-            return self.site(*args, **kwargs)
+            return self.hook(*args, **kwargs)
         _enter(_ORDER, self.slot)
-        return self.site.attention(*args, **kwargs)
+        return self.hook.attention(*args, **kwargs)
 
 
 def _plain(tensor: Tensor) -> Tensor:
@@ -129,13 +129,13 @@ class Compiler:
             functools.partial(torch.compile, backend=self._inductor, dynamic=True, fullgraph=True)
         )
 
-    def run(self, intercept: Intercept, sites: Sequence[Any], block: Any, args: Any, kwargs: Any) -> Any:
-        """`sites` stand in for the model's attention modules. Each has its `attention`, and `enter` to announce it."""
+    def run(self, intercept: Intercept, hooks: Sequence[Any], block: Any, args: Any, kwargs: Any) -> Any:
+        """`hooks` are the `AttentionHook`s round the model's attention modules."""
         if self._is_out_of_space:
             return type(block).forward(block, *args, **kwargs)
         if not hasattr(block, "callees"):
-            block.callees = _put_outside(block, sites)
-        _CALLEES[:] = [*block.callees, intercept.attend]
+            block.callees = _put_outside(block, hooks)
+        _CALLEES[:] = [*block.callees, intercept.handler]
         args, kwargs = pytree.tree_map_only(Tensor, _plain, (args, kwargs))
         try:
             with suspended(), _AttendOutside():
@@ -173,7 +173,7 @@ class Compiler:
         return compiled
 
 
-def _put_outside(block: nn.Module, sites: Sequence[Any]) -> list[Any]:
+def _put_outside(block: nn.Module, hooks: Sequence[Any]) -> list[Any]:
     callees: list[Any] = []
 
     def slot(callee: Any) -> int:
@@ -182,10 +182,10 @@ def _put_outside(block: nn.Module, sites: Sequence[Any]) -> list[Any]:
 
     for name, module in reversed(list(block.named_modules())[1:]):
         # Tensor parallel gives a norm that sums across workers a `forward` of its own.
-        if isinstance(module, Layer) or "forward" in vars(module):
+        if isinstance(module, StoredLinear) or "forward" in vars(module):
             block.set_submodule(name, _Outside(module, slot(module)))
-        elif isinstance(module, Part) and isinstance(layer := module.fused.layer, Layer):
+        elif isinstance(module, LinearSlice) and isinstance(layer := module.fused.layer, StoredLinear):
             module.fused.layer = _Outside(layer, slot(layer))
-        elif module in sites:
+        elif module in hooks:
             block.set_submodule(name, _Entered(module, slot(module.enter), slot(module.on_ready)))
     return callees

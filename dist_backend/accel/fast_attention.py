@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ..attention.kernels import Kernel
-from ..shares import scatter, select
-from ..shortcuts import Method
+from ..planning.approximations import AttentionMethod
+from ..utils.shares import scatter, select
 
 
 def window_attention(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, window: int, order: Sequence[range]) -> Tensor:
@@ -24,14 +24,14 @@ def window_attention(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, window: in
     if tokens <= 2 * window or not heads:
         return kernel(q, k, v)[0]
     every = torch.arange(tokens, device=q.device)
-    places, starts = select(every, 0, order), every[::window, None]
-    queries = places[(starts + every[:window]).clamp(max=tokens - 1)]
-    keys = places[(starts - window // 2).clamp(0, tokens - 2 * window) + every[: 2 * window]]
+    positions, starts = select(every, 0, order), every[::window, None]
+    queries = positions[(starts + every[:window]).clamp(max=tokens - 1)]
+    keys = positions[(starts - window // 2).clamp(0, tokens - 2 * window) + every[: 2 * window]]
     out = kernel(q[:, queries].flatten(0, 1), k[:, keys].flatten(0, 1), v[:, keys].flatten(0, 1))[0]
     return scatter(q.new_empty(q.shape), 1, order, out.reshape(batch, -1, heads, dim)[:, :tokens])
 
 
-class Windows:
+class WindowAttention:
     """For one conditioning, what the window left out of each layer's last whole attention."""
 
     def __init__(self) -> None:
@@ -44,15 +44,15 @@ class Windows:
         self._window, self._prompt_half, self._order = window, prompt_half, order
         self._calls.clear()
 
-    def attend(self, layer: int, method: Method, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def compute(self, layer: int, method: AttentionMethod, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         key = self._next(layer)
         residual = self._residuals.pop(key, None)
-        if Method.WINDOW in method and residual is not None:
+        if AttentionMethod.WINDOW in method and residual is not None:
             out = self._near(kernel, q, k, v).add_(self._for_rows(residual, len(q)))
         else:
             out = kernel(q, k, v)[0]
-            residual = out - self._near(kernel, q, k, v) if Method.KEEP_RESIDUAL in method else None
-        if Method.KEEP_RESIDUAL in method and residual is not None:
+            residual = out - self._near(kernel, q, k, v) if AttentionMethod.KEEP_RESIDUAL in method else None
+        if AttentionMethod.KEEP_RESIDUAL in method and residual is not None:
             self._residuals[key] = residual
         return out
 

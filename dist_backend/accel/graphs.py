@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 
-class Graphs:
+class CudaGraphRunner:
     """Blocks run one after another, so all share their buffers for inputs and outputs, and one pool of memory."""
 
     def __init__(self, device: torch.device) -> None:

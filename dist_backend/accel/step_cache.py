@@ -41,7 +41,7 @@ def _each(function: Callable[[Tensor, Tensor], Tensor], left: Carried, right: Ca
     return [None if a is None or b is None else function(a, b) for a, b in zip(left, right, strict=True)]
 
 
-class Broadcast:
+class AttentionCache:
     """Each attention module's last output, and how many forwards have used it."""
 
     def __init__(self) -> None:

@@ -1,6 +1,6 @@
 """Every attention kernel that a worker may use, with how it is called and where it can run.
 
-docs/nodes.md lists them for users. tests/test_kernel_signatures.py holds each call against its library's source.
+docs/nodes.md lists them for users. test_kernel_signatures.py holds each call against its library's source.
 """
 
 import functools
@@ -50,12 +50,12 @@ def _library(module: str, calling: Callable[[Any], _Call]) -> Loader:
     def load(needs_lse: bool) -> Kernel:
         call = calling(importlib.import_module(module))
 
-        def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Partial:
+        def call_library(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Partial:
             result = call(q, k, v, needs_lse)
             out, *rest = result if isinstance(result, tuple) else (result,)
             return out, rest[0].transpose(1, 2).float() if needs_lse and rest else None
 
-        return attend
+        return call_library
 
     return load
 

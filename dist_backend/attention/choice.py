@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from ..errors import ParallelDiTError
-from ..protocol.values import dtype_name
+from ..protocol.codec import dtype_name
 from . import intercept
 from .candidates import CANDIDATES, asked_for, suitable
 from .check import check
-from .kernels import Kernel, Partial, allowing_empty
+from .kernels import Kernel, for_any_shape
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class AttentionSize:
         return f"up to {queries:,} queries and {keys:,} keys{split}"
 
 
-class Kernels:
+class KernelSelector:
     """A worker's kernels. `watched` tells the watchdog that one may be compiling."""
 
     def __init__(
@@ -70,7 +70,7 @@ class Kernels:
         """With no `size`, the attention is not split, and each call's own size counts."""
         fixed = size and str(size)
 
-        def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Partial:
+        def select(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Kernel:
             sizes, needs_lse = fixed or str(AttentionSize(q.shape[1], k.shape[1])), bool(size and size.needs_lse)
             key = preference, sizes, needs_lse, q.dtype, q.shape[-1], bias is None
             if key not in self._chosen:
@@ -79,9 +79,9 @@ class Kernels:
                     self._chosen[key] = self._choose(preference, sizes, needs_lse, (q, k, v, bias))
             name, kernel = self._chosen[key]
             self.used.add(name)
-            return kernel(q, k, v, bias)
+            return kernel
 
-        return allowing_empty(attend)
+        return for_any_shape(select)
 
     def problem(
         self, name: str, dtype: torch.dtype, dim: int, is_biased: bool = False, needs_lse: bool = False

@@ -17,8 +17,8 @@ _TORCHS = F.scaled_dot_product_attention
 
 
 class Intercept:
-    def __init__(self, attend: Attend) -> None:
-        self.attend = attend
+    def __init__(self, handler: Attend) -> None:
+        self.handler = handler
 
     def __enter__(self) -> None:
         self._replaced, F.scaled_dot_product_attention = F.scaled_dot_product_attention, self  # type: ignore[assignment]
@@ -41,7 +41,8 @@ class Intercept:
             raise NotImplementedError("Attention with dropout, causality or a scale is not supported.")
         if attn_mask is not None and attn_mask.dtype == torch.bool:
             raise NotImplementedError("A family must pass attention masks as an additive bias.")
-        return self.attend(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), attn_mask).transpose(1, 2)
+        q, k, v = (each.transpose(1, 2) for each in (query, key, value))
+        return self.handler(q, k, v, attn_mask).transpose(1, 2)
 
 
 @contextmanager
@@ -51,11 +52,3 @@ def suspended() -> Iterator[None]:
         yield
     finally:
         F.scaled_dot_product_attention = standing
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
-    """For callers whose tensors are `[batch, tokens, heads, dim]` already. It saves eight transposes."""
-    function = F.scaled_dot_product_attention
-    if isinstance(function, Intercept):
-        return function.attend(q, k, v, bias)
-    return function(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), bias, enable_gqa=True).transpose(1, 2)

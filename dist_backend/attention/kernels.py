@@ -6,6 +6,7 @@ as `[batch, queries, heads]`. With that, results over separate blocks of keys me
 asked for it may return None in its place.
 """
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -28,26 +29,19 @@ def merge(first: Partial, second: Partial) -> Partial:
     return torch.lerp(first[0].float(), second[0].float(), share), torch.logaddexp(first[1], second[1])
 
 
-def allowing_empty(kernel: Kernel) -> Kernel:
-    """Uneven splits can leave a worker no queries, keys or heads, which fused kernels reject."""
+def for_any_shape(select: Callable[[Tensor, Tensor, Tensor, Tensor | None], Kernel]) -> Kernel:
+    """Runs the kernel that `select` picks for each call, and handles the shapes that fused kernels reject."""
 
-    def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Partial:
-        if q.numel() and k.numel():
-            return kernel(q, k, v, bias)
-        return torch.zeros_like(q), q.new_full(q.shape[:3], _NO_KEYS, dtype=torch.float32)
-
-    return attend
-
-
-def grouped(kernel: Kernel) -> Kernel:
-    """For keys and values with fewer heads than the queries, each of which serves a run of them."""
-
-    def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Partial:
+    def run_kernel(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Partial:
+        # An uneven split can leave a worker no queries, keys or heads.
+        if not (q.numel() and k.numel()):
+            return torch.zeros_like(q), q.new_full(q.shape[:3], _NO_KEYS, dtype=torch.float32)
+        # In grouped-query attention, each head of the keys and values serves several of the queries'.
         if q.shape[2] != k.shape[2]:
             k, v = (each.repeat_interleave(q.shape[2] // k.shape[2], dim=2) for each in (k, v))
-        return kernel(q, k, v, bias)
+        return select(q, k, v, bias)(q, k, v, bias)
 
-    return attend
+    return run_kernel
 
 
 def heads_first(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:

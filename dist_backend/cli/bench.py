@@ -11,38 +11,38 @@ from typing import Any
 
 import torch
 
-from ..bench.hosts import measure_hosts
-from ..bench.job import JOBS, PIPELINE_JOBS, PLANNER_JOBS, WEIGHT_JOBS
-from ..bench.link import LINK_JOBS, measure_link
-from ..bench.loading import measure_loading
-from ..bench.lossy import LOSSY_JOBS, measure_lossy
-from ..bench.memory import measure_memory
-from ..bench.overheads import measure_overheads
-from ..bench.parts import measure_parts
-from ..bench.planner import measure_planner
-from ..bench.scale import simulate_scale
-from ..bench.speed import measure_speed
-from ..bench.vae import VAE_JOBS, measure_vae
-from ..bench.weights import measure_weights
-from ..config import ParallelConfig
+from ...benchmarks.sections.hosts import measure_hosts
+from ...benchmarks.sections.link import LINK_WORKLOADS, measure_link
+from ...benchmarks.sections.loading import measure_loading
+from ...benchmarks.sections.lossy import LOSSY_WORKLOADS, measure_lossy
+from ...benchmarks.sections.memory import measure_memory
+from ...benchmarks.sections.overheads import measure_overheads
+from ...benchmarks.sections.parts import measure_parts
+from ...benchmarks.sections.planner import measure_planner
+from ...benchmarks.sections.scale import simulate_scale
+from ...benchmarks.sections.speed import measure_speed
+from ...benchmarks.sections.vae import VAE_WORKLOADS, measure_vae
+from ...benchmarks.sections.weights import measure_weights
+from ...benchmarks.workloads import PIPELINE_WORKLOADS, PLANNER_WORKLOADS, WEIGHT_WORKLOADS, WORKLOADS
 from ..errors import InputError
-from ..plan import make_plan
+from ..planning.config import ParallelConfig
+from ..planning.plan import make_plan
 from .main import SECTIONS
 from .table import megabytes, print_table
 
-_SPEED_JOBS = {size: jobs[0] for size, jobs in JOBS.items()}
+_SPEED_JOBS = {size: jobs[0] for size, jobs in WORKLOADS.items()}
 # The title, the function, its job at each size, and the rounds by default.
 _FIGURES: dict[str, Any] = {
-    "link": ("Hiding the link", measure_link, LINK_JOBS, 5),
+    "link": ("Hiding the link", measure_link, LINK_WORKLOADS, 5),
     "hosts": ("Two hosts", measure_hosts, _SPEED_JOBS, 5),
     "overheads": ("Overheads", measure_overheads, _SPEED_JOBS, 3),
-    "lossy": ("The lossy methods", measure_lossy, LOSSY_JOBS, 3),
-    "loading": ("Loading", measure_loading, WEIGHT_JOBS, 5),
-    "weights": ("Sharding, offload and quantised files", measure_weights, WEIGHT_JOBS, 3),
-    "parts": ("Tensor parallel and PipeFusion", measure_parts, PIPELINE_JOBS, 3),
-    "planner": ("The planner", measure_planner, PLANNER_JOBS, 5),
-    "scale": ("Scale on paper", simulate_scale, JOBS, 1),
-    "vae": ("The VAE", measure_vae, VAE_JOBS, 3),
+    "lossy": ("The lossy methods", measure_lossy, LOSSY_WORKLOADS, 3),
+    "loading": ("Loading", measure_loading, WEIGHT_WORKLOADS, 5),
+    "weights": ("Sharding, offload and quantised files", measure_weights, WEIGHT_WORKLOADS, 3),
+    "parts": ("Tensor parallel and PipeFusion", measure_parts, PIPELINE_WORKLOADS, 3),
+    "planner": ("The planner", measure_planner, PLANNER_WORKLOADS, 5),
+    "scale": ("Scale on paper", simulate_scale, WORKLOADS, 1),
+    "vae": ("The VAE", measure_vae, VAE_WORKLOADS, 3),
 }
 
 
@@ -56,7 +56,7 @@ def run(arguments: Namespace) -> int:
         # Huge pages, for every contender too: page faults are a cost that GPUs lack, and a noisy one.
         os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
     size = arguments.size or ("reference" if on_cpu else "real")
-    speed_job, memory_job = JOBS[size]
+    speed_job, memory_job = WORKLOADS[size]
     sections = arguments.only or SECTIONS
     results: dict[str, Any] = {"devices": devices, "torch": torch.__version__}
     # Fail now rather than after the measuring.
@@ -79,7 +79,7 @@ def run(arguments: Namespace) -> int:
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=1) + "\n")
     if arguments.plot:
-        from ..bench.plot import write_plot
+        from ...benchmarks.plot import write_plot
 
         write_plot(results, arguments.plot)
     return 0

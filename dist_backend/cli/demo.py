@@ -10,10 +10,10 @@ from einops import rearrange
 from PIL import Image
 from tqdm import tqdm
 
-from ..config import ParallelConfig
 from ..demo.sample import sample
 from ..errors import InputError
-from ..plan import Plan, make_plan
+from ..planning.config import ParallelConfig
+from ..planning.plan import Plan, make_plan
 from ..pool import Pool
 
 _ZOOM = 4

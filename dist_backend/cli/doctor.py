@@ -2,9 +2,9 @@
 
 from argparse import Namespace
 
-from ..config import ParallelConfig
+from ..planning.config import ParallelConfig
 from ..pool import Pool, plan_for
-from ..pool.checkup import check_up, versions
+from ..pool.doctor import run_doctor, versions
 from .table import megabytes, print_table
 
 
@@ -13,7 +13,7 @@ def run(arguments: Namespace) -> int:
     plan = plan_for(ParallelConfig(arguments.devices, pool=arguments.pool))
     print(f"\nStarting {len(plan.devices)} worker(s)...", flush=True)
     with Pool() as pool:
-        report = check_up(pool, plan)
+        report = run_doctor(pool, plan)
     workers = report["workers"]
     for rank, worker in enumerate(workers):
         free = "" if worker["free_bytes"] is None else f", {megabytes(worker['free_bytes'])} free"

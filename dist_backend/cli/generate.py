@@ -13,10 +13,10 @@ import torch
 from tqdm import tqdm
 
 from ..errors import InputError
-from ..plan import Plan
+from ..planning.approximations import FastAttention, StepCache
+from ..planning.plan import Plan
 from ..pool import plan_for
-from ..pool.phase import Phase
-from ..shortcuts import FastAttention, StepCache
+from ..pool.status import Phase
 from . import generate_request as request
 from . import outputs
 

@@ -3,8 +3,8 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from ..limits import MAX_STEPS
-from ..shortcuts import FastAttention
+from ..planning.approximations import FastAttention
+from ..utils.limits import MAX_STEPS
 from .parsing import amount, count, whole_number
 
 _SIDE = whole_number(16, 16384)

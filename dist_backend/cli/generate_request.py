@@ -10,8 +10,8 @@ from typing import Any
 
 from PIL import Image, ImageOps
 
-from ..config import ParallelConfig
 from ..errors import InputError
+from ..planning.config import ParallelConfig
 from ..pool.logs import log
 
 _PASSED_ON = (

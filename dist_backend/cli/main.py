@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import ParallelDiTError
-from ..limits import MAX_WORKERS
-from ..pools import DEFAULT_PORT
-from ..scale.hardware import GPUS
+from ..planning.hardware import GPUS
+from ..utils.envs import DEFAULT_PORT
+from ..utils.limits import MAX_WORKERS
 from .generate_flags import add_flags
 from .parsing import Parser, count, whole_number
 

@@ -5,19 +5,19 @@ from dataclasses import replace
 
 import torch
 
-from .. import planner
-from ..config import ParallelConfig
-from ..config_data import default_config, from_json, to_json
-from ..cost import Anatomy, Work
 from ..errors import InputError, name_some
-from ..families import outline, read_model
+from ..models.families import build_on_meta, read_model
+from ..planning import planner
+from ..planning.config import ParallelConfig
+from ..planning.config_json import default_config, from_json, to_json
+from ..planning.cost import ModelShape, Work
+from ..planning.hardware import FABRICS, WITH_NVLINK
+from ..planning.simulation import Cluster, best
 from ..pool import ModelSpec, Pool, plan_for
-from ..scale.hardware import FABRICS, WITH_NVLINK
-from ..scale.simulate import Cluster, best
 from ..weights.header import short_name
 from ..weights.keymap import LeftOverError
-from ..worker.assembly import blocks_of
-from ..worker.sizes import anatomy
+from ..worker.loader import blocks_of
+from ..worker.sizes import shape_of
 from .table import megabytes, print_table
 
 
@@ -36,20 +36,20 @@ def run(arguments: Namespace) -> int:
     return 0
 
 
-def _describe(arguments: Namespace, dtype: str) -> tuple[ModelSpec, Anatomy, Work]:
+def _describe(arguments: Namespace, dtype: str) -> tuple[ModelSpec, ModelShape, Work]:
     model = ModelSpec.of(arguments.model, getattr(torch, dtype))
     try:
-        family, module, _ = outline(read_model(model.path))
+        family, module, _ = build_on_meta(read_model(model.path))
     except LeftOverError as error:
         print(f"These tensors are taken to be spare: {name_some(error.names)}")
         model = replace(model, spare=error.names)
-        family, module, _ = outline(read_model(model.path, model.spare))
+        family, module, _ = build_on_meta(read_model(model.path, model.spare))
     lengths = family.lengths(module, arguments.width, arguments.height, arguments.frames)
     tokens = ", ".join(f"{length:,} {stream}" for stream, length in lengths.items())
     print(f"{short_name(model.path)}: {family.name} in {dtype}, {arguments.batch} batch row(s) of {tokens} tokens")
     return (
         model,
-        anatomy(family, blocks_of(family, module), model.compute_dtype.itemsize),
+        shape_of(family, blocks_of(family, module), model.compute_dtype.itemsize),
         Work(arguments.batch, lengths),
     )
 

@@ -1,13 +1,13 @@
-"""`parallel-dit report`. It starts ComfyUI and the tests, so its work is done by the checkout's `benchmarks`."""
+"""`parallel-dit report`."""
 
-import importlib
 from argparse import Namespace
 
-from ..bench.contenders import IN_CHECKOUT
+from ...benchmarks.report import main
+from ...benchmarks.report.children import ROOT
 from ..errors import InputError
 
 
 def run(arguments: Namespace) -> int:
-    if not IN_CHECKOUT.is_dir():
+    if not (ROOT / "tests").is_dir():
         raise InputError("report needs the repository's tests. Run it from a clone: python PATH_OF_THE_CLONE report")
-    return importlib.import_module("...benchmarks.report.main", __package__).run(arguments)
+    return main.run(arguments)

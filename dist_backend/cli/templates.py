@@ -4,7 +4,7 @@ import argparse
 import json
 from dataclasses import asdict
 
-from ..templates.coverage import verdicts
+from ...nodes.workflows.coverage import verdicts
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -9,40 +9,40 @@ import psutil
 import torch
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from .. import system
-from ..cluster.keeper import Keeper
-from ..cluster.roster import Roster, Seat
-from ..config import ParallelConfig
+from ..cluster.agent import Agent
+from ..cluster.roster import Roster, TorchrunEnv
 from ..errors import InputError
-from ..plan import make_plan
+from ..planning.config import ParallelConfig
+from ..planning.plan import make_plan
 from ..pool.environment import worker_environment
 from ..pool.logs import log
-from ..pools import ADDRESS_VARIABLE, MODELS_VARIABLE, UNSHARED_STORE, read_secret
+from ..utils import system
+from ..utils.envs import ADDRESS_VARIABLE, MODELS_VARIABLE, UNSHARED_STORE, read_secret
 
 
 def run(arguments: Namespace) -> int:
-    seat, secret = Seat.from_environment(), read_secret()
+    env, secret = TorchrunEnv.from_environment(), read_secret()
     # An orphan would keep the port from the next torchrun.
     system.die_with_parent()
     log.setLevel(logging.INFO)
-    if seat.agent_has_store and seat.size > seat.local_size:
+    if env.agent_has_store and env.size > env.local_size:
         log.warning("A lost machine can rejoin only if torchrun has --rdzv-backend c10d and %s=1.", UNSHARED_STORE)
     if missing := [folder for folder in arguments.models if not folder.is_dir()]:
         raise InputError(f"{missing[0]} is not a folder. Give --models the folders that hold this machine's models.")
-    devices, address = _devices(arguments.devices, seat.local_size), _address(arguments.address, seat)
+    devices, address = _devices(arguments.devices, env.local_size), _address(arguments.address, env)
     folders = os.pathsep.join([*(str(folder.resolve()) for folder in arguments.models), HF_HUB_CACHE])
     own, interface = {ADDRESS_VARIABLE: address, MODELS_VARIABLE: folders}, _interface(address)
     # A client knows one port, and learns the others from the roster.
-    with socket.create_server((address, 0 if seat.local_rank else arguments.port)) as listener:
-        port, device = listener.getsockname()[1], devices[seat.local_rank]
+    with socket.create_server((address, 0 if env.local_rank else arguments.port)) as listener:
+        port, device = listener.getsockname()[1], devices[env.local_rank]
         entry = {"host": address, "port": port, "device": device, "machine": len(devices), "torch": torch.__version__}
-        roster = Roster(seat, secret, entry)
-        print(f"Rank {seat.rank} of {seat.size} keeps {device}, at {address}:{port}.", flush=True)
-        Keeper(
-            seat.rank,
+        roster = Roster(env, secret, entry)
+        print(f"Rank {env.rank} of {env.size} keeps {device}, at {address}:{port}.", flush=True)
+        Agent(
+            env.rank,
             secret,
             roster,
-            lambda direct, shm: worker_environment(devices, seat.local_rank, direct, interface, shm) | own,
+            lambda direct, shm: worker_environment(devices, env.local_rank, direct, interface, shm) | own,
         ).serve(listener)
 
 
@@ -55,20 +55,20 @@ def _devices(wanted: str, count: int) -> tuple[str, ...]:
     return devices[:count]
 
 
-def _address(given: str | None, seat: Seat) -> str:
+def _address(given: str | None, env: TorchrunEnv) -> str:
     """By default, the one by which this machine reaches the rendezvous."""
     try:
         if given:
             return socket.gethostbyname(given)
         with socket.socket(type=socket.SOCK_DGRAM) as probe:
             # It only chooses a route, and sends nothing.
-            probe.connect(seat.store)
+            probe.connect(env.store)
             address = probe.getsockname()[0]
     except OSError as error:
-        raise InputError(f"{given or seat.store[0]} has no IPv4 address here ({error}). Set --address.") from None
-    if address.startswith("127.") and seat.size > seat.local_size:
+        raise InputError(f"{given or env.store[0]} has no IPv4 address here ({error}). Set --address.") from None
+    if address.startswith("127.") and env.size > env.local_size:
         raise InputError(
-            f"{seat.store[0]} stands for loopback here, which the other machines cannot reach. Give this machine's "
+            f"{env.store[0]} stands for loopback here, which the other machines cannot reach. Give this machine's "
             "address to --address, and to torchrun's --local-addr."
         )
     return address

@@ -1,4 +1,4 @@
-"""Where a pool's keepers are. Each writes its own entry into the store of torchrun's rendezvous."""
+"""Where a pool's agents are. Each writes its own entry into the store of torchrun's rendezvous."""
 
 import datetime
 import hmac
@@ -15,7 +15,7 @@ _AT_START, _WHEN_ASKED = datetime.timedelta(minutes=5), datetime.timedelta(secon
 
 
 @dataclass(frozen=True)
-class Seat:
+class TorchrunEnv:
     """What torchrun tells a process."""
 
     rank: int
@@ -26,7 +26,7 @@ class Seat:
     agent_has_store: bool
 
     @classmethod
-    def from_environment(cls) -> "Seat":
+    def from_environment(cls) -> "TorchrunEnv":
         try:
             *numbers, port = (
                 int(os.environ[name])
@@ -45,18 +45,18 @@ class Seat:
 class Roster:
     """The store outlasts a restart, and anyone can write to it. So entries are read afresh each time, and signed."""
 
-    def __init__(self, seat: Seat, secret: bytes, entry: dict[str, Any]) -> None:
-        self._seat, self._secret = seat, secret
-        is_host = seat.rank == 0 and not seat.agent_has_store
-        self._store = TCPStore(*seat.store, is_master=is_host, timeout=_AT_START, wait_for_workers=False)
+    def __init__(self, env: TorchrunEnv, secret: bytes, entry: dict[str, Any]) -> None:
+        self._env, self._secret = env, secret
+        is_host = env.rank == 0 and not env.agent_has_store
+        self._store = TCPStore(*env.store, is_master=is_host, timeout=_AT_START, wait_for_workers=False)
         text = json.dumps(entry).encode()
-        self._store.set(_key(seat.rank), (self._signature(seat.rank, text) + b" " + text).decode())
+        self._store.set(_key(env.rank), (self._signature(env.rank, text) + b" " + text).decode())
 
     def read(self) -> list[dict[str, Any]]:
-        keys = [_key(rank) for rank in range(self._seat.size)]
+        keys = [_key(rank) for rank in range(self._env.size)]
         try:
             # A connection of its own, because one that has timed out cannot be used again.
-            values = TCPStore(*self._seat.store, timeout=_WHEN_ASKED).multi_get(keys)
+            values = TCPStore(*self._env.store, timeout=_WHEN_ASKED).multi_get(keys)
         except DistError:
             raise WorkerError("Not all of its machines have joined. Check torchrun on each, and try again.") from None
         entries = []
@@ -72,4 +72,4 @@ class Roster:
 
 
 def _key(rank: int) -> str:
-    return f"parallel-dit/keeper/{rank}"
+    return f"parallel-dit/agent/{rank}"

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import torch
 
-from ..plan import Plan
+from ..planning.approximations import Approximations
+from ..planning.plan import Plan
 from ..pool import Job, ModelSpec, Pool
-from ..shortcuts import Shortcuts
 from . import scene
 
 WEIGHTS = Path(__file__).with_name("house.safetensors")
@@ -28,7 +28,7 @@ def sample(
     steps: int,
     prompts: Sequence[Sequence[str]] = PROMPTS,
     on_step: Callable[[], object] = lambda: None,
-    shortcuts: Callable[[int], Shortcuts | None] = lambda step: None,
+    shortcuts: Callable[[int], Approximations | None] = lambda step: None,
     sums: dict[int, torch.Tensor] | None = None,
 ) -> torch.Tensor:
     """One `[3, height, width]` picture in 0..1 for each prompt, by Euler steps with CFG.

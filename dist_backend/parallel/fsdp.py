@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 from .gathered import shard_of
-from .meter import Meter
+from .stats import CommStats
 
 # FSDP in torch 2.8 takes no integer parameter. It only ever copies these, which keeps every bit.
 _CARRIER = torch.float32
@@ -25,8 +25,8 @@ def device_mesh(replicate: Any, shard: Any, ranks: Tensor, device: torch.device)
 
 
 class ShardedBuffer:
-    def __init__(self, size: int, mesh: DeviceMesh, device: torch.device, meter: Meter) -> None:
-        self._shards, self._meter, self._on_stream = mesh.size(1), meter, device.type == "cuda"
+    def __init__(self, size: int, mesh: DeviceMesh, device: torch.device, stats: CommStats) -> None:
+        self._shards, self._stats, self._on_stream = mesh.size(1), stats, device.type == "cuda"
         self.span = shard_of(size, self._shards, mesh.get_local_rank("shard"))
         words = torch.empty(len(self.span) * self._shards // _CARRIER.itemsize, dtype=_CARRIER, device="meta")
         holder: Any = nn.Module()
@@ -50,8 +50,8 @@ class ShardedBuffer:
         self._share.untyped_storage().resize_(0)
 
     def request(self) -> None:
-        self._meter.exchanges += 1
-        self._meter.sent_bytes += len(self.span) * (self._shards - 1)
+        self._stats.exchanges += 1
+        self._stats.sent_bytes += len(self.span) * (self._shards - 1)
         with _with_versions():
             self._gathering = self._module.unshard(async_op=True)
 
@@ -67,7 +67,7 @@ class ShardedBuffer:
         gathering, self._gathering = self._gathering, None
         if gathering is not None:
             with _with_versions():
-                self._meter.wait(gathering.wait, self._on_stream)
+                self._stats.wait(gathering.wait, self._on_stream)
 
 
 @contextmanager

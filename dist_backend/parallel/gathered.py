@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..transport.shared_memory import SharedMemoryGroup
 from .group import Transfer
-from .meter import Meter
+from .stats import CommStats
+from .transport.shared_memory import SharedMemoryGroup
 
 _ALIGNMENT = 512
 
@@ -17,8 +17,8 @@ def shard_of(size: int, shards: int, rank: int) -> range:
 
 
 class GatheredBuffer:
-    def __init__(self, size: int, group: SharedMemoryGroup, device: torch.device, meter: Meter) -> None:
-        self._group, self._device, self._meter = group, device, meter
+    def __init__(self, size: int, group: SharedMemoryGroup, device: torch.device, stats: CommStats) -> None:
+        self._group, self._device, self._stats = group, device, stats
         self.span = shard_of(size, group.size, group.rank)
         self._share: Tensor | None = None
         self._gathering: Transfer | None = None
@@ -33,10 +33,10 @@ class GatheredBuffer:
 
     def request(self) -> None:
         share, sizes = self.share(), [len(self.span)] * self._group.size
-        self._meter.exchanges += 1
-        self._meter.sent_bytes += sum(sizes[1:])
+        self._stats.exchanges += 1
+        self._stats.sent_bytes += sum(sizes[1:])
         whole = share.new_empty(sum(sizes))
-        self._gathering = Transfer(self._group.all_gather(whole, share, sizes), share, whole, self._meter)
+        self._gathering = Transfer(self._group.all_gather(whole, share, sizes), share, whole, self._stats)
 
     def open(self) -> Tensor:
         assert self._gathering is not None

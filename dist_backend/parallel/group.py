@@ -11,49 +11,49 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..transport.interface import Communicator, Work
-from .meter import Meter
+from .stats import CommStats
+from .transport.interface import Communicator, Handle
 
 
 @dataclass
 class Transfer:
     """An exchange under way."""
 
-    work: Work | None
+    work: Handle | None
     # Kept so that its memory is not reused while it is being read.
     outgoing: Tensor | None
     incoming: Tensor
-    meter: Meter
+    stats: CommStats
 
     def wait(self) -> Tensor:
         """What arrived, flat, in the order of the senders' ranks."""
         if self.work is not None:
-            self.meter.wait(self.work.wait, self.incoming.is_cuda)
+            self.stats.wait(self.work.wait, self.incoming.is_cuda)
         self.work = self.outgoing = None
         return self.incoming
 
 
 class Group:
-    def __init__(self, communicator: Communicator | None, meter: Meter) -> None:
+    def __init__(self, communicator: Communicator | None, stats: CommStats) -> None:
         """With no communicator it is this worker alone."""
-        self._communicator, self._meter = communicator, meter
+        self._communicator, self._stats = communicator, stats
         self.rank, self.size = (communicator.rank, communicator.size) if communicator else (0, 1)
 
     def exchange(self, flat: Tensor, send: Sequence[int], receive: Sequence[int]) -> Transfer:
         """Start sending the next `send[i]` elements of `flat` to each rank i, and receiving `receive[i]` from it."""
         if self._communicator is None:
-            return Transfer(None, None, flat, self._meter)
+            return Transfer(None, None, flat, self._stats)
         flat, incoming = flat.contiguous(), flat.new_empty(sum(receive))
-        self._meter.exchanges += 1
-        self._meter.sent_bytes += (sum(send) - send[self.rank]) * flat.element_size()
-        return Transfer(self._communicator.all_to_all(incoming, flat, receive, send), flat, incoming, self._meter)
+        self._stats.exchanges += 1
+        self._stats.sent_bytes += (sum(send) - send[self.rank]) * flat.element_size()
+        return Transfer(self._communicator.all_to_all(incoming, flat, receive, send), flat, incoming, self._stats)
 
     @contextmanager
     def counted_once(self) -> Iterator[None]:
         """For a number of exchanges that depends on sizes, and so may differ from other groups'."""
-        before = self._meter.exchanges
+        before = self._stats.exchanges
         yield
-        self._meter.exchanges = before + 1
+        self._stats.exchanges = before + 1
 
     def only(self, rank: int, count: int) -> list[int]:
         """Sizes for an exchange that involves one other rank."""
@@ -74,7 +74,7 @@ class Group:
         """The sum of every rank's `part`, which it may overwrite."""
         communicator, part = self._communicator, part.contiguous()
         assert communicator is not None
-        self._meter.exchanges += 1
-        self._meter.sent_bytes += 2 * part.nbytes * (self.size - 1) // self.size
-        self._meter.wait(lambda: communicator.all_reduce(part), part.is_cuda)
+        self._stats.exchanges += 1
+        self._stats.sent_bytes += 2 * part.nbytes * (self.size - 1) // self.size
+        self._stats.wait(lambda: communicator.all_reduce(part), part.is_cuda)
         return part

@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from ..errors import InputError
-from ..families.record import Tokens
-from ..limits import MAX_TOKENS
-from ..shares import end_to_end, scatter, select, spans
-from .mesh import Axes
+from ..models.families.record import Tokens
+from ..utils.limits import MAX_TOKENS
+from ..utils.shares import end_to_end, scatter, select, spans
+from .mesh import ParallelGroups
 
 
 def batch_size(inputs: Mapping[str, Any]) -> int:
@@ -45,90 +45,92 @@ class Layout:
 
     def __init__(
         self,
-        axes: Axes,
+        groups: ParallelGroups,
         batch: int,
         lengths: Mapping[str, int],
         split: Collection[str],
-        patches: int = 1,
-        patch: int | None = None,
+        chunks: int = 1,
+        chunk: int | None = None,
         speeds: Sequence[float] = (),
     ) -> None:
-        """It covers one `patch`, or all of them. The sequence ranks' shares are even, or follow their `speeds`."""
-        self.axes, self.lengths, self.patch, self.patches = axes, lengths, patch, patches
-        self.speeds, self._batch = list(speeds or [1.0] * axes.sequence_size), batch
+        """It covers one `chunk`, or all of them. The sequence ranks' shares are even, or follow their `speeds`."""
+        self.groups, self.lengths, self.chunk, self.chunks = groups, lengths, chunk, chunks
+        self.speeds, self._batch = list(speeds or [1.0] * groups.sequence_size), batch
         self._real: dict[tuple[str, ...], list[range] | None] = {}
-        self._rows = spans(range(batch), axes.rows.size)
+        self._rows = spans(range(batch), groups.rows.size)
         self._pieces = {
-            name: [spans(each, self.speeds) for each in spans(range(length), patches)]
+            name: [spans(each, self.speeds) for each in spans(range(length), chunks)]
             for name, length in lengths.items()
             if name in split
         }
 
     def is_split(self, streams: tuple[str, ...]) -> bool:
-        return self.axes.sequence_size * self.patches > 1 and streams[0] in self._pieces
+        return self.groups.sequence_size * self.chunks > 1 and streams[0] in self._pieces
 
-    def counts(self, streams: tuple[str, ...], all_patches: bool = False) -> list[int]:
+    def counts(self, streams: tuple[str, ...], all_chunks: bool = False) -> list[int]:
         """Each sequence rank's real tokens in these split streams together."""
-        return [sum(map(len, self._own(streams, rank, all_patches))) for rank in range(self.axes.sequence_size)]
+        return [sum(map(len, self._own(streams, rank, all_chunks))) for rank in range(self.groups.sequence_size)]
 
-    def places(self, streams: tuple[str, ...], ranks: range) -> list[range]:
+    def positions(self, streams: tuple[str, ...], ranks: range) -> list[range]:
         """Where this patch's tokens are among all the tokens that those sequence ranks have, laid end to end."""
-        counts = [len(span) for rank in ranks for span in self._own(streams, rank, all_patches=True)]
-        return end_to_end(counts)[self.patch :: self.patches]
+        counts = [len(span) for rank in ranks for span in self._own(streams, rank, all_chunks=True)]
+        return end_to_end(counts)[self.chunk :: self.chunks]
 
     def real_tokens(self, streams: tuple[str, ...]) -> list[range] | None:
         """Where this worker's real tokens are, or None if it has no stand-in."""
         if streams not in self._real:
-            counts = [sum(map(len, self._spans(stream, self.axes.sequence_rank))) for stream in streams]
+            counts = [sum(map(len, self._spans(stream, self.groups.sequence_rank))) for stream in streams]
             held = zip(end_to_end([max(count, 1) for count in counts]), counts, strict=True)
             self._real[streams] = None if all(counts) else [span[:count] for span, count in held]
         return self._real[streams]
 
-    def without_stand_ins(self, tensor: Tensor, streams: tuple[str, ...]) -> Tensor:
+    def without_placeholders(self, tensor: Tensor, streams: tuple[str, ...]) -> Tensor:
         real = self.real_tokens(streams)
         return tensor if real is None else select(tensor, 1, real)
 
     def in_order(self, streams: tuple[str, ...]) -> list[range]:
         """Where the tokens are, in their own order, once every sequence rank's have been laid end to end."""
-        places = end_to_end([len(each) for rank in range(self.axes.sequence_size) for each in self._own(streams, rank)])
-        return [span for at in range(len(streams)) for span in places[at :: len(streams)]]
+        positions = end_to_end(
+            [len(each) for rank in range(self.groups.sequence_size) for each in self._own(streams, rank)]
+        )
+        return [span for at in range(len(streams)) for span in positions[at :: len(streams)]]
 
-    def _own(self, streams: tuple[str, ...], rank: int, all_patches: bool = False) -> list[range]:
-        return [span for stream in streams for span in self._spans(stream, rank, all_patches)]
+    def _own(self, streams: tuple[str, ...], rank: int, all_chunks: bool = False) -> list[range]:
+        return [span for stream in streams for span in self._spans(stream, rank, all_chunks)]
 
     def cut(self, value: Any) -> Any:
         """This worker's part of one packed input."""
         tensor = value.tensor if isinstance(value, Tokens) else value
         if not isinstance(tensor, Tensor):
             return value
-        if self.axes.rows.size > 1 and len(tensor) == self._batch:
-            tensor = select(tensor, 0, [self._rows[self.axes.rows.rank]])
+        if self.groups.rows.size > 1 and len(tensor) == self._batch:
+            tensor = select(tensor, 0, [self._rows[self.groups.rows.rank]])
         if isinstance(value, Tokens) and self.is_split((value.stream,)) and tensor.shape[value.dim] > 1:
-            real = [span for span in self._spans(value.stream, self.axes.sequence_rank) if span]
+            real = [span for span in self._spans(value.stream, self.groups.sequence_rank) if span]
             tensor = select(tensor, value.dim, real or [range(1)])
         return tensor
 
     def join(self, local: Tensor, stream: str, whole: Tensor | None = None, everywhere: bool = False) -> Tensor | None:
         """The `[batch, tokens, channels]` output, on the team's first worker or on all. A patch goes into `whole`."""
-        team, channels = self.axes.team, local.shape[2]
-        if team.size == 1 and self.patch is None:
+        job, channels = self.groups.job, local.shape[2]
+        if job.size == 1 and self.chunk is None:
             return local
-        held = [(rows, self._spans(stream, rank)) for rows in self._rows for rank in range(self.axes.sequence_size)]
+        held = [(rows, self._spans(stream, rank)) for rows in self._rows for rank in range(self.groups.sequence_size)]
         sizes = [len(rows) * sum(map(len, tokens)) * channels for rows, tokens in held]
-        real = local[:, : sum(map(len, held[team.rank][1]))].reshape(-1)
+        real = local[:, : sum(map(len, held[job.rank][1]))].reshape(-1)
         if everywhere:
-            flat = team.exchange(real.repeat(team.size), [len(real)] * team.size, sizes).wait()
+            flat = job.exchange(real.repeat(job.size), [len(real)] * job.size, sizes).wait()
         else:
-            flat = team.exchange(real, team.only(0, len(real)), [0] * team.size if team.rank else sizes).wait()
-            if team.rank:
+            flat = job.exchange(real, job.only(0, len(real)), [0] * job.size if job.rank else sizes).wait()
+            if job.rank:
                 return None
         whole = local.new_zeros(self._batch, self.lengths[stream], channels) if whole is None else whole
         for piece, (rows, tokens) in zip(flat.split(sizes), held, strict=True):
             scatter(whole[rows.start : rows.stop], 1, tokens, piece.view(len(rows), sum(map(len, tokens)), channels))
         return whole
 
-    def _spans(self, stream: str, rank: int, all_patches: bool = False) -> list[range]:
+    def _spans(self, stream: str, rank: int, all_chunks: bool = False) -> list[range]:
         if stream not in self._pieces:
             return [range(0 if rank else self.lengths[stream])]
         pieces = self._pieces[stream]
-        return [each[rank] for each in (pieces if all_patches or self.patch is None else [pieces[self.patch]])]
+        return [each[rank] for each in (pieces if all_chunks or self.chunk is None else [pieces[self.chunk]])]

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import torch
 
-from ..transport.interface import LinkError
 from .group import Group
+from .transport.interface import LinkError
 
 _TEST_ELEMENTS = 2**16
 _PROBE_BYTES = 32 * 2**20

@@ -8,35 +8,35 @@ from typing import Any, cast
 
 import torch
 
-from ..cost import Split
-from ..transport.interface import Communicator, Transport
-from ..transport.process_groups import ProcessGroup
-from ..transport.shared_memory import SharedMemoryGroup
+from ..planning.cost import Split
 from .gathered import GatheredBuffer
 from .group import Group
-from .meter import Meter
 from .pipeline import Stage
+from .stats import CommStats
+from .transport.interface import Communicator, Transport
+from .transport.process_groups import ProcessGroup
+from .transport.shared_memory import SharedMemoryGroup
 
 
 @dataclass(frozen=True)
-class Axes:
+class ParallelGroups:
     """This worker's place in one arrangement. From the outside in: stage, team, rows, ring, Ulysses, tensor.
 
     The axes that talk the most are innermost, so that they join neighbouring GPUs.
     """
 
     # The workers that share one sampling's rows and tokens, and which sampling it is.
-    team: Group
-    team_number: int
+    job: Group
+    job_index: int
     rows: Group
     ring: Group
     ulysses: Group
     # Across teams and rows, which otherwise exchange nothing until the end.
-    abreast: Group
+    across_rows: Group
     # The team, with those that have the other parts of its layers.
-    deciders: Group
+    job_and_tensor: Group
     # It answers for its team.
-    leads: bool
+    is_leader: bool
 
     @property
     def sequence_size(self) -> int:
@@ -53,35 +53,37 @@ class Mesh:
     Every worker must ask for the same things in the same order, because making a group is a collective.
     """
 
-    def __init__(self, transport: Transport | None, device: torch.device, meter: Meter) -> None:
+    def __init__(self, transport: Transport | None, device: torch.device, stats: CommStats) -> None:
         """A worker that is alone has no transport."""
-        self._transport, self.meter, self._device = transport, meter, device
+        self._transport, self.stats, self._device = transport, stats, device
         self.backend = transport.name if transport else None
         self._shardings: dict[tuple[int, int], Callable[[int], Any]] = {}
-        self._arrangements: dict[tuple[Split, int, int], Axes | None] = {}
+        self._arrangements: dict[tuple[Split, int, int], ParallelGroups | None] = {}
         self._groups: dict[str, Communicator | None] = {}
-        self.world = Group(transport.world if transport else None, meter)
+        self.world = Group(transport.world if transport else None, stats)
 
     def progress(self) -> bool:
         """As `Transport.progress`."""
         return self._transport is not None and self._transport.progress()
 
-    def arranged(self, split: Split, stages: int = 1, tensor: int = 1) -> Axes | None:
+    def arranged(self, split: Split, stages: int = 1, tensor: int = 1) -> ParallelGroups | None:
         """None for a worker that is left idle."""
         if (key := (split, stages, tensor)) not in self._arrangements:
             self._arrangements[key] = self._arrange(*key)
         return self._arrangements[key]
 
-    def _arrange(self, split: Split, stages: int, tensor: int) -> Axes | None:
-        shape = (stages, split.teams, split.rows, split.ring, split.ulysses, tensor)
+    def _arrange(self, split: Split, stages: int, tensor: int) -> ParallelGroups | None:
+        shape = (stages, split.jobs, split.rows, split.ring, split.ulysses, tensor)
         ranks = torch.arange(math.prod(shape)).view(shape)
-        team, rows, ring, ulysses, abreast, deciders = (
+        job, rows, ring, ulysses, across_rows, job_and_tensor = (
             self._along(ranks, *dims) for dims in ((2, 3, 4), (2,), (3,), (4,), (1, 2), (2, 3, 4, 5))
         )
         if self.world.rank >= ranks.numel():
             return None
         stage, number, *others = (ranks == self.world.rank).nonzero()[0].tolist()
-        return Axes(team, number, rows, ring, ulysses, abreast, deciders, leads=not stage and not any(others))
+        return ParallelGroups(
+            job, number, rows, ring, ulysses, across_rows, job_and_tensor, is_leader=not stage and not any(others)
+        )
 
     def neighbours(self, count: int) -> Group:
         """This worker's run of `count`."""
@@ -95,7 +97,7 @@ class Mesh:
         # Groups of their own, so that what is sent on never queues behind what is awaited.
         pairs = [self._join(ranks[[at, (at + 1) % stages]].T, f"stage {at}") for at in range(stages)]
         number = self.world.rank // ranks.shape[1]
-        return Stage(number, stages, *(Group(pairs[at], self.meter) for at in (number - 1, number)))
+        return Stage(number, stages, *(Group(pairs[at], self.stats) for at in (number - 1, number)))
 
     def sharding(self, shards: int, tensor: int = 1) -> Callable[[int], Any]:
         """Makes buffers that are spread over each run of `shards` workers with the same weights.
@@ -114,7 +116,7 @@ class Mesh:
 
                 mesh = device_mesh(replicate, shard, ranks[..., self.world.rank % tensor], self._device)
                 make = functools.partial(ShardedBuffer, mesh=mesh)
-            self._shardings[shards, tensor] = functools.partial(make, device=self._device, meter=self.meter)
+            self._shardings[shards, tensor] = functools.partial(make, device=self._device, stats=self.stats)
         return self._shardings[shards, tensor]
 
     def _along(self, ranks: torch.Tensor, *dims: int) -> Group:
@@ -122,15 +124,15 @@ class Mesh:
         if size == self.world.size:
             return self.world
         members = ranks.movedim(dims, tuple(range(-len(dims), 0))).reshape(-1, size)
-        return Group(self._join(members, "activations") if size > 1 else None, self.meter)
+        return Group(self._join(members, "activations") if size > 1 else None, self.stats)
 
     def _join(self, members: torch.Tensor, purpose: str) -> Communicator | None:
         """Each row of `members` is a group. Returns this worker's, if it has one."""
         key = f"{purpose} {members.tolist()}"
         if key not in self._groups:
             # If only some ranks get through this, the pool is unusable.
-            self.meter.exchanges += 1
+            self.stats.exchanges += 1
             assert self._transport is not None
             split = functools.partial(self._transport.split, members.tolist(), purpose == "weights")
-            self._groups[key] = self.meter.wait(split)
+            self._groups[key] = self.stats.wait(split)
         return self._groups[key]

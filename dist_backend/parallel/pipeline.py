@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..errors import InputError
-from ..shares import end_to_end, scatter, shares
+from ..utils.shares import end_to_end, scatter, shares
 from .group import Group, Transfer
 
 
@@ -36,15 +36,15 @@ class StaleKeys:
     def rewind(self) -> None:
         self._next = 0
 
-    def refresh(self, k: Tensor, v: Tensor, places: Sequence[range] | None) -> tuple[Tensor, Tensor]:
-        """Those of all the tokens, with these put in their `places`. With None, these are all."""
+    def refresh(self, k: Tensor, v: Tensor, positions: Sequence[range] | None) -> tuple[Tensor, Tensor]:
+        """Those of all the tokens, with these put in their `positions`. With None, these are all."""
         self._next += 1
-        if places is None:
+        if positions is None:
             # They may be views of a fused layer's whole output.
             self._kept[self._next] = k.clone(), v.clone()
             return k, v
         keys, values = self._kept[self._next]
-        return scatter(keys, 1, places, k), scatter(values, 1, places, v)
+        return scatter(keys, 1, positions, k), scatter(values, 1, positions, v)
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Stage:
         return self.number == self.count - 1
 
 
-class Relay:
+class StageLink:
     """One request's traffic between stages."""
 
     def __init__(self, stage: Stage, ahead: int) -> None:

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 
 from ..attention.kernels import Kernel, Partial, merge
-from ..shares import head_batches, shares, spans, take
+from ..utils.shares import head_batches, shares, spans, take
 from .group import Group
-from .ulysses import Arrival, Sent
-from .wire import EXACT, Wire
+from .ulysses import PendingTensor, SentEarly
+from .wire import EXACT, WireFormat
 
 
 def ring_attention(
@@ -19,12 +19,10 @@ def ring_attention(
     v: Tensor,
     key_counts: Sequence[int],
     kernel: Kernel,
-    wire: Wire = EXACT,
-    sent: Sent | None = None,
+    wire: WireFormat = EXACT,
+    sent: SentEarly | None = None,
 ) -> Tensor:
     """Tensors are `[batch, tokens, heads, dim]`. `key_counts` gives each rank's keys. `sent` is by `swap_early`."""
-    if group.size == 1:
-        return kernel(q, k, v)[0]
     if group.size == 2:
         return _swap(group, q, k, v, key_counts, kernel, wire, sent or {})
     # The caller keeps its own block alive throughout. With the block in use and the block on its way that
@@ -41,7 +39,7 @@ def ring_attention(
     return total[0].to(q.dtype)
 
 
-def swap_early(group: Group, tensor: Tensor, counts: Sequence[int], wire: Wire) -> deque[Arrival]:
+def swap_early(group: Group, tensor: Tensor, counts: Sequence[int], wire: WireFormat) -> deque[PendingTensor]:
     """Between two ranks, start all of it on its way, a batch of heads at a time."""
     with group.counted_once():
         parts = (wire.pack(tensor[:, :, heads]) for heads in _batches(tensor, counts))
@@ -54,12 +52,19 @@ def _batches(like: Tensor, counts: Sequence[int]) -> list[slice]:
 
 
 def _swap(
-    group: Group, q: Tensor, k: Tensor, v: Tensor, counts: Sequence[int], kernel: Kernel, wire: Wire, sent: Sent
+    group: Group,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    counts: Sequence[int],
+    kernel: Kernel,
+    wire: WireFormat,
+    sent: SentEarly,
 ) -> Tensor:
     """Two ranks pass nothing on, so each can start on the other's first heads while the rest are travelling."""
     batches, group_size = _batches(k, counts), q.shape[2] // max(1, k.shape[2])
 
-    def send(role: str, tensor: Tensor) -> Arrival:
+    def send(role: str, tensor: Tensor) -> PendingTensor:
         return sent[role].popleft() if role in sent else _pass_on(group, wire.pack(tensor), counts[1 - group.rank])
 
     with group.counted_once():
@@ -80,7 +85,7 @@ def _circulate(group: Group, block: list[Tensor], counts: Sequence[int]) -> Iter
     yield block
 
 
-def _pass_on(group: Group, tensor: Tensor, tokens: int) -> Arrival:
+def _pass_on(group: Group, tensor: Tensor, tokens: int) -> PendingTensor:
     """Send it to the next rank, and receive its like, with that many tokens, from the one before."""
     batch, _, heads, dim = tensor.shape
     send, receive = group.only(group.rank + 1, tensor.numel()), group.only(group.rank - 1, batch * tokens * heads * dim)

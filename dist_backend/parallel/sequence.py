@@ -8,75 +8,83 @@ from torch import Tensor
 
 from ..attention.choice import AttentionSize
 from ..attention.kernels import Kernel, Partial, merge
-from ..families.record import Attention
-from ..shares import end_to_end, head_batches, is_small, scatter, shares
+from ..models.families.record import AttentionStreams
+from ..utils.shares import end_to_end, head_batches, is_small, scatter, shares
 from .group import Group
 from .layout import Layout
 from .pipeline import StaleKeys
 from .ring import ring_attention, swap_early
-from .ulysses import HeadBatch, Sent, Ulysses
-from .wire import EXACT, Wire
+from .ulysses import HeadBatch, SentEarly, Ulysses
+from .wire import EXACT, WireFormat
 
 _Number = TypeVar("_Number", int, float)
 
 
-class SplitAttention:
+class SequenceParallelAttention:
     """The attentions of a model under one layout. What depends only on sizes is worked out once, and kept."""
 
-    def __init__(self, layout: Layout, wire: Wire = EXACT) -> None:
+    def __init__(self, layout: Layout, wire: WireFormat = EXACT) -> None:
         self._layout, self._wire = layout, wire
-        self._exchanges: dict[tuple[Attention, int], Ulysses] = {}
-        self._ring_counts: dict[Attention, list[int]] = {}
+        self._exchanges: dict[tuple[AttentionStreams, int], Ulysses] = {}
+        self._ring_counts: dict[AttentionStreams, list[int]] = {}
         self.begin(None)
 
     def begin(self, stale: StaleKeys | None) -> None:
         """Start a pass through the model. `stale` has the keys of PipeFusion's other patches."""
         self._stale = stale
-        self._sent: Sent = {}
+        if stale:
+            stale.rewind()
+        self._sent: SentEarly = {}
 
-    def size_of(self, site: Attention) -> AttentionSize:
-        layout, axes = self._layout, self._layout.axes
-        queries, keys = (sum(layout.lengths.get(name, 1) for name in each) for each in (site.queries, site.keys))
-        if not layout.is_split(site.keys):
-            return AttentionSize(queries // (axes.sequence_size if layout.is_split(site.queries) else 1) or 1, keys)
-        merged = axes.ring.size if layout.is_split(site.queries) else axes.sequence_size
-        return AttentionSize(queries, keys, axes.ring.size, axes.ulysses.size, needs_lse=merged > 1)
+    def size_of(self, streams: AttentionStreams) -> AttentionSize:
+        layout, groups = self._layout, self._layout.groups
+        queries, keys = (sum(layout.lengths.get(name, 1) for name in each) for each in (streams.queries, streams.keys))
+        if not layout.is_split(streams.keys):
+            sharers = groups.sequence_size if layout.is_split(streams.queries) else 1
+            return AttentionSize(queries // sharers or 1, keys)
+        merged = groups.ring.size if layout.is_split(streams.queries) else groups.sequence_size
+        return AttentionSize(queries, keys, groups.ring.size, groups.ulysses.size, needs_lse=merged > 1)
 
-    def send_early(self, site: Attention, role: str, tensor: Tensor) -> None:
+    def send_early(self, streams: AttentionStreams, role: str, tensor: Tensor) -> None:
         """Start the next `attend`'s keys or values on their way, while the other projections are being computed."""
         layout = self._layout
-        if not (layout.is_split(site.queries) and layout.is_split(site.keys)) or self._is_small(site, tensor):
+        if not (layout.is_split(streams.queries) and layout.is_split(streams.keys)) or self._is_small(streams, tensor):
             return
-        tensor = layout.without_stand_ins(tensor, site.keys)
-        if layout.axes.ulysses.size > 1:
-            self._sent[role] = self._ulysses(site, tensor).send_early(tensor)
-        elif layout.axes.ring.size == 2 and self._stale is None:
-            self._sent[role] = swap_early(layout.axes.ring, tensor, layout.counts(site.keys), self._wire)
+        tensor = layout.without_placeholders(tensor, streams.keys)
+        if layout.groups.ulysses.size > 1:
+            self._sent[role] = self._ulysses(streams, tensor).send_early(tensor)
+        elif layout.groups.ring.size == 2 and self._stale is None:
+            self._sent[role] = swap_early(layout.groups.ring, tensor, layout.counts(streams.keys), self._wire)
 
-    def _is_small(self, site: Attention, like: Tensor) -> bool:
-        (batch, _, heads, dim), tokens = like.shape, sum(map(self._layout.lengths.__getitem__, site.keys))
-        return site.queries == site.keys and is_small(tokens * batch * heads * dim * like.itemsize)
+    def _is_small(self, streams: AttentionStreams, like: Tensor) -> bool:
+        (batch, _, heads, dim), tokens = like.shape, sum(map(self._layout.lengths.__getitem__, streams.keys))
+        return streams.queries == streams.keys and is_small(tokens * batch * heads * dim * like.itemsize)
 
-    def attend(self, site: Attention, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+    def attend(
+        self, streams: AttentionStreams, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None
+    ) -> Tensor:
         """This worker's rows of the attention that one worker would compute."""
         layout, sent, self._sent = self._layout, self._sent, {}
-        if not layout.is_split(site.keys):
+        if not layout.is_split(streams.keys):
             return kernel(q, k, v, bias)[0]
         if bias is not None:
             raise NotImplementedError("An attention bias over split keys is not supported.")
-        k, v = layout.without_stand_ins(k, site.keys), layout.without_stand_ins(v, site.keys)
-        ring, ulysses = layout.axes.ring, layout.axes.ulysses
-        if not layout.is_split(site.queries):
+        k, v = layout.without_placeholders(k, streams.keys), layout.without_placeholders(v, streams.keys)
+        ring, ulysses = layout.groups.ring, layout.groups.ulysses
+        if not layout.is_split(streams.queries):
             # Every worker has all the queries, so only their results need to travel, never the keys.
-            partial = kernel(q, *self._with_stale(site, k, v, layout.axes.sequence_rank, 1))
+            partial = kernel(q, *self._with_stale(streams, k, v, layout.groups.sequence_rank, 1))
             return _merge_across(ring, _merge_across(ulysses, partial))[0].to(q.dtype)
-        if site not in self._ring_counts:
-            self._ring_counts[site] = list(map(sum, self._by_ring_rank(layout.counts(site.keys, all_patches=True))))
-        counts = self._ring_counts[site]
+        if streams not in self._ring_counts:
+            by_rank = self._by_ring_rank(layout.counts(streams.keys, all_chunks=True))
+            self._ring_counts[streams] = list(map(sum, by_rank))
+        counts = self._ring_counts[streams]
 
         def round_the_ring(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             # Stale keys are kept on this side of Ulysses, so that they are never sent again.
-            k, v = self._with_stale(site, k, v, ring.rank * ulysses.size, ulysses.size)
+            k, v = self._with_stale(streams, k, v, ring.rank * ulysses.size, ulysses.size)
+            if ring.size == 1:
+                return kernel(q, k, v)[0]
             return ring_attention(ring, q, k, v, counts, kernel, self._wire, sent if ulysses.size == 1 else {})
 
         # The queries that share a key's head travel as one head.
@@ -85,47 +93,50 @@ class SplitAttention:
         def by_query_head(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             return round_the_ring(q.unflatten(3, group).flatten(2, 3), k, v).reshape(q.shape)
 
-        real = layout.without_stand_ins(q, site.queries)
+        real = layout.without_placeholders(q, streams.queries)
         if ulysses.size == 1:
             out = round_the_ring(real, k, v)
-        elif real.shape == k.shape and self._is_small(site, k):
-            out = self._ulysses(site, k).attend_at_once(real, k, v, round_the_ring)
+        elif real.shape == k.shape and self._is_small(streams, k):
+            out = self._ulysses(streams, k).run_at_once(real, k, v, round_the_ring)
         elif group[0] == 1:
-            out = self._ulysses(site, k).attend(real, k, v, sent, round_the_ring)
+            out = self._ulysses(streams, k).run(real, k, v, sent, round_the_ring)
         else:
             by_key_head = real.unflatten(2, (k.shape[2], group[0])).flatten(3)
-            out = self._ulysses(site, k).attend(by_key_head, k, v, sent, by_query_head).view(real.shape)
-        places = layout.real_tokens(site.queries)
-        return out if places is None else scatter(torch.zeros_like(q), 1, places, out)
+            out = self._ulysses(streams, k).run(by_key_head, k, v, sent, by_query_head).view(real.shape)
+        positions = layout.real_tokens(streams.queries)
+        return out if positions is None else scatter(torch.zeros_like(q), 1, positions, out)
 
-    def _ulysses(self, site: Attention, like: Tensor) -> Ulysses:
-        if (key := (site, like.shape[2])) not in self._exchanges:
+    def _ulysses(self, streams: AttentionStreams, like: Tensor) -> Ulysses:
+        if (key := (streams, like.shape[2])) not in self._exchanges:
             self._exchanges[key] = self._plan_ulysses(*key, like.is_cuda)
         return self._exchanges[key]
 
-    def _plan_ulysses(self, site: Attention, heads: int, on_gpu: bool) -> Ulysses:
-        layout, axes = self._layout, self._layout.axes
+    def _plan_ulysses(self, streams: AttentionStreams, heads: int, on_gpu: bool) -> Ulysses:
+        layout, groups = self._layout, self._layout.groups
         # Heads are shared alike all round the ring, and batched alike in every patch.
         by_rank = shares(heads, [sum(each) for each in zip(*self._by_ring_rank(layout.speeds), strict=True)])
-        queries = sum(layout.lengths[stream] for stream in site.queries) // (axes.ring.size * layout.patches)
+        queries = sum(layout.lengths[stream] for stream in streams.queries) // (groups.ring.size * layout.chunks)
         count = head_batches(queries, max(by_rank), on_gpu)
         by_batch = list(zip(*(shares(each, count) for each in by_rank), strict=True))
-        places = end_to_end(list(map(sum, by_batch)))
-        batches = [HeadBatch(place.start, each) for place, each in zip(places, by_batch, strict=True)]
-        counts = (self._by_ring_rank(layout.counts(streams))[axes.ring.rank] for streams in (site.queries, site.keys))
-        return Ulysses(axes.ulysses, self._wire, batches, *counts)
+        positions = end_to_end(list(map(sum, by_batch)))
+        batches = [HeadBatch(place.start, each) for place, each in zip(positions, by_batch, strict=True)]
+        counts = (
+            self._by_ring_rank(layout.counts(streams))[groups.ring.rank] for streams in (streams.queries, streams.keys)
+        )
+        return Ulysses(groups.ulysses, self._wire, batches, *counts)
 
     def _by_ring_rank(self, values: list[_Number]) -> list[list[_Number]]:
-        size = self._layout.axes.ulysses.size
+        size = self._layout.groups.ulysses.size
         return [values[at : at + size] for at in range(0, len(values), size)]
 
-    def _with_stale(self, site: Attention, k: Tensor, v: Tensor, first: int, ranks: int) -> tuple[Tensor, Tensor]:
+    def _with_stale(
+        self, streams: AttentionStreams, k: Tensor, v: Tensor, first: int, ranks: int
+    ) -> tuple[Tensor, Tensor]:
         if self._stale is None:
             return k, v
-        is_patch = self._layout.patch is not None
-        return self._stale.refresh(
-            k, v, self._layout.places(site.keys, range(first, first + ranks)) if is_patch else None
-        )
+        if self._layout.chunk is None:
+            return self._stale.refresh(k, v, None)
+        return self._stale.refresh(k, v, self._layout.positions(streams.keys, range(first, first + ranks)))
 
 
 def _merge_across(group: Group, partial: Partial) -> Partial:

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..families.record import Inner
-from ..shares import spans
-from ..weights.cut import Cut, alignment
+from ..models.families.record import ParallelLayers
+from ..utils.shares import spans
 from ..weights.header import Weight
+from ..weights.tensor_shard import TensorShard, alignment
 from .group import Group
 
 # Matrix kernels are fastest, and some only work, on multiples of this.
@@ -30,25 +30,27 @@ def linears(block: nn.Module, names: Sequence[str]) -> dict[str, nn.Linear]:
     return {name: layer for name in names if isinstance(layer := found.get(name), nn.Linear)}
 
 
-def share_block(block: nn.Module, inners: Sequence[Inner], locate: Locate, group: Group) -> dict[str, Cut]:
+def share_block(
+    block: nn.Module, inners: Sequence[ParallelLayers], locate: Locate, group: Group
+) -> dict[str, TensorShard]:
     """Fit the block's attentions to this worker's heads, and say how each of the file's matrices is cut."""
-    cuts: dict[str, Cut] = {}
+    cuts: dict[str, TensorShard] = {}
     taken: dict[str, int] = {}
     for inner in inners:
-        makers, takers = linears(block, inner.makers), linears(block, inner.takers)
-        if not makers:
+        colwise, rowwise = linears(block, inner.colwise), linears(block, inner.rowwise)
+        if not colwise:
             continue
         attention: Any = block.get_submodule(inner.attention) if inner.attention else None
-        width = next(iter(makers.values())).out_features // (1 + inner.gated)
+        width = next(iter(colwise.values())).out_features // (1 + inner.gated)
         # What is shared out: heads, or single columns.
         count = attention.heads if attention else width
         # Each place where they appear: a matrix, its side, where in that side they start, and the size of one.
         places = [
             (source, weight, 0, first + half * width, layer.out_features // (1 + inner.gated) // count)
-            for (source, weight, first), layer in zip(map(locate, makers), makers.values(), strict=True)
+            for (source, weight, first), layer in zip(map(locate, colwise), colwise.values(), strict=True)
             for half in range(1 + inner.gated)
         ]
-        for source, weight, _ in map(locate, takers):
+        for source, weight, _ in map(locate, rowwise):
             places.append((source, weight, 1, taken.get(source, 0), width // count))
             taken[source] = places[-1][3] + width
         steps = (math.lcm(alignment(weight, dim), unit) // unit for _, weight, dim, _, unit in places)
@@ -61,7 +63,7 @@ def share_block(block: nn.Module, inners: Sequence[Inner], locate: Locate, group
                     f"{source} is {weight.format}, which can be cut only at multiples of {alignment(weight, dim)}, "
                     f"and a part of it starts at {first}. Set tensor_parallel_degree to 1, or use another format."
                 )
-            cut = cuts.get(source, Cut(dim, joins=bool(dim or not takers)))
+            cut = cuts.get(source, TensorShard(dim, joins=bool(dim or not rowwise)))
             span = range(first + mine.start * unit, first + mine.stop * unit)
             ordered = tuple(sorted((*cut.spans, span), key=lambda each: each.start))
             cuts[source] = replace(cut, spans=ordered, borrowed=cut.borrowed + (span,) * (not own))
@@ -70,7 +72,7 @@ def share_block(block: nn.Module, inners: Sequence[Inner], locate: Locate, group
     return cuts
 
 
-def _share_heads(attention: Any, inner: Inner, heads: slice, dim: int, counts: bool, group: Group) -> None:
+def _share_heads(attention: Any, inner: ParallelLayers, heads: slice, dim: int, counts: bool, group: Group) -> None:
     width, attention.heads = attention.heads * dim, heads.stop - heads.start
     for child in attention.children():
         if isinstance(child, nn.RMSNorm) and child.normalized_shape == (width,) and width > dim:

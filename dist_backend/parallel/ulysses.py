@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from .group import Group, Transfer
-from .wire import Wire
+from .wire import WireFormat
 
 # Waits for a tensor that is on its way.
-Arrival = Callable[[], Tensor]
+PendingTensor = Callable[[], Tensor]
 # The keys ("k") and the values ("v") that left early, a batch of heads at a time.
-Sent = dict[str, deque[Arrival]]
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+SentEarly = dict[str, deque[PendingTensor]]
+LocalAttention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class HeadBatch:
@@ -56,7 +56,7 @@ class Ulysses:
     def __init__(
         self,
         group: Group,
-        wire: Wire,
+        wire: WireFormat,
         batches: Sequence[HeadBatch],
         query_counts: Sequence[int],
         key_counts: Sequence[int],
@@ -64,31 +64,33 @@ class Ulysses:
         self._group, self._wire, self._batches = group, wire, batches
         self._query_counts, self._key_counts = query_counts, key_counts
 
-    def send_early(self, tensor: Tensor) -> deque[Arrival]:
+    def send_early(self, tensor: Tensor) -> deque[PendingTensor]:
         with self._group.counted_once():
             return deque(self._send(tensor, self._key_counts))
 
-    def attend_at_once(self, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
+    def run_at_once(self, q: Tensor, k: Tensor, v: Tensor, local_attention: LocalAttention) -> Tensor:
         """With one exchange each way for a batch of heads. The queries and the keys must be of the same tokens."""
         with self._group.counted_once():
             inputs = self._send(torch.cat([q, k, v]), self._key_counts)
-            return self._bring_back((attend(*arrive().chunk(3)) for arrive in inputs), q)
+            return self._bring_back((local_attention(*arrive().chunk(3)) for arrive in inputs), q)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, sent: Sent, attend: Attend) -> Tensor:
+    def run(self, q: Tensor, k: Tensor, v: Tensor, sent: SentEarly, local_attention: LocalAttention) -> Tensor:
         with self._group.counted_once():
             others = (
                 _drained(sent[role]) if role in sent else self._send(each, self._key_counts)
                 for role, each in (("k", k), ("v", v))
             )
             inputs = deque(zip(self._send(q, self._query_counts), *others, strict=True))
-            return self._bring_back((attend(*[arrive() for arrive in inputs.popleft()]) for _ in self._batches), q)
+            return self._bring_back(
+                (local_attention(*[arrive() for arrive in inputs.popleft()]) for _ in self._batches), q
+            )
 
-    def _send(self, tensor: Tensor, counts: Sequence[int]) -> Iterator[Arrival]:
+    def _send(self, tensor: Tensor, counts: Sequence[int]) -> Iterator[PendingTensor]:
         """Each batch of heads leaves when its arrival is asked for."""
         packed = self._wire.pack(tensor)
         return (self._send_batch(packed, heads, counts, tensor.dtype) for heads in self._batches)
 
-    def _send_batch(self, packed: Tensor, heads: HeadBatch, counts: Sequence[int], dtype: torch.dtype) -> Arrival:
+    def _send_batch(self, packed: Tensor, heads: HeadBatch, counts: Sequence[int], dtype: torch.dtype) -> PendingTensor:
         (batch, tokens, _, dim), own, views = packed.shape, heads.counts[self._group.rank], heads.views(packed)
         send, each_token = [tokens * batch * count * dim for count in heads.counts], batch * own * dim
         if len(views) == 1:
@@ -119,7 +121,7 @@ class Ulysses:
         return self._group.exchange(packed.transpose(0, 1).reshape(-1), send, receive)
 
 
-def _drained(arrivals: deque[Arrival]) -> Iterator[Arrival]:
+def _drained(arrivals: deque[PendingTensor]) -> Iterator[PendingTensor]:
     """So that each buffer is freed once it has been attended to."""
     while arrivals:
         yield arrivals.popleft()

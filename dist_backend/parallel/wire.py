@@ -9,7 +9,7 @@ _SCALE_BYTES = 4
 
 
 @dataclass(frozen=True)
-class Wire:
+class WireFormat:
     in_8_bits: bool = False
 
     def pack(self, tensor: Tensor) -> Tensor:
@@ -33,4 +33,4 @@ class Wire:
         return (packed[..., :-_SCALE_BYTES] * scale).to(dtype)
 
 
-EXACT = Wire()
+EXACT = WireFormat()

@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import calibration
-from ..config import ParallelConfig, cache_folder
-from ..config_data import default_config
 from ..errors import InputError
-from ..plan import Plan
+from ..planning import calibration
+from ..planning.approximations import Approximations, FastAttention, StepCache
+from ..planning.config import ParallelConfig, cache_folder
+from ..planning.config_json import default_config
+from ..planning.plan import Plan
 from ..pool import Job, ModelSpec, Pool, plan_for
-from ..pool.phase import Phase
-from ..shortcuts import FastAttention, Shortcuts, StepCache
+from ..pool.status import Phase
 from . import vae
 from .kinds import Guidance, kind_of
 from .source import require_unpatched, spec_of
@@ -121,7 +121,7 @@ class ParallelPipeline(contextlib.AbstractContextManager["ParallelPipeline"]):
         arguments, sums = self._bound(**kwargs), dict[int, Tensor]()
 
         def measure_step(half: int | None, model: ModelSpec, job: Job) -> Tensor:
-            job = replace(job, shortcuts=Shortcuts(window=settings.window_size, prompt_half=half))
+            job = replace(job, shortcuts=Approximations(window=settings.window_size, prompt_half=half))
             result, measured = self.pool.measure(model, self.plan, job)
             sums[job.step] = sums.get(job.step, 0) + measured
             return result
@@ -168,7 +168,7 @@ class ParallelPipeline(contextlib.AbstractContextManager["ParallelPipeline"]):
     def _compute(self, half: int | None, model: ModelSpec, job: Job) -> Tensor:
         shortcuts = None
         if self._fast:
-            shortcuts = Shortcuts(window=self._fast[0], methods=self._fast[1][job.step], prompt_half=half)
+            shortcuts = Approximations(window=self._fast[0], methods=self._fast[1][job.step], prompt_half=half)
         if self._step_cache:
             steps = getattr(self.pipeline, "num_timesteps", None) or len(self.pipeline.scheduler.timesteps)
             shortcuts = self._step_cache.at(job.step, steps, shortcuts)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from ..config import CACHE_VARIABLE
 from ..errors import InputError, name_some
+from ..planning.config import CACHE_VARIABLE
 from ..pool import ModelSpec
 from ..weights.files import read_part
 from ..weights.folder import is_model_folder

@@ -6,9 +6,9 @@ from typing import Any
 
 from diffusers import AutoencoderKL, AutoencoderKLWan
 
-from .. import autoencoders
 from ..errors import InputError
-from ..families import in_original_layout, outline
+from ..models import autoencoders
+from ..models.families import build_on_meta, in_original_layout
 from ..weights.header import Header, Stored, Weight
 
 log = logging.getLogger("parallel_dit")
@@ -22,7 +22,7 @@ def runs_on_workers(model: Any, name: str, warn: bool = True) -> bool:
     entries = {key: Weight.plain(Stored(each.dtype, tuple(each.shape))) for key, each in model.state_dict().items()}
     header = Header(f"The {name}", "", entries, {"config": json.dumps({"folder": dict(model.config)}, default=str)})
     try:
-        _check_vae(model, header) if name == "vae" else outline(in_original_layout(header))
+        _check_vae(model, header) if name == "vae" else build_on_meta(in_original_layout(header))
     except InputError as error:
         if warn:
             cause = str(error).partition(". ")[0].rstrip(".")
@@ -37,4 +37,4 @@ def _check_vae(vae: Any, header: Header) -> None:
     for name, value in _FIXED.items():
         if vae.config.get(name, value) != value:
             raise header.error(f"has {name} = {vae.config[name]}, and the workers run only {value}.")
-    autoencoders.outline(header)
+    autoencoders.build_on_meta(header)

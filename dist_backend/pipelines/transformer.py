@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..families.record import CHANGING
+from ..models.families.record import PER_STEP_INPUTS
 from ..pool import Job, ModelSpec
 from .kinds import Forward, Guidance, Kind
 
@@ -77,5 +77,5 @@ def _as_job(forwards: tuple[Forward, ...], conditioning: str, step: int) -> Job:
         if len({each.shape for each in rows}) > 1:
             raise InputError("The prompt's and the negative prompt's embeddings differ in shape. Pad them alike.")
         inputs[name] = torch.cat(rows)
-    changing = {name: inputs.pop(name) for name in CHANGING if name in inputs}
+    changing = {name: inputs.pop(name) for name in PER_STEP_INPUTS if name in inputs}
     return Job(changing, inputs | forwards[0].shared, conditioning, step)

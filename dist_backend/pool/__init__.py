@@ -1,8 +1,12 @@
-"""The parent's side: starting workers, asking them things, and never waiting for ever."""
+"""The client's side: it starts workers, sends them requests, and never waits on them for ever."""
 
-from .attach import plan_for
-from .jobs import Course, CourseCall, Job
-from .model import ModelSpec
+from ..protocol.messages import LoopForward
+from ..weights.model_spec import ModelSpec
+from .jobs import DenoiseLoop, Job
 from .pool import Pool
+from .remote import plan_for
 
-__all__ = ["Course", "CourseCall", "Job", "ModelSpec", "Pool", "plan_for"]
+# Their names in 0.1.0.
+Course, CourseCall = DenoiseLoop, LoopForward
+
+__all__ = ["Course", "CourseCall", "DenoiseLoop", "Job", "LoopForward", "ModelSpec", "Pool", "plan_for"]

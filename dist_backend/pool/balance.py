@@ -3,9 +3,9 @@
 import statistics
 from collections.abc import Hashable, Sequence
 
-from .. import system
-from ..cost import Split
-from ..plan import Plan
+from ..planning.cost import Split
+from ..planning.plan import Plan
+from ..utils import system
 from .logs import log
 
 # The time of a shorter call says more about the host than about the device. By whether that is a GPU.
@@ -16,7 +16,7 @@ _EQUAL = {True: 1.15, False: 1.4}
 _WORTH_MOVING = 1.05
 
 
-class Balance:
+class LoadBalancer:
     """A speed belongs to a place in the sequence, and is that of the slowest worker there."""
 
     def __init__(self) -> None:

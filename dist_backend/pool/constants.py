@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..protocol.values import Held, map_leaves
+from ..protocol.codec import TensorRef, map_leaves
 
 _BUDGET_BYTES = 256 * 2**20
 _MOST_TENSORS = 64
@@ -17,7 +17,7 @@ _MOST_TENSORS = 64
 _SMALLEST_BYTES = 4096
 
 
-class Constants:
+class SentConstants:
     """The parent's copy of the tensors that the workers hold, least recently used first."""
 
     def __init__(self) -> None:
@@ -28,7 +28,7 @@ class Constants:
         self._held.clear()
 
     def replace(self, tree: Any) -> tuple[Any, list[str], dict[str, torch.Tensor]]:
-        """`tree` with `Held` for its large tensors, the earlier slots to keep, and the tensors to send now."""
+        """`tree` with `TensorRef` for its large tensors, the earlier slots to keep, and the tensors to send now."""
         while len(self._held) > _MOST_TENSORS or sum(held.nbytes for held in self._held.values()) > _BUDGET_BYTES:
             self._held.popitem(last=False)
         keep = list(self._held)
@@ -42,7 +42,7 @@ class Constants:
                 slot = str(next(self._slots))
                 self._held[slot] = new[slot] = value.detach().clone()
             self._held.move_to_end(slot)
-            return Held(slot)
+            return TensorRef(slot)
 
         return map_leaves(stand_in, tree), keep, new
 

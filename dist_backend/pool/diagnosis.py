@@ -2,11 +2,11 @@
 
 import textwrap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from ..config import WATCHDOG_VARIABLE
 from ..errors import InputError, OutOfMemoryError, ParallelDiTError, StallError, WorkerError
-from ..protocol.messages import Failed
+from ..planning.config import WATCHDOG_VARIABLE
+from ..protocol.messages import Failed, Heartbeat
 
 _RESTART = "The next prompt starts the workers again."
 # No heartbeat for this long, or half the patience if that is less, means that the process is not running.
@@ -15,14 +15,11 @@ _CAUSE_LETTERS = 300
 
 
 @dataclass
-class Vitals:
+class WorkerHealth:
     """What the parent last heard from a worker."""
 
     heard_at: float
-    place: str = "starting"
-    progress: int = -1
-    longest_stretch: float = 0.0
-    share: float | None = None
+    last: Heartbeat = field(default_factory=lambda: Heartbeat("starting", -1, 0.0))
 
 
 class BrokenLinkError(WorkerError):
@@ -33,9 +30,9 @@ def _who(rank: int, devices: Sequence[str]) -> str:
     return f"Worker rank {rank} ({devices[rank]})"
 
 
-def death(rank: int, devices: Sequence[str], vitals: Vitals, how: str, output: str) -> WorkerError:
+def death(rank: int, devices: Sequence[str], health: WorkerHealth, how: str, output: str) -> WorkerError:
     last_words = f"\n\nIts last output:\n{output}" if output else ""
-    return WorkerError(f"{_who(rank, devices)} {how}. It was last {vitals.place}. {_RESTART}{last_words}")
+    return WorkerError(f"{_who(rank, devices)} {how}. It was last {health.last.activity}. {_RESTART}{last_words}")
 
 
 def first_cause(failures: Mapping[int, Failed], died: WorkerError | None, devices: Sequence[str]) -> ParallelDiTError:
@@ -50,21 +47,21 @@ def first_cause(failures: Mapping[int, Failed], died: WorkerError | None, device
         return InputError(failure.text)
     if failure.kind == "memory":
         return OutOfMemoryError(
-            f"{who} ran out of memory while {failure.place}. {_memory_advice(failure.place)}{details}"
+            f"{who} ran out of memory while {failure.activity}. {_memory_advice(failure.activity)}{details}"
         )
     # The traceback ends with the whole text.
     cause = textwrap.shorten(failure.text.partition("\n")[0], _CAUSE_LETTERS).rstrip(".")
     if failure.kind == "link":
         advice = "Run the doctor to check the links."
-        return BrokenLinkError(f"{who} lost its link while {failure.place}: {cause}. {advice}{details}")
+        return BrokenLinkError(f"{who} lost its link while {failure.activity}: {cause}. {advice}{details}")
     advice = "Queue the prompt again. If this repeats, use the stock loader, and report the traceback."
-    return WorkerError(f"{who} failed while {failure.place}: {cause}. {advice}{details}")
+    return WorkerError(f"{who} failed while {failure.activity}: {cause}. {advice}{details}")
 
 
-def _memory_advice(place: str) -> str:
-    if "VAE" in place:
+def _memory_advice(activity: str) -> str:
+    if "VAE" in activity:
         return "Use the tiled VAE nodes with a smaller tile_size, or list more GPUs in devices."
-    if place.startswith(("loading", "opening")):
+    if activity.startswith(("loading", "opening")):
         return "Raise fsdp_degree so that the workers share the weights, or set offload to sequential."
     return (
         "List more GPUs in devices, so that ulysses_degree or ring_degree is higher and each holds fewer tokens; "
@@ -72,12 +69,12 @@ def _memory_advice(place: str) -> str:
     )
 
 
-def stall(vitals: Sequence[Vitals], devices: Sequence[str], patience: float, now: float) -> StallError:
+def stall(health: Sequence[WorkerHealth], devices: Sequence[str], timeout: float, now: float) -> StallError:
     lines = []
-    for rank, each in enumerate(vitals):
-        frozen = now - each.heard_at > min(_SILENT_SECONDS, patience / 2)
-        lines.append(f"{_who(rank, devices)} {'is frozen, and was last' if frozen else 'was'} {each.place}.")
+    for rank, each in enumerate(health):
+        frozen = now - each.heard_at > min(_SILENT_SECONDS, timeout / 2)
+        lines.append(f"{_who(rank, devices)} {'is frozen, and was last' if frozen else 'was'} {each.last.activity}.")
     return StallError(
-        f"No worker made progress for {patience:g} s, so all were ended. {' '.join(lines)} {_RESTART} If they were "
+        f"No worker made progress for {timeout:g} s, so all were ended. {' '.join(lines)} {_RESTART} If they were "
         f"only slow, raise watchdog_seconds in the config, or {WATCHDOG_VARIABLE}."
     )

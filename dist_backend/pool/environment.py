@@ -3,9 +3,9 @@
 import os
 from collections.abc import Sequence
 
-from .. import system
-from ..devices import sees_all_gpus
-from ..pools import ADDRESS_VARIABLE, MODELS_VARIABLE, SECRET_VARIABLE
+from ..utils import system
+from ..utils.devices import sees_all_gpus
+from ..utils.envs import ADDRESS_VARIABLE, MODELS_VARIABLE, SECRET_VARIABLE
 
 # Set for another launcher's processes, or making diffusers attend in a way that cannot be intercepted.
 _DROPPED = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "NCCL_COMM_ID", "DIFFUSERS_ATTN_BACKEND")

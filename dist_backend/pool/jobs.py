@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..shortcuts import Shortcuts
+from ..planning.approximations import Approximations
+from ..protocol.messages import LoopForward
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Job:
     # One with none has nothing to reuse.
     conditioning: str | None = None
     step: int = 0
-    shortcuts: Shortcuts | None = None
+    shortcuts: Approximations | None = None
 
     @property
     def everything(self) -> dict[str, Any]:
@@ -28,18 +29,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class CourseCall:
-    """A forward that a course makes at each step, on copies of the latent stacked in the batch."""
-
-    # The first channels of its `x`, and its `timestep`, are replaced each time.
-    inputs: Mapping[str, Any]
-    timesteps: Tensor
-    # Each copy's share in the guided velocity.
-    weights: Sequence[float]
-
-
-@dataclass(frozen=True)
-class Course:
+class DenoiseLoop:
     """A whole sampling of a flow model. `worker/course.py` says what `mix` is."""
 
     start: Tensor
@@ -47,7 +37,7 @@ class Course:
     sigmas: Sequence[float]
     steps: Sequence[int]
     mix: Sequence[Sequence[float]]
-    calls: Sequence[CourseCall]
+    calls: Sequence[LoopForward]
     # (step, the denoised latent)
     on_step: Callable[[int, Tensor], None] = lambda step, denoised: None
 

@@ -9,7 +9,7 @@ import json
 import threading
 from pathlib import Path
 
-from ..config import cache_folder
+from ..planning.config import cache_folder
 from .logs import log
 
 _VERSION = 1

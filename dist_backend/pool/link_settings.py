@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import torch.distributed as dist
 
-from .. import system
 from ..errors import InputError
-from ..plan import Plan
+from ..planning.plan import Plan
+from ..utils import system
 
 TRANSPORT_VARIABLE = "PARALLEL_DIT_TRANSPORT"
 TRANSPORTS = ("nccl", "shared_memory", "gloo")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from ..protocol import messages as m
-from ..protocol.values import Held
+from ..protocol.codec import TensorRef
 from ..weights.patches import Patches
 
 _MESSAGE_BYTES = 128 * 2**20
@@ -19,7 +19,7 @@ class SentPatches:
         self.current: Patches | None = {}
         self._is_merged = False
         # By identity. Holding the tensor keeps its id from being reused.
-        self._held: dict[int, tuple[Held, Tensor]] = {}
+        self._held: dict[int, tuple[TensorRef, Tensor]] = {}
         self._slots = itertools.count()
 
     @property
@@ -29,7 +29,7 @@ class SentPatches:
     def has(self, patches: Patches, merge: bool) -> bool:
         return (patches is self.current and merge == self._is_merged) or (self.current == {} and not patches)
 
-    def change_to(self, patches: Patches, merge: bool) -> Iterator[m.Message]:
+    def change_to(self, patches: Patches, merge: bool) -> Iterator[m.Request[None]]:
         """The messages to send. The change counts as made only when the last has been answered."""
         earlier, self._held, self.current = self._held, {}, None
         held, batch, size = {}, {}, 0
@@ -37,16 +37,16 @@ class SentPatches:
             if id(tensor) in earlier:
                 held[id(tensor)] = earlier[id(tensor)]
             elif id(tensor) not in held:
-                held[id(tensor)] = (slot := Held(str(next(self._slots)))), tensor
+                held[id(tensor)] = (slot := TensorRef(str(next(self._slots)))), tensor
                 batch[slot.slot], size = tensor, size + tensor.nbytes
                 if size > _MESSAGE_BYTES:
-                    yield m.Hold(self._model, batch)
+                    yield m.StorePatchTensors(self._model, batch)
                     batch, size = {}, 0
         if batch:
-            yield m.Hold(self._model, batch)
+            yield m.StorePatchTensors(self._model, batch)
         plain = {
-            name: [vars(patch.with_tensors(lambda tensor: held[id(tensor)][0])) for patch in listed]
+            name: [patch.with_tensors(lambda tensor: held[id(tensor)][0]) for patch in listed]
             for name, listed in patches.items()
         }
-        yield m.Repatch(self._model, plain, [slot.slot for slot, _ in held.values()], merge)
+        yield m.SetPatches(self._model, plain, [slot.slot for slot, _ in held.values()], merge)
         self._held, self.current, self._is_merged = held, patches, merge

@@ -9,54 +9,43 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..cost import Work
 from ..errors import InputError, ParallelDiTError, WorkerError
-from ..plan import Plan
+from ..planning.cost import Work
+from ..planning.plan import Plan
 from ..protocol import messages as m
 from ..protocol import precision
+from ..weights.model_spec import ModelSpec
 from ..weights.patches import Patches
-from .account import Account
-from .attach import look_up
-from .calls import Calls
-from .crew import Crew, Poll
 from .diagnosis import BrokenLinkError
-from .jobs import Course, Job
+from .executor import Executor, Poll
+from .jobs import DenoiseLoop, Job
 from .link_settings import LinkSettings
 from .logs import log
-from .model import ModelSpec
-from .models import MakeRoom, Models
-from .phase import Phase, phase_of
-from .splitting import Advice
-from .startup import Startup
-
-_NO_STEP_YET = dict.fromkeys(
-    ("compute_seconds", "wait_seconds", "sent_bytes", "peak_bytes", "activation_bytes", "compiled_graphs", "kernels")
-)
+from .model_manager import MakeRoom, ModelManager
+from .profile import RunProfile
+from .remote import look_up
+from .scheduler import Scheduler
+from .split_selector import Advice
+from .startup import Launcher
+from .status import Phase, describe_model, describe_phase, describe_plan, describe_split, describe_workers, phase_of
 
 
 @dataclass
-class _Generation:
-    """A crew and what it holds. All of it goes when the crew does."""
+class _Workers:
+    """A executor and what it holds. All of it goes when the executor does."""
 
     # The devices of the plan that started it, and their machines.
     place: tuple[object, ...]
-    crew: Crew
-    models: Models
-    calls: Calls
-    # By rank, once it has joined: the name and the memory of its device.
-    hardware: dict[int, dict[str, Any]] = field(default_factory=dict)
+    executor: Executor
+    models: ModelManager
+    scheduler: Scheduler
+    # By rank, once they have joined.
+    hardware: Sequence[m.Hardware] = ()
     # torch's switches, as the workers were last told them.
-    precision: dict[str, Any] = field(default_factory=precision.read)
-
-
-def _never_cancel() -> None:
-    pass
-
-
-def _make_no_room(devices: Sequence[str], wanted: int) -> None:
-    pass
+    precision: m.Precision = field(default_factory=precision.read)
 
 
 class Pool:
@@ -69,28 +58,28 @@ class Pool:
 
     def __init__(
         self,
-        poll: Poll = _never_cancel,
-        make_room: MakeRoom = _make_no_room,
+        poll: Poll = lambda: None,
+        make_room: MakeRoom = lambda devices, wanted: None,
         trace_folder: Callable[[], Path] = Path.cwd,
         on_phase: Callable[[Phase | None], None] = lambda phase: None,
     ) -> None:
-        self._startup = Startup(self._poll)
+        self._launcher = Launcher(self._poll)
         self._check, self._make_room, self._trace_folder, self._on_phase = poll, make_room, trace_folder, on_phase
         self._phase: Phase | None = None
         self._lock = threading.Lock()
-        self._generation: _Generation | None = None
+        self._current: _Workers | None = None
         self._plan: Plan | None = None
         self._activity: str | None = None
         self._last_error: str | None = None
         self._has_failed = False
-        # By this a keeper knows a client that comes back after a lost link.
+        # By this a agent knows a client that comes back after a lost link.
         self._name = uuid.uuid4().hex
         self._unwanted: list[ModelSpec] = []
 
     @property
     def peer_to_peer(self) -> bool:
         """False if the last workers ran without it."""
-        return self._generation is None or self._generation.crew.link.peer_to_peer
+        return self._current is None or self._current.executor.link.peer_to_peer
 
     def __enter__(self) -> "Pool":
         return self
@@ -114,28 +103,28 @@ class Pool:
         """
         if entry == "forward":
             return self.call_each(model, plan, [Job(inputs, constants or {})], patches)[0]
-        with self._working(plan) as generation:
+        with self._working(plan) as current:
             self._activity = "running"
-            return generation.calls.entry_point(model, plan, patches or {}, entry, {**inputs, **(constants or {})})
+            return current.scheduler.entry_point(model, plan, patches or {}, entry, {**inputs, **(constants or {})})
 
     def call_each(
-        self, model: ModelSpec, plan: Plan, jobs: Sequence[Job | Course], patches: Patches | None = None
+        self, model: ModelSpec, plan: Plan, jobs: Sequence[Job | DenoiseLoop], patches: Patches | None = None
     ) -> list[Any]:
         """The results of separate jobs, which data parallel runs side by side."""
         results: list[Any] = []
-        with self._working(plan) as generation:
+        with self._working(plan) as current:
             self._activity = "running"
             while len(results) < len(jobs):
-                results += generation.calls.run(model, plan, patches or {}, jobs[len(results) :])
+                results += current.scheduler.run(model, plan, patches or {}, jobs[len(results) :])
         return results
 
     def measure(self, model: ModelSpec, plan: Plan, job: Job, patches: Patches | None = None) -> tuple[Any, Tensor]:
         """The exact result of a job whose shortcuts have a window and no methods, and the sums for a calibration."""
-        with self._working(plan) as generation:
+        with self._working(plan) as current:
             self._activity = "calibrating"
-            (result,) = generation.calls.run(model, plan, patches or {}, [job])
-            assert generation.calls.measured is not None
-            return result, generation.calls.measured
+            (result,) = current.scheduler.run(model, plan, patches or {}, [job])
+            sums = [each.measured for each in current.scheduler.last_step if each.measured is not None]
+            return result, torch.stack(sums).double().sum(0)
 
     def transcode(
         self, vae: ModelSpec, plan: Plan, entry: str, tensors: Sequence[Tensor], whole: bool = False, room: int = 0
@@ -146,26 +135,26 @@ class Pool:
         """
         offload = "model" if plan.offload == "model" else "none"
         plan = replace(plan.undivided(), offload=offload)
-        with self._working(plan, is_main=False) as generation:
+        with self._working(plan, is_main=False) as current:
             self._activity = "running"
-            return generation.calls.transcode(vae, plan, entry, tensors, whole, room)
+            return current.scheduler.transcode(vae, plan, entry, tensors, whole, room)
 
     def load(self, model: ModelSpec, plan: Plan, patches: Patches | None = None) -> None:
-        with self._working(plan) as generation:
-            generation.models.ready(generation.models.open(model, plan), plan, patches or {})
+        with self._working(plan) as current:
+            current.models.ready(current.models.open(model, plan), plan, patches or {})
 
     def advise(self, model: ModelSpec, plan: Plan, work: Work) -> Advice:
         """What the planner would make of this work. No weight is loaded."""
-        with self._working(plan) as generation:
-            return generation.calls.splitter.advise(model, plan, work)
+        with self._working(plan) as current:
+            return current.scheduler.selector.advise(model, plan, work)
 
     def running_plan(self) -> Plan | None:
         return self._plan if self._living() else None
 
     def examine(self, plan: Plan) -> list[dict[str, Any]]:
         """Each worker's device, usable kernels and bandwidth to the others."""
-        with self._working(plan) as generation:
-            return [answer.value for answer in generation.crew.ask(m.Examine(), plan.patience, self._poll)]
+        with self._working(plan) as current:
+            return list(map(asdict, current.executor.call(m.Diagnose(), plan.patience, self._poll)))
 
     def unload(self, model: ModelSpec) -> None:
         """Free the model's weights, now or after the request under way. Safe in a finalizer."""
@@ -175,112 +164,100 @@ class Pool:
     def rest(self) -> None:
         """End a run. On return, its constants, its scratch memory and any unloaded models have been freed."""
         with self._if_idle() as idle:
-            for generation, plan in idle:
-                account, generation.calls.account = generation.calls.account, Account()
-                account.close(self._trace_folder)
-                generation.calls.forget()
-                generation.models.rest(plan.patience)
-                generation.crew.ask(m.Rest(), plan.patience, _never_cancel)
+            for current, plan in idle:
+                profile, current.scheduler.profile = current.scheduler.profile, RunProfile()
+                profile.close(self._trace_folder)
+                current.scheduler.forget()
+                for spec in current.models.loaded:
+                    current.models.end_run(spec, plan.patience)
+                current.executor.ask(m.EndRun(), plan.patience, lambda: None)
 
     def vacate(self, wanted: float) -> int:
         """Free `wanted` bytes on each device, by taking off the least recently used models. Returns the bytes freed."""
         before = self.weight_bytes()
         with self._if_idle() as idle:
-            for generation, plan in idle:
-                generation.models.vacate(wanted, plan.patience)
+            for current, plan in idle:
+                current.models.vacate(wanted, plan.patience)
         return before - self.weight_bytes()
 
     def holds(self, model: ModelSpec) -> bool:
-        generation = self._living()
-        return generation is not None and model in generation.models.specs
+        current = self._living()
+        return current is not None and model in current.models.loaded
 
     def weight_bytes(self, device: str | None = None) -> int:
         """On one worker's device, or 0 if `device` has no worker."""
-        generation = self._living()
-        is_there = generation and self._plan and device in (None, *self._plan.local_devices)
-        return generation.models.weight_bytes if generation and is_there else 0
+        current = self._living()
+        is_there = current and self._plan and device in (None, *self._plan.local_devices)
+        return current.models.weight_bytes if current and is_there else 0
 
     def release(self) -> None:
         """Stop the workers. The next request starts them again, and one under way fails."""
         self._has_failed = False
-        if generation := self._generation:
-            generation.crew.end()
-            generation.calls.forget()
+        if current := self._current:
+            current.executor.end()
+            current.scheduler.forget()
 
     def release_if_unused(self) -> None:
         """Stop the workers unless they hold a model once the request under way, if any, has ended."""
         with self._lock:
-            generation = self._living()
-            if generation and all(model in self._unwanted for model in generation.models.specs):
+            current = self._living()
+            if current and all(model in self._unwanted for model in current.models.loaded):
                 self.release()
         self._drop_unwanted()
 
     def status(self) -> dict[str, Any]:
-        generation, plan = self._living(), self._plan
-        workers = []
-        if generation:
-            crew, weights = generation.crew, generation.models.weight_bytes
-            for rank, worker in enumerate(crew.workers):
-                identity = {
-                    "rank": rank,
-                    "pid": worker.pid,
-                    "device": crew.devices[rank],
-                    "host": crew.hosts[rank] if crew.hosts else None,
-                    "name": generation.hardware.get(rank, {}).get("name"),
-                    "total_bytes": generation.hardware.get(rank, {}).get("total_bytes"),
-                    "place": crew.vitals[rank].place,
-                }
-                workers.append(
-                    identity | {"weight_bytes": weights} | _NO_STEP_YET | generation.calls.last_step.get(rank, {})
-                )
-        activity = "loading" if generation and generation.models.loading else self._activity
-        return {
-            "state": (activity or "idle") if generation else "stopped",
-            "failed": self._has_failed and not generation,
-            "phase": asdict(phase) if (phase := self._phase) else None,
-            "run": generation.calls.account.describe() if generation else None,
-            "plan": asdict(plan) | {"text": str(plan)} if plan and generation else None,
-            "transport": generation.crew.link.transport if generation and len(workers) > 1 else None,
-            "split": generation.calls.splitter.status if generation else None,
-            "models": generation.models.describe() if generation else [],
-            "workers": workers,
-            "last_error": self._last_error,
+        current, plan = self._living(), self._plan
+        status: dict[str, Any] = {"state": "stopped", "failed": self._has_failed and not current}
+        status |= {"phase": describe_phase(self._phase), "last_error": self._last_error}
+        if not current:
+            return status | dict.fromkeys(("run", "plan", "transport", "split")) | {"models": [], "workers": []}
+        executor, models, scheduler = current.executor, current.models, current.scheduler
+        return status | {
+            "state": "loading" if models.loading else self._activity or "idle",
+            "run": scheduler.profile.describe(),
+            "plan": plan and describe_plan(plan),
+            "transport": executor.link.transport if len(executor.workers) > 1 else None,
+            "split": scheduler.selector.last and describe_split(scheduler.selector.last),
+            "models": list(map(describe_model, models.loaded.values())),
+            "workers": describe_workers(executor, current.hardware, scheduler.last_step, models.weight_bytes),
         }
 
     def _poll(self) -> None:
         self._check()
         if now := self._living():
-            self._announce(phase_of(self._activity == "starting", now.models.loading, now.crew.vitals))
+            self._announce(
+                phase_of(self._activity == "starting", now.models.loading, [each.last for each in now.executor.health])
+            )
 
     def _announce(self, phase: Phase | None) -> None:
         if phase != self._phase:
             self._phase = phase
             self._on_phase(phase)
 
-    def _living(self) -> _Generation | None:
-        generation = self._generation
-        return generation if generation and generation.crew.alive else None
+    def _living(self) -> _Workers | None:
+        current = self._current
+        return current if current and current.executor.alive else None
 
     @contextmanager
-    def _working(self, plan: Plan, is_main: bool = True) -> Iterator[_Generation]:
+    def _working(self, plan: Plan, is_main: bool = True) -> Iterator[_Workers]:
         try:
             with self._lock:
                 try:
                     if plan != self._plan and (is_main or not self._plan or plan.place != self._plan.place):
                         log.info("Parallel DiT: %s", plan)
                         self._plan = plan
-                    generation = self._living()
+                    current = self._living()
                     # Only the devices belong to the processes. Other settings travel with each request.
-                    if not generation or generation.place != plan.place:
-                        generation = self._start(plan)
-                    if (switches := precision.read()) != generation.precision:
-                        generation.crew.tell(m.SetPrecision(switches))
-                        generation.precision = switches
-                    yield generation
+                    if not current or current.place != plan.place:
+                        current = self._start(plan)
+                    if (switches := precision.read()) != current.precision:
+                        current.executor.tell(m.SetPrecision(switches))
+                        current.precision = switches
+                    yield current
                 except ParallelDiTError as error:
                     self._last_error, self._has_failed = str(error), not self._living()
-                    if isinstance(error, BrokenLinkError) and self._generation:
-                        self._startup.after_lost_link(plan, self._generation.crew.link)
+                    if isinstance(error, BrokenLinkError) and self._current:
+                        self._launcher.after_lost_link(plan, self._current.executor.link)
                     raise
                 finally:
                     self._activity = None
@@ -289,14 +266,14 @@ class Pool:
             self._drop_unwanted()
 
     @contextmanager
-    def _if_idle(self) -> Iterator[list[tuple[_Generation, Plan]]]:
+    def _if_idle(self) -> Iterator[list[tuple[_Workers, Plan]]]:
         """The workers and their plan, or an empty list if there are none or they are busy. For freeing memory."""
         if not self._lock.acquire(blocking=False):
             yield []
             return
         try:
-            generation = self._living()
-            yield [(generation, self._plan)] if generation and self._plan else []
+            current = self._living()
+            yield [(current, self._plan)] if current and self._plan else []
         except WorkerError as error:
             # The workers are gone, and their memory with them. The caller's own outcome should stand.
             self._on_loss(error)
@@ -308,13 +285,13 @@ class Pool:
         while self._unwanted and self._lock.acquire(blocking=False):
             try:
                 while self._unwanted:
-                    model, generation = self._unwanted.pop(), self._living()
-                    if generation and model in generation.models.specs:
-                        generation.models.unload(model)
+                    model, current = self._unwanted.pop(), self._living()
+                    if current and model in current.models.loaded:
+                        current.models.unload(model)
             finally:
                 self._lock.release()
 
-    def _start(self, plan: Plan) -> _Generation:
+    def _start(self, plan: Plan) -> _Workers:
         self.release()
         self._activity, started = "starting", time.monotonic()
         machines, members = look_up(plan.machines.pool) if plan.machines else (None, [])
@@ -324,20 +301,19 @@ class Pool:
                 "Load the model again: in ComfyUI, use Free model and node cache."
             )
 
-        def launch(link: LinkSettings) -> Crew:
-            crew = Crew(plan.devices, link, self._on_loss, members, self._name)
-            models = Models(crew, self._poll, self._make_room)
-            self._generation = _Generation(plan.place, crew, models, Calls(crew, models, self._poll))
-            return crew
+        def launch(link: LinkSettings) -> Executor:
+            executor = Executor(plan.devices, link, self._on_loss, members, self._name)
+            models = ModelManager(executor, self._poll, self._make_room)
+            self._current = _Workers(plan.place, executor, models, Scheduler(executor, models, self._poll))
+            return executor
 
-        hardware, generation = self._startup.start(plan, launch), self._generation
-        assert generation is not None
-        generation.hardware, self._activity = dict(enumerate(hardware)), None
-        joined = f", joined by {generation.crew.link.transport}" * (len(plan.devices) > 1)
-        log.info(
-            "Parallel DiT: %d worker(s) started in %.1f s%s", len(plan.devices), time.monotonic() - started, joined
-        )
-        return generation
+        hardware, current = self._launcher.start(plan, launch), self._current
+        assert current is not None
+        current.hardware, self._activity = hardware, None
+        joined = f", joined by {current.executor.link.transport}" * (len(plan.devices) > 1)
+        seconds = time.monotonic() - started
+        log.info("Parallel DiT: %d worker(s) started in %.1f s%s", len(plan.devices), seconds, joined)
+        return current
 
     def _on_loss(self, error: WorkerError) -> None:
         self._last_error, self._has_failed = str(error), True

@@ -12,9 +12,8 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import IO, Protocol
 
-from .. import system
-from ..protocol.frames import GREETING, Blob, ProtocolError, write_frame
-from ..protocol.messages import Message, read_message
+from ..protocol.codec import GREETING, Blob, Message, ProtocolError, read_message, write_frame
+from ..utils import system
 
 _BOOT = Path(__file__).resolve().parents[1] / "worker" / "boot.py"
 _TAIL_LINES = 64

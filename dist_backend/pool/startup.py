@@ -1,14 +1,13 @@
 """Starting workers and joining them. A link that fails its test is tried again in a slower, safer way."""
 
 from collections.abc import Callable
-from typing import Any
 
 from ..errors import StallError, WorkerError
-from ..plan import Plan
+from ..planning.plan import Plan
 from ..protocol import messages as m
 from ..protocol import precision
-from .crew import Crew, Poll
 from .diagnosis import BrokenLinkError
+from .executor import Executor, Poll
 from .link_settings import LinkSettings, fallback, first_choice, without_shm
 from .logs import log
 
@@ -16,7 +15,7 @@ from .logs import log
 _SELF_TEST_SECONDS = 45.0
 
 
-class Startup:
+class Launcher:
     """One for a pool. It remembers what worked, so that later starts do not wait for the same failures."""
 
     def __init__(self, poll: Poll) -> None:
@@ -26,19 +25,19 @@ class Startup:
         # The least that any of the last workers found.
         self.free_shm: int | None = None
 
-    def start(self, plan: Plan, launch: Callable[[LinkSettings], Crew]) -> list[dict[str, Any]]:
-        """Each worker's hardware. The last crew that `launch` returned is the one that works."""
+    def start(self, plan: Plan, launch: Callable[[LinkSettings], Executor]) -> list[m.Hardware]:
+        """Each worker's hardware. The last executor that `launch` returned is the one that works."""
         first = first_choice(plan)
         link = self._worked.get(first, first)
         while True:
-            crew = launch(link)
+            executor = launch(link)
             try:
-                hardware = self._join(crew, plan)
+                hardware = self._join(executor, plan)
             except BrokenLinkError as error:
-                crew.end()
+                executor.end()
                 link = self._next(link, plan, error)
             except BaseException:
-                crew.end()
+                executor.end()
                 raise
             else:
                 self._worked[first] = link
@@ -50,18 +49,14 @@ class Startup:
             self._worked[first_choice(plan)], why = found
             log.warning("Parallel DiT: the workers lost their link. The next prompt starts them %s", why)
 
-    def _join(self, crew: Crew, plan: Plan) -> list[dict[str, Any]]:
-        def ask(message: m.Message, patience: float = plan.patience) -> list[Any]:
-            return [answer.value for answer in crew.ask(message, patience, self._poll)]
-
-        link = crew.link
-        ends = ask(
-            m.Start(list(crew.devices), precision.read(), link.transport, link.peer_to_peer, crew.rendezvous_file)
-        )
-        self.free_shm = min((each["free_shm"] for each in ends if each["free_shm"] is not None), default=None)
-        hardware = ask(m.Join([each["address"] for each in ends]))
+    def _join(self, executor: Executor, plan: Plan) -> list[m.Hardware]:
+        link = executor.link
+        start = m.Start(executor.devices, precision.read(), link.transport, link.peer_to_peer, executor.rendezvous_file)
+        started = executor.call(start, plan.patience, self._poll)
+        self.free_shm = min((each.free_shm for each in started if each.free_shm is not None), default=None)
+        hardware = executor.call(m.Join([each.address for each in started]), plan.patience, self._poll)
         try:
-            ask(m.SelfTest(), min(plan.patience, _SELF_TEST_SECONDS))
+            executor.call(m.SelfTest(), min(plan.patience, _SELF_TEST_SECONDS), self._poll)
         except StallError as error:
             raise BrokenLinkError(str(error)) from None
         return hardware

@@ -1,4 +1,4 @@
-"""A socket between a client and a keeper. No frame is read until both ends have shown that they know the secret."""
+"""A socket between a client and a agent. No frame is read until both ends have shown that they know the secret."""
 
 import contextlib
 import functools
@@ -11,9 +11,9 @@ from multiprocessing.connection import AuthenticationError, answer_challenge, de
 from pathlib import Path
 from typing import Any
 
-from .frames import Blob, ProtocolError, pack_frame, read_frame, write_frame
+from .codec import Blob, ProtocolError, pack_frame, read_frame, write_frame
 
-# A keeper sends something this often. After so long without a byte, the machine or the link counts as lost.
+# A agent sends something this often. After so long without a byte, the machine or the link counts as lost.
 TICK_SECONDS = 1.0
 SILENCE_SECONDS = 10.0
 
@@ -38,9 +38,9 @@ class Connection:
         self._socket, self._writing = raw, threading.Lock()
         self.incoming, self._outgoing = raw.makefile("rb"), raw.makefile("wb")
 
-    def authenticate(self, secret: bytes, is_keeper: bool) -> None:
-        """The standard library's HMAC challenge, in both directions. A keeper answers only after the client has."""
-        steps = (deliver_challenge, answer_challenge) if is_keeper else (answer_challenge, deliver_challenge)
+    def authenticate(self, secret: bytes, is_agent: bool) -> None:
+        """The standard library's HMAC challenge, in both directions. A agent answers only after the client has."""
+        steps = (deliver_challenge, answer_challenge) if is_agent else (answer_challenge, deliver_challenge)
         try:
             for step in steps:
                 step(self, secret)  # type: ignore[arg-type]
@@ -70,7 +70,7 @@ class Connection:
         return content
 
     def wait_while_acknowledged(self) -> None:
-        """For a keeper, whose client may say nothing for days. A lost one no longer acknowledges the ticks."""
+        """For a agent, whose client may say nothing for days. A lost one no longer acknowledges the ticks."""
         self._socket.settimeout(None)
         if sys.platform == "linux":
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(2000 * SILENCE_SECONDS))

@@ -1,67 +1,106 @@
-"""The typed messages. Each travels with the id of the request that it belongs to.
+"""Every message between the pool and a worker.
 
-Every worker gets every request, in the same order, and answers it with one `Done`, `Stopped` or `Failed`.
+Every worker gets every `Request`, in the same order, and answers it with one `Done`, `Stopped` or `Failed`.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
-from typing import IO, Any, ClassVar
+# A worker reads its first messages before it has imported torch.
+from __future__ import annotations
 
-from .frames import Blob, ProtocolError, pack_frame, read_frame
-from .values import decode, encode
+from collections.abc import Mapping, Sequence
+from dataclasses import field
+from typing import TYPE_CHECKING, Generic, Literal, TypeVar
+
+from .codec import Message, Struct, TensorRef, Value
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from ..planning.approximations import Approximations
+    from ..planning.cost import ModelShape, Rates, Split, Work  # noqa: F401
+    from ..planning.placement import Footprint, Placement, TransferSpeeds  # noqa: F401
+    from ..weights.model_spec import ModelSpec
+    from ..weights.patches import Patch
 
 # The request id of messages that need no answer.
 NO_REPLY = 0
+# A model's keyword arguments.
+Inputs = Mapping[str, Value]
+# torch's switches for TF32 and the like, by name.
+Precision = Mapping[str, bool]
+Result = TypeVar("Result")
 
 
-@dataclass(frozen=True)
-class Message:
-    kinds: ClassVar[dict[str, type["Message"]]] = {}
-
-    def __init_subclass__(cls) -> None:
-        Message.kinds[cls.__name__] = cls
+class Request(Message, Generic[Result]):
+    """`Result` is the type of the `value` in its `Done`."""
 
 
-@dataclass(frozen=True)
-class Start(Message):
-    """Take your device. Answers with your `address` for the others, and the `free_shm` bytes of /dev/shm."""
+class InboxAddress(Struct):
+    """How the other workers open one worker's shared memory."""
 
-    devices: list[str]
-    # The parent's choices of TF32 and the like, from `precision.read`.
-    precision: dict[str, Any]
+    segment: str
+    ipc_handle: str | None
+
+
+class StoreAddress(Struct):
+    """Where torch.distributed's rendezvous listens."""
+
+    host: str
+    port: int
+
+
+class Started(Struct):
+    address: InboxAddress | StoreAddress | None
+    # Bytes of room in /dev/shm, where there is one.
+    free_shm: int | None
+
+
+class Start(Request[Started]):
+    """Open your device and your end of the transport."""
+
+    devices: Sequence[str]
+    precision: Precision
     transport: str
     peer_to_peer: bool
     rendezvous_file: str
 
 
-@dataclass(frozen=True)
-class SetPrecision(Message):
-    """The parent's switches have changed since `Start`."""
-
-    precision: dict[str, Any]
+class SetPrecision(Request[None]):
+    precision: Precision
 
 
-@dataclass(frozen=True)
-class Join(Message):
-    """Answers with the name and the memory of your device."""
-
-    # By rank, as each answered `Start`.
-    addresses: list[dict[str, Any] | None]
+class Hardware(Struct):
+    name: str
+    total_bytes: int
+    free_bytes: int | None
 
 
-@dataclass(frozen=True)
-class SelfTest(Message):
-    """One small all-to-all, with its data checked."""
+class Join(Request[Hardware]):
+    """Connect to the other workers, whose addresses are given by rank."""
+
+    addresses: Sequence[InboxAddress | StoreAddress | None]
 
 
-@dataclass(frozen=True)
-class Examine(Message):
-    """Describe your device and kernels, and measure your link to each other worker."""
+class SelfTest(Request[None]):
+    """Make one small all-to-all, and check its data."""
 
 
-@dataclass(frozen=True)
-class Locate(Message):
-    """On another machine: find your own copy of this version of the client's file, for the next `Load`."""
+class Diagnosis(Hardware):
+    backend: str | None
+    free_shm: int | None
+    precision: Precision
+    # For each attention kernel, why it cannot be used, or None.
+    kernels: Mapping[str, str | None]
+    # Bytes a second to each other rank.
+    bandwidth: Sequence[float | None]
+
+
+class Diagnose(Request[Diagnosis]):
+    """Check your kernels, and measure your link to each other worker."""
+
+
+class FindCopy(Request[None]):
+    """On another machine: find your own copy of the client's file, for the next `Load`."""
 
     path: str
     name: str
@@ -69,161 +108,156 @@ class Locate(Message):
     digest: str
 
 
-@dataclass(frozen=True)
-class Load(Message):
-    """Build the model from its header, with no weights yet. Answers with its family, `Footprint` and `Anatomy`."""
+class ModelInfo(Struct):
+    family: str
+    footprint: Footprint
+    # None for a VAE.
+    shape: ModelShape | None
+
+
+class Load(Request[ModelInfo]):
+    """Build a model from its file's header, with no weights yet. Later requests call it by the key `model`."""
 
     model: str
-    path: str
-    stamp: str
-    storage_dtype: str
-    compute_dtype: str
-    fast: list[str]
-    triton: bool
-    # For a VAE, the prefix of its weights in the file.
-    vae: str | None
-    addon: list[str] | None
-    spare: list[str]
-    tensor: int
-    stages: int
-    stage_blocks: list[int]
+    spec: ModelSpec
+    tensor: int = 1
+    stages: int = 1
+    stage_blocks: Sequence[int] = ()
 
 
-@dataclass(frozen=True)
-class Hold(Message):
-    """Tensors, by slot, for a `Repatch` to refer to."""
+class StorePatchTensors(Request[None]):
+    """Keep these tensors, by slot, for a `SetPatches` to refer to."""
 
     model: str
-    tensors: dict[str, Any]
+    tensors: Mapping[str, Tensor]
 
 
-@dataclass(frozen=True)
-class Repatch(Message):
-    """All the patches that the model has from the next `Place` on, and the slots that they use."""
+class SetPatches(Request[None]):
+    """All the LoRAs that the model has from the next `PlaceWeights` on, and the slots that they use."""
 
     model: str
-    patches: dict[str, list[dict[str, Any]]]
-    slots: list[str]
-    # Into quantised weights too.
+    patches: Mapping[str, Sequence[Patch[TensorRef]]]
+    slots: Sequence[str]
+    # Whether they are merged into quantised weights too.
     merge: bool = False
 
 
-@dataclass(frozen=True)
-class Count(Message):
-    """The batch rows, and the tokens in each stream, of a forward with these inputs."""
+class CountTokens(Request["Work"]):
+    """How many batch rows, and how many tokens in each stream, do these inputs make?"""
 
     model: str
-    inputs: dict[str, Any]
+    inputs: Inputs
 
 
-@dataclass(frozen=True)
-class Clock(Message):
-    """How fast you compute, alone and with the others, and how fast you exchange. Answers with `Rates`."""
+class MeasureRates(Request["Rates"]):
+    """How fast do you compute, alone and with the others, and how fast do you exchange?"""
 
-    dtype: str
+    dtype: torch.dtype
     kernel: str
-    # How many workers each machine has.
-    machine: int
+    machine_size: int
 
 
-@dataclass(frozen=True)
-class Survey(Message):
-    """How many more bytes your device can take."""
+class GetFreeMemory(Request[int]):
+    """How many more bytes can your device take?"""
 
 
-@dataclass(frozen=True)
-class Gauge(Message):
-    """How fast weights reach your device from the other workers, and from this model's file."""
+class MeasureTransfers(Request["TransferSpeeds"]):
+    """How fast do weights reach your device from the other workers, and from this model's file?"""
 
     model: str
 
 
-@dataclass(frozen=True)
-class Place(Message):
-    """Put the weights on the device, as a `Placement` says. Answers with the bytes that they take."""
+class PlaceWeights(Request[int]):
+    """Put the weights on the device. The result is the bytes that they take."""
 
     model: str
-    shards: int
-    kept: float
+    placement: Placement
 
 
-@dataclass(frozen=True)
-class Evict(Message):
+class Evict(Request[None]):
     """Take the weights off the device, and keep the rest of the model."""
 
     model: str
 
 
-@dataclass(frozen=True)
-class Unload(Message):
+class Unload(Request[None]):
     model: str
 
 
-@dataclass(frozen=True)
-class Call(Message):
-    """Run a model's `forward`, a `course` of them, or an entry point. Each team's leader answers with its result."""
+class LoopForward(Struct):
+    """A forward that a denoise loop makes at each step, on copies of the latent stacked in the batch."""
+
+    # The first channels of its `x`, and its `timestep`, are replaced each time.
+    inputs: Inputs
+    timesteps: Tensor
+    # Each copy's share in the guided velocity.
+    weights: Sequence[float]
+
+
+class Loop(Struct):
+    """The part of a `DenoiseLoop` that the workers need."""
+
+    start: Tensor
+    sigmas: Sequence[float]
+    mix: Sequence[Sequence[float]]
+    calls: Sequence[LoopForward]
+
+
+class Execute(Request[Value]):
+    """Run a model on some jobs side by side. Each job's first worker answers with its result."""
 
     model: str
-    entry: str
-    # For each team.
-    jobs: list[dict[str, Any]]
-    # Of the tensors held so far, the slots to keep; and new ones to hold.
-    keep: list[str]
-    hold: dict[str, Any]
-    # The fields of a `Split`.
-    split: dict[str, int]
-    kernel: str
-    patches: int = 1
-    # How many of the first forwards take all their tokens at once.
+    jobs: Sequence[Inputs | Loop]
+    split: Split
+    kernel: str = "auto"
+    # The model's method: `forward`, or one of its family's entry points.
+    entry: str = "forward"
+    # Of the constant tensors held so far, the slots to keep; and new ones to hold.
+    keep: Sequence[str] = ()
+    hold: Mapping[str, Tensor] = field(default_factory=dict)
+    # PipeFusion's chunks, and how many of the first forwards take all their tokens at once.
+    chunks: int = 1
     exact: int = 1
-    # For each team's forward, the name and epoch of what it uses of earlier ones and leaves for later ones, if it does.
-    memories: list[tuple[str, int]] | None = None
-    # For each team, the fields of its `Shortcuts`.
-    shortcuts: list[dict[str, Any]] | None = None
+    # For each job, the name and the epoch of the `ConditioningState` that it reads and updates.
+    states: Sequence[tuple[str, int]] | None = None
+    approximations: Sequence[Approximations] | None = None
     # Of the sequence ranks, if their shares are not even.
     speeds: Sequence[float] = ()
-    # For what is computed once a run.
-    once_bytes: int = 0
+    run_cache_bytes: int = 0
     compile: str | None = None
     in_8_bits: bool = False
     is_traced: bool = False
 
 
-@dataclass(frozen=True)
-class Transcode(Message):
-    """A VAE's `encode` or `decode`. Each worker answers with its band of every tensor, or with whole ones."""
+class RunVae(Request[Sequence["Tensor | None"]]):
+    """Run a VAE's `encode` or `decode`. Each worker answers with its band of every tensor, or with whole ones."""
 
     model: str
     entry: str
-    tensors: list[Any]
+    tensors: Sequence[Tensor]
     # The rank that takes each tensor whole, or None for bands.
-    owners: list[int] | None
+    owners: Sequence[int] | None
 
 
-@dataclass(frozen=True)
-class Rest(Message):
-    """A run has ended: drop the held tensors and give back cached memory."""
+class EndRun(Request[None]):
+    """A sampling has ended: drop what was kept for it, and give back cached memory."""
 
 
-@dataclass(frozen=True)
 class Pause(Message):
-    """First half of a cancel: pass no more checkpoints, and answer `Paused` at once."""
+    """The first half of a cancel: pass no more checkpoints, and answer `Paused` at once."""
 
 
-@dataclass(frozen=True)
 class Paused(Message):
     passed: int
 
 
-@dataclass(frozen=True)
 class StopAfter(Message):
-    """Second half of a cancel: catch up with the furthest worker, then stop. No exchange is left half done."""
+    """The second half of a cancel: catch up with the furthest worker, then stop. No exchange is left half done."""
 
-    # By rank.
-    passed: list[int]
+    # Checkpoints, by rank.
+    passed: Sequence[int]
 
 
-@dataclass(frozen=True)
 class WhichKernel(Message):
     """A worker asks, at any time, which attention kernel to use. The fields are those of `KernelChoices.agree`."""
 
@@ -232,88 +266,76 @@ class WhichKernel(Message):
     rejected: str | None
 
 
-@dataclass(frozen=True)
 class UseKernel(Message):
     name: str | None
 
 
-@dataclass(frozen=True)
 class Stepped(Message):
-    """A course has finished one more of its forwards."""
+    """A denoise loop has finished one more of its steps."""
 
     number: int
-    denoised: Any
+    denoised: Tensor
 
 
-@dataclass(frozen=True)
 class Heartbeat(Message):
-    place: str
-    # Grows whenever the worker is getting somewhere.
+    activity: str
+    # Grows for as long as the worker is not stuck.
     progress: int
+    # The most seconds so far between two checkpoints.
     longest_stretch: float
     # How much of the request is done, from 0 to 1, where that is known.
     share: float | None = None
 
 
-@dataclass(frozen=True)
-class Tick(Message):
-    """A keeper is still there, even if its worker is frozen."""
+class KeepAlive(Message):
+    """From an agent: its machine is still there, even if its worker is frozen."""
 
 
-@dataclass(frozen=True)
-class Said(Message):
-    """A line of a kept worker's output."""
+class LogLine(Message):
+    """From an agent: a line of its worker's output."""
 
     line: str
 
 
-@dataclass(frozen=True)
 class Exited(Message):
-    """A kept worker has ended."""
+    """From an agent: its worker has ended."""
 
     how: str
     output: str
 
 
-@dataclass(frozen=True)
-class Done(Message):
-    # None if it need not match the other workers': this one was idle, or in a pipeline.
+class StepStats(Struct):
+    """What one worker measured during an `Execute` or a `RunVae`."""
+
+    compute_seconds: float = 0
+    wait_seconds: float = 0
+    sent_bytes: int = 0
+    peak_bytes: int = 0
+    activation_bytes: int = 0
+    compiled_graphs: int = 0
+    kernels: Sequence[str] = ()
+    # On request: the bytes of a Chrome trace, and the sums for a calibration.
+    trace: Tensor | None = None
+    measured: Tensor | None = None
+
+
+class Done(Message, Generic[Result]):
+    # How many it made. None if that need not match the other workers', as when it was idle or in a pipeline.
     exchanges: int | None
-    value: Any
-    # The worker's entries in the pool's status, those that changed.
-    report: dict[str, Any]
-    # A call's `trace`, and what it `measured` for a calibration.
-    extras: dict[str, Any] = field(default_factory=dict)
+    value: Result
+    stats: StepStats = field(default_factory=StepStats)
 
 
-@dataclass(frozen=True)
 class Stopped(Message):
     exchanges: int | None
 
 
-@dataclass(frozen=True)
 class Failed(Message):
     exchanges: int | None
-    # "input", "memory", "device", "link" or "other".
-    kind: str
+    kind: Literal["input", "memory", "device", "link", "other"]
     text: str
     traceback: str
-    place: str
+    activity: str
 
 
 Answer = Done | Stopped | Failed
-
-
-def pack_message(request: int, message: Message) -> list[Blob]:
-    blobs: list[Blob] = []
-    body = {each.name: encode(getattr(message, each.name), blobs) for each in fields(message)}
-    return pack_frame([request, type(message).__name__, body], blobs)
-
-
-def read_message(stream: IO[bytes]) -> tuple[int, Message]:
-    content, blobs = read_frame(stream)
-    try:
-        request, kind, body = content
-        return int(request), Message.kinds[kind](**{name: decode(value, blobs) for name, value in body.items()})
-    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError) as error:
-        raise ProtocolError(f"A message cannot be read: {error!r}") from error

@@ -1,8 +1,8 @@
 """torch's process-wide precision switches, copied to the workers so that they round as their parent would."""
 
-from typing import Any
-
 import torch
+
+from .messages import Precision
 
 _MATMUL_SWITCHES = (
     "allow_fp16_accumulation",
@@ -11,8 +11,8 @@ _MATMUL_SWITCHES = (
 )
 
 
-def read() -> dict[str, Any]:
-    switches: dict[str, Any] = {name: getattr(torch.backends.cuda.matmul, name) for name in _MATMUL_SWITCHES}
+def read() -> Precision:
+    switches = {name: getattr(torch.backends.cuda.matmul, name) for name in _MATMUL_SWITCHES}
     try:
         switches["matmul_tf32"] = torch.backends.cuda.matmul.allow_tf32
         switches["cudnn_tf32"] = torch.backends.cudnn.allow_tf32
@@ -23,7 +23,7 @@ def read() -> dict[str, Any]:
     return switches
 
 
-def apply(switches: dict[str, Any]) -> None:
+def apply(switches: Precision) -> None:
     for name in _MATMUL_SWITCHES:
         setattr(torch.backends.cuda.matmul, name, switches[name])
     torch.backends.cuda.matmul.allow_tf32 = switches["matmul_tf32"]

@@ -6,8 +6,8 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from ..config import cache_folder
 from ..errors import InputError
+from ..planning.config import cache_folder
 from .files import read_part
 from .header import stamp_of
 

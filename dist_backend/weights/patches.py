@@ -5,20 +5,23 @@ A patch is stated on a weight as the file has it, fused or not, which is how Com
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, Generic, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..protocol.codec import Struct
 
-@dataclass(frozen=True)
-class Patch:
+_Factor = TypeVar("_Factor")
+
+
+class Patch(Struct, Generic[_Factor]):
     # "set", or a key of `_CHANGES`.
     kind: str
-    # Tensors by role. In a message, and on a worker until they are used, each is a `Held`.
-    tensors: Mapping[str, Any]
+    # Tensors by role. In a message, and on a worker until they are used, each is a `TensorRef`.
+    tensors: Mapping[str, _Factor]
     strength: float = 1.0
     # alpha / rank for the low-rank kinds. For OFT and BOFT, the bound on the rotation's norm, or 0 for none.
     scale: float = 1.0
@@ -39,6 +42,7 @@ class Patch:
 
     @property
     def is_rowwise(self) -> bool:
+        """What it does to one row does not depend on the others."""
         return self.is_low_rank or (self.kind in ("diff", "set") and not self.swapped and not self.grows_to)
 
     @property
@@ -46,7 +50,7 @@ class Patch:
         """What it does to one value depends on the weight's other values."""
         return "magnitude" in self.tensors or self.kind in ("glora", "oft", "boft")
 
-    def within(self, rows: range) -> "Patch | None":
+    def within(self: "Patch[Tensor]", rows: range) -> "Patch | None":
         """A rowwise patch as it applies to a tensor of only these rows."""
         role = "up" if self.kind == "lora" else "value"
         first, count = self.rows or (0, len(self.tensors[role]))

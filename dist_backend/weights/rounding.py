@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .formats import round_up
 from .header import Stored, Weight
-from .packed import kitchen
+from .quantisation import kitchen
 
 _FP8_MOST, _FP4_MOST = 448.0, 6.0
 # ComfyUI draws nvfp4's random numbers for about this many values at a time.

@@ -8,7 +8,7 @@ import os
 import re
 from typing import IO, Any
 
-from ..limits import MAX_FILE_HEADER_BYTES
+from ..utils.limits import MAX_FILE_HEADER_BYTES
 from .header import AGAIN, DTYPES, Contents, Extent, Stored, Weight, file_error, stamp_of
 
 _IMPOSTORS = (

@@ -7,18 +7,8 @@ import threading
 import time
 from typing import IO, NoReturn
 
-from ..protocol.frames import GREETING, write_frame
-from ..protocol.messages import (
-    NO_REPLY,
-    Message,
-    Pause,
-    Paused,
-    StopAfter,
-    UseKernel,
-    WhichKernel,
-    pack_message,
-    read_message,
-)
+from ..protocol.codec import GREETING, Message, pack_message, read_message, write_frame
+from ..protocol.messages import NO_REPLY, Pause, Paused, StopAfter, UseKernel, WhichKernel
 from .progress import Progress
 
 HEARTBEAT_SECONDS = 0.25

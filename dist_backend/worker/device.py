@@ -4,13 +4,13 @@ import gc
 import platform
 from collections import deque
 from collections.abc import Callable
-from typing import Any
 
 import psutil
 import torch
 
-from .. import system
-from ..devices import free_gpu_bytes
+from ..protocol.messages import Hardware
+from ..utils import system
+from ..utils.devices import free_gpu_bytes
 
 # Blocks that the host may queue ahead of the GPU: enough to keep it fed, few enough for a prompt cancel.
 _BLOCKS_AHEAD = 1
@@ -75,9 +75,9 @@ class Device:
         by_nvml = free_gpu_bytes(str(torch.cuda.get_device_properties(self.torch).uuid))
         return free if by_nvml is None else min(free, by_nvml), total
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Hardware:
         if not self.is_gpu:
             name = f"{platform.machine()} CPU, {torch.get_num_threads()} thread(s)"
-            return {"name": name, "total_bytes": psutil.virtual_memory().total, "free_bytes": None}
+            return Hardware(name, psutil.virtual_memory().total, None)
         free, total = self._free_and_total()
-        return {"name": torch.cuda.get_device_name(), "total_bytes": total, "free_bytes": free}
+        return Hardware(torch.cuda.get_device_name(), total, free)

@@ -5,7 +5,7 @@ import gc
 import logging
 import sys
 
-from .. import system
+from ..utils import system
 from .channel import Channel
 from .progress import Progress
 
@@ -27,13 +27,12 @@ def main(rank: int) -> None:
     # The libraries make many objects that last for good. Searching them for garbage only slows the start.
     gc.disable()
     try:
-        from .server import Server
+        from .worker import Worker
 
-        server = Server(rank, progress, channel)
+        worker = Worker(rank, progress, channel)
     except (ImportError, RuntimeError) as error:
         # diffusers wraps its import errors in RuntimeError.
         sys.exit(f"{error}\nInstall the pack's requirements: {sys.executable} -m pip install -r requirements.txt")
     gc.freeze()
     gc.enable()
-    while True:
-        server.answer(*channel.next_request())
+    worker.serve()

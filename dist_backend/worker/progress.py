@@ -2,11 +2,11 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from ..protocol.messages import Heartbeat
-from ..system import cpu_seconds_with_children, main_thread_cpu_seconds
+from ..utils.system import cpu_seconds_with_children, main_thread_cpu_seconds
 
 # The share of a core above which a worker counts as computing.
 _BUSY = 0.05
@@ -24,7 +24,7 @@ class Progress:
     """
 
     def __init__(self) -> None:
-        self.place = "importing its libraries"
+        self.activity = "importing its libraries"
         self.is_waiting: Callable[[], bool] = lambda: False
         # Off while a GPU computes: a stuck CUDA call spins a core just as work would.
         self.cpu_time_counts = True
@@ -33,20 +33,20 @@ class Progress:
         self._changed = threading.Condition()
         self._request = self._passed = self._progress = 0
         self._paused: int | None = None
-        self._stop_after: list[int] | None = None
+        self._stop_after: Sequence[int] | None = None
         self._last_checkpoint = time.monotonic()
         self._longest_stretch = 0.0
         self._sample = time.monotonic(), main_thread_cpu_seconds()
         # While compiling, the CPU time so far.
         self._compiling: float | None = None
 
-    def begin(self, request: int, place: str) -> None:
+    def begin(self, request: int, activity: str) -> None:
         with self._changed:
-            self._request, self._passed, self.expected, self.place = request, 0, 0, place
+            self._request, self._passed, self.expected, self.activity = request, 0, 0, activity
             self._progress += 1
             self._last_checkpoint = time.monotonic()
 
-    def checkpoint(self, place: str, peers: slice = slice(None)) -> bool:
+    def checkpoint(self, activity: str, peers: slice = slice(None)) -> bool:
         """False once a cancel has stopped the `peers` that this worker computes with, but not yet the other ranks.
 
         From then on it need only keep up its exchanges with those others.
@@ -63,18 +63,18 @@ class Progress:
             self._passed += 1
             self._progress += 1
             self._last_checkpoint = time.monotonic()
-            self.place = place
+            self.activity = activity
         return wanted
 
     @contextmanager
     def compiling(self, what: str = "compiling") -> Iterator[None]:
         """A compiler's work counts as progress, on a GPU too, and in the programs that it starts."""
-        place, self.place, self._compiling = self.place, what, cpu_seconds_with_children()
+        activity, self.activity, self._compiling = self.activity, what, cpu_seconds_with_children()
         try:
             yield
         finally:
             with self._changed:
-                self.place, self._compiling, self._last_checkpoint = place, None, time.monotonic()
+                self.activity, self._compiling, self._last_checkpoint = activity, None, time.monotonic()
 
     def pause(self, request: int) -> int:
         """Hold `request` at its next checkpoint, and say how many it has passed."""
@@ -82,7 +82,7 @@ class Progress:
             self._paused, self._stop_after = request, None
             return self._passed if request == self._request else 0
 
-    def stop_after(self, passed: list[int]) -> None:
+    def stop_after(self, passed: Sequence[int]) -> None:
         with self._changed:
             self._stop_after = passed
             self._changed.notify_all()
@@ -98,6 +98,6 @@ class Progress:
             if self._compiling is not None:
                 before, self._compiling = self._compiling, cpu_seconds_with_children()
                 self._progress += abs(self._compiling - before) > _BUSY * (self._sample[0] - then)
-            place = f"{self.place}, waiting for other workers" if waiting else self.place
+            activity = f"{self.activity}, waiting for other workers" if waiting else self.activity
             share = self._passed / self.expected if self.expected else None
-            return self._request, Heartbeat(place, self._progress, self._longest_stretch, share)
+            return self._request, Heartbeat(activity, self._progress, self._longest_stretch, share)

@@ -8,46 +8,46 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..cost import Anatomy, Term
-from ..families.record import Family
+from ..models.families.record import Family
 from ..parallel.tensor import linears
-from ..placement import Footprint
-from ..storage.residence import Residence
+from ..planning.cost import LayerShape, ModelShape
+from ..planning.placement import Footprint
+from ..weights.store.weight_store import WeightStore
 
 
-def anatomy(family: Family, blocks: Mapping[str, nn.Module], itemsize: int) -> Anatomy:
+def shape_of(family: Family, blocks: Mapping[str, nn.Module], itemsize: int) -> ModelShape:
     """Of the whole model, before any layer is replaced."""
     terms: Counter[tuple[Any, ...]] = Counter()
     widths: Counter[int] = Counter()
     for name, block in blocks.items():
         stack = name.rpartition(".")[0]
         for inner in family.stacks[stack]:
-            if not (makers := list(linears(block, inner.makers).values())):
+            if not (colwise := list(linears(block, inner.colwise).values())):
                 continue
-            first = makers[0]
+            first = colwise[0]
             size, width = first.in_features * first.out_features, first.out_features // (1 + inner.gated)
             if inner.attention:
                 module: Any = block.get_submodule(inner.attention)
                 site = family.attention[f"{stack}.*.{inner.attention}"]
-                is_kept = any(fnmatchcase(f"{name}.{inner.attention}.to_k", pattern) for pattern in family.once)
+                is_kept = any(fnmatchcase(f"{name}.{inner.attention}.to_k", pattern) for pattern in family.run_cache)
                 for_key = 0 if is_kept else 2 * module.to_k.in_features * module.to_k.out_features
                 terms[site.queries, site.keys, module.heads, width, 2 * size, for_key] += 1
                 widths[first.in_features] += 1
-            elif inner.takers:
-                terms[inner.streams, (), 0, width, len(makers) * size + first.in_features * width, 0] += 1
-    return Anatomy(
-        [Term(count, *term) for term, count in terms.items()], family.split, len(blocks), max(widths), itemsize
+            elif inner.rowwise:
+                terms[inner.streams, (), 0, width, len(colwise) * size + first.in_features * width, 0] += 1
+    return ModelShape(
+        [LayerShape(count, *term) for term, count in terms.items()], family.split, len(blocks), max(widths), itemsize
     )
 
 
-def footprint(residence: Residence, compute: torch.dtype) -> Footprint:
-    movable = [unit.size for unit in residence.units if unit.is_movable]
-    fixed = [unit.size for unit in residence.units if not unit.is_movable]
-    layers = residence.layers.values()
+def footprint_of(store: WeightStore, compute: torch.dtype) -> Footprint:
+    movable = [unit.size for unit in store.units if unit.is_movable]
+    fixed = [unit.size for unit in store.units if not unit.is_movable]
+    layers = store.layers.values()
     inputs = Counter(layer.in_features for layer in layers) or Counter([0])
-    unpacked = max((layer.in_features * layer.out_features for layer in layers if layer.packed), default=0)
+    unpacked = max((layer.in_features * layer.out_features for layer in layers if layer.quant), default=0)
     return Footprint(
-        fixed=sum(fixed) + sum(each.size for each in residence.small.values()),
+        fixed=sum(fixed) + sum(each.size for each in store.small.values()),
         movable=sum(movable),
         largest_unit=max(movable, default=0),
         unpacking=2 * unpacked * compute.itemsize,

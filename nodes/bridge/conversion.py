@@ -7,10 +7,10 @@ import folder_paths
 import nodes as comfy_nodes
 
 from ...dist_backend.errors import InputError
-from ...dist_backend.families import detect
-from ...dist_backend.families.record import Family
-from ...dist_backend.templates.convert import Conversion, Host, family_by_name, parallelise, restore
-from . import host
+from ...dist_backend.models.families import detect
+from ...dist_backend.models.families.record import Family
+from ..workflows.convert import Conversion, Host, family_by_name, parallelise, restore
+from . import compat
 
 _DIRECTIONS = {"parallel": parallelise, "stock": restore}
 
@@ -34,7 +34,7 @@ def _family(loader: str, name: str) -> Family:
     path = folder_paths.get_full_path("diffusion_models" if loader == "UNETLoader" else "checkpoints", name)
     if path is None:
         return family_by_name(loader, name)
-    host.require_supported()
+    compat.require_supported()
     from .model import identify
 
     return detect(identify(path).header)

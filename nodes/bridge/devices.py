@@ -9,12 +9,12 @@ from typing import Any
 import comfy.model_management as management
 from comfy.cli_args import args
 
-from ...dist_backend.config import ParallelConfig
-from ...dist_backend.devices import ALL_GPUS_VARIABLE, gpu_count, unusable_accelerator
-from ...dist_backend.plan import Plan
+from ...dist_backend.planning.config import ParallelConfig
+from ...dist_backend.planning.parsing import parse_devices
+from ...dist_backend.planning.plan import Plan
 from ...dist_backend.pool import plan_for
-from ...dist_backend.requirements import require_all
-from ...dist_backend.typed import parse_devices
+from ...dist_backend.utils.devices import ALL_GPUS_VARIABLE, gpu_count, unusable_accelerator
+from ...dist_backend.utils.requirements import require_all
 
 
 def plan_in_comfyui(config: ParallelConfig) -> Plan:

@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor
 
 from ...dist_backend.errors import InputError
-from ...dist_backend.plan import Plan
+from ...dist_backend.planning.approximations import Approximations
+from ...dist_backend.planning.plan import Plan
 from ...dist_backend.pool import Job
-from ...dist_backend.shortcuts import Shortcuts
 
 # Our keys in `transformer_options`: each `StepCache` by its method; and the window, with each step's methods.
 STEP_CACHES = "parallel_dit_step_caches"
@@ -43,7 +43,7 @@ def job_for(plan: Plan, inputs: dict[str, Any], constants: dict[str, Any], optio
         window, methods = options[FAST_ATTENTION]
         rows = list(options.get("cond_or_uncond", ()))
         half = rows.index(0) if sorted(rows) == [0, 1] else None
-        shortcuts = Shortcuts(window=window, methods=methods[step] if methods else methods, prompt_half=half)
+        shortcuts = Approximations(window=window, methods=methods[step] if methods else methods, prompt_half=half)
     for cache in options.get(STEP_CACHES, {}).values():
         shortcuts = cache.at(step, steps, shortcuts)
     # ComfyUI gives each conditioning a new uuid for each run. Some guidance runs one again, with a part left out.

@@ -33,7 +33,7 @@ class WorkersMemory(torch.nn.Module):
     """What ComfyUI's log calls a tenant."""
 
 
-class Tenant(Weightless):
+class DeviceMemory(Weightless):
     """Stands in ComfyUI's list of loaded models for all the weights that the workers have on one device.
 
     So whichever of our models ComfyUI would have picked, it is the least recently used that leaves.
@@ -52,19 +52,19 @@ class Tenant(Weightless):
             self.pool.vacate(self.model_size())
 
 
-class Tenants:
+class WorkerDevices:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         # ComfyUI holds them only weakly.
-        self._tenants: dict[str, Tenant] = {}
+        self._entries: dict[str, DeviceMemory] = {}
 
     def announce(self, devices: Sequence[str]) -> None:
         """Not through `load_models_gpu`, which would open a CUDA context in this process on every device."""
         for device in devices:
-            if device not in self._tenants:
-                self._tenants[device] = Tenant(WorkersMemory(), torch.device(device), torch.device("cpu"))
-                self._tenants[device].pool = self._pool
-            entry = management.LoadedModel(self._tenants[device])
+            if device not in self._entries:
+                self._entries[device] = DeviceMemory(WorkersMemory(), torch.device(device), torch.device("cpu"))
+                self._entries[device].pool = self._pool
+            entry = management.LoadedModel(self._entries[device])
             if entry not in management.current_loaded_models:
                 entry.model_load()
                 entry.currently_used = False
@@ -76,7 +76,9 @@ def make_room(devices: Sequence[str], wanted: int) -> None:
     loaded = management.current_loaded_models
     ours = [entry for entry in loaded if isinstance(entry.model, Weightless)]
     # The list is newest first. What was loaded after the model being sampled belongs to the same run.
-    running = next((at for at, entry in enumerate(loaded) if entry in ours and type(entry.model) is not Tenant), 0)
+    running = next(
+        (at for at, entry in enumerate(loaded) if entry in ours and type(entry.model) is not DeviceMemory), 0
+    )
     keep = [*ours, *loaded[:running]]
     for device in {entry.device for entry in loaded if entry not in keep and str(entry.device) in devices}:
         management.free_memory(wanted + management.minimum_inference_memory(), device, keep_loaded=keep)

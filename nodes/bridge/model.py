@@ -11,21 +11,19 @@ import comfy.model_detection
 import comfy.model_management as management
 import torch
 
-from ...dist_backend.config import ParallelConfig
-from ...dist_backend.config_data import default_config
-from ...dist_backend.errors import InputError, name_some
-from ...dist_backend.families import in_original_layout
+from ...dist_backend.errors import name_some
+from ...dist_backend.models.families import in_original_layout
+from ...dist_backend.planning.config import ParallelConfig
+from ...dist_backend.planning.config_json import default_config
 from ...dist_backend.pool import ModelSpec
-from ...dist_backend.protocol.values import map_leaves
 from ...dist_backend.weights.files import read_header
 from ...dist_backend.weights.formats import require_known
 from ...dist_backend.weights.header import Header, Weight
 from ...dist_backend.weights.reader import read_tensor
-from . import host, lora, precision
-from .crossing import Crossing, forward_name, named_arguments
-from .crossings import CROSSINGS
+from . import compat, lora, precision
 from .devices import plan_in_comfyui
-from .direct_patches import DirectPatches
+from .forward_spec import ForwardSpec
+from .forward_specs import FORWARD_SPECS
 from .patcher import RemotePatcher
 from .remote import RemoteModel
 
@@ -33,23 +31,23 @@ from .remote import RemoteModel
 _READ_TO_DETECT = "layers.*.ffn_norm1.weight"
 
 
-class Identity(NamedTuple):
+class DetectedModel(NamedTuple):
     header: Header
     # The weights as meta tensors, and what ComfyUI makes of them.
-    outline: dict[str, torch.Tensor]
+    meta_weights: dict[str, torch.Tensor]
     model_config: Any
-    crossing: Crossing
+    forward_spec: ForwardSpec
 
 
-def identify(path: str) -> Identity:
+def identify(path: str) -> DetectedModel:
     """Refuses a model that is not supported, by name."""
     header = in_original_layout(read_header(path))
-    outline = {name: _as_meta(weight) for name, weight in header.entries.items()}
-    model_config = _detect(header, outline)
-    crossing = CROSSINGS[type(model_config).__name__]
-    if crossing.since:
-        host.require_version(crossing.since, type(model_config).__name__)
-    return Identity(header, outline, model_config, crossing)
+    meta_weights = {name: _as_meta(weight) for name, weight in header.entries.items()}
+    model_config = _detect(header, meta_weights)
+    forward_spec = FORWARD_SPECS[type(model_config).__name__]
+    if forward_spec.since:
+        compat.require_version(forward_spec.since, type(model_config).__name__)
+    return DetectedModel(header, meta_weights, model_config, forward_spec)
 
 
 def _as_meta(weight: Weight) -> torch.Tensor:
@@ -63,35 +61,35 @@ def load_weightless(path: str, config: ParallelConfig | None, weight_dtype: str 
     if config.attention_kernel == "auto" and management.sage_attention_enabled():
         config = replace(config, attention_kernel="sage")
     plan = plan_in_comfyui(config)
-    header, outline, model_config, crossing = identify(path)
-    storage = precision.set_dtypes(model_config, header, outline, weight_dtype)
-    model = model_config.get_model(outline, "", device=torch.device("meta"))
-    _give_shapes(model, header, dict(outline))
-    require_known(header.without(spare := _spare(model, outline)))
+    header, meta_weights, model_config, forward_spec = identify(path)
+    storage = precision.set_dtypes(model_config, header, meta_weights, weight_dtype)
+    model = model_config.get_model(meta_weights, "", device=torch.device("meta"))
+    _give_shapes(model, header, dict(meta_weights))
+    require_known(header.without(spare := _spare(model, meta_weights)))
     model.device = management.unet_offload_device()
     # The activations are on the workers, and the pool makes room for them.
     model.memory_usage_factor = 0
 
     inner = model.diffusion_model
-    if missing := [name for name in (*crossing.entry_points, *crossing.helpers) if not hasattr(inner, name)]:
-        raise host.moved([f"{type(inner).__name__}.{name}" for name in missing])
+    if missing := [name for name in (*forward_spec.entry_points, *forward_spec.helpers) if not hasattr(inner, name)]:
+        raise compat.moved([f"{type(inner).__name__}.{name}" for name in missing])
     fast = precision.fast_formats(header, weight_dtype)
     triton = header.is_quantised and precision.uses_triton()
     spec = ModelSpec(path, header.stamp, storage, model.get_dtype_inference(), fast, triton, spare=spare)
     model.parallel_dit = remote = RemoteModel(spec, plan, lora.patchable(inner))
     weakref.finalize(model, remote.close).atexit = False
-    _redirect(inner, crossing, remote)
+    remote.take_over(inner, forward_spec)
     return RemotePatcher(model, management.get_torch_device(), management.unet_offload_device())
 
 
-def _give_shapes(model: Any, header: Header, outline: dict[str, torch.Tensor]) -> None:
+def _give_shapes(model: Any, header: Header, meta_weights: dict[str, torch.Tensor]) -> None:
     """LoRA loaders match their keys against the model's state dict, which may be empty until something is loaded."""
     layers = dict(model.diffusion_model.named_modules())
     for name, weight in header.entries.items():
         if weight.padding > 1 and isinstance(layer := layers.get(name.removesuffix(".weight")), torch.nn.Linear):
-            outline[name] = outline[name][: layer.out_features, : layer.in_features]
+            meta_weights[name] = meta_weights[name][: layer.out_features, : layer.in_features]
     try:
-        model.load_model_weights(outline, "", assign=True)
+        model.load_model_weights(meta_weights, "", assign=True)
     except RuntimeError as error:
         # Packed weights with no mark have other shapes too.
         require_known(header)
@@ -101,29 +99,29 @@ def _give_shapes(model: Any, header: Header, outline: dict[str, torch.Tensor]) -
         ) from None
 
 
-def _spare(model: Any, outline: dict[str, torch.Tensor]) -> list[str]:
+def _spare(model: Any, meta_weights: dict[str, torch.Tensor]) -> list[str]:
     """The file's tensors that ComfyUI's class has no use for. It has logged them, as it does for the stock loader."""
-    own, renamed = model.diffusion_model.state_dict(), model.model_config.process_unet_state_dict(dict(outline))
+    own, renamed = model.diffusion_model.state_dict(), model.model_config.process_unet_state_dict(dict(meta_weights))
     used = {id(tensor) for name, tensor in renamed.items() if name in own}
-    return [name for name, tensor in outline.items() if id(tensor) not in used]
+    return [name for name, tensor in meta_weights.items() if id(tensor) not in used]
 
 
-def _detect(header: Header, outline: dict[str, torch.Tensor]) -> Any:
-    outline = outline | {
-        name: read_tensor(header.entries[name].data) for name in fnmatch.filter(outline, _READ_TO_DETECT)
+def _detect(header: Header, meta_weights: dict[str, torch.Tensor]) -> Any:
+    meta_weights = meta_weights | {
+        name: read_tensor(header.entries[name].data) for name in fnmatch.filter(meta_weights, _READ_TO_DETECT)
     }
     try:
-        model_config = comfy.model_detection.model_config_from_unet(outline, "", metadata=header.metadata)
+        model_config = comfy.model_detection.model_config_from_unet(meta_weights, "", metadata=header.metadata)
     except Exception:
         # Some other families are detected from weights' values, which an outline lacks.
         logging.debug("ComfyUI could not detect %s from its header.", header.path, exc_info=True)
         model_config = None
     name = type(model_config).__name__
-    if name in CROSSINGS:
+    if name in FORWARD_SPECS:
         name = next(
-            (other for key, other in CROSSINGS[name].not_with.items() if model_config.unet_config.get(key)), name
+            (other for key, other in FORWARD_SPECS[name].not_with.items() if model_config.unet_config.get(key)), name
         )
-    if model_config is not None and name not in CROSSINGS:
+    if model_config is not None and name not in FORWARD_SPECS:
         raise header.error(f"is a {name} model, which Parallel DiT does not support. Use the stock loader.")
     if model_config is None:
         require_known(header)
@@ -131,25 +129,3 @@ def _detect(header: Header, outline: dict[str, torch.Tensor]) -> Any:
         header.settings()
         raise header.error("is not a diffusion model that Parallel DiT knows. Check the file, or use the stock loader.")
     return model_config
-
-
-def _redirect(inner: Any, crossing: Crossing, remote: RemoteModel) -> None:
-    bind, weak_inner = named_arguments(getattr(inner, forward_name(inner))), weakref.proxy(inner)
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        if found := list(direct_patches.find()):
-            raise InputError(
-                f"A node has changed the diffusion model itself: {name_some(found, 2)}. Parallel DiT does not support "
-                "that yet. Load this model with the stock loader, or remove the node and use Free model and node cache."
-            )
-        arguments = bind(*args, **kwargs)
-        result = remote.forward(*crossing.prepare(weak_inner, arguments), arguments.get("transformer_options", {}))
-        return map_leaves(lambda tensor: tensor.to(arguments["timestep"].device), result)
-
-    def entry_point(name: str) -> Any:
-        return lambda text, **options: remote.call(name, {"text": text, **options}).to(text.device)
-
-    setattr(inner, forward_name(inner), forward)
-    for name in crossing.entry_points:
-        setattr(inner, name, entry_point(name))
-    direct_patches = DirectPatches(weak_inner)

@@ -8,10 +8,11 @@ import torch
 
 from ...dist_backend.errors import name_some
 from . import lora
+from .compat import refusal
+from .controlnets import addon_of
 from .memory import Weightless
-from .model_patches import addon_of
 from .precision import COMPUTE_DTYPES
-from .remote import POOL, RemoteModel, refusal
+from .remote import POOL, RemoteModel
 
 # Where TorchCompileModel leaves its settings.
 COMPILE_SETTINGS = "torch_compile_kwargs"
@@ -78,7 +79,7 @@ class RemotePatcher(Weightless):
 
     def cleanup(self) -> None:
         # The others in a company are still sampling.
-        if self.remote.company is None:
+        if self.remote.group is None:
             super().cleanup()
             POOL.rest()
 

@@ -9,8 +9,8 @@ import torch
 from comfy.cli_args import PerformanceFeature, args
 
 from ...dist_backend.weights.header import FP8, Header
-from ...dist_backend.weights.packed import INTEGER_FORMATS, PLAIN_FP8
-from .remote import refusal
+from ...dist_backend.weights.quantisation import INTEGER_FORMATS, PLAIN_FP8
+from .compat import refusal
 
 COMPUTE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 WEIGHT_DTYPES = {
@@ -21,13 +21,15 @@ WEIGHT_DTYPES = {
 }
 
 
-def set_dtypes(model_config: Any, header: Header, outline: dict[str, torch.Tensor], weight_dtype: str) -> torch.dtype:
+def set_dtypes(
+    model_config: Any, header: Header, meta_weights: dict[str, torch.Tensor], weight_dtype: str
+) -> torch.dtype:
     """Tell ComfyUI's config its dtypes, and return the one for storing the weights."""
     allowed = list(model_config.supported_inference_dtypes)
     storage = WEIGHT_DTYPES[weight_dtype] or management.unet_dtype(
-        model_params=comfy.utils.calculate_parameters(outline),
+        model_params=comfy.utils.calculate_parameters(meta_weights),
         supported_dtypes=allowed,
-        weight_dtype=None if header.is_quantised else comfy.utils.weight_dtype(outline),
+        weight_dtype=None if header.is_quantised else comfy.utils.weight_dtype(meta_weights),
     )
     if storage not in (*COMPUTE_DTYPES, *FP8):
         raise refusal([f"weights in {storage}, which one of ComfyUI's --*-unet flags asks for,"])

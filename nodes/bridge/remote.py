@@ -1,8 +1,10 @@
 """The one pool that a ComfyUI process has, and a loader's handle on a model in it."""
 
+import functools
 import threading
+import weakref
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,31 +13,28 @@ import folder_paths
 import torch
 from server import PromptServer
 
-from ...dist_backend.errors import InputError
-from ...dist_backend.plan import Plan
-from ...dist_backend.pool import Course, Job, ModelSpec, Pool
+from ...dist_backend.planning.plan import Plan
+from ...dist_backend.pool import DenoiseLoop, Job, ModelSpec, Pool
+from ...dist_backend.pool.status import describe_phase
+from ...dist_backend.protocol.codec import map_leaves
 from ...dist_backend.weights.patches import Patches
-from .company import Company
+from .compat import refusal
+from .forward_spec import ForwardSpec, forward_name, named_arguments
 from .jobs import job_for
-from .memory import Tenants, make_room
+from .memory import WorkerDevices, make_room
+from .module_changes import ModuleChanges
+from .sampling_group import SamplingGroup
 
 POOL = Pool(
     lambda: comfy.model_management.throw_exception_if_processing_interrupted(),
     make_room,
     lambda: Path(folder_paths.get_output_directory()) / "parallel_dit",
-    lambda phase: PromptServer.instance.send_sync("parallel_dit.phase", {"phase": phase and asdict(phase)}),
+    lambda phase: PromptServer.instance.send_sync("parallel_dit.phase", {"phase": describe_phase(phase)}),
 )
-_TENANTS = Tenants(POOL)
+_DEVICES = WorkerDevices(POOL)
 _OPEN: set["RemoteModel"] = set()
 # Models whose loader's output has gone, and which the workers still have.
 _CLOSED: set[ModelSpec] = set()
-
-
-def refusal(things: list[str]) -> InputError:
-    return InputError(
-        f"Parallel DiT does not support {'; '.join(things)} yet. "
-        "Remove what adds it, or load this model with the stock loader."
-    )
 
 
 class RemoteModel:
@@ -49,27 +48,41 @@ class RemoteModel:
         self.patches_uuid: object = None
         self.unsupported: list[str] = []
         # The samplings that are running in step, if several are.
-        self.company: Company | None = None
+        self.group: SamplingGroup | None = None
         # Answers forwards in place of the workers, while `course` finds out what they would be, or in a calibration.
-        self.instead: Callable[[Job, dict[str, Any]], Any] | None = None
+        self.override: Callable[[Job, dict[str, Any]], Any] | None = None
         _OPEN.add(self)
 
     def check(self) -> None:
         if self.unsupported:
             raise refusal(self.unsupported)
 
-    def call(self, entry: str, inputs: dict[str, Any]) -> Any:
-        self._prepare()
-        return POOL.call(self.spec, self.plan, inputs, entry=entry, patches=self.patches)
+    def take_over(self, model: Any, forward_spec: ForwardSpec) -> None:
+        """Replace the forward and the entry points of ComfyUI's diffusion model with calls to the workers."""
+        bind, weak_model = named_arguments(getattr(model, forward_name(model))), weakref.proxy(model)
 
-    def forward(self, inputs: dict[str, Any], constants: dict[str, Any], options: dict[str, Any]) -> Any:
-        job = job_for(self.plan, inputs, constants, options)
-        return self.instead(job, options) if self.instead else self.run(job)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            changes.require_none()
+            arguments = bind(*args, **kwargs)
+            options = arguments.get("transformer_options", {})
+            job = job_for(self.plan, *forward_spec.prepare(weak_model, arguments), options)
+            result = self.override(job, options) if self.override else self.run(job)
+            return map_leaves(lambda tensor: tensor.to(arguments["timestep"].device), result)
 
-    def run(self, job: Job | Course) -> Any:
-        return self.company.ask(job) if self.company else self.run_each([job])[0]
+        def entry_point(name: str, text: torch.Tensor, **options: Any) -> torch.Tensor:
+            self._prepare()
+            result = POOL.call(self.spec, self.plan, {"text": text, **options}, entry=name, patches=self.patches)
+            return result.to(text.device)
 
-    def run_each(self, jobs: list[Job | Course]) -> list[Any]:
+        setattr(model, forward_name(model), forward)
+        for name in forward_spec.entry_points:
+            setattr(model, name, functools.partial(entry_point, name))
+        changes = ModuleChanges(weak_model)
+
+    def run(self, job: Job | DenoiseLoop) -> Any:
+        return self.group.ask(job) if self.group else self.run_each([job])[0]
+
+    def run_each(self, jobs: list[Job | DenoiseLoop]) -> list[Any]:
         self._prepare()
         return POOL.call_each(self.spec, self.plan, jobs, self.patches)
 
@@ -84,7 +97,7 @@ class RemoteModel:
     def _prepare(self) -> None:
         self.check()
         _unload_closed()
-        _TENANTS.announce(self.plan.local_devices)
+        _DEVICES.announce(self.plan.local_devices)
 
     def use(self, dtype: torch.dtype, force_cast: bool, addon: tuple[str, str] | None) -> None:
         """With `force_cast`, as after `ModelComputeDtype`, ComfyUI unpacks quantised weights to multiply by them."""

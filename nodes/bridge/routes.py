@@ -12,10 +12,10 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from server import PromptServer
 
-from ...dist_backend.config_data import default_config, from_inputs
 from ...dist_backend.errors import InputError, ParallelDiTError
-from ...dist_backend.pool.checkup import check_up, versions
-from ...dist_backend.roles import remarks, roles
+from ...dist_backend.planning.config_json import default_config, from_inputs
+from ...dist_backend.planning.describe import remarks, roles
+from ...dist_backend.pool.doctor import run_doctor, versions
 from .devices import plan_in_comfyui
 from .remote import POOL, release_if_unused
 
@@ -43,7 +43,7 @@ def _doctor(body: Json) -> Json:
     management.interrupt_current_processing(False)
     running = POOL.running_plan()
     try:
-        return {"versions": versions()} | check_up(POOL, running or plan_in_comfyui(default_config()))
+        return {"versions": versions()} | run_doctor(POOL, running or plan_in_comfyui(default_config()))
     except management.InterruptProcessingException:
         # Noticing a cancel clears it, and it may be meant for a prompt that has started since.
         if PromptServer.instance.prompt_queue.currently_running:
@@ -111,4 +111,5 @@ def register() -> None:
     routes.get("/parallel_dit/status")(_status)
     routes.post("/parallel_dit/doctor")(functools.partial(_answer, _SharedCall(_doctor)))
     for name, action in {"release": _release, "plan": _plan, "convert": _convert}.items():
-        routes.post(f"/parallel_dit/{name}")(functools.partial(_answer, functools.partial(asyncio.to_thread, action)))
+        in_thread: Any = functools.partial(asyncio.to_thread, action)  # type: ignore[call-arg]
+        routes.post(f"/parallel_dit/{name}")(functools.partial(_answer, in_thread))

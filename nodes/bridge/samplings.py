@@ -8,10 +8,10 @@ from typing import Any
 
 import nodes as comfy_nodes
 
-from .company import Company
-from .course import with_full_pipeline
+from .denoise_loop import with_full_pipeline
 from .jobs import FAST_ATTENTION
 from .patcher import COMPILE_SETTINGS, RemotePatcher
+from .sampling_group import SamplingGroup
 
 Inputs = dict[str, Any]
 
@@ -51,11 +51,11 @@ def _sample_alike(samplings: list[Inputs]) -> list[Inputs]:
         if len(wave) == 1:
             results.append(wave[0]())
             continue
-        remote.company = Company(wave, model.load_device)
+        remote.group = SamplingGroup(wave, model.load_device)
         try:
-            results += remote.company.run(remote.run_each)
+            results += remote.group.run(remote.run_each)
         finally:
-            remote.company = None
+            remote.group = None
             model.cleanup()
     return results
 

@@ -8,13 +8,14 @@ import comfy.sd
 import torch
 from torch import Tensor
 
-from ...dist_backend.config import ParallelConfig
-from ...dist_backend.config_data import default_config
 from ...dist_backend.errors import OutOfMemoryError
+from ...dist_backend.planning.config import ParallelConfig
+from ...dist_backend.planning.config_json import default_config
 from ...dist_backend.pool import ModelSpec
+from .compat import refusal
 from .devices import plan_in_comfyui
 from .memory import Weightless
-from .remote import POOL, RemoteModel, refusal
+from .remote import POOL, RemoteModel
 
 # Tiles in one request, for each worker: enough to even out their sizes.
 _TILES_AT_ONCE = 4
@@ -35,7 +36,7 @@ class _Remote(torch.nn.Module):
         self._remote = RemoteModel(spec, plan_in_comfyui(config or default_config()), {})
         self._default = None if config else self._remote.plan
         self._estimates = {"encode": stock.memory_used_encode, "decode": stock.memory_used_decode}
-        self.instead: Callable[[Tensor], Tensor] | None = None
+        self.override: Callable[[Tensor], Tensor] | None = None
         weakref.finalize(self, self._remote.close).atexit = False
 
     @property
@@ -50,10 +51,10 @@ class _Remote(torch.nn.Module):
         return self._estimates[entry](shape, dtype) / self.workers
 
     def encode(self, pixels: Tensor) -> Tensor:
-        return self.instead(pixels) if self.instead else self.run("encode", [pixels], whole=False)[0]
+        return self.override(pixels) if self.override else self.run("encode", [pixels], whole=False)[0]
 
     def decode(self, latent: Tensor) -> Tensor:
-        return self.instead(latent) if self.instead else self.run("decode", [latent], whole=False)[0]
+        return self.override(latent) if self.override else self.run("decode", [latent], whole=False)[0]
 
     def decode_tiled(self, latent: Tensor, **sizes: Any) -> Tensor:
         """Stock's second try, after running out of memory, for a VAE that cuts its own tiles."""
@@ -107,9 +108,9 @@ class ParallelVAE(comfy.sd.VAE):
             return tile.new_zeros([1] * tile.ndim)
 
         try:
-            inner.instead = note
+            inner.override = note
             stock()
-            inner.instead = lambda tile: next(results)
+            inner.override = lambda tile: next(results)
             return stock()
         finally:
-            inner.instead = None
+            inner.override = None

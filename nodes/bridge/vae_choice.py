@@ -6,8 +6,8 @@ from typing import Any
 
 import comfy.sd
 
-from ...dist_backend.config import ParallelConfig
 from ...dist_backend.errors import InputError
+from ...dist_backend.planning.config import ParallelConfig
 from ...dist_backend.pool import ModelSpec
 from ...dist_backend.weights.files import read_part
 from ...dist_backend.weights.header import Header, short_name

@@ -8,7 +8,7 @@ from typing import Any
 import comfy.sd
 from torch import Tensor
 
-from ...dist_backend.config import ParallelConfig
+from ...dist_backend.planning.config import ParallelConfig
 from ...dist_backend.pool import ModelSpec
 from .vae import ParallelVAE
 
@@ -43,7 +43,7 @@ class MiniMaxVAE(_SharingTiles):
             own.tiled_decode = tiled_decode
             return own.decode(latent)
 
-        remote.instead = decode
+        remote.override = decode
 
     def decode(self, *args: Any, **kwargs: Any) -> Tensor:
         return self._parallel.decode(*args, **kwargs)

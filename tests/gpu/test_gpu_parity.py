@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from comfyui_parallel_dit.dist_backend.attention.candidates import CANDIDATES, suitable
-from comfyui_parallel_dit.dist_backend.attention.choice import Kernels
-from comfyui_parallel_dit.dist_backend.config import LOSSY_KERNELS, ParallelConfig
+from comfyui_parallel_dit.dist_backend.attention.choice import KernelSelector
 from comfyui_parallel_dit.dist_backend.errors import WorkerError
-from comfyui_parallel_dit.dist_backend.plan import Plan, make_plan
+from comfyui_parallel_dit.dist_backend.planning.config import LOSSY_KERNELS, ParallelConfig
+from comfyui_parallel_dit.dist_backend.planning.plan import Plan, make_plan
 from comfyui_parallel_dit.dist_backend.pool import Job, ModelSpec, Pool
 from comfyui_parallel_dit.dist_backend.pool.link_settings import TRANSPORT_VARIABLE
 from comfyui_parallel_dit.dist_backend.weights.patches import Patch
@@ -65,7 +65,7 @@ def plan_for(pool):
 def require(kernel):
     if kernel not in suitable(FIRST, torch.bfloat16, is_biased=False):
         pytest.skip(f"{kernel} does not suit this GPU")
-    problem = Kernels(FIRST).problem(kernel, torch.bfloat16, 128)
+    problem = KernelSelector(FIRST).problem(kernel, torch.bfloat16, 128)
     if problem == "not installed":
         pytest.skip(f"{kernel} is not installed")
     assert problem is None
@@ -162,7 +162,7 @@ def test_a_lora_gives_about_the_same_kept_apart_and_merged(pool, plan_for, tmp_p
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_a_bias_selects_a_kernel_that_takes_one(dtype):
-    assert Kernels(FIRST).problem(suitable(FIRST, dtype, is_biased=True)[0], dtype, 64, is_biased=True) is None
+    assert KernelSelector(FIRST).problem(suitable(FIRST, dtype, is_biased=True)[0], dtype, 64, is_biased=True) is None
 
 
 @pytest.mark.parametrize("case", ONE_OF_EACH_FAMILY)

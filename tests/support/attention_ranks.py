@@ -10,49 +10,49 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 
-from comfyui_parallel_dit.dist_backend import shares
-from comfyui_parallel_dit.dist_backend.attention.kernels import allowing_empty, torch_cpu
-from comfyui_parallel_dit.dist_backend.cost import Split
-from comfyui_parallel_dit.dist_backend.families.record import Attention, Tokens
+from comfyui_parallel_dit.dist_backend.attention.kernels import for_any_shape, torch_cpu
+from comfyui_parallel_dit.dist_backend.models.families.record import AttentionStreams, Tokens
 from comfyui_parallel_dit.dist_backend.parallel.group import Group
 from comfyui_parallel_dit.dist_backend.parallel.layout import Layout
 from comfyui_parallel_dit.dist_backend.parallel.mesh import Mesh
-from comfyui_parallel_dit.dist_backend.parallel.meter import Meter
 from comfyui_parallel_dit.dist_backend.parallel.ring import ring_attention
-from comfyui_parallel_dit.dist_backend.parallel.sequence import SplitAttention
-from comfyui_parallel_dit.dist_backend.parallel.wire import EXACT, Wire
-from comfyui_parallel_dit.dist_backend.transport.process_groups import HostStagedGroup, ProcessGroups
+from comfyui_parallel_dit.dist_backend.parallel.sequence import SequenceParallelAttention
+from comfyui_parallel_dit.dist_backend.parallel.stats import CommStats
+from comfyui_parallel_dit.dist_backend.parallel.transport.process_groups import HostStagedGroup, ProcessGroups
+from comfyui_parallel_dit.dist_backend.parallel.wire import EXACT, WireFormat
+from comfyui_parallel_dit.dist_backend.planning.cost import Split
+from comfyui_parallel_dit.dist_backend.utils import shares
 
 SITES = [
-    Attention(("a",), ("a",)),
-    Attention(("b", "a"), ("b", "a")),
-    Attention(("b",), ("a",)),
-    Attention(("whole",), ("a",)),
-    Attention(("a",), ("whole",)),
+    AttentionStreams(("a",), ("a",)),
+    AttentionStreams(("b", "a"), ("b", "a")),
+    AttentionStreams(("b",), ("a",)),
+    AttentionStreams(("whole",), ("a",)),
+    AttentionStreams(("a",), ("whole",)),
 ]
 
 
-def worst_error(axes, speeds=(), wire=EXACT):
+def worst_error(groups, speeds=(), wire=EXACT):
     """Against attention written out in fp64, over sizes from one token and one head up."""
     torch.manual_seed(0)
     worst = 0.0
     for site, tokens, heads in itertools.product(SITES, (1, 2, 3, 7, 13), (1, 3, 11)):
         lengths = {"a": tokens, "b": 2, "whole": 3}
-        layout = Layout(axes, 2, lengths, split=("a", "b"), speeds=speeds)
+        layout = Layout(groups, 2, lengths, split=("a", "b"), speeds=speeds)
         whole = [
             {name: torch.randn(2, lengths[name], heads, 8) * 2 for name in streams}
             for streams in (site.queries, site.keys, site.keys)
         ]
         local = [[layout.cut(Tokens(tensor, name)) for name, tensor in each.items()] for each in whole]
-        across, (q, k, v) = SplitAttention(layout, wire), (torch.cat(each, 1) for each in local)
+        across, (q, k, v) = SequenceParallelAttention(layout, wire), (torch.cat(each, 1) for each in local)
         if tokens % 2:
             across.send_early(site, "v", v)
         if tokens % 3:
             across.send_early(site, "k", k)
-        out = across.attend(site, allowing_empty(torch_cpu), q, k, v, None)
+        out = across.attend(site, for_any_shape(lambda *call: torch_cpu), q, k, v, None)
         parts = out.flatten(2).split([part.shape[1] for part in local[0]], 1)
         joined = [layout.join(part, name) for part, name in zip(parts, site.queries, strict=True)]
-        if axes.leads:
+        if groups.is_leader:
             q, k, v = (torch.cat(list(each.values()), 1).double().transpose(1, 2) for each in whole)
             expected = ((q @ k.mT / 8**0.5).softmax(-1) @ v).transpose(1, 2).flatten(2)
             worst = max(worst, float((torch.cat(joined, 1) - expected).abs().nan_to_num(torch.inf).max()))
@@ -81,9 +81,9 @@ def watch_ring(group):
     return seen
 
 
-def watch_heads(axes):
+def watch_heads(groups):
     """The order of what happens: S for an exchange started, W for one waited for, and K for a kernel call."""
-    events, group = [], axes.ring if axes.ring.size > 1 else axes.ulysses
+    events, group = [], groups.ring if groups.ring.size > 1 else groups.ulysses
     real = group.exchange
 
     def exchange(*arguments):
@@ -95,8 +95,8 @@ def watch_heads(axes):
         events.append("K")
         return torch_cpu(q, k, v)
 
-    group.exchange, own = exchange, torch.randn(1, 10, 3 * axes.ulysses.size, 8)
-    across = SplitAttention(Layout(axes, 3, {"a": 20}, split=("a",)))
+    group.exchange, own = exchange, torch.randn(1, 10, 3 * groups.ulysses.size, 8)
+    across = SequenceParallelAttention(Layout(groups, 3, {"a": 20}, split=("a",)))
     for role in "vk":
         across.send_early(SITES[0], role, own)
         events.append(" ")
@@ -108,21 +108,21 @@ def watch_heads(axes):
 if __name__ == "__main__":
     # So that heads go in batches even at these sizes, and only the smallest tensors travel together.
     shares._KERNEL_ROWS[False], shares._SMALL_BYTES = 4, 700
-    rank, size, meter = int(sys.argv[1]), int(sys.argv[2]), Meter()
+    rank, size, stats = int(sys.argv[1]), int(sys.argv[2]), CommStats()
     cpu = torch.device("cpu")
-    mesh = Mesh(ProcessGroups("gloo", dist.FileStore(sys.argv[3]), rank, size, cpu), cpu, meter)
+    mesh = Mesh(ProcessGroups("gloo", dist.FileStore(sys.argv[3]), rank, size, cpu), cpu, stats)
     shapes = [
         shape for shape in itertools.product((1, 2), range(1, 7), range(1, 7)) if shape[0] * shape[1] * shape[2] == size
     ]
     errors = {str(shape): worst_error(mesh.arranged(Split(1, *shape))) for shape in shapes}
-    flat, staged = mesh.arranged(Split(ulysses=size)), Group(HostStagedGroup(dist.group.WORLD), meter)
-    errors["through the host"] = worst_error(replace(flat, team=staged, ulysses=staged))
+    flat, staged = mesh.arranged(Split(ulysses=size)), Group(HostStagedGroup(dist.group.WORLD), stats)
+    errors["through the host"] = worst_error(replace(flat, job=staged, ulysses=staged))
     mixed = [mesh.arranged(Split(ring=ring, ulysses=size // ring)) for ring in (2, 3)]
     errors["unequal"] = worst_error(mixed[0], [3, 1, 0.2, 2, 1, 1])
     findings = {
         "staged sum": staged.total(torch.tensor([1.0, rank])).tolist(),
         "errors": errors,
-        "8 bits": [worst_error(axes, wire=Wire(in_8_bits=True)) for axes in mixed],
+        "8 bits": [worst_error(groups, wire=WireFormat(in_8_bits=True)) for groups in mixed],
         "heads": [watch_heads(mesh.arranged(Split(rows=3, **{name: 2}))) for name in ("ulysses", "ring")],
         "ring": watch_ring(mesh.arranged(Split(ring=size)).ring),
     }

@@ -6,7 +6,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from comfyui_parallel_dit.dist_backend.protocol.values import map_leaves
+from comfyui_parallel_dit.dist_backend.protocol.codec import map_leaves
 
 from .cases import TOLERANCE
 from .models import RECORDED

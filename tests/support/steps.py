@@ -1,8 +1,8 @@
 """A run of forwards on a recorded call, whose latent drifts by more at some steps than at others."""
 
-from comfyui_parallel_dit.dist_backend.families.record import CHANGING
+from comfyui_parallel_dit.dist_backend.models.families.record import PER_STEP_INPUTS
 from comfyui_parallel_dit.dist_backend.pool import Job
-from comfyui_parallel_dit.dist_backend.protocol.values import map_leaves
+from comfyui_parallel_dit.dist_backend.protocol.codec import map_leaves
 
 from .models import seeded
 
@@ -17,8 +17,10 @@ def drifted(inputs, amount):
 
 
 def job(inputs, step=0, shortcuts=None, name="prompt"):
-    changing = {key: value for key, value in inputs.items() if key in CHANGING}
-    return Job(changing, {key: value for key, value in inputs.items() if key not in CHANGING}, name, step, shortcuts)
+    changing = {key: value for key, value in inputs.items() if key in PER_STEP_INPUTS}
+    return Job(
+        changing, {key: value for key, value in inputs.items() if key not in PER_STEP_INPUTS}, name, step, shortcuts
+    )
 
 
 def run(pool, model, plan, inputs, shortcuts=lambda step: None, drift=DRIFT, patches=None):

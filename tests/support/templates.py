@@ -4,8 +4,8 @@ import functools
 import json
 from pathlib import Path
 
-from comfyui_parallel_dit.dist_backend.templates.coverage import LOADERS, templates
-from comfyui_parallel_dit.dist_backend.templates.graph import flatten
+from comfyui_parallel_dit.nodes.workflows.coverage import LOADERS, templates
+from comfyui_parallel_dit.nodes.workflows.graph import flatten
 
 from . import loras
 from .cases import CASES

@@ -104,20 +104,20 @@ def in_bf16(model, forward, x, timestep, *args, **kwargs):
 def TestRecord(model, name, also_bf16):
     """Save the stock model's last call, as the bridge would have sent it, and what it returned."""
     bridge = next(module for module in list(sys.modules) if module.endswith(".nodes.bridge"))
-    crossing = importlib.import_module(f"{bridge}.crossing")
-    rules = importlib.import_module(f"{bridge}.crossings").CROSSINGS[type(model.model.model_config).__name__]
+    forward_spec = importlib.import_module(f"{bridge}.forward_spec")
+    rules = importlib.import_module(f"{bridge}.forward_specs").FORWARD_SPECS[type(model.model.model_config).__name__]
     inner, texts = model.model.diffusion_model, []
-    forward = getattr(type(inner), crossing.forward_name(inner)).__get__(inner)
+    forward = getattr(type(inner), forward_spec.forward_name(inner)).__get__(inner)
 
     def preprocess(text, **options):
         texts.append(({"text": text, **options}, type(inner).preprocess_text_embeds(inner, text, **options)))
         return texts[-1][1]
 
     def record(*args, **kwargs):
-        options = crossing.named_arguments(forward)(*args, **kwargs)["transformer_options"]
+        options = forward_spec.named_arguments(forward)(*args, **kwargs)["transformer_options"]
         if options["sigmas"][0] != options["sample_sigmas"][-2]:
             return forward(*args, **kwargs)
-        changing, constant = rules.prepare(inner, crossing.named_arguments(forward)(*args, **kwargs))
+        changing, constant = rules.prepare(inner, forward_spec.named_arguments(forward)(*args, **kwargs))
         inputs, calls = changing | constant, []
         if texts:
             # The processed text is large. Keep the calls that made it.
@@ -127,7 +127,7 @@ def TestRecord(model, name, also_bf16):
         return output
 
     model = model.clone()
-    model.add_object_patch(f"diffusion_model.{crossing.forward_name(inner)}", record)
+    model.add_object_patch(f"diffusion_model.{forward_spec.forward_name(inner)}", record)
     if rules.entry_points:
         model.add_object_patch("diffusion_model.preprocess_text_embeds", preprocess)
     return (model,)
@@ -192,7 +192,8 @@ def TestMemory(latent, action, name):
     memory, pool = (importlib.import_module(f"{bridge}.{each}") for each in ("memory", "remote"))
     if action == "comfyui needs a little":
         # RAM's free bytes change from moment to moment, so the shortfall is put as `free_memory` would put it.
-        next(each for each in management.current_loaded_models if type(each.model) is memory.Tenant).model_unload(1)
+        ours = (each for each in management.current_loaded_models if type(each.model) is memory.DeviceMemory)
+        next(ours).model_unload(1)
     elif action == "comfyui needs everything":
         management.free_memory(1e15, cpu)
     else:

@@ -1,0 +1,1 @@
+"""The measurements that start ComfyUI, each in a process of its own."""

@@ -1,0 +1,142 @@
+"""Installed in the benchmarks' server: seeded files and inputs in place of real ones, and a clock for each step."""
+
+import json
+import math
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+import comfy.model_detection
+import comfy.model_management as management
+import comfy.nested_tensor
+import comfy.sd
+import comfy.supported_models
+import folder_paths
+import torch
+from comfy_kitchen.tensor import QuantizedTensor
+from safetensors.torch import save_file
+from torch import Tensor
+
+NODE_CLASS_MAPPINGS: dict[str, type] = {}
+_ROTATED = {"convrot": True, "convrot_groupsize": 256}
+# ComfyUI's mark, and comfy-kitchen's layout with its arguments.
+_QUANTISED: dict[str, tuple[dict[str, Any], str, dict[str, Any]]] = {
+    "fp8": ({"format": "float8_e4m3fn"}, "TensorCoreFP8Layout", {"scale": "recalculate"}),
+    "int8": ({"format": "int8_tensorwise"} | _ROTATED, "TensorWiseINT8Layout", _ROTATED | {"per_channel": True}),
+}
+# Since the inputs were made, and after each step.
+_TIMES: list[float] = []
+
+
+def _node(*outputs: str, **inputs: str) -> Callable[[Callable[..., Any]], None]:
+    """The function becomes a node that runs in every prompt."""
+
+    def register(function: Callable[..., Any]) -> None:
+        members = {
+            "INPUT_TYPES": staticmethod(lambda: {"required": {name: (kind,) for name, kind in inputs.items()}}),
+            "IS_CHANGED": staticmethod(lambda **unused: math.nan),
+            "RETURN_TYPES": outputs,
+            "OUTPUT_NODE": not outputs,
+            "FUNCTION": "run",
+            "run": staticmethod(lambda **given: function(**given) or ()),
+        }
+        NODE_CLASS_MAPPINGS[function.__name__] = type(function.__name__, (), members)
+
+    return register
+
+
+def _note_time() -> None:
+    if management.get_torch_device().type == "cuda":
+        torch.cuda.synchronize()
+    _TIMES.append(time.perf_counter())
+
+
+def _seeded(name: str, shape: torch.Size | tuple[int, ...]) -> Tensor:
+    """Scaled so that activations keep a usual size, since a GPU's speed depends on the values too."""
+    noise = torch.randn(shape, device=management.get_torch_device())
+    if name.endswith("inv_freq"):
+        return noise.abs().add(3).pow(-torch.arange(len(noise), device=noise.device))
+    if name.endswith("weight") and noise.ndim > 1:
+        return noise / math.sqrt(noise[0].numel())
+    is_gain = name.endswith("gamma") or (name.endswith("weight") and noise.ndim == 1)
+    return noise / 10 + is_gain
+
+
+def _save(tensors: dict[str, Tensor], folder: str, name: str, header: dict[str, str] | None = None) -> None:
+    save_file(tensors, os.path.join(folder_paths.models_dir, folder, name), header)
+
+
+@_node(name="STRING", description="STRING")
+def BenchWriteModel(name: str, description: str) -> None:
+    """In the layout of ComfyUI's own class. `description` has the fields of `report.models.Model`."""
+    model, weights, lora = json.loads(description), dict[str, Tensor](), dict[str, Tensor]()
+    config = getattr(comfy.supported_models, model["kind"])(model["config"])
+    config.set_inference_dtype(torch.float32, None)
+    torch.manual_seed(0)
+    for key, meta_weights in config.get_model({}, "", device=torch.device("meta")).diffusion_model.state_dict().items():
+        value, layer = _seeded(key, meta_weights.shape).bfloat16(), key.removesuffix(".weight")
+        is_main = "blocks." in key and not any(part in key for part in ("connector", "refiner", "txtfusion"))
+        is_matrix = is_main and layer != key and value.ndim == 2 and len(value) >= 256 and value.shape[1] % 256 == 0
+        if is_matrix and model["format"] in _QUANTISED:
+            mark, layout, options = _QUANTISED[model["format"]]
+            parts = QuantizedTensor.from_float(value, layout, **options).state_dict(key)
+            parts[f"{layer}.comfy_quant"] = torch.tensor(list(json.dumps(mark).encode()), dtype=torch.uint8)
+        else:
+            parts = {key: value.to(torch.float8_e4m3fn) if model["format"] == "plain fp8" else value}
+        weights |= {part: each.cpu().contiguous() for part, each in parts.items()}
+        if is_matrix and (rank := model["lora_rank"]):
+            for part, shape in (("lora_A", (rank, value.shape[1])), ("lora_B", (len(value), rank))):
+                lora[f"diffusion_model.{layer}.{part}.weight"] = (_seeded(key, shape) / 3).bfloat16().cpu()
+    header = {"config": json.dumps({"transformer": model["config"]})} if model["config_in_header"] else None
+    _save(weights, "diffusion_models", name, header)
+    if lora:
+        _save(lora, "loras", name)
+
+
+@_node(name="STRING", shapes="STRING")
+def BenchWriteVae(name: str, shapes: str) -> None:
+    """`shapes` are of the few weights from which ComfyUI knows which VAE to build."""
+    meta_weights = comfy.sd.VAE({key: torch.zeros(shape) for key, shape in json.loads(shapes).items()}).get_sd()
+    _save({key: _seeded(key, each.shape).bfloat16().cpu() for key, each in meta_weights.items()}, "vae", name)
+
+
+@_node("CONDITIONING", "LATENT", shapes="STRING")
+def BenchInputs(shapes: str) -> tuple[Any, Any]:
+    sizes, generator = json.loads(shapes), torch.Generator().manual_seed(1)
+    text, *latents = (torch.randn(each, generator=generator) for each in ([1, *sizes["text"]], *sizes["latents"]))
+    extras = {"pooled_output": torch.randn(1, sizes["pooled"], generator=generator)} if sizes.get("pooled") else {}
+    _TIMES.clear()
+    _note_time()
+    return [[text, extras]], {"samples": comfy.nested_tensor.NestedTensor(latents) if latents[1:] else latents[0]}
+
+
+@_node("MODEL", model="MODEL", call_path="STRING")
+def BenchTimed(model: Any, call_path: str) -> tuple[Any]:
+    """With a `call_path`, our model's first call is saved there, as the workers get it."""
+
+    def after_step(arguments: dict[str, Any]) -> Tensor:
+        _note_time()
+        return arguments["denoised"]
+
+    def save_call(job: Any, options: Any) -> Any:
+        remote, started = model.remote, time.perf_counter()
+        patches = {name: [vars(patch) for patch in each] for name, each in remote.patches.items()}
+        torch.save({"spec": vars(remote.spec), "patches": patches, "inputs": job.everything}, call_path)
+        # Saving is no part of the wait for the first step.
+        _TIMES[0], remote.override = _TIMES[0] + time.perf_counter() - started, None
+        return remote.run(job)
+
+    model = model.clone()
+    model.set_model_sampler_post_cfg_function(after_step)
+    if call_path:
+        model.remote.override = save_call
+    return (model,)
+
+
+@_node(value="*", path="STRING")
+def BenchOutput(value: Any, path: str) -> None:
+    _note_time()
+    value = value["samples"] if isinstance(value, dict) else value
+    values = (value.unbind()[0] if value.is_nested else value).flatten()[: 2**22]
+    torch.save({"values": values.float().cpu().clone(), "times": _TIMES}, path)

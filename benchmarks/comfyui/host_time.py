@@ -1,0 +1,100 @@
+"""For `parallel-dit bench`: the host's time for one block, stock's and ours, on tensors too small to take any.
+
+Each step's output is the seconds of stock, of one worker and of rank 0 of eight, for Wan and then for Flux. A block's
+time is the difference between a deep model and a shallow one, so that what a step does once is left out.
+"""
+
+import json
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers import FluxTransformer2DModel, WanTransformer3DModel
+from safetensors.torch import save_file
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from ...dist_backend.models.families.wan import KEYS
+from ...dist_backend.parallel.transport.process_groups import ProcessGroups
+from ...dist_backend.pool import ModelSpec
+from ...dist_backend.utils import shares
+from ...dist_backend.weights.keymap import renamed
+from ...dist_backend.worker.device import Device
+from ..one_rank import OneRank
+from ..rival import Forward, Setup, serve
+from .stock import start_comfyui
+
+_DEPTHS = (1, 7)
+_RANKS = 8
+_STEPS = 15
+
+
+def _wan(path: Path, blocks: int) -> dict[str, torch.Tensor]:
+    """Eight heads of 16."""
+    model = WanTransformer3DModel(num_attention_heads=_RANKS, attention_head_dim=16, ffn_dim=64, num_layers=blocks)
+    save_file(renamed(model.state_dict(), KEYS), path, {"config": json.dumps({"transformer": {"num_heads": _RANKS}})})
+    return {"x": torch.randn(1, 16, 1, 4, 8), "timestep": torch.tensor([500.0]), "context": torch.randn(1, 1, 4096)}
+
+
+def _flux(path: Path, blocks: int) -> dict[str, torch.Tensor]:
+    """One head, since Flux's have 128 columns. A block here is one of each kind."""
+    sizes = {"num_layers": blocks, "num_single_layers": blocks, "num_attention_heads": 1, "joint_attention_dim": 64}
+    save_file(FluxTransformer2DModel(**sizes).state_dict(), path)
+    return {"x": torch.randn(1, 16, 4, 8), "timestep": torch.tensor([0.5]), "context": torch.randn(1, _RANKS, 64)}
+
+
+def contenders(path: Path, inputs: dict[str, Any], link: ProcessGroups) -> list[Callable[[], object]]:
+    import comfy.model_management
+    import comfy.sd
+
+    patcher = comfy.sd.load_diffusion_model(str(path))
+    comfy.model_management.load_models_gpu([patcher], force_full_load=True)
+    one, eight = (OneRank(ModelSpec.of(path), Device("cpu")) for _ in range(2))
+    eight.join(link)
+
+    def stock() -> object:
+        with torch.inference_mode():
+            return patcher.model.diffusion_model(*inputs.values(), transformer_options={})
+
+    return [stock, lambda: one.step(inputs), lambda: eight.step(inputs)]
+
+
+def prepare(folder: Path) -> list[list[list[Callable[[], object]]]]:
+    """By family and by depth."""
+    # Tensors of a real size do not travel together, so these must not either.
+    shares._SMALL_BYTES = 0
+    # Its collectives go through all of torch.distributed, and then do nothing.
+    link = ProcessGroups("fake", FakeStore(), 0, _RANKS, torch.device("cpu"))
+    families = []
+    for write in (_wan, _flux):
+        paths = {depth: folder / f"host{write.__name__}-{depth}.safetensors" for depth in _DEPTHS}
+        families.append([contenders(path, write(path, depth), link) for depth, path in paths.items()])
+    return families
+
+
+def _block_seconds(depths: list[list[Callable[[], object]]]) -> list[float]:
+    times: dict[Callable[[], object], list[float]] = {step: [] for steps in depths for step in steps}
+    for _ in range(_STEPS):
+        for step, listed in times.items():
+            started = time.perf_counter()
+            step()
+            listed.append(time.perf_counter() - started)
+    pairs = zip(*([statistics.median(times[step]) for step in steps] for steps in depths), strict=True)
+    return [(deep - shallow) / (_DEPTHS[1] - _DEPTHS[0]) for shallow, deep in pairs]
+
+
+def load(setup: Setup) -> Forward:
+    start_comfyui(setup)
+    families = prepare(Path(setup.path).parent)
+
+    def forward(*unused: torch.Tensor) -> torch.Tensor:
+        with torch.inference_mode(False):
+            return torch.tensor([_block_seconds(depths) for depths in families])
+
+    return forward
+
+
+if __name__ == "__main__":
+    serve(load)

@@ -1,0 +1,154 @@
+"""The things that are timed. Each takes one step when asked."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Protocol
+
+import psutil
+import torch
+
+from ..dist_backend.errors import ParallelDiTError
+from ..dist_backend.planning.plan import Plan
+from ..dist_backend.pool import ModelSpec, Pool
+from ..dist_backend.pool.environment import worker_environment
+from ..dist_backend.protocol import messages
+from ..dist_backend.protocol.codec import pack_message, read_message, write_frame
+from ..dist_backend.utils import system
+from ..dist_backend.weights.patches import Patches
+from .flux_workload import FluxWorkload
+from .rival import ABSENT, Setup
+from .workloads import Workload
+
+
+@dataclass(frozen=True)
+class Step:
+    output: torch.Tensor
+    # The most of any one worker. Unknown for a rival on GPUs.
+    sent_bytes: int | None
+    peak_bytes: int
+    # How many forwards this was.
+    count: int = 1
+    # The peak, less what was in use before the step.
+    activation_bytes: int = 0
+
+
+class Contender(Protocol):
+    def step(self) -> Step: ...
+
+
+class NotInstalled(Exception):
+    pass
+
+
+class Ours:
+    """Timed from the parent, so sending the latent and fetching the result are included."""
+
+    def __init__(
+        self, pool: Pool, plan: Plan, workload: Workload, path: Path, batch: int = 1, patches: Patches | None = None
+    ) -> None:
+        self._pool, self._plan, self._model = pool, plan, ModelSpec.of(path, workload.torch_dtype, fast=True)
+        self._inputs, self._patches = [torch.cat([each] * batch) for each in workload.inputs()], patches
+
+    def load(self) -> None:
+        self._pool.load(self._model, self._plan, self._patches)
+
+    def forward(self) -> torch.Tensor:
+        latent, timestep, text = self._inputs
+        inputs = {"x": latent, "timestep": timestep}
+        return self._pool.call(self._model, self._plan, inputs, {"context": text}, patches=self._patches)
+
+    def step(self) -> Step:
+        output = self.forward()
+        return Step(output, self.most("sent_bytes"), self.most("peak_bytes"), len(output))
+
+    def most(self, figure: str) -> int:
+        return max(worker[figure] or 0 for worker in self._pool.status()["workers"])
+
+
+class Independent:
+    """Separate one-worker pools, each taking a whole step at the same moment: the most that the machine can do."""
+
+    def __init__(self, each: Sequence[Contender]) -> None:
+        self._each = each
+
+    def step(self) -> Step:
+        with ThreadPoolExecutor(len(self._each)) as threads:
+            steps = list(threads.map(lambda contender: contender.step(), self._each))
+        return Step(steps[0].output, 0, max(step.peak_bytes for step in steps), sum(step.count for step in steps))
+
+
+class Rival:
+    def __init__(self, command: str, devices: Sequence[str], workload: Workload, path: Path) -> None:
+        """`command` is a module of this package that calls `serve`, and then its arguments."""
+        self._devices = devices
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._processes = []
+        for rank, device in enumerate(devices):
+            is_flux = isinstance(workload, FluxWorkload)
+            setup = Setup(workload, str(path), device, rank, len(devices), f"{path}.rendezvous", is_flux)
+            self._processes.append(
+                subprocess.Popen(
+                    [sys.executable, "-m", *f"{__package__}.{command}".split(), json.dumps(asdict(setup))],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=self._log,
+                    cwd=path.parent,
+                    env=worker_environment(devices, rank, peer_to_peer=True),
+                )
+            )
+        self.pid = self._processes[0].pid
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.kill()
+            process.communicate()
+        self._log.close()
+
+    def step(self) -> Step:
+        before = _loopback_bytes()
+        try:
+            for process in self._processes:
+                assert process.stdin is not None
+                write_frame(process.stdin, pack_message(1, messages.EndRun()))
+            answers = [read_message(process.stdout)[1] for process in self._processes if process.stdout]
+        except (EOFError, BrokenPipeError):
+            raise self._failure() from None
+        done = [answer for answer in answers if isinstance(answer, messages.Done)]
+        sent = None
+        if len(done) == 1:
+            sent = 0
+        elif self._devices[0] == "cpu":
+            sent = (_loopback_bytes() - before) // len(done)
+        peak = max(answer.stats.peak_bytes for answer in done)
+        activations = max(answer.stats.activation_bytes for answer in done)
+        return Step(done[0].value, sent, peak, activation_bytes=activations)
+
+    def _failure(self) -> Exception:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            if self._processes[0].wait(10) == ABSENT:
+                return NotInstalled()
+        self._log.seek(0)
+        return ParallelDiTError(
+            f"A rival failed. Its last output:\n{self._log.read().decode(errors='replace')[-3000:]}"
+        )
+
+
+def start_rival(
+    stack: contextlib.ExitStack, script: str, devices: Sequence[str], workload: Workload, path: Path
+) -> Rival:
+    """A `Rival` that has taken a first step."""
+    rival = stack.enter_context(contextlib.closing(Rival(script, devices, workload, path)))
+    rival.step()
+    return rival
+
+
+def _loopback_bytes() -> int:
+    counters = psutil.net_io_counters(pernic=True).get(system.loopback_interface())
+    return counters.bytes_sent if counters else 0

@@ -1,0 +1,68 @@
+"""Speed-ups that others have published, with the work and the hardware that each is taken to be of."""
+
+from dataclasses import dataclass, replace
+
+from ..dist_backend.planning.cost import LayerShape, ModelShape, Split, Work
+from ..dist_backend.planning.hardware import FABRICS, Fabric
+
+
+def _joint(width: int, blocks: int) -> ModelShape:
+    """Text and picture attend together, as in Flux."""
+    both, square = ("text", "image"), width**2
+    attention = LayerShape(blocks, both, both, width // 128, width, 2 * square, 2 * square)
+    return ModelShape([attention, LayerShape(blocks, both, (), 0, 4 * width, 8 * square, 0)], both, blocks, width, 2)
+
+
+def _crossed(width: int, hidden: int, blocks: int) -> ModelShape:
+    """The video attends to itself and then to the text, as in Wan."""
+    video, heads, square = ("image",), width // 128, width**2
+    terms = [
+        LayerShape(blocks, video, video, heads, width, 2 * square, 2 * square),
+        LayerShape(blocks, video, ("text",), heads, width, 2 * square, 0),
+        LayerShape(blocks, video, (), 0, hidden, 2 * width * hidden, 0),
+    ]
+    return ModelShape(terms, video, blocks, width, 2)
+
+
+def _work(batch: int, image: int, text: int = 512) -> Work:
+    return Work(batch, {"image": image, "text": text})
+
+
+_WAN = _crossed(5120, 13824, 40)
+WORKLOADS = {
+    "Flux, 1024 x 1024": (_joint(3072, 57), _work(1, 64 * 64)),
+    "HunyuanVideo, 1280 x 720 x 129": (_joint(3072, 60), _work(1, 33 * 45 * 80, 256)),
+    "Step-Video, 992 x 544 x 204, with CFG": (_crossed(6144, 24576, 48), _work(2, 36 * 34 * 62, 320)),
+    "Wan 14B, 832 x 480 x 33": (_WAN, _work(1, 9 * 30 * 52)),
+    "Wan 14B, 1280 x 720 x 81, with CFG": (_WAN, _work(2, 21 * 45 * 80)),
+}
+FLUX, HUNYUAN, STEP_VIDEO, SMALL_WAN, WAN = WORKLOADS
+
+
+@dataclass(frozen=True)
+class Report:
+    name: str
+    workload: str
+    gpu: str
+    fabric: Fabric
+    speed_ups: dict[Split, float]
+
+
+def _ulysses(*speed_ups: float) -> dict[Split, float]:
+    """On two GPUs, four, and eight."""
+    return {Split(ulysses=2 ** (at + 1)): each for at, each in enumerate(speed_ups)}
+
+
+_NVLINK, _PCIE = FABRICS["nvlink"], FABRICS["pcie"]
+# That card has eight lanes.
+_NARROW = replace(_PCIE, link=_PCIE.link / 2, pair_link=_PCIE.pair_link / 2)
+REPORTS = (
+    Report("xDiT, HunyuanVideo, H100", HUNYUAN, "h100", _NVLINK, _ulysses(2.06, 3.70, 5.64)),
+    Report("xDiT, HunyuanVideo, H20", HUNYUAN, "h20", _NVLINK, _ulysses(1.95, 3.77, 7.06)),
+    Report("xDiT, Step-Video, H20", STEP_VIDEO, "h20", _NVLINK, _ulysses(1.98, 3.75, 7.10)),
+    Report("xDiT, Flux compiled, H100", FLUX, "h100", _NVLINK, {Split(ring=2): 1.65, Split(ulysses=4): 2.64}),
+    Report("cache-dit, Flux, L20", FLUX, "l20", _PCIE, _ulysses(1.71, 2.85)),
+    Report("Raylight, Wan 14B, RTX 2000 Ada", SMALL_WAN, "rtx2000ada", _NARROW, _ulysses(1.78)),
+    Report("Raylight, Flux, RTX 2000 Ada", FLUX, "rtx2000ada", _NARROW, _ulysses(1.76)),
+    Report("ComfyUI's CFG split", WAN, "rtx4090", _PCIE, {Split(rows=2): 1.7}),
+)

@@ -1,0 +1,155 @@
+"""What stands between a step and a user's run: a real server, a slower worker, and the costs that do not shrink."""
+
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...dist_backend.demo.sample import sample
+from ...dist_backend.planning.plan import Plan
+from ...dist_backend.pool import Pool
+from ..contenders import Contender, Independent, NotInstalled, Ours, start_rival
+from ..figures import Figure, figure, timed
+from ..turns import time_steps, turns
+from ..workloads import WORKLOADS, Workload
+from .exchange import small_exchange
+
+_TINY_STEPS = 200
+_DEMO_STEPS = 10
+
+
+def measure_overheads(workload: Workload, devices: tuple[str, ...], rounds: int, folder: Path) -> dict[str, Any]:
+    if len(devices) < 2:
+        return {"job": str(workload), "figures": [], "absent": ["two devices"]}
+    two, path, absent = devices[:2], workload.write_model(folder / "overheads.safetensors"), []
+    figures = [small_exchange(folder), *_fixed_cost(two, folder), _demo(two, rounds)]
+    if two[0] == "cpu" and hasattr(os, "sched_setaffinity") and len(os.sched_getaffinity(0)) > 1:
+        figures += _one_at_half_speed(workload, two, rounds, path)
+    else:
+        absent.append("two cores to pin workers to")
+    try:
+        figures += _host_time(workload, rounds, path) + _in_a_server(workload, two, rounds, path)
+    except NotInstalled:
+        absent.append("stock ComfyUI")
+    return {"job": str(workload), "figures": figures, "absent": absent}
+
+
+def _fixed_cost(two: tuple[str, ...], folder: Path) -> list[Figure]:
+    """With four tokens, there is no arithmetic for a second worker to save."""
+    workload = replace(WORKLOADS["tiny"][0], grid=(1, 2, 2), text_tokens=1)
+    path, figures = workload.write_model(folder / "tiny.safetensors"), []
+    model, inputs = workload.read_model(str(path)).to(two[0]), workload.inputs(two[0])
+    for count in (1, 2):
+        times: dict[str, list[float]] = {"here": [], "remote": [], "request": []}
+        with Pool() as pool, torch.no_grad():
+            ours = Ours(pool, Plan(two[:count], count), workload, path)
+            for name in turns(["here", "remote"], _TINY_STEPS, "fixed cost"):
+                started = time.perf_counter()
+                _ = ours.forward() if name == "remote" else workload.plain_forward(model, *inputs).cpu()
+                times[name].append(time.perf_counter() - started)
+                if name == "remote":
+                    first = pool.status()["workers"][0]
+                    times["request"].append(times[name][-1] - first["compute_seconds"] - first["wait_seconds"])
+        here, remote, request = (1000 * statistics.median(each) for each in times.values())
+        detail = f"{remote:.1f} ms against {here:.1f} ms in process"
+        figures.append(figure(f"{count} worker(s): a remote step's fixed cost, in ms", remote - here, 5, detail))
+        figures.append(figure("    of which the request and its answer", request))
+    return figures
+
+
+def _demo(two: tuple[str, ...], rounds: int) -> Figure:
+    with Pool() as one, Pool() as both:
+        pools = {"one": (one, Plan(two[:1])), "two": (both, Plan(two, 2))}
+        seconds: dict[str, list[float]] = {name: [] for name in pools}
+        for pool, plan in pools.values():
+            sample(pool, plan, 0, 1)
+        # Its runs are short, so it takes more of them.
+        for name in turns(pools, 3 * rounds, "demo"):
+            started = time.perf_counter()
+            sample(*pools[name], 0, _DEMO_STEPS)
+            seconds[name].append(time.perf_counter() - started)
+    return timed("the demo: two workers' speed / one's", seconds["one"], seconds["two"], at_least=1.5)
+
+
+def _host_time(workload: Workload, rounds: int, path: Path) -> list[Figure]:
+    with contextlib.ExitStack() as stack:
+        script = start_rival(stack, "comfyui.host_time", ("cpu",), replace(workload, dtype="float32"), path)
+        seconds = torch.stack([script.step().output for _ in range(3 * rounds)])
+    figures = []
+    for family, (stock, *ours) in zip(("Wan", "Flux"), seconds.permute(1, 2, 0), strict=True):
+        for name, times, most in zip(("one worker", "Ulysses 8"), ours, (1.2, 2.0), strict=True):
+            detail = f"{1000 * times.median():.2f} ms against {1000 * stock.median():.2f} ms"
+            share = float((times / stock).median())
+            figures.append(figure(f"{family}, {name}: the host's time for a block / stock's", share, most, detail))
+    return figures
+
+
+def _one_at_half_speed(workload: Workload, two: tuple[str, ...], rounds: int, path: Path) -> list[Figure]:
+    """The second worker shares its core with a busy process."""
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    with contextlib.ExitStack() as stack:
+        pool, *pools = (stack.enter_context(Pool()) for _ in range(3))
+        ours = {
+            name: Ours(pool, Plan(two, 2, by_speed=name == "by speed"), workload, path) for name in ("even", "by speed")
+        }
+        singles = [Ours(each, Plan(two[:1]), workload, path) for each in pools]
+        Independent(singles).step()
+        ours["even"].step()
+        busy = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+        stack.callback(busy.kill)
+        pids = [worker["pid"] for each in (pool, *pools) for worker in each.status()["workers"]]
+        for pid, core in zip([*pids, busy.pid], [*cores, *cores, cores[1]], strict=True):
+            os.sched_setaffinity(pid, {core})
+        for _ in range(2):
+            ours["by speed"].step()
+
+        def speed(contender: Contender, steps: int = 1) -> float:
+            started = time.perf_counter()
+            return sum(contender.step().count for _ in range(steps)) / (time.perf_counter() - started)
+
+        speeds: dict[str, list[float]] = {name: [] for name in (*ours, "sum", "slow share")}
+        waits: dict[str, list[float]] = {name: [] for name in ours}
+        for name in turns(["even", "by speed", "sum"], rounds, "one at half speed"):
+            if name in ours:
+                speeds[name].append(speed(ours[name]))
+                quick = pool.status()["workers"][0]
+                waits[name].append(quick["wait_seconds"] * speeds[name][-1])
+                continue
+            with ThreadPoolExecutor(2) as threads:
+                quick, slow = threads.map(speed, singles, (2, 1))
+            speeds["sum"].append(quick + slow)
+            speeds["slow share"].append(slow / quick)
+    seconds = {name: [1 / each for each in listed] for name, listed in speeds.items()}
+    return [
+        figure("the slowed worker's speed / the other's", statistics.median(speeds["slow share"])),
+        timed("shares by speed: speed / the two speeds' sum", seconds["sum"], seconds["by speed"], at_least=0.9),
+        figure("    the quick worker's share of a step spent waiting", statistics.median(waits["by speed"])),
+        timed("even shares: speed / the two speeds' sum", seconds["sum"], seconds["even"]),
+    ]
+
+
+def _in_a_server(workload: Workload, two: tuple[str, ...], rounds: int, path: Path) -> list[Figure]:
+    with contextlib.ExitStack() as stack:
+        stock = [start_rival(stack, "comfyui.prompts 0", (device,), workload, path) for device in two]
+        ours = start_rival(stack, "comfyui.prompts 2", two[:1], workload, path)
+        watched = start_rival(stack, "comfyui.prompts 2 watched", two[:1], workload, path)
+        contenders: dict[str, Contender] = {
+            "stock": stock[0],
+            "ours": ours,
+            "watched": watched,
+            "limit": Independent(stock),
+        }
+        seconds = time_steps(contenders, rounds, "KSampler")[0]
+    return [
+        timed("KSampler in a server: speed / stock's", seconds["stock"], seconds["ours"]),
+        timed("KSampler in a server: speed / two stock servers'", seconds["limit"], seconds["ours"], at_least=0.95),
+        timed("    its speed with the status read ten times a second / without", seconds["ours"], seconds["watched"]),
+    ]

@@ -1,0 +1,112 @@
+"""Tensor parallel and PipeFusion: the weights that each worker holds, the pipeline's speed, and what it loses."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...dist_backend.demo.sample import sample
+from ...dist_backend.planning.plan import Plan
+from ...dist_backend.pool import DenoiseLoop, LoopForward, ModelSpec, Pool
+from ...dist_backend.pool.jobs import Job
+from .. import slow_link
+from ..contenders import Contender, Independent, Ours, Step
+from ..figures import Figure, psnr, sized, timed
+from ..turns import time_steps
+from ..workloads import Workload
+
+_STEPS = 20
+_DRAINING_PATCHES = 8
+_SEEDS = 4
+
+
+class _Sampling:
+    """Euler steps, as one course on the workers or as one request each."""
+
+    def __init__(self, pool: Pool, plan: Plan, workload: Workload, path: Path, steps: int, full: bool = False) -> None:
+        self._pool, self._plan, self._job, self._steps, self._full = pool, plan, workload, steps, full
+        self._model = ModelSpec.of(path, workload.torch_dtype)
+        Ours(pool, plan, workload, path).step()
+
+    def step(self) -> Step:
+        (x, _, text), steps = self._job.inputs(), range(self._steps)
+        sigmas = [1 - step / self._steps for step in steps]
+        timesteps = torch.tensor(sigmas)[:, None] * 1000
+        if self._full:
+            mix = [[1.0]]
+            for sigma, following in zip(sigmas, [*sigmas[1:], 0], strict=True):
+                mix.append([*(share * following / sigma for share in mix[-1]), 1 - following / sigma])
+            call = LoopForward({"x": x, "timestep": timesteps[0], "context": text}, timesteps, [1.0])
+            (x,) = self._pool.call_each(
+                self._model, self._plan, [DenoiseLoop(x.float(), sigmas, list(steps), mix, [call])]
+            )
+        else:
+            for step in steps:
+                forward = Job({"x": x, "timestep": timesteps[step]}, {"context": text}, "prompt", step)
+                x = x - self._pool.call_each(self._model, self._plan, [forward])[0] / self._steps
+        self._pool.rest()
+        return Step(x, None, 0, self._steps)
+
+
+def measure_parts(workload: Workload, devices: tuple[str, ...], rounds: int, folder: Path) -> dict[str, Any]:
+    if len(devices) < 2:
+        return {"job": str(workload), "figures": [], "absent": ["two devices"]}
+    two, path, absent = devices[:2], workload.write_model(folder / "parts.safetensors"), []
+    with Pool() as pool:
+        figures = _held(pool, workload, two, path) + _losses(pool, two)
+    if two[0] != "cpu":
+        figures += against_limit(asdict(workload), two, rounds, str(path))
+    elif slow_link.is_available():
+        figures += slow_link.on_slow_link(against_limit, asdict(workload), two, rounds, str(path))
+    else:
+        absent.append("a network namespace for the slow link")
+    return {"job": str(workload), "figures": figures, "absent": absent}
+
+
+def _held(pool: Pool, workload: Workload, two: tuple[str, ...], path: Path) -> list[Figure]:
+    held = {}
+    for name, plan in {
+        "whole": Plan(two, 2),
+        "tensor parallel": Plan(two, tensor=2),
+        "PipeFusion": Plan(two, stages=2),
+    }.items():
+        (ours := Ours(pool, plan, workload, path)).load()
+        held[name] = ours.most("weight_bytes")
+    whole = held.pop("whole")
+    return [sized(f"{name}: weights on each worker / whole", each, whole, 0.6) for name, each in held.items()]
+
+
+def _losses(pool: Pool, two: tuple[str, ...]) -> list[Figure]:
+    def pictures(plan: Plan) -> torch.Tensor:
+        return torch.cat([sample(pool, plan, seed, _STEPS) for seed in range(_SEEDS)])
+
+    exact, figures = pictures(Plan(two, 2)), []
+    for patches, warmup in ((2, 1), (8, 1), (2, 4)):
+        lossy = pictures(Plan(two, stages=2, patches=patches, warmup=warmup))
+        figures.append(psnr(f"PipeFusion, demo model, {patches} patches, warm-up {warmup}", lossy, exact))
+    return figures
+
+
+def against_limit(fields: dict[str, Any], devices: Sequence[str], rounds: int, file: str) -> list[Figure]:
+    workload, path, plan = Workload(**fields), Path(file), Plan(tuple(devices), stages=2)
+    with contextlib.ExitStack() as stack:
+        pool, *singles = (stack.enter_context(Pool()) for _ in range(3))
+        halves = [
+            _Sampling(one, Plan((device,)), workload, path, _STEPS // 2)
+            for one, device in zip(singles, devices, strict=True)
+        ]
+        full, draining = "full pipeline, 2 patches", f"stock sampler, {_DRAINING_PATCHES} patches"
+        contenders: dict[str, Contender] = {
+            full: _Sampling(pool, plan, workload, path, _STEPS, full=True),
+            "limit": Independent(halves),
+            draining: _Sampling(pool, replace(plan, patches=_DRAINING_PATCHES), workload, path, _STEPS),
+        }
+        seconds = time_steps(contenders, rounds, "PipeFusion")[0]
+    link = ", slow link" * (devices[0] == "cpu")
+    return [
+        timed(f"PipeFusion{link}, {name}: speed / limit", seconds["limit"], seconds[name], at_least=least)
+        for name, least in ((full, 0.85), (draining, None))
+    ]

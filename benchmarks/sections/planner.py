@@ -1,0 +1,88 @@
+"""The planner's choices and predictions, against every split that it could have chosen."""
+
+import contextlib
+import itertools
+import statistics
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from ...dist_backend.planning.cost import Split, Work
+from ...dist_backend.planning.plan import Plan
+from ...dist_backend.planning.planner import allowed
+from ...dist_backend.pool import ModelSpec, Pool
+from .. import slow_link
+from ..contenders import Ours
+from ..figures import Figure, figure
+from ..turns import time_steps
+from ..workloads import Workload
+
+
+def measure_planner(workload: Workload, devices: tuple[str, ...], rounds: int, folder: Path) -> dict[str, Any]:
+    available = ("cpu",) * 4 if devices[0] == "cpu" else devices[:4]
+    if len(available) < 2:
+        return {"job": str(workload), "figures": [], "absent": ["two devices"]}
+    arguments, absent = (
+        (asdict(workload), available, rounds, str(workload.write_model(folder / "planner.safetensors"))),
+        [],
+    )
+    cases = compare(*arguments)
+    if devices[0] == "cpu" and slow_link.is_available():
+        cases += [case | {"name": f"slow link, {case['name']}"} for case in slow_link.on_slow_link(compare, *arguments)]
+    elif devices[0] == "cpu":
+        absent.append("a network namespace for the slow link")
+    figures: list[Figure] = []
+    for case in cases:
+        chosen, best, seconds = case["chosen"], case["best"], case["seconds"]
+        figures.append(
+            figure(f"{case['name']}: chosen / best", seconds[chosen] / seconds[best], 1.05, f"{chosen}; {best}")
+        )
+        detail = f"{case['predicted'][chosen]:.3f} against {seconds[chosen]:.3f} s"
+        figures.append(
+            figure("    predicted / measured", case["predicted"][chosen] / seconds[chosen], 1.15, detail, 0.85)
+        )
+    figures.append(figure("different winners", len({case["best"] for case in cases}), at_least=3))
+    return {"job": f"At most: {workload}", "figures": figures, "absent": absent, "cases": cases}
+
+
+def compare(fields: dict[str, Any], devices: Sequence[str], rounds: int, file: str) -> list[dict[str, Any]]:
+    largest, path, cases = Workload(**fields), Path(file), []
+    model, devices = ModelSpec.of(path, largest.torch_dtype, fast=True), tuple(devices)
+    sizes = [replace(largest, grid=(1, 8, 16)), largest]
+    automatic = {count: Plan(devices[:count], count, automatic=True) for count in sorted({2, len(devices)})}
+    with contextlib.ExitStack() as stack:
+        # A split that leaves workers idle is timed on a pool of only those that it uses.
+        pools = {count: stack.enter_context(Pool()) for count in range(1, len(devices) + 1)}
+
+        def contender(split: Split, workload: Workload, batch: int) -> Ours:
+            plan = Plan(devices[: split.workers], split.ulysses, split.ring, data=split.rows)
+            (ours := Ours(pools[split.workers], plan, workload, path, batch)).step()
+            return ours
+
+        for workload, batch in itertools.product(sizes, (1, 2)):
+            splits = allowed(automatic[len(devices)], 1, batch, everyone=False)
+            contenders = {str(split): contender(split, workload, batch) for split in splits}
+            times = time_steps(contenders, rounds, f"{workload.tokens} tokens x {batch}")[0]
+            for count, plan in automatic.items():
+                options = (
+                    pools[count]
+                    .advise(model, plan, Work(batch, {"video": workload.tokens, "text": workload.text_tokens}))
+                    .options
+                )
+                predicted = {str(each.split): each.seconds for each in options}
+                seconds = {name: statistics.median(times[name]) * batch for name in predicted}
+                name, best = (
+                    f"{count} workers, {batch} x {workload.tokens:,} tokens",
+                    min(seconds, key=seconds.__getitem__),
+                )
+                cases.append(
+                    {
+                        "name": name,
+                        "chosen": str(options[0].split),
+                        "best": best,
+                        "seconds": seconds,
+                        "predicted": predicted,
+                    }
+                )
+    return cases

@@ -1,0 +1,88 @@
+"""The parallel VAE against stock ComfyUI's."""
+
+import contextlib
+import itertools
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...dist_backend.planning.plan import Plan
+from ...dist_backend.pool import ModelSpec, Pool
+from ..contenders import Contender, NotInstalled, Step, start_rival
+from ..figures import sized, timed
+from ..turns import time_steps
+from ..watch import returning_freed_tensors
+from ..workloads import Workload
+
+# A latent for each VAE. Of these jobs, only the grid and the dtype count.
+VAE_WORKLOADS = {
+    # Tall, because with few rows torch's CPU convolution takes a path several times slower.
+    "reference": {"Wan": Workload(0, 0, 0, (3, 41, 8)), "Flux": Workload(0, 0, 0, (1, 63, 25))},
+    "real": {
+        "Wan": Workload(0, 0, 0, (21, 60, 104), dtype="bfloat16"),
+        "Flux": Workload(0, 0, 0, (1, 128, 128), dtype="bfloat16"),
+    },
+    "tiny": {"Wan": Workload(0, 0, 0, (2, 3, 2)), "Flux": Workload(0, 0, 0, (1, 3, 2))},
+}
+
+
+def _pixels(workload: Workload) -> tuple[int, int, int]:
+    frames, rows, columns = workload.grid
+    return 4 * frames - 3, 8 * rows, 8 * columns
+
+
+def vae_input(workload: Workload, kind: str, entry: str) -> torch.Tensor:
+    shape = (1, 16, *workload.grid) if entry == "decode" else (1, 3, *_pixels(workload))
+    tensor = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(workload.torch_dtype)
+    return tensor if kind == "Wan" else tensor[:, :, 0]
+
+
+class _Ours:
+    def __init__(self, pool: Pool, plan: Plan, vae: ModelSpec, entry: str, tensor: torch.Tensor) -> None:
+        self._pool, self._arguments = pool, (vae, plan, entry, [tensor])
+
+    def step(self) -> Step:
+        (output,) = self._pool.transcode(*self._arguments)
+        return Step(output, None, 0, 1, max(worker["activation_bytes"] for worker in self._pool.status()["workers"]))
+
+
+def measure_vae(workloads: dict[str, Workload], devices: tuple[str, ...], rounds: int, folder: Path) -> dict[str, Any]:
+    title = "; ".join(
+        "{}: {} frame(s), {} high, {} wide".format(kind, *_pixels(workload)) for kind, workload in workloads.items()
+    )
+    figures, plan = [], Plan(devices[:2], len(devices[:2]))
+    try:
+        times = _compare(workloads, plan, rounds, folder)
+        with returning_freed_tensors():
+            sizes = _compare(workloads, plan, 1, folder)
+    except NotInstalled:
+        return {"job": title, "figures": [], "absent": ["stock ComfyUI"]}
+    for name, (seconds, _) in times.items():
+        ours, stock = sizes[name][1]["ours"], sizes[name][1]["stock"]
+        figures.append(timed(f"{name}: speed / stock's", seconds["stock"], seconds["ours"], at_least=1.6))
+        figures.append(sized(f"{name}: activations / stock's", ours.activation_bytes, stock.activation_bytes, 0.65))
+        figures[-1]["detail"] += (
+            f", difference {(ours.output - stock.output).abs().max() / stock.output.abs().max():.0e}"
+        )
+    return {"job": title, "figures": figures, "absent": []}
+
+
+def _compare(workloads: dict[str, Workload], plan: Plan, rounds: int, folder: Path) -> dict[str, Any]:
+    results = {}
+    with Pool() as pool:
+        for kind, entry in itertools.product(workloads, ("decode", "encode")):
+            workload, path, name = (
+                workloads[kind],
+                folder / f"{kind}.safetensors",
+                f"{kind} {entry} on {len(plan.devices)}",
+            )
+            with contextlib.ExitStack() as stack:
+                stock = start_rival(stack, f"comfyui.stock_vae {kind} {entry}", plan.devices[:1], workload, path)
+                ours = _Ours(
+                    pool, plan, ModelSpec.of_vae(path, workload.torch_dtype), entry, vae_input(workload, kind, entry)
+                )
+                ours.step()
+                contenders: dict[str, Contender] = {"ours": ours, "stock": stock}
+                results[name] = time_steps(contenders, rounds, name)
+    return results

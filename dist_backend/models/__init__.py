@@ -1,0 +1,1 @@
+"""The transformers and VAEs that workers run."""

@@ -1,0 +1,78 @@
+"""Choosing where a model's weights go: whole on each device, sharded, or partly left in the file."""
+
+from collections.abc import Callable
+
+from ..protocol.codec import Struct
+from .plan import Plan, divisors
+
+
+class Footprint(Struct):
+    """A model's sizes, in bytes."""
+
+    # Weights that every worker keeps whole.
+    fixed: int
+    # Weights that can be sharded or offloaded, and the most of them that is fetched at once.
+    movable: int
+    largest_unit: int
+    # Scratch for unpacking one quantised matrix.
+    unpacking: int
+    # Activations for each token.
+    token: int
+
+
+class Placement(Struct):
+    shards: int = 1
+    # The share of the movable weights that stays on the devices. The rest is read at each step.
+    kept: float = 1.0
+
+    def bytes_needed(self, footprint: Footprint) -> int:
+        """On each device, before activations."""
+        # One unit is in use while the next arrives.
+        passing = 2 * footprint.largest_unit * ((self.shards > 1) + (self.kept < 1) / self.shards)
+        return int(footprint.fixed + footprint.unpacking + footprint.movable * self.kept / self.shards + passing)
+
+    def seconds(self, footprint: Footprint, speeds: "TransferSpeeds") -> float:
+        """Spent moving weights in a step. Compute hides some of it, and the same amount whatever the placement."""
+        share = footprint.movable / self.shards
+        return share * (self.shards - 1) / speeds.link + share * (1 - self.kept) / speeds.host
+
+    def __str__(self) -> str:
+        parts = [f"sharded over {self.shards} workers"] * (self.shards > 1)
+        parts += [f"{1 - self.kept:.0%} offloaded"] * (self.kept < 1)
+        return " and ".join(parts) or "whole on each worker"
+
+
+class TransferSpeeds(Struct):
+    """Bytes a second into one device, while all do the same."""
+
+    # From the other workers.
+    link: float
+    # From the model's file.
+    host: float
+
+
+def requested_placement(plan: Plan) -> Placement:
+    return Placement(plan.fsdp, 0.0 if plan.offload == "sequential" else 1.0)
+
+
+def choose_placement(plan: Plan, footprint: Footprint, room: int, measure: Callable[[], TransferSpeeds]) -> Placement:
+    """What was asked for if it fits in `room` bytes, and otherwise the fastest that does. A degree above 1 is kept."""
+    asked = requested_placement(plan)
+    if not asked.kept or not footprint.movable or asked.bytes_needed(footprint) <= room:
+        return asked
+    degrees = [plan.fsdp] if plan.fsdp > 1 else divisors(plan.replicas)
+    options = [_most_kept(shards, footprint, room) for shards in degrees]
+    # If none fits, the smallest is still worth trying: the room is an estimate.
+    options = [each for each in options if each.bytes_needed(footprint) <= room] or options[:1]
+    if len(options) == 1:
+        return options[0]
+    speeds = measure()
+    return min(options, key=lambda each: each.seconds(footprint, speeds))
+
+
+def _most_kept(shards: int, footprint: Footprint, room: int) -> Placement:
+    if Placement(shards).bytes_needed(footprint) <= room:
+        return Placement(shards)
+    spare = room - Placement(shards, 0.0).bytes_needed(footprint)
+    # In twentieths, so that a small change in free memory moves no weights.
+    return Placement(shards, max(0, 20 * spare * shards // footprint.movable) / 20)

@@ -1,0 +1,86 @@
+"""Choosing how the workers share a request. Explicit degrees are kept, and only exact splits are chosen."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from .cost import ModelShape, Rates, Split, Work, seconds
+from .plan import Plan, divisors
+
+
+@dataclass(frozen=True)
+class Option:
+    split: Split
+    # Predicted for each sampling's forward.
+    seconds: float
+    # On the fullest worker.
+    activation_bytes: int
+    fits: bool
+
+
+def allowed(plan: Plan, jobs: int, batch: int, everyone: bool, ulysses_only: bool = False) -> list[Split]:
+    """The splits for some of `jobs` samplings of `batch` rows. With `everyone`, no worker may idle."""
+    batch = 1 if ulysses_only else batch
+    given = max(each for each in divisors(plan.data) if each <= jobs)
+    groups = plan.data // given * plan.cfg
+    # Data groups take rows of any count, and CFG groups only pairs. The groups that get none join Ulysses.
+    rows = max(each for each in divisors(groups if batch % plan.cfg == 0 else groups // plan.cfg) if each <= batch)
+    if not plan.automatic:
+        return [_within_machines(plan, Split(given, rows, plan.ring, groups // rows * plan.ulysses))]
+    splits = []
+    for used in range(plan.ulysses if everyone else 1, plan.ulysses + 1):
+        free = used * groups // rows
+        for side_by_side in (each for each in divisors(free) if given * each <= jobs):
+            for more in (each for each in divisors(free // side_by_side) if rows * each <= batch):
+                left = free // side_by_side // more
+                for ring in divisors(left) if plan.ring == 1 and not ulysses_only else [1]:
+                    splits.append(Split(given * side_by_side, rows * more, plan.ring * ring, left // ring))
+    if ulysses_only and (inside := [split for split in splits if _within_machines(plan, split) == split]):
+        return inside
+    return list(dict.fromkeys(_within_machines(plan, split) for split in splits))
+
+
+def _within_machines(plan: Plan, split: Split) -> Split:
+    """What Ulysses cannot take without crossing between machines goes to the ring."""
+    if split.busy(plan) <= plan.machine_size:
+        return split
+    ulysses = math.gcd(split.ulysses, plan.machine_size // plan.tensor)
+    return replace(split, ring=split.ring * split.ulysses // ulysses, ulysses=ulysses)
+
+
+def activation_bytes(plan: Plan, split: Split, work: Work, model_shape: ModelShape, token_bytes: int) -> int:
+    stale = 0.0
+    if plan.stages > 1:
+        kept = (term for term in model_shape.terms if term.keys and term.keys[0] in model_shape.split)
+        values = sum(2 * term.count * term.inner * model_shape.tokens(work, split, term.keys) for term in kept)
+        stale = work.conditionings * values * model_shape.itemsize / (plan.stages * plan.tensor)
+    cached = work.conditionings * work.kept * model_shape.width * model_shape.itemsize
+    return math.ceil(model_shape.tokens(work, split) * (token_bytes + cached) + stale)
+
+
+def ranked(
+    plan: Plan,
+    splits: list[Split],
+    work: Work,
+    model_shape: ModelShape,
+    rates: Rates,
+    needs: Callable[[Split], int],
+    room: int,
+) -> list[Option]:
+    """Best first. `room` is for activations, and the split that needs least always counts as fitting."""
+    room = max(room, min(map(needs, splits)))
+    options = [
+        Option(split, seconds(plan, split, work, model_shape, rates) / split.jobs, needs(split), needs(split) <= room)
+        for split in splits
+    ]
+    return sorted(options, key=lambda option: (not option.fits, option.seconds))
+
+
+def explain(options: list[Option]) -> str:
+    best, *others = options
+    choice = f"{best.split}, predicted at {best.seconds:.3g} s a call"
+    if faster := [each for each in others if each.seconds < best.seconds]:
+        return f"{choice}: {faster[0].split} would be faster, but needs {faster[0].activation_bytes / 1e9:.1f} GB"
+    rivals = [each for each in others if each is others[0] or each.split.workers == 1]
+    slower = (f"{each.split} would take {each.seconds / best.seconds:.2f} times as long" for each in rivals)
+    return f"{choice}: {', and '.join(slower) or 'the settings leave no other way'}"

@@ -1,0 +1,75 @@
+"""The doctor: what the workers find on their devices and links, and what to change."""
+
+import platform
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from ..planning.plan import Plan
+from .link_settings import SHM_ADVICE, SMALL_SHM_BYTES
+from .pool import Pool
+
+_PACKAGES = (
+    *("torch", "diffusers", "comfy-kitchen", "safetensors"),
+    *("flash-attn", "flash-attn-3", "flash-attn-4", "sageattention", "sageattn3", "yunchang"),
+)
+# About PCIe 3.0 x4. Below it, waiting on the link takes much of what another GPU adds.
+_SLOW_LINK = 3e9
+
+
+def versions() -> dict[str, str]:
+    found = {"Python": f"{platform.python_version()} on {platform.system()}", "CUDA": torch.version.cuda or "none"}
+    for package in _PACKAGES:
+        try:
+            found[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            found[package] = "not installed"
+    return found
+
+
+def run_doctor(pool: Pool, plan: Plan) -> dict[str, Any]:
+    """Each of the `workers` as it describes itself, and the `advice`."""
+    workers = [worker | {"device": device} for device, worker in zip(plan.devices, pool.examine(plan), strict=True)]
+    return {"workers": workers, "advice": advise(plan.devices, workers, pool.peer_to_peer, pool.weight_bytes())}
+
+
+def advise(devices: tuple[str, ...], workers: list[dict[str, Any]], peer_to_peer: bool, own: int = 0) -> list[str]:
+    """`own` are the bytes that each worker's models take."""
+    if devices[0] == "cpu":
+        return [
+            "These workers run on the CPU, which suits only the demo and the tests. For real models, torch must see "
+            "your GPUs: check the driver, that torch is a CUDA build, and CUDA_VISIBLE_DEVICES."
+        ]
+    advice = []
+    if len(devices) == 1:
+        advice.append("One GPU is no faster than the stock loader. If there are more, check CUDA_VISIBLE_DEVICES.")
+    elif workers[0]["backend"] == "gloo":
+        advice.append(
+            "The GPUs talk over gloo, with no NCCL or shared memory. The log says why. Linux or WSL has NCCL."
+        )
+    elif workers[0]["backend"] == "nccl":
+        room = min((each["free_shm"] for each in workers if each.get("free_shm") is not None), default=SMALL_SHM_BYTES)
+        if room < SMALL_SHM_BYTES:
+            advice.append(f"/dev/shm has only {room / 2**20:.0f} MB free, too little for NCCL. {SHM_ADVICE}")
+    if not peer_to_peer:
+        advice.append(
+            "Peer-to-peer is broken here. Set NCCL_P2P_DISABLE=1 to start sooner, or turn off IOMMU and ACS to mend it."
+        )
+    if len({worker["name"] for worker in workers}) > 1:
+        advice.append(
+            "The GPUs differ. Tokens are shared by speed, but rows, layers and stages evenly: prefer Ulysses."
+        )
+    for rank, (device, worker) in enumerate(zip(devices, workers, strict=True)):
+        if worker["free_bytes"] + own < 0.8 * worker["total_bytes"]:
+            advice.append(f"{device} has only {worker['free_bytes'] / 1e9:.1f} GB free. Close what else is using it.")
+        for kernel, problem in worker["kernels"].items():
+            if problem not in (None, "not installed") and not kernel.startswith("torch"):
+                advice.append(f"{kernel} fails on {device} and will be skipped. Install a build for this torch.")
+        for other, speed in enumerate(worker["bandwidth"]):
+            if other > rank and speed < _SLOW_LINK:
+                advice.append(
+                    f"The link between {device} and {devices[other]} is slow ({speed / 1e9:.1f} GB/s). Use a wider "
+                    "PCIe slot, or turn on use_cfg_parallel, which hardly uses the link."
+                )
+    return advice

@@ -1,0 +1,203 @@
+"""One generation of worker processes. Every wait on them ends: with answers, an error, or their death."""
+
+import contextlib
+import itertools
+import os
+import queue
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from ..errors import WorkerError
+from ..protocol import messages as m
+from ..protocol.codec import Message, pack_message
+from . import diagnosis
+from .environment import worker_environment
+from .kernel_choices import KernelChoices
+from .link_settings import LinkSettings
+from .logs import WorkerLog, log
+from .process import WorkerProcess
+from .remote import RemoteRank, RemoteWorker
+
+# Called often during a wait. It cancels the request by raising.
+Poll = Callable[[], None]
+OnStep = Callable[[m.Stepped], None]
+
+_POLL_SECONDS = 0.05
+# A longer gap between two polls means that this process was stopped, and probably the workers too.
+_LONGEST_GAP = 0.5
+# How long the other ranks have to answer once one has failed.
+_FAILURE_GRACE = 2.5
+# How long workers have to stop after a cancel, unless their blocks are known to take longer.
+_CANCEL_GRACE = 10.0
+
+
+@dataclass
+class _Answers:
+    """The answers to one request so far, in order of arrival."""
+
+    request: int
+    on_step: OnStep | None
+    answers: dict[int, m.Answer] = field(default_factory=dict)
+    paused: dict[int, int] = field(default_factory=dict)
+
+    def failures(self) -> dict[int, m.Failed]:
+        return {rank: answer for rank, answer in self.answers.items() if isinstance(answer, m.Failed)}
+
+
+class Executor:
+    def __init__(
+        self,
+        devices: Sequence[str],
+        link: LinkSettings,
+        on_loss: Callable[[WorkerError], None],
+        members: Sequence[RemoteRank] = (),
+        client: str = "",
+    ) -> None:
+        """`on_loss` is called, from another thread, if a worker dies. A pool's `members` start their own."""
+        self.devices = tuple(each.device for each in members) or tuple(devices)
+        self.hosts = [each.host for each in members]
+        self._labels = [f"{each.device} on {each.host}" for each in members] or self.devices
+        self.alive, self.link = True, link
+        # Only gloo on Windows makes this file.
+        self.rendezvous_file = os.path.join(tempfile.gettempdir(), f"parallel-dit-{uuid.uuid4().hex}")
+        self.health = [diagnosis.WorkerHealth(time.monotonic()) for _ in devices]
+        self.workers: list[WorkerProcess | RemoteWorker] = []
+        self._on_loss, self._kernels = on_loss, KernelChoices()
+        self._died: WorkerError | None = None
+        self._requests = itertools.count(m.NO_REPLY + 1)
+        self._inbox: queue.SimpleQueue[tuple[int, int, Message]] = queue.SimpleQueue()
+        self._progressed_at = time.monotonic()
+        listeners = WorkerLog(), self._on_message, self._on_exit
+        try:
+            for rank in range(len(devices)):
+                environment = worker_environment(self.devices, rank, link.peer_to_peer, nccl_shm=link.nccl_shm)
+                self.workers.append(
+                    RemoteWorker(members[rank], rank, client, link, *listeners)
+                    if members
+                    else WorkerProcess(rank, environment, *listeners)
+                )
+        except OSError as error:
+            self.end()
+            raise WorkerError(f"A worker process could not be started: {error}. Free memory or processes.") from error
+        except BaseException:
+            self.end()
+            raise
+
+    def end(self) -> None:
+        """Kill the workers, which hold nothing worth saving. Safe from any thread, any number of times."""
+        self.alive = False
+        for worker in self.workers:
+            worker.kill()
+        for worker in self.workers:
+            worker.wait()
+        with contextlib.suppress(OSError):
+            os.remove(self.rendezvous_file)
+
+    def tell(self, message: Message, request: int = m.NO_REPLY) -> None:
+        pieces = pack_message(request, message)
+        for worker in self.workers:
+            worker.send(pieces)
+
+    def call(self, message: m.Request[m.Result], timeout: float, poll: Poll) -> list[m.Result]:
+        """Every rank's result."""
+        return [answer.value for answer in self.ask(message, timeout, poll)]
+
+    def ask(self, message: m.Request, timeout: float, poll: Poll, on_step: OnStep | None = None) -> list[m.Done]:
+        """Every rank's answer. After an error or a cancel, `alive` says whether the workers were kept."""
+        this = _Answers(next(self._requests), on_step)
+        self._progressed_at = time.monotonic()
+        self.tell(message, this.request)
+        while self.alive and len(this.answers) < len(self.workers) and not this.failures():
+            before = time.monotonic()
+            try:
+                poll()
+                self._collect(this)
+            except BaseException:
+                # ComfyUI's cancel is not an `Exception`, and nor is Ctrl+C.
+                self._cancel(this, message)
+                raise
+            now = time.monotonic()
+            if (stopped := now - before - _LONGEST_GAP) > 0:
+                self._progressed_at = min(now, self._progressed_at + stopped)
+            if isinstance(message, m.Evict | m.EndRun) and any(now - v.heard_at > _CANCEL_GRACE for v in self.health):
+                # Nobody can cancel the freeing of memory, and ending a frozen worker frees it too.
+                timeout = min(timeout, _CANCEL_GRACE)
+            if self._inbox.empty() and now - self._progressed_at > timeout:
+                error = diagnosis.stall(self.health, self._labels, timeout, time.monotonic())
+                self.end()
+                raise error
+        done = [answer for _, answer in sorted(this.answers.items()) if isinstance(answer, m.Done)]
+        if len(done) == len(self.devices):
+            return done
+        self._wind_down(this, _FAILURE_GRACE)
+        if this.failures() or self._died:
+            raise diagnosis.first_cause(this.failures(), self._died, self._labels)
+        raise WorkerError("The workers were released during this run. Queue the prompt again.")
+
+    def _cancel(self, this: _Answers, message: Message) -> None:
+        if isinstance(message, m.Start | m.Join | m.SelfTest | m.Diagnose):
+            self.end()
+            return
+        self._wind_down(this, max(_CANCEL_GRACE, 3 * max(each.last.longest_stretch for each in self.health)))
+        if not self.alive:
+            log.warning("Parallel DiT: the workers did not stop when cancelled, so they were killed.")
+
+    def _wind_down(self, this: _Answers, grace: float) -> None:
+        """Stop every rank at one checkpoint. Keep the workers only if that leaves them certainly in step."""
+        in_step, this.on_step = False, None
+        try:
+            self.tell(m.Pause(), this.request)
+            deadline, told = time.monotonic() + grace, False
+            while self.alive and time.monotonic() < deadline and len(this.answers) < len(self.workers):
+                self._collect(this)
+                if not told and len(this.paused) == len(self.workers):
+                    self.tell(m.StopAfter([passed for _, passed in sorted(this.paused.items())]), this.request)
+                    told = True
+            while not self._inbox.empty():
+                self._collect(this)
+            in_step = (
+                len(this.answers) == len(self.workers)
+                and len({answer.exchanges for answer in this.answers.values()} - {None}) <= 1
+                and all(
+                    each.kind in ("input", "other") and each.exchanges is not None for each in this.failures().values()
+                )
+            )
+        finally:
+            if not in_step:
+                self.end()
+
+    def _collect(self, this: _Answers) -> None:
+        try:
+            rank, request, message = self._inbox.get(timeout=_POLL_SECONDS)
+        except queue.Empty:
+            return
+        if request == this.request:
+            if isinstance(message, m.Paused):
+                this.paused[rank] = message.passed
+            elif isinstance(message, m.Stepped) and this.on_step:
+                this.on_step(message)
+            elif isinstance(message, m.Answer):
+                this.answers[rank] = message
+
+    def _on_message(self, rank: int, request: int, message: Message) -> None:
+        health = self.health[rank]
+        health.heard_at = time.monotonic()
+        if isinstance(message, m.WhichKernel):
+            name = self._kernels.agree(message.question, message.proposal, message.rejected)
+            self.workers[rank].send(pack_message(m.NO_REPLY, m.UseKernel(name)))
+            return
+        if not isinstance(message, m.Heartbeat):
+            self._inbox.put((rank, request, message))
+            return
+        if message.progress != health.last.progress:
+            self._progressed_at = health.heard_at
+        health.last = message
+
+    def _on_exit(self, rank: int, how: str, output: str) -> None:
+        if self.alive:
+            self._died = diagnosis.death(rank, self._labels, self.health[rank], how, output)
+            self._on_loss(self._died)
+        self.end()

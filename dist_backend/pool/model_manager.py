@@ -1,0 +1,205 @@
+"""The models that one executor has: loading them, fitting them on the devices, and choosing which must leave."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import astuple, dataclass, field, replace
+from typing import Any
+
+import psutil
+
+from ..planning.cost import ModelShape
+from ..planning.placement import Footprint, Placement, TransferSpeeds, choose_placement, requested_placement
+from ..planning.plan import Plan
+from ..protocol import messages as m
+from ..protocol.codec import dtype_name
+from ..weights.copies import digest_of, size_of
+from ..weights.header import short_name
+from ..weights.model_spec import ModelSpec
+from ..weights.patches import Patches
+from .executor import Executor, Poll
+from .logs import log
+from .patching import SentPatches
+
+# (devices, the bytes wanted free on each): the parent process frees what it can of its own.
+MakeRoom = Callable[[Sequence[str], int], None]
+
+# What a file that RAM cannot cache is assumed to be read at: a modest SSD.
+_DISK_BYTES_A_SECOND = 1e9
+
+
+@dataclass
+class LoadedModel:
+    spec: ModelSpec
+    # How tensor parallel and PipeFusion have divided it.
+    parts: tuple[Any, ...]
+    family: str
+    footprint: Footprint
+    model_shape: ModelShape | None
+    patches: SentPatches
+    # None while it is off the devices, or only partly on them.
+    placement: Placement | None = None
+    # The last one that the log was told of.
+    announced: Placement | None = None
+    # On the fullest device.
+    weight_bytes: int = 0
+    # The plan that the placement was chosen for, in this run.
+    plan: Plan | None = None
+    # The most bytes that this run's activations need, or until its first forward the last run's.
+    activations: int = 0
+    is_sized: bool = False
+    # The bytes that the placement leaves for them.
+    room: int = 0
+    # Differs each time that the model is loaded.
+    identity: object = field(default_factory=object)
+
+
+class ModelManager:
+    def __init__(self, executor: Executor, poll: Poll, make_room: MakeRoom) -> None:
+        self._executor, self._poll, self._make_room = executor, poll, make_room
+        # Least recently used first. It is replaced and never changed, because other threads read it.
+        self._models: dict[ModelSpec, LoadedModel] = {}
+        self._speeds: TransferSpeeds | None = None
+        # The name of the model that is being loaded, if one is.
+        self.loading: str | None = None
+
+    @property
+    def loaded(self) -> Mapping[ModelSpec, LoadedModel]:
+        return self._models
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(model.weight_bytes for model in self._models.values())
+
+    def open(self, spec: ModelSpec, plan: Plan) -> LoadedModel:
+        """Have the workers build the model, divided as the plan says. It becomes the most recently used."""
+        model, parts = self._models.get(spec), (plan.tensor, plan.stages, list(plan.stage_blocks))
+        if model is None or model.parts != parts:
+            with self._loading(spec):
+                model = self._load(spec, plan, parts)
+        self._models = {other: each for other, each in self._models.items() if other != spec} | {spec: model}
+        return model
+
+    def patch(self, model: LoadedModel, plan: Plan, patches: Patches) -> None:
+        if not model.patches.has(patches, plan.merge_lora):
+            model.placement = None
+            with self._loading(model.spec):
+                for message in model.patches.change_to(patches, plan.merge_lora):
+                    self.ask(message, plan)
+
+    def ready(self, model: LoadedModel, plan: Plan, patches: Patches, activations: int | None = None) -> None:
+        """Put the weights on the devices, with room beside them for that many bytes."""
+        started = time.monotonic()
+        self.patch(model, plan, patches)
+        if activations is not None and (activations > model.activations or not model.is_sized):
+            model.activations, model.is_sized = activations, True
+        elif model.placement and model.plan == plan:
+            return
+        placement = self._fit(model, plan)
+        if placement != model.placement:
+            with self._loading(model.spec):
+                self._place(model, plan, placement)
+        model.plan = plan
+        if placement != model.announced:
+            model.announced = placement
+            name, dtype = short_name(model.spec.path), dtype_name(model.spec.compute_dtype)
+            log.info("Parallel DiT: loaded %s as %s, %s, in %.1f s", name, dtype, placement, time.monotonic() - started)
+
+    def free_bytes(self, plan: Plan) -> int:
+        """On the fullest device."""
+        return min(self.ask(m.GetFreeMemory(), plan))
+
+    def choose_placement(self, model: LoadedModel, plan: Plan, footprint: Footprint, room: int) -> Placement:
+        return choose_placement(plan, footprint, room, lambda: self._measure(model.spec, footprint, plan))
+
+    def end_run(self, spec: ModelSpec, patience: float) -> None:
+        model = self._models[spec]
+        if model.plan and model.plan.offload == "model":
+            self._evict(spec, patience)
+        model.plan, model.is_sized = None, False
+
+    def vacate(self, wanted: float, patience: float, spare: ModelSpec | None = None) -> int:
+        """Take models off the devices, least recently used first, until each has `wanted` more bytes free."""
+        freed = 0
+        for spec, model in self._models.items():
+            if freed < wanted and spec != spare and (model.placement or model.weight_bytes):
+                freed += model.weight_bytes
+                self._evict(spec, patience)
+        return freed
+
+    def unload(self, spec: ModelSpec) -> None:
+        self._models = {other: each for other, each in self._models.items() if other != spec}
+        self._executor.tell(m.Unload(spec.key))
+
+    def ask(self, message: m.Request[m.Result], plan: Plan) -> list[m.Result]:
+        return self._executor.call(message, plan.patience, self._poll)
+
+    @contextmanager
+    def _loading(self, spec: ModelSpec) -> Iterator[None]:
+        self.loading = short_name(spec.path)
+        try:
+            yield
+        finally:
+            self.loading = None
+
+    def _load(self, spec: ModelSpec, plan: Plan, parts: tuple[Any, ...]) -> LoadedModel:
+        for old in self._models:
+            if old == spec or (old.path == spec.path and old.stamp != spec.stamp):
+                self.unload(old)
+        for path in (spec.path, *(spec.addon or ())[:1]) if plan.machines else ():
+            self.ask(m.FindCopy(path, os.path.basename(path), size_of(path), digest_of(path, self._poll)), plan)
+        try:
+            answers = self.ask(m.Load(spec.key, replace(spec, spare=list(spec.spare)), *parts), plan)
+        except BaseException:
+            # Some ranks may have finished.
+            self.unload(spec)
+            raise
+        largest = Footprint(*map(max, zip(*(astuple(each.footprint) for each in answers), strict=True)))
+        return LoadedModel(spec, parts, answers[0].family, largest, answers[0].shape, SentPatches(spec.key))
+
+    def _fit(self, model: LoadedModel, plan: Plan) -> Placement:
+        footprint, activations = model.footprint, model.activations
+        if footprint.unpacking:
+            # Patches on quantised weights are kept beside them.
+            footprint = replace(footprint, movable=footprint.movable + model.patches.nbytes)
+        asked = requested_placement(plan)
+        self._make_room(plan.local_devices, asked.bytes_needed(footprint) + activations - model.weight_bytes)
+        free = self.free_bytes(plan) - activations
+        placement = self.choose_placement(model, plan, footprint, free + self.weight_bytes)
+        if placement not in (asked, model.announced):
+            log.info(
+                "Parallel DiT: %s needs %.2f GB on each device at this size and %.2f GB is free, so it will be %s.",
+                short_name(model.spec.path),
+                (asked.bytes_needed(footprint) + activations) / 1e9,
+                (free + activations + self.weight_bytes) / 1e9,
+                placement,
+            )
+        short = placement.bytes_needed(footprint) - model.weight_bytes - free
+        model.room = activations - short + self.vacate(short, plan.patience, spare=model.spec)
+        return placement
+
+    def _measure(self, spec: ModelSpec, footprint: Footprint, plan: Plan) -> TransferSpeeds:
+        if self._speeds is None:
+            ranks = self.ask(m.MeasureTransfers(spec.key), plan)
+            self._speeds = TransferSpeeds(min(each.link for each in ranks), min(each.host for each in ranks))
+        if footprint.movable > psutil.virtual_memory().available:
+            return replace(self._speeds, host=min(self._speeds.host, _DISK_BYTES_A_SECOND))
+        return self._speeds
+
+    def _place(self, model: LoadedModel, plan: Plan, placement: Placement) -> None:
+        spec, model.placement = model.spec, None
+        try:
+            model.weight_bytes = max(self.ask(m.PlaceWeights(spec.key, placement), plan))
+        except BaseException:
+            if not model.weight_bytes:
+                # Otherwise a part of it would stay on the devices, uncounted.
+                self.unload(spec)
+            raise
+        model.placement = placement
+
+    def _evict(self, spec: ModelSpec, patience: float) -> None:
+        model = self._models[spec]
+        model.placement, model.announced, model.weight_bytes = None, None, 0
+        self._executor.ask(m.Evict(spec.key), patience, lambda: None)
+        log.info("Parallel DiT: %s left the devices", short_name(spec.path))

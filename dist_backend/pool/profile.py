@@ -1,0 +1,70 @@
+"""Where one run's time went: a line for the log, and on request a Chrome trace of all the ranks."""
+
+import json
+import statistics
+import time
+from collections.abc import Callable, Collection, Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..protocol.messages import StepStats
+from .logs import log
+
+# A call of a real model makes tens of thousands of events on each rank.
+_TRACED_CALLS = 4
+
+
+class RunProfile:
+    def __init__(self) -> None:
+        self._steps: set[Hashable] = set()
+        self._seconds = self._busy = self._waiting = 0.0
+        self._traced = 0
+        self._events: list[dict[str, Any]] = []
+        self._origin: int | None = None
+
+    @property
+    def has_room_for_a_trace(self) -> bool:
+        return self._traced < _TRACED_CALLS
+
+    def describe(self) -> dict[str, float] | None:
+        """None until the run's first step has ended."""
+        steps = len(self._steps)
+        return {"steps": steps, "seconds_a_step": self._seconds / steps} if steps else None
+
+    def add(self, steps: Collection[int] | None, seconds: float, ranks: Sequence[StepStats]) -> None:
+        """`ranks` are of the workers that took part. With no `steps`, the call counts as one."""
+        self._steps |= {object()} if steps is None else set(steps)
+        self._seconds += seconds
+        self._busy += statistics.fmean(each.compute_seconds for each in ranks)
+        self._waiting += statistics.fmean(each.wait_seconds for each in ranks)
+        self._traced += ranks[0].trace is not None
+        for rank, stats in enumerate(ranks):
+            if stats.trace is not None:
+                self._add_trace(rank, json.loads(stats.trace.numpy().tobytes().decode(errors="replace")))
+
+    def close(self, trace_folder: Callable[[], Path]) -> None:
+        if self._steps:
+            each, waiting = self._seconds / len(self._steps), self._waiting / (self._busy + self._waiting)
+            line = "Parallel DiT: %d step(s) at %.3g s each, %.0f%% of it waiting on the link."
+            log.info(line, len(self._steps), each, 100 * waiting)
+        if self._events:
+            try:
+                path = self._write(trace_folder())
+                log.info("Parallel DiT: wrote %s. Open it in Perfetto or chrome://tracing.", path)
+            except OSError as error:
+                log.warning("Parallel DiT: the trace could not be written: %s", error)
+
+    def _add_trace(self, rank: int, trace: dict[str, Any]) -> None:
+        base = trace.get("baseTimeNanoseconds", 0)
+        self._origin = base if self._origin is None else self._origin
+        self._events.append({"ph": "M", "name": "process_name", "pid": rank, "args": {"name": f"rank {rank}"}})
+        for event in trace["traceEvents"]:
+            if event["ph"] == "X" and event.get("cat") != "Trace":
+                # A GPU's streams are numbered apart from the threads, so they can share the rank's rows.
+                self._events.append(event | {"pid": rank, "ts": event["ts"] + (base - self._origin) / 1000})
+
+    def _write(self, folder: Path) -> Path:
+        folder.mkdir(parents=True, exist_ok=True)
+        path = folder / f"parallel-dit-trace-{time.strftime('%Y%m%d-%H%M%S')}-{time.time_ns() // 10**6 % 1000:03}.json"
+        path.write_text(json.dumps({"traceEvents": self._events}))
+        return path

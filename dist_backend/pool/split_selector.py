@@ -1,0 +1,145 @@
+"""Giving the planner what it needs from the workers, and remembering its choices for a run."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass, replace
+from typing import Any
+
+import torch
+
+from ..planning import planner
+from ..planning.cost import ComputeRates, Rates, Split, Work
+from ..planning.placement import Placement
+from ..planning.plan import Plan
+from ..protocol import messages as m
+from ..protocol.codec import map_leaves
+from ..weights.header import short_name
+from ..weights.model_spec import ModelSpec
+from ..weights.patches import Patches
+from .balance import LoadBalancer
+from .logs import log
+from .model_manager import LoadedModel, ModelManager
+
+# What is computed once a run may take half of the spare memory, and this share of what the weights take.
+_RUN_CACHE_SHARE = 1 / 15
+_LINKS = ("link", "latency", "far_link", "far_latency")
+
+
+@dataclass(frozen=True)
+class Choice:
+    split: Split
+    speeds: Sequence[float]
+    run_cache_bytes: int
+    # If the planner chose the split: why, and how long it expects a call to take.
+    reason: str | None
+    predicted_seconds: float | None
+
+
+@dataclass(frozen=True)
+class Advice:
+    """What would be chosen for a model and a size."""
+
+    placement: Placement
+    # On each device.
+    weight_bytes: int
+    free_bytes: int
+    # Best first.
+    options: list[planner.Option]
+    one_worker_seconds: float
+
+
+class SplitSelector:
+    def __init__(self, models: ModelManager) -> None:
+        self._models = models
+        self._rates: dict[tuple[torch.dtype, str], Rates] = {}
+        self.balance = LoadBalancer()
+        self.last: Choice | None = None
+        self.forget()
+
+    def forget(self) -> None:
+        self._works: dict[str, Work] = {}
+        self._choices: dict[str, list[planner.Option]] = {}
+        self._said: set[tuple[ModelSpec, Split]] = set()
+        self._held_speeds: dict[Split, Sequence[float]] = {}
+
+    def work(self, model: LoadedModel, plan: Plan, inputs: Mapping[str, Any]) -> Work:
+        shapes = map_leaves(lambda value: value.shape if isinstance(value, torch.Tensor) else None, inputs)
+        key = repr((model.spec, shapes))
+        if key not in self._works:
+            self._works[key] = self._models.ask(m.CountTokens(model.spec.key, dict(inputs)), plan)[0]
+        return self._works[key]
+
+    def choose(self, model: LoadedModel, plan: Plan, patches: Patches, works: list[Work], keeps_state: bool) -> Choice:
+        """Also places the weights, around the least that the activations can take.
+
+        A run that `keeps_state` tokens from step to step keeps the shares that it began with.
+        """
+        jobs, batch = len(works), min(each.batch for each in works)
+        work = max(works, key=lambda each: each.batch * sum(each.lengths.values()))
+        self._models.ready(model, plan, patches, _least_needed(model, plan, work, jobs, batch))
+        assert model.placement is not None
+        splits = planner.allowed(plan, jobs, batch, _holds_parts(plan, model.placement), work.ulysses_only)
+        split, reason, predicted = self._best(model, plan, work, splits)
+        needed, speeds = _needed(model, plan, work, split), self.balance.speeds(plan, split)
+        if keeps_state:
+            speeds = self._held_speeds.setdefault(split, speeds)
+        if needed * max(speeds, default=1) > model.room:
+            speeds = ()
+        spare = max(0, model.room - needed * max(speeds, default=1))
+        run_cache_bytes = int(min(spare / 2, model.weight_bytes * _RUN_CACHE_SHARE))
+        self.last = Choice(split, speeds, run_cache_bytes, reason, predicted)
+        return self.last
+
+    def _best(self, model: LoadedModel, plan: Plan, work: Work, splits: list[Split]) -> tuple[Split, Any, Any]:
+        if len(splits) == 1:
+            return splits[0], None, None
+        key = repr((model.spec, plan, work, splits))
+        if key not in self._choices:
+            self._choices[key] = self._options(model, plan, work, splits, model.room)
+        best, reason = self._choices[key][0], planner.explain(self._choices[key])
+        if (model.spec, best.split) not in self._said:
+            self._said.add((model.spec, best.split))
+            log.info("Parallel DiT: for %s, %s.", short_name(model.spec.path), reason)
+        return best.split, reason, best.seconds * best.split.jobs
+
+    def advise(self, spec: ModelSpec, plan: Plan, work: Work) -> Advice:
+        model, free = self._models.open(spec, plan), self._models.free_bytes(plan) + self._models.weight_bytes
+        room = free - _least_needed(model, plan, work, 1, work.batch)
+        placement = self._models.choose_placement(model, plan, model.footprint, room)
+        weights = placement.bytes_needed(model.footprint)
+        splits = planner.allowed(plan, 1, work.batch, _holds_parts(plan, placement))
+        undivided = replace(plan.undivided(), kernel=plan.kernel)
+        (alone,) = self._options(model, undivided, work, [Split()], free)
+        return Advice(placement, weights, free, self._options(model, plan, work, splits, free - weights), alone.seconds)
+
+    def _options(
+        self, model: LoadedModel, plan: Plan, work: Work, splits: list[Split], room: int
+    ) -> list[planner.Option]:
+        assert model.model_shape is not None
+        needs = functools.partial(_needed, model, plan, work)
+        return planner.ranked(plan, splits, work, model.model_shape, self._measured(model.spec, plan), needs, room)
+
+    def _measured(self, spec: ModelSpec, plan: Plan) -> Rates:
+        key = spec.compute_dtype, plan.kernel
+        if key not in self._rates:
+            ranks = self._models.ask(m.MeasureRates(spec.compute_dtype, plan.kernel, plan.machine_size), plan)
+            slowest = ComputeRates(*map(max, zip(*(astuple(each.together) for each in ranks), strict=True)))
+            links = {name: min(getattr(each, name) for each in ranks) for name in _LINKS}
+            speeds = [slowest.product / each.together.product for each in ranks]
+            self._rates[key] = replace(ranks[0], together=slowest, speeds=speeds, **links)
+        return self._rates[key]
+
+
+def _holds_parts(plan: Plan, placement: Placement) -> bool:
+    """A worker that holds a part of the weights cannot idle."""
+    return placement.shards * plan.tensor * plan.stages > 1
+
+
+def _needed(model: LoadedModel, plan: Plan, work: Work, split: Split) -> int:
+    assert model.model_shape is not None
+    return planner.activation_bytes(plan, split, work, model.model_shape, model.footprint.token)
+
+
+def _least_needed(model: LoadedModel, plan: Plan, work: Work, jobs: int, batch: int) -> int:
+    splits = planner.allowed(plan, jobs, batch, True, work.ulysses_only)
+    return min(_needed(model, plan, work, split) for split in splits)

@@ -1,0 +1,53 @@
+"""How the pool names a model."""
+
+from collections.abc import Collection
+from dataclasses import field
+from pathlib import Path
+
+import torch
+
+from ..protocol.codec import Struct
+from .files import read_header, read_part
+from .formats import FORMATS, require_known
+from .quantisation import INTEGER_FORMATS
+
+
+class ModelSpec(Struct):
+    """One version of a file in one precision. Equal specs share their weights on the workers."""
+
+    path: str
+    stamp: str
+    storage_dtype: torch.dtype
+    compute_dtype: torch.dtype
+    # The quantised formats whose kernels may round a layer's input too, where the device has them.
+    fast: tuple[str, ...] = ()
+    # comfy-kitchen may use its Triton kernels.
+    triton: bool = False
+    # Set for a VAE: the prefix of its weights in the file, which may be empty.
+    vae: str | None = None
+    # The path and the stamp of a ControlNet whose layers become a part of the model.
+    addon: tuple[str, str] | None = None
+    # Tensors of the file that the model is known not to use. The workers refuse any other that they have no place for.
+    spare: Collection[str] = field(default=(), repr=False, compare=False)
+
+    @classmethod
+    def of(
+        cls, path: str | Path, dtype: torch.dtype = torch.float32, fast: bool = False, spare: Collection[str] = ()
+    ) -> "ModelSpec":
+        """Checks the file's header, so that a bad file is refused before any worker starts.
+
+        With `fast`, quantised layers use the kernels that ComfyUI would on this machine.
+        """
+        header = read_header(str(Path(path).resolve()))
+        require_known(header.without(spare))
+        formats = tuple(FORMATS) if torch.cuda.is_available() else INTEGER_FORMATS
+        return cls(header.path, header.stamp, dtype, dtype, formats if fast else (), spare=spare)
+
+    @classmethod
+    def of_vae(cls, path: str | Path, dtype: torch.dtype = torch.float32, prefix: str = "") -> "ModelSpec":
+        header = read_part(str(Path(path).resolve()), prefix)
+        return cls(header.path, header.stamp, dtype, dtype, vae=prefix)
+
+    @property
+    def key(self) -> str:
+        return repr(self)

@@ -1,0 +1,99 @@
+"""Tensors laid end to end in one buffer of bytes. Sharding and offload see only the buffer, never a format."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from ..formats import round_up
+from .sources import TensorSource
+
+# What CUDA's allocator gives, and more than any kernel asks.
+_ALIGNMENT = 512
+
+
+class Buffer(Protocol):
+    # The bytes of the whole that this worker stores.
+    span: range
+
+    def share(self) -> Tensor:
+        """Those bytes. After `free` they are allocated again, and hold nothing."""
+
+    def free(self) -> None: ...
+
+    def request(self) -> None:
+        """Start getting the whole."""
+
+    def open(self) -> Tensor:
+        """The whole, until `close`."""
+
+    def close(self) -> None: ...
+
+
+# From a size in bytes.
+MakeBuffer = Callable[[int], Buffer]
+
+
+class WholeBuffer:
+    def __init__(self, size: int, device: torch.device) -> None:
+        self.span, self._device = range(size), device
+        self._bytes: Tensor | None = None
+
+    def share(self) -> Tensor:
+        if self._bytes is None:
+            self._bytes = torch.empty(len(self.span), dtype=torch.uint8, device=self._device)
+        return self._bytes
+
+    def free(self) -> None:
+        self._bytes = None
+
+    def request(self) -> None:
+        """It is here already."""
+
+    def open(self) -> Tensor:
+        return self.share()
+
+    def close(self) -> None:
+        """Nothing was borrowed."""
+
+
+def size_of(items: Mapping[Any, TensorSource]) -> int:
+    return sum(round_up(item.size, _ALIGNMENT) for item in items.values())
+
+
+class FlatBuffer:
+    def __init__(self, items: Mapping[Any, TensorSource], make_buffer: MakeBuffer) -> None:
+        self.items = items
+        self.buffer = make_buffer(size_of(items))
+        self._starts, at = {}, 0
+        for name, item in items.items():
+            self._starts[name], at = at, at + round_up(item.size, _ALIGNMENT)
+        self._written: dict[Any, Any] = {}
+
+    @property
+    def held_bytes(self) -> int:
+        return len(self.buffer.span) if self._written else 0
+
+    def fill(self) -> None:
+        """Write this worker's share of each item that is absent or out of date."""
+        share, span = self.buffer.share(), self.buffer.span
+        for name, item in self.items.items():
+            if self._written.get(name) != item.version:
+                start = self._starts[name]
+                low, high = max(start, span.start), min(start + item.size, span.stop)
+                self._written[name] = None
+                if low < high:
+                    item.write(share[low - span.start : high - span.start], low - start)
+                self._written[name] = item.version
+
+    def empty(self) -> None:
+        self._written = {}
+        self.buffer.free()
+
+    def open(self) -> dict[Any, Tensor]:
+        whole = self.buffer.open()
+        return {
+            name: whole.narrow(0, self._starts[name], item.size).view(item.dtype).view(item.shape)
+            for name, item in self.items.items()
+        }

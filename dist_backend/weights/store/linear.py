@@ -1,0 +1,180 @@
+"""A linear layer of the file, in any format and with any patches, in the place of diffusers' `nn.Linear`."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..header import FP8, Weight
+from ..keymap import Rows
+from ..patches import Patch, apply
+from ..quantisation import QuantMethod
+from .low_rank import StackedLoras
+from .merged import MergedWeight
+from .sources import TensorSource, converted, from_host, resolved, verbatim
+
+
+class StoredLinear(nn.Module):
+    """Its matrix and scales are lent to it, in `tensors`, for as long as it runs."""
+
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        name: str,
+        stored: Weight,
+        through: torch.dtype,
+        kept: torch.dtype,
+        compute: torch.dtype,
+        quant: QuantMethod | None,
+        storage: torch.dtype,
+    ) -> None:
+        """`storage` is what ComfyUI would keep the matrix as, if the file does not quantise it."""
+        super().__init__()
+        self.name, self.stored, self.quant = name, stored, quant
+        # GGUF's loader does not merge, and a plain fp8 file that ComfyUI widens has nothing to round to.
+        self._stock_rounds = stored.format != "gguf" if stored.format else storage in FP8
+        self.out_features, self.in_features = stored.shape
+        # Of its output on this worker.
+        self.width = self.out_features
+        self._through, self._kept = through, kept
+        # Some of diffusers' models cast an input to the dtype of a layer's weight.
+        self.weight = nn.Parameter(torch.empty(0, dtype=compute), requires_grad=False)
+        self.register_parameter("bias", None)
+        self.patches: Sequence[Patch] = ()
+        self._seed: int | None = None
+        # Those of `patches` that are applied at each call, and not merged into the matrix.
+        self.live: Sequence[Patch] = ()
+        self._loras: StackedLoras | None = None
+        self.merged: MergedWeight | None = None
+        self.tensors: dict[Any, Any] = {}
+        self.patch_tensors: Mapping[Any, Tensor] = {}
+
+    def set_patches(self, patches: Sequence[Patch], seed: int | None = None) -> None:
+        """With a `seed`, a quantised matrix takes them in and is rounded again, as in ComfyUI."""
+        self.patches, self._seed = patches, seed
+        self.in_features = max([self.stored.shape[1], *(patch.grows_to[1] for patch in patches if patch.grows_to)])
+
+    def items(self, held: Mapping[str, Tensor], streamed: bool) -> dict[Any, TensorSource]:
+        """The recipes of its matrix and scales. This decides which patches are live."""
+        can_merge, self.merged = not (streamed or any(patch.grows_to for patch in self.patches)), None
+        if can_merge and self.patches and self._seed is not None and self._stock_rounds:
+            self.live, self.merged = (), MergedWeight(self.stored, self._kept, self.patches, self._seed, held)
+            return {(self.name, role): item for role, item in self.merged.items().items()}
+        merges = can_merge and not self.quant
+        self.live = () if merges else self.patches
+        data = converted(self.stored.data, self._through, self._kept, self.patches if merges else (), held)
+        scales = {role: verbatim(scale) for role, scale in self.stored.scales.items()}
+        return {(self.name, role): item for role, item in ({"data": data} | scales).items()}
+
+    def patch_items(self, held: Mapping[str, Tensor], streamed: bool) -> dict[Any, TensorSource]:
+        """The recipes of what its live patches need. Call it after `items`."""
+        self._loras = None
+        if not all(patch.is_low_rank for patch in self.live):
+            return {each.slot: from_host(held[each.slot]) for patch in self.live for each in patch.tensors.values()}
+        if own := self._low_rank(resolved(self.live, held)):
+            self._loras = StackedLoras(self.name, own, self.weight.dtype, tuple(self.live), streamed)
+            return self._loras.items
+        # They may all be on other workers' rows.
+        self.live = ()
+        return {}
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Only a layer that is fetched by itself has hooks, and a module's own call is slow to find that out."""
+        return super().__call__(x) if self._forward_pre_hooks else self.forward(x)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._product(x, self._parameters["bias"])
+
+    def is_plain_for(self, x: Tensor) -> bool:
+        """Whether its product is one of its matrix as that is kept, so that any rows can be had at no extra cost."""
+        return not (self.quant or self.live) and self._kept == x.dtype
+
+    def some_rows(self, x: Tensor, rows: tuple[int, int]) -> Tensor:
+        """The views are kept with the tensors, and so go when those are taken back."""
+        if rows not in self.tensors:
+            bias = None if self.bias is None else self.bias.narrow(0, *rows).to(x.dtype)
+            self.tensors[rows] = self.tensors["data"].narrow(0, *rows), bias
+        return F.linear(x, *self.tensors[rows])
+
+    def _patched(self, matrix: Tensor, patches: Sequence[Patch]) -> Tensor:
+        return functools.reduce(apply, patches, matrix)
+
+    def _low_rank(self, patches: Sequence[Patch]) -> Sequence[Patch]:
+        return patches
+
+    def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if "pre_quant_scale" in self.tensors:
+            x = x * self.tensors["pre_quant_scale"].to(x.dtype)
+        if bias is not None and bias.dtype != x.dtype:
+            bias = bias.to(x.dtype)
+        loras, quant = self._loras, self.quant
+        if self.live and not loras:
+            patches = resolved(self.live, self.patch_tensors)
+            matrix = self._patched(self._matrix(torch.float32, copy=True).contiguous(), patches)
+            return F.linear(x, matrix.to(x.dtype), bias)
+        if quant and quant.is_fast:
+            out = quant.multiply(x, self.tensors, bias)
+        else:
+            matrix = self._matrix(x.dtype)
+            # A matrix that was unpacked for this call can take the LoRAs, which for many tokens is the cheaper way.
+            if loras and quant and x.numel() // x.shape[-1] * sum(matrix.shape) > matrix.numel():
+                return F.linear(x, loras.add_to_matrix(matrix, self.patch_tensors), bias)
+            out = F.linear(x, matrix, bias)
+        return loras.add_to_output(out, x, self.patch_tensors) if loras else out
+
+    def _matrix(self, dtype: torch.dtype, copy: bool = False) -> Tensor:
+        if self.quant:
+            return self.quant.unpack(self.tensors, dtype)
+        return self.tensors["data"].to(dtype, copy=copy) if copy or dtype != self._kept else self.tensors["data"]
+
+
+class FusedLinear:
+    """A layer that diffusers calls as several, such as q, k and v. It is unpacked once for each input."""
+
+    def __init__(self, layer: nn.Module, parts: int) -> None:
+        self.layer, self._parts = layer, parts
+        # Whether a part is wanted as soon as it can be had, to travel while the next is computed.
+        self.sends_early = False
+        self._last: tuple[Tensor, Tensor] | None = None
+        self._left = 0
+
+    def forget(self) -> None:
+        self._last = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self._last is None or self._last[0] is not x:
+            self._last, self._left = (x, self.layer(x)), self._parts
+        out, self._left = self._last[1], self._left - 1
+        if not self._left:
+            self.forget()
+        return out
+
+
+class LinearSlice(nn.Module):
+    """Some rows of a fused layer."""
+
+    def __init__(self, fused: FusedLinear, rows: Sequence[Rows], is_in_block: bool) -> None:
+        """Outside a block, only a call of the whole layer fetches its weights."""
+        super().__init__()
+        self.fused, self.weight, self._is_in_block = fused, fused.layer.weight, is_in_block
+        self._rows = [(each.start, each.stop - each.start) for each in rows]
+
+    def forward(self, x: Tensor) -> Tensor:
+        layer = self.fused.layer
+        if type(layer) is StoredLinear and self.fused.sends_early and self._is_in_block and layer.is_plain_for(x):
+            pieces = [layer.some_rows(x, rows) for rows in self._rows]
+        else:
+            out = self.fused(x)
+            pieces = [out.narrow(-1, *rows) for rows in self._rows]
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=-1)
+
+    # It has no hooks to look for.
+    __call__ = forward
+
+
+def fused_in(module: nn.Module) -> set[FusedLinear]:
+    return {each.fused for each in module.modules() if isinstance(each, LinearSlice)}

@@ -1,0 +1,63 @@
+"""Biases, norms, tables and convolutions. They are a small part of a model, so every worker has them whole."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from ..header import FP8, Weight
+from ..patches import Patch, apply
+from ..quantisation import QuantMethod
+from ..reader import read_tensor
+from ..rounding import merging_dtype, to_fp8
+from .sources import resolved
+
+
+@dataclass
+class ReplicatedWeight:
+    owner: nn.Module
+    attribute: str
+    stored: Weight
+    # Rounded to `through` and kept as `kept`, which is what ComfyUI's cast at each use comes to.
+    through: torch.dtype
+    kept: torch.dtype
+    patches: Sequence[Patch] = ()
+    # As `Layer.set_patches` has it.
+    _seed: int | None = None
+    # The patches and the seed of the tensor on the device, or None if there is no tensor.
+    _written: tuple[Sequence[Patch], int | None] | None = None
+
+    @property
+    def size(self) -> int:
+        return torch.Size(self.stored.shape).numel() * self.kept.itemsize
+
+    @property
+    def held_bytes(self) -> int:
+        return 0 if self._written is None else self.size
+
+    def set_patches(self, patches: Sequence[Patch], seed: int | None = None) -> None:
+        self.patches, self._seed = patches, seed
+
+    def fill(self, device: torch.device, held: Mapping[str, Tensor]) -> None:
+        if self._written == (self.patches, self._seed):
+            return
+        values = read_tensor(self.stored.data, device)
+        if self.stored.format:
+            scales = {role: read_tensor(scale, device) for role, scale in self.stored.scales.items()}
+            values = QuantMethod(self.stored, values.dtype, (), device).unpack({"data": values} | scales, torch.float32)
+        values = values.to(self.through)
+        for patch in resolved(self.patches, held):
+            values = apply(values.float().contiguous(), patch)
+        if self._seed is not None and self.through in FP8:
+            values = to_fp8(values.to(merging_dtype(device)), self.through, self._seed)
+        self._set(values.to(self.kept))
+        self._written = self.patches, self._seed
+
+    def discard(self) -> None:
+        self._written = None
+        self._set(torch.empty(self.stored.shape, dtype=self.kept, device="meta"))
+
+    def _set(self, tensor: Tensor) -> None:
+        is_buffer = self.attribute in self.owner._buffers
+        setattr(self.owner, self.attribute, tensor if is_buffer else nn.Parameter(tensor, requires_grad=False))

@@ -1,0 +1,130 @@
+"""All of one model's weights on one worker."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from ..patches import Patches
+from .flat_buffer import MakeBuffer, WholeBuffer
+from .linear import StoredLinear
+from .replicated import ReplicatedWeight
+from .unit import FetchUnit
+
+
+class WeightStore:
+    def __init__(
+        self,
+        blocks: Sequence[tuple[nn.Module, FetchUnit]],
+        others: Sequence[FetchUnit],
+        small: Mapping[str, ReplicatedWeight],
+        device: torch.device,
+    ) -> None:
+        """`blocks` are in the order that they run. `small` is by the names in the file."""
+        self.units = [*(unit for _, unit in blocks), *others]
+        self.small, self._device = small, device
+        self.layers: dict[str, StoredLinear] = {layer.name: layer for unit in self.units for layer in unit.layers}
+        # The patches' tensors, in host memory, by slot.
+        self.held: dict[str, Tensor] = {}
+        self._shards = 1
+        self._requested: list[FetchUnit] = []
+        self._side = torch.cuda.Stream(device) if device.type == "cuda" else None
+        following = [*(unit for _, unit in blocks), None][1:]
+        # The module whose call needs each unit, and the unit to fetch meanwhile.
+        self._users = [(module, unit, after) for (module, unit), after in zip(blocks, following, strict=True)]
+        self._users += [(unit.layers[0], unit, None) for unit in others]
+        self._hooks: list[RemovableHandle] = []
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(each.held_bytes for each in self.units) + sum(each.held_bytes for each in self.small.values())
+
+    def set_patches(self, patches: Patches, slots: Sequence[str], seeds: Mapping[str, int]) -> None:
+        """They take effect at the next `place`. Tensors in other slots than these are dropped.
+
+        A quantised weight that has one of the `seeds` is merged with its patches, and rounded again.
+        """
+        everything: dict[str, StoredLinear | ReplicatedWeight] = {**self.layers, **self.small}
+        for name, each in everything.items():
+            each.set_patches(tuple(patches.get(name, ())), seeds.get(name))
+        self.held = {slot: self.held[slot] for slot in slots}
+
+    def place(
+        self, shards: int, make_shard: MakeBuffer | None, kept_share: float, checkpoint: Callable[[str], object]
+    ) -> None:
+        """Bring the device up to date, touching only what has changed. `kept_share` of the movable bytes stay on it."""
+        self.reset()
+        if shards != self._shards:
+            self.discard()
+            self._shards = shards
+        credit = 0.0
+        for unit in self.units:
+            # Kept units are spread among the streamed ones, so that the link is never idle for long.
+            credit += kept_share * unit.size * unit.is_movable
+            streamed = unit.is_movable and kept_share < 1 and credit < unit.size
+            credit -= unit.size * (unit.is_movable and not streamed)
+            if make_shard and unit.is_movable:
+                unit.arrange(make_shard, self.held, streamed, sharded=True)
+            else:
+                unit.arrange(functools.partial(WholeBuffer, device=self._device), self.held, streamed, sharded=False)
+        self._watch()
+        for unit in self.units:
+            checkpoint(f"loading {unit.name}")
+            unit.fill()
+        checkpoint("loading biases and norms")
+        for each in self.small.values():
+            each.fill(self._device, self.held)
+
+    def discard(self) -> None:
+        self.reset()
+        for unit in self.units:
+            unit.discard()
+        for each in self.small.values():
+            each.discard()
+
+    def reset(self) -> None:
+        """Finish the fetches that a cancelled call left under way, and let go of what they brought."""
+        self._catch_up()
+        while self._requested:
+            self._requested.pop().close()
+
+    def _watch(self) -> None:
+        """Only where something is fetched, because a module with hooks is slower to call."""
+        while self._hooks:
+            self._hooks.pop().remove()
+        for module, unit, following in self._users:
+            if unit.is_fetched or (following and following.is_fetched):
+                self._hooks.append(module.register_forward_pre_hook(functools.partial(self._enter, unit, following)))
+                self._hooks.append(module.register_forward_hook(functools.partial(self._leave, unit)))
+
+    def _enter(self, unit: FetchUnit, following: FetchUnit | None, *unused: Any) -> None:
+        if unit.is_fetched:
+            self._request(unit)
+            self._catch_up()
+            unit.open()
+        if following and following.is_fetched:
+            self._request(following)
+
+    def _leave(self, unit: FetchUnit, *unused: Any) -> None:
+        if unit.is_fetched:
+            self._requested.remove(unit)
+            unit.close()
+
+    def _request(self, unit: FetchUnit) -> None:
+        if unit in self._requested:
+            return
+        self._requested.append(unit)
+        if self._side is None:
+            unit.request()
+            return
+        # The memory that this fetch takes may be what the block just queued is still reading.
+        self._side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._side):
+            unit.request()
+
+    def _catch_up(self) -> None:
+        if self._side is not None:
+            torch.cuda.current_stream().wait_stream(self._side)

@@ -1,0 +1,72 @@
+"""Measuring the rates that the planner works from."""
+
+import statistics
+import time
+from collections.abc import Callable, Collection
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..attention.choice import USUAL_HEAD_DIM
+from ..attention.kernels import Kernel
+from ..parallel.group import Group
+from ..planning.cost import ComputeRates, Rates
+from .device import Device
+
+_ROUNDS = 7
+_CALLS = 200
+
+
+def measure_rates(world: Group, device: Device, kernel: Kernel, dtype: torch.dtype, machine: int) -> Rates:
+    """Only rank 0's `alone` and `pair_link` count. Each machine has `machine` workers."""
+    here, side = device.torch, 4096 if device.is_gpu else 768
+
+    def timed(action: Callable[[], object], together: bool) -> float:
+        if together:
+            world.meet(here)
+        times = []
+        for _ in range(_ROUNDS + 1):
+            device.finish()
+            started = time.perf_counter()
+            action()
+            device.finish()
+            times.append(time.perf_counter() - started)
+        # Not the least: workers that share a core each have it to themselves now and then.
+        return statistics.fmean(sorted(times[1:])[:-1])
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, dtype=dtype, device=here)
+
+    matrix, tokens, one = random(side, side), random(1, 2 * side, side // 512, USUAL_HEAD_DIM), random(1)
+    large = random(4 * side, side)
+    # Each with the number of units that it is.
+    probes: dict[str, tuple[Callable[[], object], int]] = {
+        "product": (lambda: F.linear(matrix, matrix), side**3),
+        "attention": (lambda: kernel(tokens, tokens, tokens), 2 * tokens.numel() * tokens.shape[1]),
+        "byte": (lambda: large * large, large.nbytes),
+        "call": (lambda: [F.rms_norm(one, (1,)) for _ in range(_CALLS)], _CALLS),
+    }
+
+    def compute(together: bool) -> ComputeRates:
+        return ComputeRates(**{name: timed(action, together) / units for name, (action, units) in probes.items()})
+
+    def exchange(size: int, peers: Collection[int]) -> float:
+        sizes = [size * (rank in peers) for rank in range(world.size)]
+        flat = torch.zeros(sum(sizes), dtype=torch.uint8, device=here)
+        return timed(lambda: world.exchange(flat, sizes, sizes).wait(), together=True)
+
+    def link(peers: Collection[int], count: int) -> tuple[float, float]:
+        """Bytes a second, and the latency. `peers` are `count` ranks with this one among them, or none."""
+        size = (2**26 if device.is_gpu else 2**22) // count**2
+        latency, seconds = exchange(1, peers), exchange(size, peers)
+        return size * max(1, count - 1) / max(seconds - latency, seconds / 2), latency
+
+    together = compute(together=True)
+    world.meet(here)
+    alone = compute(together=False) if world.rank == 0 else together
+    first, across = world.rank // machine * machine, range(world.rank % machine, world.size, machine)
+    near = link(range(first, first + machine), machine)
+    far = link(across, len(across)) if len(across) > 1 else (0, 0)
+    pair = link(range(2 if world.rank < 2 else 0), 2)[0] if machine > 2 else 0
+    return Rates(alone, together, *near, pair, (), *far)

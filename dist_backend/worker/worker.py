@@ -1,0 +1,184 @@
+"""What a worker does for each request."""
+
+import functools
+import re
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import torch
+
+from ..attention.candidates import suitable
+from ..attention.choice import USUAL_HEAD_DIM, KernelSelector
+from ..errors import InputError
+from ..models.families import all_families
+from ..parallel import links
+from ..parallel.mesh import Mesh
+from ..parallel.stats import CommStats
+from ..parallel.transport.connect import Endpoint
+from ..parallel.transport.interface import LinkError
+from ..planning.cost import Rates, Work
+from ..protocol import messages as m
+from ..protocol import precision
+from ..protocol.codec import Message
+from ..utils import system
+from .channel import Channel
+from .constants import ConstantCache
+from .device import Device
+from .probes import measure_rates
+from .progress import Progress, Stop
+from .registry import ModelRegistry
+from .trace import traced
+
+_MEMORY_ERRORS = torch.OutOfMemoryError, MemoryError
+_LINK_ERRORS = (LinkError, torch.distributed.DistError) if torch.distributed.is_available() else (LinkError,)
+
+
+class Worker:
+    # Set by `Start`, and the last two by `Join`.
+    _device: Device
+    _kernels: KernelSelector
+    _endpoint: Endpoint
+    _mesh: Mesh
+    _models: ModelRegistry
+
+    def __init__(self, rank: int, progress: Progress, channel: Channel) -> None:
+        self._rank, self._progress, self._channel = rank, progress, channel
+        self._stats = CommStats()
+        self._constants = ConstantCache()
+        self._handlers: dict[type, tuple[Any, str]] = {
+            m.Start: (self._start, "opening its device"),
+            m.SetPrecision: (lambda message: precision.apply(message.precision), "setting its precision"),
+            m.Join: (self._join, "joining the other workers"),
+            m.SelfTest: (self._self_test, "testing the links"),
+            m.Diagnose: (self._diagnose, "measuring the links"),
+            m.CountTokens: (self._count_tokens, "reading the inputs"),
+            m.MeasureRates: (self._measure_rates, "measuring its speed"),
+            m.Execute: (self._execute, "starting a step"),
+            m.RunVae: (self._run_vae, "starting the VAE"),
+            m.EndRun: (self._end_run, "freeing memory"),
+        }
+        progress.is_waiting = lambda: self._stats.is_waiting
+        all_families()
+
+    def serve(self) -> NoReturn:
+        while True:
+            self._answer(*self._channel.next_request())
+
+    def _answer(self, request: int, message: Message) -> None:
+        channel, (handler, activity) = self._channel, self._handlers[type(message)]
+        self._stats.reset()
+        self._progress.begin(request, activity)
+        if request == m.NO_REPLY:
+            handler(message)
+        else:
+            self._step, self._tell = m.StepStats(), functools.partial(channel.send, request)
+            try:
+                with torch.no_grad():
+                    value = handler(message)
+                channel.send(request, m.Done(self._exchanges(), value, self._step))
+            except Stop:
+                channel.send(request, m.Stopped(self._exchanges()))
+            except Exception as error:
+                channel.send(request, self._failure(error))
+        self._stats.is_waiting = False
+        self._progress.activity = "idle"
+
+    def _exchanges(self) -> int | None:
+        return self._stats.exchanges if self._stats.is_comparable else None
+
+    def _failure(self, error: Exception) -> m.Failed:
+        text = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        kind: Any = "device" if re.search("(?i)cuda error|hip error|cublas|cudnn", text) else "other"
+        if isinstance(error, InputError):
+            kind = "input"
+        elif isinstance(error, _MEMORY_ERRORS) or re.search("(?i)out of memory|allocate memory", text):
+            kind = "memory"
+        elif self._stats.is_waiting or isinstance(error, _LINK_ERRORS):
+            kind = "link"
+        return m.Failed(self._exchanges(), kind, text, traceback.format_exc(), self._progress.activity)
+
+    def _start(self, message: m.Start) -> m.Started:
+        precision.apply(message.precision)
+        self._device = Device(message.devices[self._rank])
+        choosing = functools.partial(self._progress.compiling, "choosing an attention kernel")
+        self._kernels = KernelSelector(self._device.torch, self._channel.agree_on_kernel, choosing)
+        self._endpoint = Endpoint(
+            message.transport, self._rank, message.devices, message.peer_to_peer, message.rendezvous_file
+        )
+        return m.Started(self._endpoint.address, system.free_shm_bytes())
+
+    def _join(self, message: m.Join) -> m.Hardware:
+        transport = self._stats.wait(lambda: self._endpoint.connect(message.addresses))
+        self._mesh = Mesh(transport, self._device.torch, self._stats)
+        self._progress.cpu_time_counts = not self._device.is_gpu
+        self._models = ModelRegistry(self._device, self._kernels, self._mesh, self._progress)
+        self._handlers |= self._models.handlers()
+        return self._device.describe()
+
+    def _self_test(self, message: m.SelfTest) -> None:
+        if self._mesh.world.size > 1:
+            links.self_test(self._mesh.world, self._device.torch)
+
+    def _diagnose(self, message: m.Diagnose) -> m.Diagnosis:
+        device = self._device.torch
+        dtype = torch.float16 if self._device.is_gpu else torch.float32
+        names = suitable(device, dtype, is_biased=False)
+        return m.Diagnosis(
+            **vars(self._device.describe()),
+            backend=self._mesh.backend,
+            free_shm=system.free_shm_bytes(),
+            precision=precision.read(),
+            kernels={name: self._kernels.problem(name, dtype, USUAL_HEAD_DIM) for name in names},
+            bandwidth=links.measure_bandwidth(self._mesh.world, device),
+        )
+
+    def _end_run(self, message: m.EndRun) -> None:
+        self._constants = ConstantCache()
+        self._models.end_run()
+        self._device.give_back()
+
+    def _count_tokens(self, message: m.CountTokens) -> Work:
+        return self._models[message.model].count(message.inputs)
+
+    def _measure_rates(self, message: m.MeasureRates) -> Rates:
+        kernel = self._kernels.preferring(message.kernel)
+        rates = measure_rates(self._mesh.world, self._device, kernel, message.dtype, message.machine_size)
+        self._device.give_back()
+        return rates
+
+    def _execute(self, message: m.Execute) -> Any:
+        self._constants.update(message.keep, message.hold)
+        self._kernels.used.clear()
+        model, self._stats.is_traced = self._models[message.model], message.is_traced
+        work = functools.partial(
+            self._with_stats, lambda: model.run(message, self._constants.fetch, self._mesh, self._tell)
+        )
+        result, trace = traced(work, self._device.is_gpu) if message.is_traced else (work(), None)
+        if compiler := self._models.compiler:
+            compiler.finish()
+        self._step = replace(self._step, trace=trace, measured=model.measured)
+        return result
+
+    def _run_vae(self, message: m.RunVae) -> Any:
+        result = self._with_stats(lambda: self._models[message.model].run(message, self._mesh))
+        self._device.give_back()
+        return result
+
+    def _with_stats(self, work: Callable[[], Any]) -> Any:
+        started, resting = time.perf_counter(), self._device.reset_peak()
+        result = work()
+        self._device.finish()
+        waited, peak = self._stats.wait_seconds(), self._device.peak()
+        self._step = m.StepStats(
+            compute_seconds=time.perf_counter() - started - waited,
+            wait_seconds=waited,
+            sent_bytes=self._stats.sent_bytes,
+            peak_bytes=peak,
+            activation_bytes=peak - resting,
+            compiled_graphs=self._models.compiler.graphs if self._models.compiler else 0,
+            kernels=sorted(self._kernels.used),
+        )
+        return result

@@ -1,0 +1,75 @@
+"""What the bridge relies on inside ComfyUI, checked so that an update that moves it gives a clear message."""
+
+import importlib
+import logging
+import pkgutil
+import re
+
+from ...dist_backend.errors import InputError
+from ...dist_backend.utils.requirements import require_all
+
+SUPPORTED = "0.27 to 0.33"
+
+_PATCHER_METHODS = (
+    "add_wrapper add_wrapper_with_key cleanup detach get_free_memory get_key_patches loaded_size "
+    "model_patches_models model_size partially_load partially_unload patch_model pre_run "
+    "remove_wrappers_with_key state_dict_for_saving unpatch_model"
+)
+_RELIED_ON = {
+    "comfyui_version": "__version__",
+    "comfy.cli_args": "PerformanceFeature.Fp8MatrixMultiplication",
+    "comfy.model_base": "BaseModel.get_dtype_inference BaseModel.load_model_weights",
+    "comfy.model_detection": "model_config_from_unet",
+    "comfy.model_management": "LoadedModel.model_load current_loaded_models free_memory get_torch_device "
+    "minimum_inference_memory sage_attention_enabled soft_empty_cache supports_fp8_compute supports_mxfp8_compute "
+    "supports_nvfp4_compute "
+    "throw_exception_if_processing_interrupted unet_dtype unet_manual_cast unet_offload_device",
+    "comfy.model_patcher": " ".join(f"ModelPatcher.{method}" for method in _PATCHER_METHODS.split()),
+    "comfy.model_sampling": "CONST",
+    "comfy.sd": "load_checkpoint_guess_config VAE.decode_tiled VAE.encode_tiled",
+    "comfy.supported_models_base": "BASE.get_model BASE.set_inference_dtype BASE.supported_inference_dtypes",
+    "comfy.utils": "calculate_parameters swap_scale_shift weight_dtype",
+}
+
+
+def moved(names: list[str]) -> InputError:
+    return InputError(
+        f"This ComfyUI lacks {', '.join(names)}, which Parallel DiT relies on. "
+        f"Update Parallel DiT, use ComfyUI {SUPPORTED}, or use the stock loader."
+    )
+
+
+def require_version(least: tuple[int, int], model: str) -> None:
+    version = importlib.import_module("comfyui_version").__version__
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < least:
+        raise InputError(
+            f"ComfyUI {version} may compute {model} differently from Parallel DiT, which follows ComfyUI "
+            f"{least[0]}.{least[1]}. Update ComfyUI, or use the stock loader."
+        )
+
+
+def require_supported() -> None:
+    missing = []
+    for module, names in _RELIED_ON.items():
+        for name in names.split():
+            try:
+                pkgutil.resolve_name(f"{module}:{name}")
+            except (ImportError, AttributeError):
+                missing.append(f"{module}.{name}")
+    if missing:
+        raise moved(missing)
+    require_all()
+
+
+def warn_if_unsupported() -> None:
+    try:
+        require_supported()
+    except InputError as error:
+        logging.warning("%s", error)
+
+
+def refusal(things: list[str]) -> InputError:
+    return InputError(
+        f"Parallel DiT does not support {'; '.join(things)} yet. "
+        "Remove what adds it, or load this model with the stock loader."
+    )

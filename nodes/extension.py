@@ -1,0 +1,29 @@
+"""What ComfyUI loads: the list of nodes, and the routes."""
+
+from comfy_api.latest import ComfyExtension, io
+
+from .bridge import compat, routes
+from .checkpoint_loader import ParallelDiTCheckpointLoader
+from .config import ParallelDiTConfig
+from .fast_attention import ParallelDiTFastAttention
+from .loader import ParallelDiTLoader
+from .sampler import ParallelDiTSampler
+from .step_cache import ParallelDiTStepCache
+from .vae_loader import ParallelDiTVAELoader
+
+
+class ParallelDiTExtension(ComfyExtension):
+    async def on_load(self) -> None:
+        compat.warn_if_unsupported()
+        routes.register()
+
+    async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        return [
+            ParallelDiTConfig,
+            ParallelDiTLoader,
+            ParallelDiTCheckpointLoader,
+            ParallelDiTVAELoader,
+            ParallelDiTSampler,
+            ParallelDiTStepCache,
+            ParallelDiTFastAttention,
+        ]

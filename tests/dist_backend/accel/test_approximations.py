@@ -1,0 +1,196 @@
+"""The step caches and fast attention, on real workers."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from diffusers import FirstBlockCacheConfig, PyramidAttentionBroadcastConfig, WanTransformer3DModel
+
+from comfyui_parallel_dit.dist_backend.accel.fast_attention import window_attention
+from comfyui_parallel_dit.dist_backend.attention.kernels import torch_cpu
+from comfyui_parallel_dit.dist_backend.errors import InputError
+from comfyui_parallel_dit.dist_backend.models.families.wan import KEYS
+from comfyui_parallel_dit.dist_backend.planning import calibration
+from comfyui_parallel_dit.dist_backend.planning.approximations import (
+    Approximations,
+    AttentionMethod,
+    FastAttention,
+    StepCache,
+)
+from comfyui_parallel_dit.dist_backend.planning.plan import Plan
+from comfyui_parallel_dit.dist_backend.pool import ModelSpec, Pool
+from comfyui_parallel_dit.dist_backend.weights.keymap import rename
+from support import recordings
+from support.cases import CASES, ONE_OF_EACH_FAMILY, TOLERANCE, distance, slow_but_for
+from support.models import seeded, weights
+from support.steps import DRIFT, drifted, job, run
+
+ONE, FOUR = Plan(("cpu",)), ("cpu",) * 4
+ULYSSES = Plan(FOUR, 4)
+FIRST_BLOCK = Approximations(first_block=0.1)
+KEEP = AttentionMethod.KEEP_OUTPUT | AttentionMethod.KEEP_RESIDUAL
+EVERY_METHOD = (
+    0,
+    AttentionMethod.WINDOW,
+    AttentionMethod.SHARE,
+    AttentionMethod.CFG,
+    AttentionMethod.WINDOW | AttentionMethod.CFG,
+    AttentionMethod.WINDOW,
+)
+WAN = {"x": seeded("x", 2, 16, 3, 6, 10), "timestep": torch.tensor([500.0] * 2), "context": seeded("text", 2, 5, 4096)}
+
+
+def fast(methods, half=None):
+    return lambda step: Approximations(window=4, methods=[int(methods[step] | KEEP)] * 4, prompt_half=half)
+
+
+@pytest.fixture(scope="module")
+def alone():
+    with Pool() as pool:
+        yield pool
+
+
+@pytest.fixture
+def wan(model_file):
+    return ModelSpec.of(model_file("wan_t2v"))
+
+
+@pytest.mark.parametrize("case", slow_but_for(["flux_kontext", "ltx23_i2v"], ONE_OF_EACH_FAMILY))
+@pytest.mark.parametrize("method", ["first_block", "broadcast", "fast"])
+def test_every_split_takes_the_shortcuts_that_one_worker_does(alone, pool, model_file, case, method):
+    model = ModelSpec.of(model_file(CASES[case].model))
+    inputs = recordings.inputs_of(alone, model, ONE, recordings.load(case))
+    shortcuts = {
+        "first_block": lambda step: FIRST_BLOCK,
+        "broadcast": lambda step: Approximations(broadcast=(2, 3)),
+        "fast": fast(EVERY_METHOD, None if case.startswith("minimax") else 1),
+    }[method]
+    expected = run(alone, model, ONE, inputs, shortcuts)
+    assert distance(expected, run(alone, model, ONE, inputs)) > 2 * TOLERANCE
+    mixed = Plan(FOUR, ring=1 if method == "fast" else 2, ulysses=2 if method == "fast" else 1, cfg=2, fsdp=4)
+    for plan in (ULYSSES, mixed, Plan(FOUR, 2, tensor=2)):
+        assert distance(run(pool, model, plan, inputs, shortcuts), expected) < TOLERANCE, plan
+
+
+def test_a_change_on_one_worker_alone_is_weighed_against_all_the_tokens(alone, pool, wan):
+    def second_step(pool, plan, change):
+        x = WAN["x"].clone()
+        x[1, :, 2, 4:] += change
+        outputs = [
+            pool.call_each(wan, plan, [job(WAN | {"x": each}, 0, Approximations(0.03))])[0] for each in (WAN["x"], x)
+        ]
+        pool.rest()
+        return outputs[1], distance(outputs[1], pool.call(wan, plan, WAN | {"x": x})) > TOLERANCE
+
+    for change, skips in ((0.3, True), (30, False)):
+        (expected, skipped), (ours, _) = (
+            second_step(*each, change) for each in ((alone, ONE), (pool, Plan(FOUR, 2, cfg=2)))
+        )
+        assert skipped == skips
+        assert distance(ours, expected) < TOLERANCE
+
+
+def test_teams_that_share_weights_skip_different_steps(alone, pool, wan):
+    drifts, plan, together = (DRIFT, (0, 0.6, 0.601, 0.602, 0, 0.001)), Plan(FOUR, 2, data=2, fsdp=4), []
+    for step, amounts in enumerate(zip(*drifts, strict=True)):
+        jobs = [job(drifted(WAN, amount), step, FIRST_BLOCK, str(job)) for job, amount in enumerate(amounts)]
+        together.append(pool.call_each(wan, plan, jobs))
+    pool.rest()
+    for ours, drift in zip(zip(*together, strict=True), drifts, strict=True):
+        assert distance(ours, run(alone, wan, ONE, WAN, lambda step: FIRST_BLOCK, drift)) < TOLERANCE
+
+
+@pytest.mark.parametrize("method", ["first_block", "broadcast"])
+def test_the_step_caches_match_diffusers_hooks(pool, wan, method):
+    plain = WanTransformer3DModel(num_attention_heads=2, ffn_dim=512, num_layers=2)
+    plain.load_state_dict({rename(name, KEYS)[0]: weight for name, weight in weights("wan_t2v").items()})
+    if method == "first_block":
+        config, shortcuts = FirstBlockCacheConfig(0.1), FIRST_BLOCK
+    else:
+        config = PyramidAttentionBroadcastConfig(2, None, 3, current_timestep_callback=lambda: 500)
+        shortcuts = Approximations(broadcast=(2, 3))
+    plain.enable_cache(config)
+    with torch.no_grad(), plain.cache_context("prompt"):
+        expected = [plain(*drifted(WAN, amount).values()).sample for amount in DRIFT]
+    assert distance(run(pool, wan, ULYSSES, WAN, lambda step: shortcuts), expected) < TOLERANCE
+
+
+def test_nothing_is_reused_from_another_run_conditioning_or_size(pool, wan):
+    always, other = Approximations(first_block=9, broadcast=(9, 9)), drifted(WAN, 1)
+    smaller = other | {"x": other["x"][:, :, :2]}
+    for inputs, name, rests in ((other, "prompt", True), (other, "negative", False), (smaller, "prompt", False)):
+        pool.call_each(wan, ULYSSES, [job(WAN, 0, always)])
+        if rests:
+            pool.rest()
+        ours = pool.call_each(wan, ULYSSES, [job(inputs, 1, always, name)])[0]
+        assert distance(ours, pool.call(wan, ULYSSES, inputs)) == 0
+        pool.rest()
+
+
+@pytest.mark.parametrize("tokens", [3, 9, 16, 37])
+def test_window_attention_is_masked_attention(tokens):
+    q, k, v = (seeded(name, 2, tokens, 3, 8) * 2 for name in "qkv")
+    every = torch.arange(tokens)
+    first = (every // 4 * 4 - 2).clamp(0, max(0, tokens - 8))[:, None]
+    mask = (first <= every) & (every < first + 8)
+    expected = torch.nn.functional.scaled_dot_product_attention(*(each.transpose(1, 2) for each in (q, k, v)), mask)
+    assert mask[(every[:, None] - every).abs() <= 2].all()
+    assert distance(window_attention(torch_cpu, q, k, v, 4, [range(tokens)]), expected.transpose(1, 2)) < 1e-5
+
+
+def test_fast_attention_loses_nothing_where_nothing_changes(pool, wan):
+    same_rows = {name: value[:1].repeat_interleave(2, 0) for name, value in WAN.items()}
+    ours = run(pool, wan, ULYSSES, same_rows, fast(EVERY_METHOD, 0), [0] * 6)
+    assert distance(ours, [pool.call(wan, ULYSSES, same_rows)] * 6) < TOLERANCE
+
+
+def test_a_calibration_is_exact_and_the_same_on_any_workers(alone, pool, wan):
+    tables, inputs = [], WAN | {"x": WAN["x"][:1].repeat_interleave(2, 0)}
+    for each, plan in ((alone, ONE), (pool, ULYSSES), (pool, Plan(FOUR, 2, tensor=2))):
+        sums = {}
+        for step, amount in enumerate(DRIFT):
+            out, sums[step] = each.measure(
+                wan, plan, job(drifted(inputs, amount), step, Approximations(window=4, prompt_half=0))
+            )
+        each.rest()
+        assert distance(out, each.call(wan, plan, drifted(inputs, DRIFT[-1]))) < TOLERANCE
+        tables.append(calibration.relative_errors(sums, len(DRIFT)))
+    assert tables[0][0][0] == [None, None, 0]
+    assert tables[0][3][0][0] > 20 * tables[0][2][0][0] > 0
+    for table in tables[1:]:
+        assert distance(torch.tensor(table[1:]), torch.tensor(tables[0][1:])) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("plan", "shortcuts", "message"),
+    [
+        (Plan(FOUR, 2, stages=2), FIRST_BLOCK, "StepCache cannot be used with PipeFusion"),
+        (Plan(FOUR, 2, ring=2), Approximations(window=4), "cannot use ring attention. Set ring_degree to 1"),
+        (
+            replace(ULYSSES, compile="inductor"),
+            Approximations(broadcast=(2, 2)),
+            "attention_broadcast cannot .* TorchCompile",
+        ),
+        (replace(ULYSSES, compile="cudagraphs"), Approximations(window=4), "FastAttention cannot .* TorchCompileModel"),
+    ],
+)
+def test_what_cannot_be_combined_is_refused_and_the_workers_kept(pool, wan, plan, shortcuts, message):
+    with pytest.raises(InputError, match=message):
+        pool.call_each(wan, plan, [job(WAN, 0, shortcuts)])
+    assert pool.status()["state"] == "idle"
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "message"),
+    [
+        (StepCache, {"threshold": float("nan")}, "threshold is nan"),
+        (StepCache, {"method": "tea"}, "one of first_block, attention_broadcast"),
+        (StepCache, {"start_percent": 0.8, "end_percent": 0.2}, "with the start first"),
+        (StepCache, {"self_attention_every": 0}, "self_attention_every is 0"),
+        (FastAttention, {"n_calib": 0}, "n_calib is 0"),
+        (FastAttention, {"threshold": -1}, "threshold is -1"),
+    ],
+)
+def test_bad_settings_are_refused(kind, settings, message):
+    with pytest.raises(InputError, match=message):
+        kind(**settings)

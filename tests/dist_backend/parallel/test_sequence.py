@@ -1,0 +1,79 @@
+"""Split attention on six real processes, in every arrangement of them."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from comfyui_parallel_dit.dist_backend.errors import InputError
+from comfyui_parallel_dit.dist_backend.models.families.record import Tokens
+from comfyui_parallel_dit.dist_backend.parallel.layout import stream_lengths
+from comfyui_parallel_dit.dist_backend.pool.environment import worker_environment
+from support.comfy import REPOSITORY
+
+RANKS = 6
+
+
+@pytest.fixture(scope="module")
+def findings(tmp_path_factory):
+    script, store = REPOSITORY / "tests/support/attention_ranks.py", tmp_path_factory.mktemp("ranks") / "store"
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, script, str(rank), str(RANKS), store],
+            stdout=subprocess.PIPE,
+            env=worker_environment(["cpu"] * RANKS, rank, peer_to_peer=True),
+        )
+        for rank in range(RANKS)
+    ]
+    try:
+        return [json.loads(rank.communicate(timeout=300)[0].splitlines()[-1]) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def test_attention_is_exact_with_fewer_tokens_or_heads_than_workers_and_at_prime_lengths(findings):
+    errors = findings[0]["errors"]
+    assert len(errors) == 8
+    assert all(0 < error < 2e-5 for error in errors.values()), errors
+
+
+def test_a_sum_through_the_host_reaches_every_rank(findings):
+    assert [rank["staged sum"] for rank in findings] == [[6, 15]] * RANKS
+
+
+def test_ring_holds_one_block_besides_its_own(findings):
+    assert {max(held for held, _ in rank["ring"]) for rank in findings} == {10}
+
+
+def test_ring_computes_while_the_next_block_travels(findings):
+    lap = [True] * (RANKS - 1) + [False]
+    assert all([travelling for _, travelling in rank["ring"]] == lap * 2 for rank in findings)
+
+
+def test_ulysses_sends_keys_and_values_early_and_attends_to_one_batch_of_heads_while_the_others_travel(findings):
+    assert {rank["heads"][0] for rank in findings} == {"SSS SSS " + "SSS" + "WWWKS" * 3 + "WWW"}
+
+
+def test_two_ring_workers_attend_to_their_own_keys_first_and_to_the_others_as_they_arrive(findings):
+    assert {rank["heads"][1] for rank in findings} == {"SSS SSS " + "K" + "WWK" * 3}
+
+
+def test_8_bit_exchange_is_near_but_not_exact(findings):
+    # The values reach about 8.
+    assert all(1e-3 < error < 0.4 for error in findings[0]["8 bits"]), findings[0]["8 bits"]
+
+
+def tokens(count):
+    return Tokens(torch.zeros(1, 1).expand(1, count), "video")
+
+
+@pytest.mark.parametrize(
+    ("counts", "message"),
+    [((5, 1, 7), "video 1 and 5 and 7 tokens"), ((0,), "not empty"), ((10**9,), "limit is 4,000,000")],
+)
+def test_impossible_token_counts_are_refused(counts, message):
+    with pytest.raises(InputError, match=message):
+        stream_lengths(dict(enumerate(map(tokens, counts))))

@@ -1,0 +1,90 @@
+"""The planner, on Wan 14B's shape with made-up rates, and on real workers."""
+
+from dataclasses import replace
+
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from comfyui_parallel_dit.dist_backend.planning import planner
+from comfyui_parallel_dit.dist_backend.planning.config import ParallelConfig
+from comfyui_parallel_dit.dist_backend.planning.cost import ComputeRates, LayerShape, ModelShape, Rates, Split, Work
+from comfyui_parallel_dit.dist_backend.planning.plan import Plan, make_plan
+from comfyui_parallel_dit.dist_backend.pool import ModelSpec
+from support import recordings
+from support.cases import TOLERANCE, distance
+
+WIDTH, SQUARE = 5120, 5120**2
+TERMS = [
+    LayerShape(40, ["video"], ["video"], 40, WIDTH, 2 * SQUARE, 2 * SQUARE),
+    LayerShape(40, ["video"], ["text"], 40, WIDTH, 2 * SQUARE, 2 * SQUARE),
+    LayerShape(40, ["video"], [], 0, 13824, 2 * WIDTH * 13824, 0),
+]
+WAN_14B = ModelShape(TERMS, ["video"], 40, WIDTH, 2)
+GPU = ComputeRates(product=1 / 80e12, attention=1 / 70e12, byte=1 / 400e9, call=5e-6)
+
+
+def options(gpus, tokens, batch, link, jobs=1, room=10**12, **settings):
+    plan, work = make_plan(ParallelConfig(**settings), gpus), Work(batch, {"video": tokens, "text": 512})
+
+    def needs(split):
+        return planner.activation_bytes(plan, split, work, WAN_14B, 10**5)
+
+    splits = planner.allowed(plan, jobs, batch, everyone=False)
+    return planner.ranked(plan, splits, work, WAN_14B, Rates(GPU, GPU, link, 3e-5), needs, room)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "tokens", "batch", "link", "jobs", "chosen"),
+    [
+        (8, 32760, 1, 300e9, 1, Split(ulysses=8)),
+        (2, 32760, 2, 6e9, 1, Split(rows=2)),
+        (2, 32760, 1, 3e9, 1, Split(ulysses=2)),
+        # Its 40 heads do not divide by 16.
+        (16, 75600, 1, 300e9, 1, Split(ring=2, ulysses=8)),
+        (4, 1024, 1, 0.3e9, 1, Split()),
+        (4, 1024, 2, 0.3e9, 1, Split(rows=2)),
+        (4, 4096, 1, 6e9, 4, Split(jobs=4)),
+    ],
+)
+def test_the_choice_follows_the_size_the_batch_and_the_link(gpus, tokens, batch, link, jobs, chosen):
+    assert options(gpus, tokens, batch, link, jobs)[0].split == chosen
+
+
+def test_a_faster_split_that_does_not_fit_is_passed_over_and_the_reason_says_so():
+    ranked = options(4, 4096, 1, 0.3e9, room=3 * 10**8)
+    assert ranked[0].split.workers > 1
+    assert "one worker would be faster, but needs 0.5 GB" in planner.explain(ranked)
+
+
+@given(*(st.integers(1, 4),) * 3, st.booleans(), st.integers(1, 9), st.integers(1, 9), st.booleans(), st.booleans())
+def test_every_split_keeps_the_explicit_degrees(ulysses, ring, data, cfg, batch, jobs, automatic, everyone):
+    workers = ulysses * ring * data * (1 + cfg)
+    plan = Plan(("cpu",) * workers, ulysses, ring, 1 + cfg, data=data, automatic=automatic)
+    splits = planner.allowed(plan, jobs, batch, everyone)
+    assert len(set(splits)) == len(splits) and (automatic or len(splits) == 1)
+    assert max(split.workers for split in splits) == workers
+    for split in splits:
+        assert split.rows <= batch and split.jobs <= jobs
+        assert split.workers == workers or (automatic and not everyone and split.workers % (workers // ulysses) == 0)
+        assert split.ring == ring or (automatic and ring == 1)
+        assert split.jobs * split.rows >= data or min(batch, jobs) < data
+
+
+def test_on_real_workers_a_new_size_changes_the_split_and_reads_no_weight(pool, model_file, caplog):
+    model, recording = ModelSpec.of(model_file("wan_t2v")), recordings.load("wan_t2v")
+    plan, inputs, splits = make_plan(ParallelConfig("cpu")), recording["inputs"], []
+    with caplog.at_level("INFO"):
+        assert distance(pool.call(model, plan, inputs), recording["output"]) < TOLERANCE
+    assert "for wan_t2v.safetensors, " in caplog.text and "times as long" in caplog.text
+    workers = [psutil.Process(worker["pid"]) for worker in pool.status()["workers"]]
+    before = [worker.io_counters().read_chars for worker in workers]
+    one_row = {name: value[:1] for name, value in inputs.items()}
+    for each in (one_row | {"x": one_row["x"][:, :, :1, :2, :2]}, one_row, inputs):
+        ours = pool.call(model, plan, each)
+        splits.append(pool.status()["split"])
+        assert distance(ours, pool.call(model, replace(plan, ulysses=1, ring=2, automatic=False), each)) < TOLERANCE
+    # One token cannot be shared, so the second worker is left idle.
+    assert splits[0]["reason"].startswith("one worker, predicted")
+    assert all(worker.io_counters().read_chars - was < 3e6 for worker, was in zip(workers, before, strict=True))

@@ -1,0 +1,115 @@
+"""GPUs that are hidden, shared with other programs, or of another maker; and libraries that are too old."""
+
+import json
+import re
+from importlib import metadata
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+import torch
+
+from comfyui_parallel_dit.benchmarks.checkout import find_comfyui
+from comfyui_parallel_dit.dist_backend.errors import InputError
+from comfyui_parallel_dit.dist_backend.planning.config import ParallelConfig
+from comfyui_parallel_dit.dist_backend.planning.plan import make_plan
+from comfyui_parallel_dit.dist_backend.pool.environment import worker_environment
+from comfyui_parallel_dit.dist_backend.utils import requirements
+from comfyui_parallel_dit.dist_backend.utils.devices import ALL_GPUS_VARIABLE
+from comfyui_parallel_dit.dist_backend.weights.files import read_header
+from comfyui_parallel_dit.dist_backend.worker.device import Device
+from comfyui_parallel_dit.dist_backend.worker.loader import Dtypes, build_model
+from support.comfy import REPOSITORY
+from support.fake_cuda import stand_ins
+from support.workflow import host_is_old
+
+
+@pytest.mark.parametrize(("kind", "name"), [("xpu", "an Intel GPU"), ("mps", "an Apple GPU")])
+def test_another_makers_gpu_is_named_and_the_cpu_is_used_only_on_request(monkeypatch, kind, name):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: torch.device(kind))
+    for devices in ("auto", "0"):
+        with pytest.raises(InputError, match=f"computes on {name}.*stock loader, or set devices to cpu"):
+            make_plan(ParallelConfig(devices))
+    assert make_plan(ParallelConfig("cpu")).devices == ("cpu", "cpu")
+
+
+def test_workers_can_be_given_the_gpus_that_their_parent_does_not_see(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCount", lambda: 3)
+    assert make_plan(ParallelConfig()).devices == ("cuda:0",)
+    monkeypatch.setenv(ALL_GPUS_VARIABLE, "1")
+    devices = make_plan(ParallelConfig()).devices
+    assert devices == ("cuda:0", "cuda:1", "cuda:2")
+    assert "CUDA_VISIBLE_DEVICES" not in worker_environment(devices, 2, True)
+
+
+@pytest.mark.comfyui
+def test_only_comfyuis_own_hiding_of_gpus_is_undone(server):
+    unset, hidden = {"cuda_visibility": None}, {"CUDA_VISIBLE_DEVICES": "0"}
+    cases = [
+        (unset, {}, hidden),
+        (unset, {}, {}),
+        (unset, {"cuda_device": "0"}, hidden),
+        ({"cuda_visibility": "0"}, {}, hidden),
+        ({}, {}, hidden),
+    ]
+    assert server.ask("TestHidesGpus", cases=json.dumps(cases)) == [True, False, False, False, False]
+    kept = r'\n {8}cuda_visibility = os.environ.get\("CUDA_VISIBLE_DEVICES"\)'
+    assert host_is_old() or re.search(kept, (find_comfyui() / "main.py").read_text())
+
+
+def test_free_memory_leaves_out_what_nvml_sees_other_programs_use(monkeypatch):
+    def handle(uuid):
+        if uuid != "GPU-abc":
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (23 * 10**9, 24 * 10**9))
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", handle)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", lambda handle: SimpleNamespace(free=9 * 10**9))
+    for uuid, free in (("abc", 9 * 10**9), ("unknown to NVML", 23 * 10**9)):
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device, uuid=uuid: SimpleNamespace(uuid=uuid))
+        with stand_ins():
+            device = Device("cuda:1")
+            assert device.describe()["free_bytes"] == free
+            assert free - 2**30 < device.free_bytes(2) < free
+
+
+@pytest.fixture
+def installed(monkeypatch):
+    def installed(package, version, real=metadata.version):
+        monkeypatch.setattr(metadata, "version", lambda name: version if name == package else real(name))
+        requirements.require_all.cache_clear()
+
+    yield installed
+    requirements.require_all.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("package", "version", "least"),
+    [("torch", "2.7.1+cu128", "2.8"), ("comfy-kitchen", "0.2.9", "0.2.16"), ("diffusers", "0.35.2", "0.39")],
+)
+def test_too_old_a_library_is_named(installed, package, version, least):
+    installed(package, version)
+    with pytest.raises(InputError, match=re.escape(f"needs {package} {least} or later, and this is {version}")):
+        make_plan(ParallelConfig("cpu"))
+
+
+def test_a_nightly_torch_is_accepted_and_an_untested_diffusers_is_warned_of(installed, caplog):
+    installed("torch", "2.8.0.dev20250601+cu128")
+    make_plan(ParallelConfig("cpu"))
+    assert not caplog.text
+    installed("diffusers", f"{requirements.FIRST_UNTESTED_DIFFUSERS}.1")
+    make_plan(ParallelConfig("cpu"))
+    assert "has not been tested with diffusers" in caplog.text
+    bounds = f"diffusers>={requirements.LEAST['diffusers'][0]},<{requirements.FIRST_UNTESTED_DIFFUSERS}\n"
+    assert bounds in (REPOSITORY / "requirements.txt").read_text()
+
+
+def test_a_family_that_needs_a_later_comfy_kitchen_says_so_and_the_others_load(installed, model_file):
+    installed("comfy-kitchen", "0.2.16")
+    arguments = Dtypes(torch.float32, torch.float32), torch.device("cpu")
+    build_model(read_header(str(model_file("flux_dev"))), *arguments)
+    with pytest.raises(InputError, match=r"z_image.safetensors, a Z-Image model, needs comfy-kitchen 0.2.19 or later"):
+        build_model(read_header(str(model_file("z_image"))), *arguments)

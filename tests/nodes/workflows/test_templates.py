@@ -1,0 +1,77 @@
+"""`parallel-dit templates`, and the table of models in the docs."""
+
+import json
+
+from comfyui_parallel_dit.dist_backend.cli.main import main
+from comfyui_parallel_dit.dist_backend.models.families import all_families
+from comfyui_parallel_dit.nodes.workflows.coverage import judge, verdicts
+from comfyui_parallel_dit.nodes.workflows.graph import flatten
+from comfyui_parallel_dit.scripts.support_table import table
+from support.comfy import REPOSITORY
+from support.templates import RUNS, WITHOUT_A_TEMPLATE
+
+
+def node(number, kind, link=None, *widgets, **more):
+    inputs = [{"name": "model", "link": link}]
+    return {"id": number, "type": kind, "inputs": inputs, "widgets_values": list(widgets), **more}
+
+
+def nested(file, inner, mode=0):
+    """A loader, a reroute, `inner` two subgraphs deep, and a sampler."""
+
+    def subgraph(name, content):
+        names = ("id", "origin_id", "origin_slot", "target_id", "target_slot", "type")
+        links = [
+            dict(zip(names, each, strict=True)) for each in ((1, -10, 0, 1, 0, "MODEL"), (2, 1, 0, -20, 0, "MODEL"))
+        ]
+        return {"id": name, "inputs": [{"name": "model"}], "nodes": [content], "links": links}
+
+    return {
+        "nodes": [
+            node(1, "UNETLoader", None, file),
+            node(2, "Reroute", 1),
+            node(3, "outer", 2, mode=mode),
+            node(4, "KSampler", 3),
+        ],
+        "links": [[at, at, 0, at + 1, 0, "MODEL"] for at in (1, 2, 3)],
+        "definitions": {"subgraphs": [subgraph("outer", node(1, "inner", 1)), subgraph("inner", node(1, inner, 1))]},
+    }
+
+
+def test_links_are_followed_through_subgraphs_and_reroutes():
+    nodes = flatten(nested("a.safetensors", "CFGNorm", mode=4))
+    assert {at: (each.kind, each.is_active, each.inputs.get("model")) for at, each in nodes.items()} == {
+        "1": ("UNETLoader", True, None),
+        "3:1:1": ("CFGNorm", False, ("MODEL", ("1", 0))),
+        "4": ("KSampler", True, ("MODEL", ("3:1:1", 0))),
+    }
+
+
+def test_a_verdict_names_the_model_the_format_or_the_node_that_is_not_supported():
+    def reasons(file, inner):
+        return judge("template", 1, nested(file, inner)).reasons
+
+    assert reasons("Flux/flux1-dev-fp8.safetensors", "NAGuidance") == []
+    assert reasons("z_image_bf16.safetensors", "NAGuidance") == ["the node NAGuidance"]
+    assert reasons("flux1-dev.ckpt", "CFGNorm") == ["the format of flux1-dev.ckpt"]
+    assert reasons("wan2.1_14B_SCAIL_2.safetensors", "CFGNorm") == ["the model wan2.1_14B_SCAIL_2.safetensors"]
+
+
+def test_supported_templates_are_nine_tenths_of_the_usage(tmp_path, capsys):
+    assert main(["templates", "--unsupported", "--json", str(tmp_path / "verdicts.json")]) == 0
+    found, lines = json.loads((tmp_path / "verdicts.json").read_text()), capsys.readouterr().out.splitlines()
+    supported = [each for each in found if not each["reasons"]]
+    assert sum(each["usage"] for each in supported) >= 0.9 * sum(each["usage"] for each in found)
+    assert lines[-1].startswith(f"{len(supported)} of {len(found)} templates")
+    assert sum("  no: " in line for line in lines) == len(found) - len(supported)
+
+
+def test_a_template_is_run_for_every_family_that_has_one():
+    supported = {each.name: each.families for each in verdicts() if not each.reasons}
+    assert {family: supported[name] for family, (name, _) in RUNS.items()} == {family: [family] for family in RUNS}
+    used = {family for families in supported.values() for family in families}
+    assert {family.name for family in all_families()} - used == set(WITHOUT_A_TEMPLATE)
+
+
+def test_the_table_in_the_docs_is_the_records():
+    assert table() in (REPOSITORY / "docs" / "models.md").read_text(), "run scripts/support_table.py"
