@@ -67,6 +67,9 @@ def draw(number):
     # Encoding one face takes as long as ten draws.
     name = rng.choice([name for name, case in CASES.items() if case.has_bf16])
     workers = rng.choices(list(CONFIGS), (2, 6, 1, 2))[0]
+    # CogVideoX starts at a sigma of thousands. Euler's step subtracts two latents of that size, so the last bit of
+    # either is 3e-4 of the result, in stock too. This sampler takes no such difference.
+    sampler = {"sampler_name": "dpmpp_2m"} if name.startswith("cogvideox") else {}
     return Draw(
         number,
         name,
@@ -77,7 +80,8 @@ def draw(number):
         rng.choice([1, 1, 0.3, 1.7]),
         rng.choice([None] * 8 + ["kohya", "lokr"]),
         rng.uniform(0, 3),
-        {"seed": number, "steps": rng.choice([1, 2]), "cfg": rng.choice([1, 3]), "denoise": rng.choice([1, 0.6])},
+        {"seed": number, "steps": rng.choice([1, 2]), "cfg": rng.choice([1, 3]), "denoise": rng.choice([1, 0.6])}
+        | sampler,
     )
 
 

@@ -46,6 +46,7 @@ def test_cudagraphs_on_the_cpu_gives_the_same_result_and_says_that_it_has_none(s
     assert server.status()["plan"]["compile"] is None
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("node", "exact", "lossy"),
     [
@@ -58,13 +59,7 @@ def test_cudagraphs_on_the_cpu_gives_the_same_result_and_says_that_it_has_none(s
         ("ParallelDiTFastAttention", FAST | {"threshold": 0}, FAST | {"threshold": 2}),
     ],
 )
-@pytest.mark.parametrize(
-    ("case", "sampler"),
-    [
-        ("wan_t2v", "euler"),
-        *(pytest.param(*each, marks=pytest.mark.slow) for each in (("flux_schnell", "heun"), ("ltx23_i2v", "euler"))),
-    ],
-)
+@pytest.mark.parametrize(("case", "sampler"), [("wan_t2v", "euler"), ("flux_schnell", "heun"), ("ltx23_i2v", "euler")])
 def test_a_lossy_node_is_exact_when_idle_and_otherwise_the_same_on_any_split(server, node, exact, lossy, case, sampler):
     skip_unless_host_has(case)
     options = {"case": case, "sampling": STEPS | {"sampler_name": sampler}}

@@ -78,6 +78,7 @@ def test_a_batch_of_three_under_a_stock_sampler(server):
     assert distance(ours, stock) < TOLERANCE and server.status()["split"]["rows"] == 2
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("node", ["KSampler", OURS])
 @pytest.mark.parametrize("case", ONE_OF_EACH_FAMILY)
 def test_pipefusion_is_exact_in_its_warm_up_and_near_after_it(server, case, node):

@@ -9,7 +9,7 @@ import pytest
 
 from comfyui_parallel_dit.dist_backend.models.families import all_families, build_on_meta
 from support import loras, templates
-from support.cases import AXES, CASES, CONFORMANCE, TOLERANCE, distance, slow_but_for
+from support.cases import AXES, CASES, CONFORMANCE, TOLERANCE, distance
 from support.catalogue import REAL
 from support.models import description, header_of, metadata, write_model
 from support.quantised import write_quantised
@@ -29,7 +29,8 @@ def stock(server):
     return functools.cache(lambda case: Workflow(server, case, STOCK).sample(steps=2).run())
 
 
-@pytest.mark.parametrize("split", slow_but_for([], SPLITS))
+@pytest.mark.sampled
+@pytest.mark.parametrize("split", SPLITS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_latent_is_the_stock_loaders(server, stock, family, split):
     skip_unless_host_has(case := CONFORMANCE[family])

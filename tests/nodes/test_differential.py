@@ -1,5 +1,6 @@
 """Random draws against the stock loader, and the cases that reading ComfyUI's forwards beside ours has found."""
 
+import random
 from dataclasses import replace
 
 import pytest
@@ -10,6 +11,7 @@ from support.cases import CASES, EVEN, HUNYUAN, LTX, MINIMAX, POSE, TOLERANCE, d
 from support.catalogue import MODELS
 from support.models import seeded, weights, write_model
 from support.nodes import ROPE
+from support.sampling import commit_seed
 from support.workflow import STOCK, Workflow, skip_unless_host_has
 
 pytestmark = pytest.mark.comfyui
@@ -18,7 +20,7 @@ TWO = {"ulysses_degree": 2}
 
 
 def test_random_draws_give_stocks_result(server):
-    outcomes, differences = search(server, range(36))
+    outcomes, differences = search(server, random.Random(commit_seed()).sample(range(2000), 36))
     assert differences == []
     assert outcomes["same"] >= 18
 

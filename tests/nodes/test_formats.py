@@ -6,11 +6,16 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from support.cases import AXES, CASES, TOLERANCE, distance, slow_but_for
+from comfyui_parallel_dit.dist_backend.weights import gguf_file
+from comfyui_parallel_dit.dist_backend.weights.files import read_header
+from comfyui_parallel_dit.dist_backend.weights.formats import FORMATS
+from comfyui_parallel_dit.dist_backend.weights.quantisation import INTEGER_FORMATS
+from comfyui_parallel_dit.dist_backend.worker.loader import Dtypes, build_model
+from support.cases import AXES, CASES, TOLERANCE, distance
 from support.comfy import PromptError, Server
 from support.loras import lora
 from support.models import write_model
-from support.quantised import GGUF, PLAIN, ROUNDS_INPUTS, SAFETENSORS, quantise, write_quantised
+from support.quantised import GGUF, MARKED, PLAIN, ROUNDS_INPUTS, SAFETENSORS, quantise, write_quantised
 from support.workflow import STOCK, Workflow, host_is_old, skip_unless_host_has
 
 pytestmark = pytest.mark.comfyui
@@ -60,6 +65,7 @@ def check(files, kind, config, lora):
         assert distance(files.stock(files.plain, None), exact) > allowed, "a dropped LoRA would pass"
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("patched", [False, True], ids=["", "lora"])
 @pytest.mark.parametrize("config", [WHOLE, SHARDED], ids=["whole", "sharded"])
 @pytest.mark.parametrize("kind", [*SAFETENSORS, *GGUF])
@@ -68,11 +74,28 @@ def test_each_format(files, kind, config, patched):
     check(each, kind, config, each.lora if patched else None)
 
 
+@pytest.mark.parametrize("kind", ["int8", "int8_convrot", "w4a4", "w4a8"])
+def test_a_format_that_rounds_its_input_gives_a_layer_the_very_output_that_stock_does(server, files, kind):
+    """For these formats the bound on a whole model is wide, and in four bits so wide that a wrong layer would pass."""
+    file, layer = files("flux_dev", kind).quantised, "double_blocks.0.img_attn.qkv"
+    stock = server.ask("TestLayer", file=file, layer=layer)
+    dtypes = Dtypes(torch.float32, torch.float32, INTEGER_FORMATS)
+    store = build_model(read_header(str(server.models / file)), dtypes, torch.device("cpu")).store
+    store.place(1, None, 1.0, lambda activity: None)
+    assert distance(store.layers[f"{layer}.weight"](stock["input"]), stock["output"]) < 1e-6
+
+
+def test_every_format_that_the_pack_reads_is_tested():
+    assert {mark["format"] for mark, *_ in MARKED.values()} == set(FORMATS)
+    assert set(GGUF) == {*gguf_file.QUANTISED, "BF16"}
+
+
 @pytest.mark.parametrize("kind", [*SAFETENSORS, "Q8_0", "Q4_K", "Q6_K", "BF16"])
 def test_each_format_cut_by_tensor_parallel_with_a_lora(files, kind):
     check(files("flux_dev", kind), kind, AXES["tensor"], files("flux_dev", kind).lora)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("axis", ["tensor", "pipefusion"])
 @pytest.mark.parametrize("case", FAMILIES)
 def test_each_family_quantised_and_in_parts_with_a_lora(files, case, axis):
@@ -92,13 +115,15 @@ def test_a_format_that_cannot_be_cut_where_the_heads_lie_is_refused(files):
         each.run(AXES["tensor"], each.quantised)
 
 
-@pytest.mark.parametrize("kind", slow_but_for(["mxfp8", "Q8_0"], ["legacy_fp8", "int8", "mxfp8", "Q8_0"]))
+@pytest.mark.sampled
+@pytest.mark.parametrize("kind", ["legacy_fp8", "int8", "mxfp8", "Q8_0"])
 @pytest.mark.parametrize("case", FAMILIES)
 def test_each_family_quantised_and_sharded_with_a_lora(files, case, kind):
     skip_unless_host_has(case)
     check(files(case, kind), kind, SHARDED, files(case, kind).lora)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("offload", ["model", "sequential"])
 @pytest.mark.parametrize("config", [WHOLE, SHARDED], ids=["whole", "sharded"])
 @pytest.mark.parametrize("kind", ["nvfp4", "int8_convrot", "Q4_K"])
@@ -118,9 +143,8 @@ def test_one_dropped_scale_is_outside_the_bound(server, files, kind):
     assert distance(each.run(SHARDED, f"dropped_{kind}.safetensors"), exact) > allowed
 
 
-@pytest.mark.parametrize(
-    "weight_dtype", ["fp8_e4m3fn", "fp8_e5m2", pytest.param("fp8_e4m3fn_fast", marks=pytest.mark.slow)]
-)
+@pytest.mark.sampled
+@pytest.mark.parametrize("weight_dtype", ["fp8_e4m3fn", "fp8_e5m2", "fp8_e4m3fn_fast"])
 # Not MiniMax H3: stock itself fails on it.
 @pytest.mark.parametrize("case", ["flux_dev", "wan21_i2v", "ltx23_i2v"])
 def test_weight_dtype_rounds_what_stock_rounds(server, case, weight_dtype):

@@ -35,6 +35,7 @@ def check(server, case, change, *configs):
         assert distance(run(config, change), expected) < TOLERANCE, config
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("family", "node"), [(each.name, node) for each in all_families() for node in each.nodes if node in NODES]
 )

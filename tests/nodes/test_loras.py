@@ -55,12 +55,14 @@ def test_each_kind_on_quantised_shards(server, quantised, kind):
     check(server, "flux_dev", (lora("flux_dev", kind), 0.7), files=quantised)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["peft", "dora", "lokr"])
 @pytest.mark.parametrize("packed", [False, True], ids=["plain", "fp8"])
 def test_on_some_rows_of_a_fused_layer(server, quantised, packed, kind):
     check(server, "flux_dev", (flux_in_diffusers_names(kind), 1.0), files=quantised if packed else (None, None))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["dora", "dora_by_column", "loha", "glora", "boft"])
 @pytest.mark.parametrize("packed", [False, True], ids=["plain", "fp8"])
 def test_on_layers_cut_by_tensor_parallel(server, quantised, packed, kind):

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from support import recordings
-from support.cases import CASES, CONFORMANCE, SPLITS, TOLERANCE, distance, slow_but_for
+from support.cases import CASES, CONFORMANCE, SPLITS, TOLERANCE, distance
 from support.models import MODELS, RECORDED, description, weights, write_model
 from support.workflow import STOCK, Workflow, record, skip_unless_host_has
 
@@ -19,13 +19,15 @@ def stock(server):
     return functools.cache(lambda case: Workflow(server, case, STOCK).sample().run())
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("split", slow_but_for(["ulysses2_ring2"], SPLITS))
+@pytest.mark.parametrize("split", SPLITS)
 def test_the_latent_is_the_stock_loaders(server, stock, split, case):
     skip_unless_host_has(CASES[case].model)
     assert distance(Workflow(server, case, SPLITS[split]).sample().run(), stock(case)) < TOLERANCE
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "case", ["wan_t2v", "wan21_i2v", "wan22_5b", "flux_dev", "flux_kontext", "minimax_keyframes", "ltx23_i2v"]
 )

@@ -5,7 +5,6 @@ No token count divides by 2, 3 or 4, and most latents have an odd side.
 
 from dataclasses import dataclass, field
 
-import pytest
 import torch
 
 from .models import seeded
@@ -248,11 +247,6 @@ CONFORMANCE = {
     "PixArt": "pixart_alpha",
 }
 TOLERANCE = 1e-4
-
-
-def slow_but_for(quick, everything):
-    """Parameters of which CI has time only for some."""
-    return [pytest.param(each, marks=() if each in quick else pytest.mark.slow) for each in everything]
 
 
 def distance(ours, reference):

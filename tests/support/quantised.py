@@ -33,7 +33,7 @@ PLAIN = {"plain_e4m3fn": E4, "plain_e5m2": E5}
 SAFETENSORS = [*PLAIN, "legacy_fp8", "fp8_in_metadata", "mixed", *MARKED]
 # On the CPU too, stock rounds the input of these.
 ROUNDS_INPUTS = ("int8", "int8_convrot", "w4a4", "w4a8", "mixed")
-GGUF = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "Q3_K", "Q2_K", "BF16"]
+GGUF = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "Q3_K", "Q2_K", "IQ4_NL", "IQ4_XS", "BF16"]
 
 
 def mark(settings):
@@ -89,12 +89,12 @@ def write_quantised(model, kind, path):
 
 
 def random_blocks(name, shape, kind):
-    """The gguf package cannot make K types. Any bytes are one, once their fp16 scales are of a sensible size."""
+    """The gguf package cannot make K or IQ types. Any bytes are one, once their fp16 scales are of a sensible size."""
     values, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = (seeded(name, shape[0] * shape[1] // values, size) * 1e4).long().remainder(256).byte().numpy()
-    at, scales = {"Q4_K": (0, (1, 7.5)), "Q5_K": (0, (1, 15.5)), "Q2_K": (size - 4, (1, 1.5))}.get(
-        kind.name, (size - 2, (1,))
-    )
+    # Where a block's scales are, and their proportions.
+    known = {"Q4_K": (0, (1, 7.5)), "Q5_K": (0, (1, 15.5)), "Q2_K": (size - 4, (1, 1.5))}
+    at, scales = known.get(kind.name, (0 if kind.name.startswith("IQ") else size - 2, (1,)))
 
     def scaled(factor):
         blocks[:, at : at + 2 * len(scales)] = (np.array(scales) * factor).astype(np.float16).view(np.uint8)
@@ -114,7 +114,8 @@ def write_gguf(model, kind, path, tensors=None):
             values = values[0]
         if is_quantised(name, tensor) and tensor.shape[1] % gguf.GGML_QUANT_SIZES[kind][0] == 0:
             own = kind
-            values = random_blocks(name, tensor.shape, kind) if "_K" in kind.name else gguf.quantize(values, kind)
+            is_random = "_K" in kind.name or kind.name.startswith("IQ")
+            values = random_blocks(name, tensor.shape, kind) if is_random else gguf.quantize(values, kind)
         writer.add_tensor(name, values, raw_dtype=own)
         plain[name] = torch.tensor(gguf.dequantize(values, own) if own else values).view(tensor.shape)
     writer.write_header_to_file()

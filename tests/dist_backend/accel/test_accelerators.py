@@ -57,6 +57,7 @@ def test_the_prompts_layers_run_once_a_run_within_the_budget(pool, traces, wan, 
     assert linear_layers(pool, traces, wan, 3) == 3 * first - 2 * kept
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("case", ONE_OF_EACH_FAMILY)
 @pytest.mark.parametrize("plan", [ULYSSES, Plan(TWO, tensor=2), replace(ULYSSES, compile="cudagraphs")], ids=str)
 def test_what_is_kept_or_replayed_changes_no_bit(pool, model_file, monkeypatch, case, plan):
@@ -86,6 +87,7 @@ def test_nothing_is_kept_for_another_prompt_shape_split_or_lora(pool, wan):
         pool.rest()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("plan", [ULYSSES, RING], ids=str)
 @pytest.mark.parametrize("case", ONE_OF_EACH_FAMILY)
 def test_unequal_shares_match_the_stock_model(pool, model_file, monkeypatch, case, plan):

@@ -21,7 +21,7 @@ from comfyui_parallel_dit.dist_backend.planning.plan import Plan
 from comfyui_parallel_dit.dist_backend.pool import ModelSpec, Pool
 from comfyui_parallel_dit.dist_backend.weights.keymap import rename
 from support import recordings
-from support.cases import CASES, ONE_OF_EACH_FAMILY, TOLERANCE, distance, slow_but_for
+from support.cases import CASES, ONE_OF_EACH_FAMILY, TOLERANCE, distance
 from support.models import seeded, weights
 from support.steps import DRIFT, drifted, job, run
 
@@ -55,7 +55,8 @@ def wan(model_file):
     return ModelSpec.of(model_file("wan_t2v"))
 
 
-@pytest.mark.parametrize("case", slow_but_for(["flux_kontext", "ltx23_i2v"], ONE_OF_EACH_FAMILY))
+@pytest.mark.sampled
+@pytest.mark.parametrize("case", ONE_OF_EACH_FAMILY)
 @pytest.mark.parametrize("method", ["first_block", "broadcast", "fast"])
 def test_every_split_takes_the_shortcuts_that_one_worker_does(alone, pool, model_file, case, method):
     model = ModelSpec.of(model_file(CASES[case].model))

@@ -24,6 +24,7 @@ needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="no C++ comp
 TWO = Plan(("cpu",) * 2, 2, compile="inductor")
 
 
+@pytest.mark.sampled
 @pytest.mark.slow
 @needs_compiler
 @pytest.mark.timeout(600)

@@ -10,7 +10,7 @@ from comfyui_parallel_dit.dist_backend.planning.approximations import Approximat
 from comfyui_parallel_dit.dist_backend.planning.plan import Plan
 from comfyui_parallel_dit.dist_backend.pool import Job, ModelSpec
 from support import recordings
-from support.cases import CASES, CONFORMANCE, TOLERANCE, distance, slow_but_for
+from support.cases import CASES, CONFORMANCE, TOLERANCE, distance
 from support.steps import run
 
 FAMILIES = [family.name for family in all_families()]
@@ -48,7 +48,7 @@ def test_every_other_variant_matches_the_stock_model(pool, model_file, case):
     pool.rest()
 
 
-@pytest.mark.parametrize("family", slow_but_for(["Z-Image", "Krea 2", "Wan VACE", "SD3"], FAMILIES))
+@pytest.mark.parametrize("family", FAMILIES)
 def test_the_lossy_methods_lose_nothing_where_nothing_changes(pool, model_file, family):
     model, inputs, expected = recorded(pool, model_file, CONFORMANCE[family], PLANS["ulysses"])
     expected = [expected] if torch.is_tensor(expected) else expected

@@ -7,11 +7,12 @@ from comfyui_parallel_dit.dist_backend.planning.config import ParallelConfig
 from comfyui_parallel_dit.dist_backend.planning.plan import make_plan
 from comfyui_parallel_dit.dist_backend.pool import ModelSpec
 from support import recordings
-from support.cases import CASES, SPLITS, TOLERANCE, distance, slow_but_for
+from support.cases import CASES, SPLITS, TOLERANCE, distance
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("split", slow_but_for(["ulysses2_ring2", "cfg_ring2"], SPLITS))
+@pytest.mark.parametrize("split", SPLITS)
 def test_workers_return_what_the_stock_model_returned(pool, model_file, split, case):
     recording = recordings.load(case)
     plan = make_plan(ParallelConfig("cpu", **SPLITS[split]))

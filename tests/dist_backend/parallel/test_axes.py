@@ -29,6 +29,7 @@ def check(pool, model_file, case, plan):
     pool.rest()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("case", ONE_OF_EACH_FAMILY)
 @pytest.mark.parametrize("fsdp", [1, 2])
 @pytest.mark.parametrize("pair", list(itertools.combinations(AXES, 2)), ids="_".join)

@@ -91,6 +91,7 @@ def course(case, on_step=lambda step, denoised: None, repeat=1):
     )
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("case", MODELS)
 @pytest.mark.parametrize(
     "plan",

@@ -26,6 +26,7 @@ def replay(pool, model, plan, case="flux_schnell"):
     return recordings.replay(pool, model, plan, recordings.load(case))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("case", ONE_OF_EACH_FAMILY)
 @pytest.mark.parametrize(
     ("split", "fsdp", "offload"),

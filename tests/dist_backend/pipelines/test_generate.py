@@ -53,6 +53,7 @@ def test_a_spare_tensor_in_a_folder_earns_a_warning(generate, folder, tmp_path, 
     assert caplog.text.count("has tensors that its model does not use") == 2
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("flags", "where", "degree"),
     [

@@ -162,6 +162,7 @@ def test_every_recorded_call(model_file, case):
     assert left == []
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("way", list(WAYS)[1:])
 @pytest.mark.parametrize("family", [each.name for each in all_families()])
 def test_every_family_in_every_placement(model_file, family, way):
@@ -170,6 +171,7 @@ def test_every_family_in_every_placement(model_file, family, way):
         Worker(watch, path, WAYS[way][0], **WAYS[way][1]).sample(CONFORMANCE[family], [None])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("way", MORE_WAYS)
 @pytest.mark.parametrize("case", ["flux_kontext", "ltx25_guides"])
 def test_every_other_axis(model_file, case, way):

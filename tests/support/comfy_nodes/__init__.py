@@ -156,6 +156,16 @@ def TestPatchedLayer(file, lora, layer, name):
     return put(name, {"input": x, "output": module(x), "factors": factors, "scale": scale})
 
 
+@node({"file": "STRING", "layer": "STRING", "name": "STRING"}, is_output=True)
+def TestLayer(file, layer, name):
+    """What one layer of the stock model makes of an input."""
+    model = comfy.sd.load_diffusion_model(folder_paths.get_full_path("diffusion_models", file))
+    comfy.model_management.load_models_gpu([model], force_full_load=True)
+    module = model.model.diffusion_model.get_submodule(layer)
+    x = torch.randn(1, 5, module.in_features, generator=torch.Generator().manual_seed(0))
+    return put(name, {"input": x, "output": module(x)})
+
+
 @node({"model": "MODEL", "kind": "STRING"}, ("MODEL",))
 def TestThirdPartyPatch(model, kind):
     model, inner = model.clone(), model.model.diffusion_model

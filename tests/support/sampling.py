@@ -1,0 +1,29 @@
+"""Choosing which combinations of a test's parameters to run."""
+
+import os
+import random
+import subprocess
+from pathlib import Path
+
+
+def commit_seed():
+    """`PARALLEL_DIT_TEST_SEED`, or else the commit's short hash. So each commit tries other combinations."""
+    if seed := os.environ.get("PARALLEL_DIT_TEST_SEED"):
+        return seed
+    try:
+        return subprocess.check_output(["git", "rev-parse", "--short=8", "HEAD"], cwd=Path(__file__).parent).decode()[
+            :8
+        ]
+    except (OSError, subprocess.CalledProcessError):
+        return "0"
+
+
+def covering(combinations, seed):
+    """The indices of a few of these dicts, among which every value of every parameter occurs."""
+    values = [{(name, repr(value)) for name, value in each.items()} for each in combinations]
+    order, missing, chosen = random.Random(seed).sample(range(len(values)), len(values)), set().union(*values), set()
+    while missing:
+        best = max(order, key=lambda at: len(values[at] & missing))
+        chosen.add(best)
+        missing -= values[best]
+    return chosen
