@@ -166,6 +166,17 @@ def TestLayer(file, layer, name):
     return put(name, {"input": x, "output": module(x)})
 
 
+@node({"name": "STRING"}, is_output=True)
+def TestPositionsInBf16(name):
+    """Qwen-Image's positions for a latent of 2 x 700, and PixArt's table for one of 6 x 260."""
+    from comfy.ldm.pixart.pixartms import get_2d_sincos_pos_embed_torch
+    from comfy.ldm.qwen_image.model import QwenImageTransformer2DModel
+
+    x = torch.zeros(1, 16, 1, 2, 700, dtype=torch.bfloat16)
+    qwen = QwenImageTransformer2DModel.process_img(SimpleNamespace(patch_size=2), x)[1]
+    return put(name, (qwen, get_2d_sincos_pos_embed_torch(192, 130, 3, 2, 64, dtype=torch.bfloat16)))
+
+
 @node({"model": "MODEL", "kind": "STRING"}, ("MODEL",))
 def TestThirdPartyPatch(model, kind):
     model, inner = model.clone(), model.model.diffusion_model
