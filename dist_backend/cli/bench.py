@@ -87,20 +87,11 @@ def run(arguments: Namespace) -> int:
 
 def _print_speed(speed: dict[str, Any], devices: tuple[str, ...]) -> None:
     print(f"{speed['job']}\nOn {', '.join(devices)}; medians of {speed['rounds']} round(s)\n")
-    print_table(
-        ("", "s/step", "speed-up", "sent/worker", "peak/worker", "difference"),
-        *(
-            (
-                name,
-                f"{row['seconds']:.2f}",
-                f"{row['speed_up']:.2f}",
-                megabytes(row["sent_bytes"]),
-                megabytes(row["peak_bytes"]),
-                f"{row['difference']:.0e}",
-            )
-            for name, row in speed["rows"].items()
-        ),
-    )
+    rows = []
+    for name, row in speed["rows"].items():
+        sent, peak = megabytes(row["sent_bytes"]), megabytes(row["peak_bytes"])
+        rows.append((name, f"{row['seconds']:.2f}", f"{row['speed_up']:.2f}", sent, peak, f"{row['difference']:.0e}"))
+    print_table(("", "s/step", "speed-up", "sent/worker", "peak/worker", "difference"), *rows)
     print()
     for target in speed["targets"]:
         verdict = "met" if target["ratio"] >= target["at_least"] else "MISSED"
@@ -126,10 +117,7 @@ def _print_figures(title: str, section: dict[str, Any]) -> None:
 
 def _print_memory(memory: dict[str, Any]) -> None:
     print(f"Activation memory per worker\n{memory['job']}\n")
-    print_table(
-        ("", *(f"{tokens:,} tokens" for tokens in memory["tokens"]), "growth"),
-        *(
-            (name, megabytes(short), megabytes(long), f"{long / short:.1f}x" if short else "-")
-            for name, (short, long) in memory["rows"].items()
-        ),
-    )
+    rows = []
+    for name, (short, long) in memory["rows"].items():
+        rows.append((name, megabytes(short), megabytes(long), f"{long / short:.1f}x" if short else "-"))
+    print_table(("", *(f"{tokens:,} tokens" for tokens in memory["tokens"]), "growth"), *rows)

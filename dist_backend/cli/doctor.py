@@ -23,13 +23,11 @@ def run(arguments: Namespace) -> int:
             print(f"  kernel {kernel}: {problem or 'works'}")
     if len(workers) > 1:
         print(f"\nMeasured bandwidth over {workers[0]['backend']} in GB/s, each way at once")
-        print_table(
-            ("", *(f"to {rank}" for rank in range(len(workers)))),
-            *(
-                (f"from {rank}", *("-" if speed is None else f"{speed / 1e9:.2f}" for speed in worker["bandwidth"]))
-                for rank, worker in enumerate(workers)
-            ),
-        )
+        rows = [["", *(f"to {rank}" for rank in range(len(workers)))]]
+        for rank, worker in enumerate(workers):
+            speeds = ("-" if speed is None else f"{speed / 1e9:.2f}" for speed in worker["bandwidth"])
+            rows.append([f"from {rank}", *speeds])
+        print_table(*rows)
     print("\nWhat to change")
     for line in report["advice"] or ["Nothing."]:
         print(f"  {line}")

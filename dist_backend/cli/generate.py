@@ -47,9 +47,8 @@ def run(arguments: Namespace) -> int:
             if arguments.use_fast_attn:
                 parallel.calibrate(fast, captions, arguments.use_cache, **call)
             output_type = "latent" if arguments.output_type == "latent" else "pt"
-            results = parallel(
-                **call, generator=torch.Generator().manual_seed(arguments.seed), output_type=output_type
-            )[0]
+            generator = torch.Generator().manual_seed(arguments.seed)
+            results = parallel(**call, generator=generator, output_type=output_type)[0]
         except ValueError as error:
             # How a pipeline refuses its arguments.
             raise InputError(f"{kind.__name__} refused: {' '.join(str(error).split())}") from None

@@ -54,9 +54,9 @@ def prompts_of(arguments: Namespace) -> dict[str, Any]:
         raise InputError(
             f"There are {len(prompts)} prompt(s) and {len(negatives)} negative ones. Give one for all, or one each."
         )
-    found = {"prompt": prompts} | (
-        {"negative_prompt": negatives * (len(prompts) // len(negatives))} if negatives else {}
-    )
+    found = {"prompt": prompts}
+    if negatives:
+        found["negative_prompt"] = negatives * (len(prompts) // len(negatives))
     if arguments.image:
         try:
             with Image.open(arguments.image) as image:

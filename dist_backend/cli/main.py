@@ -46,9 +46,8 @@ def _parser() -> Parser:
     demo.add_argument("--output", type=Path, default=Path("parallel-dit-demo"), help="the folder for the pictures")
     demo.add_argument("--seed", type=int, default=0)
     demo.add_argument("--steps", type=count, default=20)
-    add_flags(
-        command("generate", "Make a picture or a video with a diffusers pipeline. It takes xDiT's flags.", "auto")
-    )
+    summary = "Make a picture or a video with a diffusers pipeline. It takes xDiT's flags."
+    add_flags(command("generate", summary, "auto"))
     bench = command("bench", "Measure speed and memory against rivals, stock ComfyUI and the targets.", "auto")
     bench.add_argument("--only", choices=SECTIONS, nargs="+")
     bench.add_argument("--size", choices=("reference", "real", "tiny"), help="default: real on GPUs, else reference")

@@ -47,11 +47,8 @@ def _describe(arguments: Namespace, dtype: str) -> tuple[ModelSpec, ModelShape, 
     lengths = family.lengths(module, arguments.width, arguments.height, arguments.frames)
     tokens = ", ".join(f"{length:,} {stream}" for stream, length in lengths.items())
     print(f"{short_name(model.path)}: {family.name} in {dtype}, {arguments.batch} batch row(s) of {tokens} tokens")
-    return (
-        model,
-        shape_of(family, blocks_of(family, module), model.compute_dtype.itemsize),
-        Work(arguments.batch, lengths),
-    )
+    shape = shape_of(family, blocks_of(family, module), model.compute_dtype.itemsize)
+    return model, shape, Work(arguments.batch, lengths)
 
 
 def _simulate(arguments: Namespace, config: ParallelConfig) -> None:
@@ -79,20 +76,11 @@ def _measure(arguments: Namespace, config: ParallelConfig) -> None:
     print(f"{plan}\nMeasuring {len(plan.devices)} worker(s)...", flush=True)
     with Pool() as pool:
         advice = pool.advise(model, plan, work)
-    print(
-        f"\nWeights: {advice.placement}, {megabytes(advice.weight_bytes)} of the {megabytes(advice.free_bytes)} free\n"
-    )
-    print_table(
-        ("", "s/call", "speed-up", "activations", ""),
-        *(
-            (
-                str(each.split),
-                f"{each.seconds:.3g}",
-                f"{advice.one_worker_seconds / each.seconds:.2f}",
-                megabytes(each.activation_bytes),
-                "" if each.fits else "does not fit",
-            )
-            for each in advice.options
-        ),
-    )
+    weights, free = megabytes(advice.weight_bytes), megabytes(advice.free_bytes)
+    print(f"\nWeights: {advice.placement}, {weights} of the {free} free\n")
+    rows = []
+    for each in advice.options:
+        speed_up, fit = advice.one_worker_seconds / each.seconds, "" if each.fits else "does not fit"
+        rows.append((str(each.split), f"{each.seconds:.3g}", f"{speed_up:.2f}", megabytes(each.activation_bytes), fit))
+    print_table(("", "s/call", "speed-up", "activations", ""), *rows)
     print(f"\nChosen: {planner.explain(advice.options)}.")

@@ -32,18 +32,17 @@ def run(arguments: Namespace) -> int:
     devices, address = _devices(arguments.devices, env.local_size), _address(arguments.address, env)
     folders = os.pathsep.join([*(str(folder.resolve()) for folder in arguments.models), HF_HUB_CACHE])
     own, interface = {ADDRESS_VARIABLE: address, MODELS_VARIABLE: folders}, _interface(address)
+
+    def environment(peer_to_peer: bool, nccl_shm: bool) -> dict[str, str]:
+        return worker_environment(devices, env.local_rank, peer_to_peer, interface, nccl_shm) | own
+
     # A client knows one port, and learns the others from the roster.
     with socket.create_server((address, 0 if env.local_rank else arguments.port)) as listener:
         port, device = listener.getsockname()[1], devices[env.local_rank]
         entry = {"host": address, "port": port, "device": device, "machine": len(devices), "torch": torch.__version__}
         roster = Roster(env, secret, entry)
         print(f"Rank {env.rank} of {env.size} keeps {device}, at {address}:{port}.", flush=True)
-        Agent(
-            env.rank,
-            secret,
-            roster,
-            lambda direct, shm: worker_environment(devices, env.local_rank, direct, interface, shm) | own,
-        ).serve(listener)
+        Agent(env.rank, secret, roster, environment).serve(listener)
 
 
 def _devices(wanted: str, count: int) -> tuple[str, ...]:

@@ -36,10 +36,10 @@ class Agent:
     def serve(self, listener: socket.socket) -> NoReturn:
         room = threading.Semaphore(_MOST_CONNECTIONS)
 
-        def attend(raw: socket.socket, peer: str) -> None:
+        def handle(raw: socket.socket, peer: str) -> None:
             try:
                 with raw, contextlib.closing(Connection(raw)) as connection:
-                    self._attend(connection, peer)
+                    self._serve_client(connection, peer)
             except WrongSecretError:
                 log.warning("Refused %s, which does not know the secret.", peer)
             except (OSError, EOFError, ProtocolError) as error:
@@ -50,9 +50,9 @@ class Agent:
         while True:
             room.acquire()
             raw, (peer, _) = listener.accept()
-            threading.Thread(target=attend, args=(raw, peer), daemon=True).start()
+            threading.Thread(target=handle, args=(raw, peer), daemon=True).start()
 
-    def _attend(self, connection: Connection, peer: str) -> None:
+    def _serve_client(self, connection: Connection, peer: str) -> None:
         connection.authenticate(self._secret, is_agent=True)
         greeting = connection.hear()
         try:
@@ -73,8 +73,8 @@ class Agent:
             return
         try:
             log.info("Rank %d serves %s.", self._rank, peer)
-            wishes = (bool(greeting.get(name)) for name in ("peer_to_peer", "nccl_shm"))
-            _WorkerRelay(self._rank, connection).run(self._environment(*wishes))
+            options = (bool(greeting.get(name)) for name in ("peer_to_peer", "nccl_shm"))
+            _WorkerRelay(self._rank, connection).run(self._environment(*options))
         finally:
             self._user = None
             self._in_use.release()
@@ -97,11 +97,11 @@ class _WorkerRelay:
 
     def run(self, environment: dict[str, str]) -> None:
         self._connection.wait_while_acknowledged()
-        worker = WorkerProcess(self._rank, environment, self, self._on_message, self._on_exit)
+        worker = WorkerProcess(self._rank, environment, self._on_line, self._on_message, self._on_exit)
         try:
             self._connection.say(pid=worker.pid)
             self._has_begun.set()
-            threading.Thread(target=self._tick, daemon=True).start()
+            threading.Thread(target=self._keep_alive, daemon=True).start()
             while True:
                 worker.send(pack_frame(*read_frame(self._connection.incoming)))
         finally:
@@ -110,11 +110,11 @@ class _WorkerRelay:
             worker.kill()
             worker.wait()
 
-    def write(self, rank: int, line: str) -> None:
+    def _on_line(self, rank: int, line: str) -> None:
         log.info("[rank %d] %s", rank, line)
         self._on_message(rank, m.NO_REPLY, m.LogLine(line))
 
-    def _tick(self) -> None:
+    def _keep_alive(self) -> None:
         while not self._has_ended.wait(TICK_SECONDS):
             self._on_message(self._rank, m.NO_REPLY, m.KeepAlive())
 

@@ -28,11 +28,8 @@ class TorchrunEnv:
     @classmethod
     def from_environment(cls) -> "TorchrunEnv":
         try:
-            *numbers, port = (
-                int(os.environ[name])
-                for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_PORT")
-            )
-            rank, size, local_rank, local_size = numbers
+            names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_PORT"
+            rank, size, local_rank, local_size, port = (int(os.environ[name]) for name in names)
             is_shared = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
             return cls(rank, size, local_rank, local_size, (os.environ["MASTER_ADDR"], port), is_shared)
         except (KeyError, ValueError):

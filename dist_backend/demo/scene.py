@@ -41,11 +41,13 @@ def with_places(latent: torch.Tensor) -> torch.Tensor:
 
     Rope gives only relative positions, from which half an hour is too short to learn where the sky is.
     """
-    return torch.cat([latent, _places(*latent.shape[-2:]).to(latent).expand(len(latent), -1, -1, -1, -1)], dim=1)
+    return torch.cat(
+        [latent, _position_channels(*latent.shape[-2:]).to(latent).expand(len(latent), -1, -1, -1, -1)], dim=1
+    )
 
 
 @functools.cache
-def _places(height: int, width: int) -> torch.Tensor:
+def _position_channels(height: int, width: int) -> torch.Tensor:
     axes = torch.stack(torch.meshgrid(torch.linspace(0, 1, height), torch.linspace(0, 1, width), indexing="ij"))
     angles = torch.cat([axes * torch.pi * turns for turns in (1, 3, 7)])
     return torch.cat([angles.sin(), angles.cos()])[None, :, None]

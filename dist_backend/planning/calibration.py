@@ -22,13 +22,7 @@ VERSION = 1
 # By step and layer: the relative errors of the last output, of the last residual, and of sharing across CFG.
 # None is for a shortcut that cannot be taken.
 Errors = list[list[list[float | None]]]
-_CHEAPEST_FIRST = (
-    AttentionMethod.SHARE,
-    AttentionMethod.WINDOW | AttentionMethod.CFG,
-    AttentionMethod.WINDOW,
-    AttentionMethod.CFG,
-    AttentionMethod(0),
-)
+_EXACT = AttentionMethod(0)
 
 
 def relative_errors(sums: Mapping[int, Tensor], steps: int) -> Errors:
@@ -56,9 +50,14 @@ def _cheapest(steps: Sequence[Sequence[float | None]], most: float) -> Iterator[
     for errors in steps:
         share, window, cfg = (math.inf if each is None else each for each in errors)
         of_residual += window
-        wrong = dict(zip(_CHEAPEST_FIRST, (of_output + share, of_residual + cfg, of_residual, cfg, 0), strict=True))
-        method = next((each for each in _CHEAPEST_FIRST if wrong[each] < most), AttentionMethod(0))
-        of_output = wrong[method]
+        cheapest_first = {
+            AttentionMethod.SHARE: of_output + share,
+            AttentionMethod.WINDOW | AttentionMethod.CFG: of_residual + cfg,
+            AttentionMethod.WINDOW: of_residual,
+            AttentionMethod.CFG: cfg,
+        }
+        method = next((each for each, error in cheapest_first.items() if error < most), _EXACT)
+        of_output = cheapest_first.get(method, 0)
         if not method & (AttentionMethod.SHARE | AttentionMethod.WINDOW):
             of_residual = of_output
         yield method
@@ -68,11 +67,10 @@ def _with_what_to_keep(methods: list[AttentionMethod]) -> list[int]:
     flagged = []
     for step, method in enumerate(methods):
         # Some samplers make two forwards in a step, so what this step reuses is kept too.
-        computed = next((each for each in methods[step + 1 :] if each != AttentionMethod.SHARE), AttentionMethod(0))
-        flags = AttentionMethod.KEEP_OUTPUT if AttentionMethod.SHARE in methods[step : step + 2] else AttentionMethod(0)
-        flagged.append(
-            int(method | flags | (AttentionMethod.KEEP_RESIDUAL if AttentionMethod.WINDOW in method | computed else 0))
-        )
+        computed = next((each for each in methods[step + 1 :] if each != AttentionMethod.SHARE), _EXACT)
+        output = AttentionMethod.KEEP_OUTPUT if AttentionMethod.SHARE in methods[step : step + 2] else 0
+        residual = AttentionMethod.KEEP_RESIDUAL if AttentionMethod.WINDOW in method | computed else 0
+        flagged.append(int(method | output | residual))
     return flagged
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..errors import InputError
 from ..utils.limits import MAX_PATCHES, MAX_STEPS, MAX_WORKERS
-from .parsing import parse_block_counts, parse_devices, parse_name
+from .parsing import normalise, parse_block_counts, parse_devices
 
 LOSSY_KERNELS = ("sage", "sage_3", "sage_fp16", "sage_fp16_triton", "sage_fp8", "sage_fp8_sm90")
 KERNELS = (
@@ -81,7 +81,7 @@ class ParallelConfig:
 
     @property
     def pool_name(self) -> str:
-        return parse_name(self.pool)
+        return normalise(self.pool)
 
     def patience(self) -> float:
         """Seconds without progress after which the workers are ended."""

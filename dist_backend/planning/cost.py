@@ -34,10 +34,10 @@ class Split(Struct):
         """Over all the stages and the parts of each layer."""
         return self.workers * plan.tensor * plan.stages
 
-    def by_place(self, plan: Plan, values: Sequence[float]) -> list[list[float]]:
+    def by_sequence_rank(self, plan: Plan, values: Sequence[float]) -> list[list[float]]:
         """The busy ranks' `values`, for each place in the sequence."""
-        places, busy = self.ring * self.ulysses, list(enumerate(values[: self.busy(plan)]))
-        return [[value for rank, value in busy if rank // plan.tensor % places == at] for at in range(places)]
+        size, busy = self.ring * self.ulysses, list(enumerate(values[: self.busy(plan)]))
+        return [[value for rank, value in busy if rank // plan.tensor % size == at] for at in range(size)]
 
     def __str__(self) -> str:
         names = {"samplings": self.jobs, "batch rows": self.rows, "ring": self.ring, "Ulysses": self.ulysses}
@@ -122,7 +122,7 @@ class Rates(Struct):
         """How much faster than the slowest device the split's workers are, with shares that follow their speeds."""
         if max(self.speeds, default=1) < _UNEQUAL:
             return 1
-        each = list(map(min, split.by_place(plan, self.speeds)))
+        each = list(map(min, split.by_sequence_rank(plan, self.speeds)))
         return sum(each) / len(each) if plan.by_speed else min(each)
 
     def compute(self, busy: int, workers: int, gain: float) -> ComputeRates:
@@ -130,40 +130,38 @@ class Rates(Struct):
         return ComputeRates(*(max(min(alone, together), together * busy / workers) for alone, together in pairs))
 
 
-def seconds(plan: Plan, split: Split, work: Work, model_shape: ModelShape, rates: Rates) -> float:
+def seconds(plan: Plan, split: Split, work: Work, shape: ModelShape, rates: Rates) -> float:
     busy, workers = split.busy(plan), len(plan.devices)
     compute = rates.compute(busy, workers, rates.gain(plan, split))
     rates = replace(rates, link=max(rates.link, min(rates.pair_link, rates.link * plan.machine_size / busy)))
-    total = sum(
-        term.count * _term_seconds(term, plan, split, work, model_shape, compute, rates) for term in model_shape.terms
-    )
+    total = sum(term.count * _term_seconds(term, plan, split, work, shape, compute, rates) for term in shape.terms)
     latency = rates.far_latency if busy > plan.machine_size else rates.latency
-    total += model_shape.blocks * latency * (split.jobs * split.rows > 1) + latency * (split.workers > 1)
-    patches = plan.patches or plan.stages
-    return total * (patches + plan.stages - 1) / (patches * plan.stages)
+    total += shape.blocks * latency * (split.jobs * split.rows > 1) + latency * (split.workers > 1)
+    chunks = plan.patches or plan.stages
+    return total * (chunks + plan.stages - 1) / (chunks * plan.stages)
 
 
 def _term_seconds(
-    term: LayerShape, plan: Plan, split: Split, work: Work, model_shape: ModelShape, compute: ComputeRates, rates: Rates
+    term: LayerShape, plan: Plan, split: Split, work: Work, shape: ModelShape, compute: ComputeRates, rates: Rates
 ) -> float:
-    size, inner = model_shape.itemsize, term.inner / plan.tensor
-    queries = model_shape.tokens(work, split, term.queries)
-    keys = model_shape.tokens(work, split, term.keys) if term.keys else 0
+    size, inner = shape.itemsize, term.inner / plan.tensor
+    queries = shape.tokens(work, split, term.queries)
+    keys = shape.tokens(work, split, term.keys) if term.keys else 0
     total = (queries * term.for_query + keys * term.for_key) / plan.tensor * compute.product
-    passes = _ATTENTION_PASSES * model_shape.width if term.keys else _HIDDEN_PASSES * inner
+    passes = _ATTENTION_PASSES * shape.width if term.keys else _HIDDEN_PASSES * inner
     # The weights are read once however few the tokens.
     total += (queries * passes + (term.for_query + term.for_key) / plan.tensor) * size * compute.byte
     total += _CALLS * compute.call
     if plan.tensor > 1:
-        total += 2 * (1 - 1 / plan.tensor) * queries * model_shape.width * size / rates.link + 2 * rates.latency
+        total += 2 * (1 - 1 / plan.tensor) * queries * shape.width * size / rates.link + 2 * rates.latency
     if not term.keys:
         return total
     all_keys = sum(work.lengths.get(name, 0) for name in term.keys)
     attending, parts = 2 * queries * all_keys * inner * compute.attention, split.ring * split.ulysses
-    if parts == 1 or term.keys[0] not in model_shape.split:
+    if parts == 1 or term.keys[0] not in shape.split:
         return total + attending
     ring_link, ring_latency = rates.along_ring(plan, split)
-    if term.queries[0] not in model_shape.split:
+    if term.queries[0] not in shape.split:
         return total + attending / parts + (parts - 1) * queries * inner * 4 / ring_link + ring_latency
     heads = math.ceil(term.heads / plan.tensor)
     # The busiest worker's share of the heads, against an even one.

@@ -18,11 +18,9 @@ def roles(plan: Plan) -> list[dict[str, Any]]:
         "layers": plan.tensor,
     }
     found = []
-    for rank, place in enumerate(itertools.product(*map(range, axes.values()))):
-        shares = [
-            *zip(axes, place, axes.values(), strict=True),
-            ("weights", rank // plan.tensor % plan.fsdp, plan.fsdp),
-        ]
+    for rank, indices in enumerate(itertools.product(*map(range, axes.values()))):
+        shares = list(zip(axes, indices, axes.values(), strict=True))
+        shares.append(("weights", rank // plan.tensor % plan.fsdp, plan.fsdp))
         parts = [{"what": what, "part": part, "of": count} for what, part, count in shares if count > 1]
         machine = rank // plan.machine_size if plan.machines else None
         found.append({"device": plan.devices[rank], "machine": machine, "parts": parts})

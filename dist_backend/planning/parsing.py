@@ -9,17 +9,14 @@ from ..utils.limits import MAX_WORKERS
 _SEPARATORS = "[ ,;\u3001]+"
 
 
-def _plain(text: str) -> str:
+def normalise(text: str) -> str:
+    """`text` in lower case, without quotes, brackets, invisible characters or extra spaces."""
     plain = "".join(c for c in unicodedata.normalize("NFKC", str(text)) if unicodedata.category(c) != "Cf")
     return " ".join(re.sub("[\"'\u2018\u2019\u201c\u201d()\\[\\]]", " ", plain).lower().split())
 
 
-def parse_name(text: str) -> str:
-    return _plain(text)
-
-
 def parse_block_counts(text: str) -> tuple[int, ...]:
-    items = list(filter(None, re.split(_SEPARATORS, _plain(text))))
+    items = list(filter(None, re.split(_SEPARATORS, normalise(text))))
     if not all(re.fullmatch("[0-9]{1,4}", item) and int(item) for item in items):
         raise InputError(
             f"attn_layer_num_for_pp is {text!r:.80}. Write a number of blocks above 0 for each stage, such as 20,20, "
@@ -30,7 +27,7 @@ def parse_block_counts(text: str) -> tuple[int, ...]:
 
 def parse_devices(text: str) -> str | tuple[int, ...]:
     """`"auto"`, `"cpu"`, or the GPU numbers, from any usual way of typing them."""
-    plain = _plain(text)
+    plain = normalise(text)
     if plain in ("", "auto", "all"):
         return "auto"
     if plain == "cpu":

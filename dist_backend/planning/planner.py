@@ -48,21 +48,21 @@ def _within_machines(plan: Plan, split: Split) -> Split:
     return replace(split, ring=split.ring * split.ulysses // ulysses, ulysses=ulysses)
 
 
-def activation_bytes(plan: Plan, split: Split, work: Work, model_shape: ModelShape, token_bytes: int) -> int:
+def activation_bytes(plan: Plan, split: Split, work: Work, shape: ModelShape, token_bytes: int) -> int:
     stale = 0.0
     if plan.stages > 1:
-        kept = (term for term in model_shape.terms if term.keys and term.keys[0] in model_shape.split)
-        values = sum(2 * term.count * term.inner * model_shape.tokens(work, split, term.keys) for term in kept)
-        stale = work.conditionings * values * model_shape.itemsize / (plan.stages * plan.tensor)
-    cached = work.conditionings * work.kept * model_shape.width * model_shape.itemsize
-    return math.ceil(model_shape.tokens(work, split) * (token_bytes + cached) + stale)
+        kept = (term for term in shape.terms if term.keys and term.keys[0] in shape.split)
+        values = sum(2 * term.count * term.inner * shape.tokens(work, split, term.keys) for term in kept)
+        stale = work.conditionings * values * shape.itemsize / (plan.stages * plan.tensor)
+    cached = work.conditionings * work.kept * shape.width * shape.itemsize
+    return math.ceil(shape.tokens(work, split) * (token_bytes + cached) + stale)
 
 
 def ranked(
     plan: Plan,
     splits: list[Split],
     work: Work,
-    model_shape: ModelShape,
+    shape: ModelShape,
     rates: Rates,
     needs: Callable[[Split], int],
     room: int,
@@ -70,7 +70,7 @@ def ranked(
     """Best first. `room` is for activations, and the split that needs least always counts as fitting."""
     room = max(room, min(map(needs, splits)))
     options = [
-        Option(split, seconds(plan, split, work, model_shape, rates) / split.jobs, needs(split), needs(split) <= room)
+        Option(split, seconds(plan, split, work, shape, rates) / split.jobs, needs(split), needs(split) <= room)
         for split in splits
     ]
     return sorted(options, key=lambda option: (not option.fits, option.seconds))

@@ -39,15 +39,15 @@ class Cluster:
         return Rates(compute, compute, link, fabric.latency, fabric.pair_link, (), *far)
 
 
-def best(cluster: Cluster, config: ParallelConfig, work: Work, model_shape: ModelShape) -> tuple[Split, float, float]:
+def best(cluster: Cluster, config: ParallelConfig, work: Work, shape: ModelShape) -> tuple[Split, float, float]:
     """The split, its seconds a call, and its speed-up. Memory is taken to be enough."""
     plan, rates = cluster.plan(config), cluster.rates()
     splits = planner.allowed(plan, 1, work.batch, everyone=plan.tensor * plan.stages * plan.fsdp > 1)
-    first = planner.ranked(plan, splits, work, model_shape, rates, lambda split: 0, 0)[0]
-    return first.split, first.seconds, seconds(plan.undivided(), Split(), work, model_shape, rates) / first.seconds
+    first = planner.ranked(plan, splits, work, shape, rates, lambda split: 0, 0)[0]
+    return first.split, first.seconds, seconds(plan.undivided(), Split(), work, shape, rates) / first.seconds
 
 
-def speed_up_without_overlap(cluster: Cluster, split: Split, work: Work, model_shape: ModelShape) -> float:
+def speed_up_without_overlap(cluster: Cluster, split: Split, work: Work, shape: ModelShape) -> float:
     """As other engines run a split: Ulysses' exchanges wait for the compute, and it for them."""
     plan, rates = cluster.plan(ParallelConfig()), replace(cluster.rates(), overlaps=False)
-    return seconds(plan, Split(), work, model_shape, rates) / seconds(plan, split, work, model_shape, rates)
+    return seconds(plan, Split(), work, shape, rates) / seconds(plan, split, work, shape, rates)

@@ -29,14 +29,14 @@ class LoadBalancer:
 
     def observe(self, plan: Plan, split: Split, used: Sequence[float], seconds: Sequence[float]) -> None:
         """Each rank computed for `seconds`, with shares by the `used` speeds."""
-        places, on_gpu = split.ring * split.ulysses, plan.devices[0] != "cpu"
+        size, on_gpu = split.ring * split.ulysses, plan.devices[0] != "cpu"
         busy = seconds[: split.busy(plan)]
         takes_turns = not on_gpu and len(busy) > system.usable_cores()
-        if not plan.by_speed or places == 1 or takes_turns or min(busy) < _SHORTEST_SECONDS[on_gpu]:
+        if not plan.by_speed or size == 1 or takes_turns or min(busy) < _SHORTEST_SECONDS[on_gpu]:
             return
-        slowest = map(max, split.by_place(plan, seconds))
-        seen = _averaging_one([share / time for share, time in zip(used or [1.0] * places, slowest, strict=True)])
-        key, current = (split, plan.tensor, plan.stages), self.speeds(plan, split) or [1.0] * places
+        slowest = map(max, split.by_sequence_rank(plan, seconds))
+        seen = _averaging_one([share / time for share, time in zip(used or [1.0] * size, slowest, strict=True)])
+        key, current = (split, plan.tensor, plan.stages), self.speeds(plan, split) or [1.0] * size
         earlier, self._last_seen[key] = self._last_seen.get(key, current), seen
         # Only as far as two calls in a row agree, so that one hiccup moves nothing.
         agreed = _averaging_one([statistics.median(each) for each in zip(current, earlier, seen, strict=True)])
@@ -44,7 +44,7 @@ class LoadBalancer:
             self._speeds.pop(key, None)
         elif any(max(new / old, old / new) > _WORTH_MOVING for new, old in zip(agreed, current, strict=True)):
             self._speeds[key] = agreed
-            shares = ", ".join(f"{each / places:.0%}" for each in agreed)
+            shares = ", ".join(f"{each / size:.0%}" for each in agreed)
             log.info("Parallel DiT: the workers differ in speed, so their shares of the tokens will be %s.", shares)
 
 

@@ -34,7 +34,7 @@ class SentConstants:
         keep = list(self._held)
         new: dict[str, torch.Tensor] = {}
 
-        def stand_in(value: Any) -> Any:
+        def to_ref(value: Any) -> Any:
             if not isinstance(value, torch.Tensor) or not _SMALLEST_BYTES <= value.nbytes <= _BUDGET_BYTES:
                 return value
             slot = next((slot for slot, held in reversed(self._held.items()) if _same(held, value)), None)
@@ -44,7 +44,7 @@ class SentConstants:
             self._held.move_to_end(slot)
             return TensorRef(slot)
 
-        return map_leaves(stand_in, tree), keep, new
+        return map_leaves(to_ref, tree), keep, new
 
 
 def _same(a: torch.Tensor, b: torch.Tensor) -> bool:

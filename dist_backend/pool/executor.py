@@ -70,15 +70,14 @@ class Executor:
         self._requests = itertools.count(m.NO_REPLY + 1)
         self._inbox: queue.SimpleQueue[tuple[int, int, Message]] = queue.SimpleQueue()
         self._progressed_at = time.monotonic()
-        listeners = WorkerLog(), self._on_message, self._on_exit
+        listeners = WorkerLog().write, self._on_message, self._on_exit
         try:
             for rank in range(len(devices)):
-                environment = worker_environment(self.devices, rank, link.peer_to_peer, nccl_shm=link.nccl_shm)
-                self.workers.append(
-                    RemoteWorker(members[rank], rank, client, link, *listeners)
-                    if members
-                    else WorkerProcess(rank, environment, *listeners)
-                )
+                if members:
+                    self.workers.append(RemoteWorker(members[rank], client, link, *listeners))
+                else:
+                    environment = worker_environment(self.devices, rank, link.peer_to_peer, nccl_shm=link.nccl_shm)
+                    self.workers.append(WorkerProcess(rank, environment, *listeners))
         except OSError as error:
             self.end()
             raise WorkerError(f"A worker process could not be started: {error}. Free memory or processes.") from error
@@ -158,13 +157,10 @@ class Executor:
                     told = True
             while not self._inbox.empty():
                 self._collect(this)
-            in_step = (
-                len(this.answers) == len(self.workers)
-                and len({answer.exchanges for answer in this.answers.values()} - {None}) <= 1
-                and all(
-                    each.kind in ("input", "other") and each.exchanges is not None for each in this.failures().values()
-                )
-            )
+            all_answered = len(this.answers) == len(self.workers)
+            same_exchanges = len({answer.exchanges for answer in this.answers.values()} - {None}) <= 1
+            harmless = (f.kind in ("input", "other") and f.exchanges is not None for f in this.failures().values())
+            in_step = all_answered and same_exchanges and all(harmless)
         finally:
             if not in_step:
                 self.end()

@@ -26,6 +26,5 @@ class WorkerLog:
             counts[rank] += 1
         if is_first:
             level, _, text = line.partition(" ")
-            log.log(
-                _LEVELS.get(level, logging.INFO), "[Parallel DiT rank %d] %s", rank, text if level in _LEVELS else line
-            )
+            shown = text if level in _LEVELS else line
+            log.log(_LEVELS.get(level, logging.INFO), "[Parallel DiT rank %d] %s", rank, shown)

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, field, replace
 from typing import Any
@@ -59,26 +59,22 @@ class ModelManager:
     def __init__(self, executor: Executor, poll: Poll, make_room: MakeRoom) -> None:
         self._executor, self._poll, self._make_room = executor, poll, make_room
         # Least recently used first. It is replaced and never changed, because other threads read it.
-        self._models: dict[ModelSpec, LoadedModel] = {}
+        self.loaded: dict[ModelSpec, LoadedModel] = {}
         self._speeds: TransferSpeeds | None = None
         # The name of the model that is being loaded, if one is.
         self.loading: str | None = None
 
     @property
-    def loaded(self) -> Mapping[ModelSpec, LoadedModel]:
-        return self._models
-
-    @property
     def weight_bytes(self) -> int:
-        return sum(model.weight_bytes for model in self._models.values())
+        return sum(model.weight_bytes for model in self.loaded.values())
 
     def open(self, spec: ModelSpec, plan: Plan) -> LoadedModel:
         """Have the workers build the model, divided as the plan says. It becomes the most recently used."""
-        model, parts = self._models.get(spec), (plan.tensor, plan.stages, list(plan.stage_blocks))
+        model, parts = self.loaded.get(spec), (plan.tensor, plan.stages, list(plan.stage_blocks))
         if model is None or model.parts != parts:
             with self._loading(spec):
                 model = self._load(spec, plan, parts)
-        self._models = {other: each for other, each in self._models.items() if other != spec} | {spec: model}
+        self.loaded = {other: each for other, each in self.loaded.items() if other != spec} | {spec: model}
         return model
 
     def patch(self, model: LoadedModel, plan: Plan, patches: Patches) -> None:
@@ -114,7 +110,7 @@ class ModelManager:
         return choose_placement(plan, footprint, room, lambda: self._measure(model.spec, footprint, plan))
 
     def end_run(self, spec: ModelSpec, patience: float) -> None:
-        model = self._models[spec]
+        model = self.loaded[spec]
         if model.plan and model.plan.offload == "model":
             self._evict(spec, patience)
         model.plan, model.is_sized = None, False
@@ -122,14 +118,14 @@ class ModelManager:
     def vacate(self, wanted: float, patience: float, spare: ModelSpec | None = None) -> int:
         """Take models off the devices, least recently used first, until each has `wanted` more bytes free."""
         freed = 0
-        for spec, model in self._models.items():
+        for spec, model in self.loaded.items():
             if freed < wanted and spec != spare and (model.placement or model.weight_bytes):
                 freed += model.weight_bytes
                 self._evict(spec, patience)
         return freed
 
     def unload(self, spec: ModelSpec) -> None:
-        self._models = {other: each for other, each in self._models.items() if other != spec}
+        self.loaded = {other: each for other, each in self.loaded.items() if other != spec}
         self._executor.tell(m.Unload(spec.key))
 
     def ask(self, message: m.Request[m.Result], plan: Plan) -> list[m.Result]:
@@ -144,7 +140,7 @@ class ModelManager:
             self.loading = None
 
     def _load(self, spec: ModelSpec, plan: Plan, parts: tuple[Any, ...]) -> LoadedModel:
-        for old in self._models:
+        for old in self.loaded:
             if old == spec or (old.path == spec.path and old.stamp != spec.stamp):
                 self.unload(old)
         for path in (spec.path, *(spec.addon or ())[:1]) if plan.machines else ():
@@ -199,7 +195,7 @@ class ModelManager:
         model.placement = placement
 
     def _evict(self, spec: ModelSpec, patience: float) -> None:
-        model = self._models[spec]
+        model = self.loaded[spec]
         model.placement, model.announced, model.weight_bytes = None, None, 0
         self._executor.ask(m.Evict(spec.key), patience, lambda: None)
         log.info("Parallel DiT: %s left the devices", short_name(spec.path))

@@ -103,8 +103,7 @@ class Pool:
         """
         if entry == "forward":
             return self.call_each(model, plan, [Job(inputs, constants or {})], patches)[0]
-        with self._working(plan) as current:
-            self._activity = "running"
+        with self._working(plan, "running") as current:
             return current.scheduler.entry_point(model, plan, patches or {}, entry, {**inputs, **(constants or {})})
 
     def call_each(
@@ -112,16 +111,14 @@ class Pool:
     ) -> list[Any]:
         """The results of separate jobs, which data parallel runs side by side."""
         results: list[Any] = []
-        with self._working(plan) as current:
-            self._activity = "running"
+        with self._working(plan, "running") as current:
             while len(results) < len(jobs):
                 results += current.scheduler.run(model, plan, patches or {}, jobs[len(results) :])
         return results
 
     def measure(self, model: ModelSpec, plan: Plan, job: Job, patches: Patches | None = None) -> tuple[Any, Tensor]:
         """The exact result of a job whose shortcuts have a window and no methods, and the sums for a calibration."""
-        with self._working(plan) as current:
-            self._activity = "calibrating"
+        with self._working(plan, "calibrating") as current:
             (result,) = current.scheduler.run(model, plan, patches or {}, [job])
             sums = [each.measured for each in current.scheduler.last_step if each.measured is not None]
             return result, torch.stack(sums).double().sum(0)
@@ -135,8 +132,7 @@ class Pool:
         """
         offload = "model" if plan.offload == "model" else "none"
         plan = replace(plan.undivided(), offload=offload)
-        with self._working(plan, is_main=False) as current:
-            self._activity = "running"
+        with self._working(plan, "running", is_main=False) as current:
             return current.scheduler.transcode(vae, plan, entry, tensors, whole, room)
 
     def load(self, model: ModelSpec, plan: Plan, patches: Patches | None = None) -> None:
@@ -225,9 +221,8 @@ class Pool:
     def _poll(self) -> None:
         self._check()
         if now := self._living():
-            self._announce(
-                phase_of(self._activity == "starting", now.models.loading, [each.last for each in now.executor.health])
-            )
+            heartbeats = [each.last for each in now.executor.health]
+            self._announce(phase_of(self._activity == "starting", now.models.loading, heartbeats))
 
     def _announce(self, phase: Phase | None) -> None:
         if phase != self._phase:
@@ -239,7 +234,7 @@ class Pool:
         return current if current and current.executor.alive else None
 
     @contextmanager
-    def _working(self, plan: Plan, is_main: bool = True) -> Iterator[_Workers]:
+    def _working(self, plan: Plan, activity: str | None = None, is_main: bool = True) -> Iterator[_Workers]:
         try:
             with self._lock:
                 try:
@@ -253,6 +248,7 @@ class Pool:
                     if (switches := precision.read()) != current.precision:
                         current.executor.tell(m.SetPrecision(switches))
                         current.precision = switches
+                    self._activity = activity
                     yield current
                 except ParallelDiTError as error:
                     self._last_error, self._has_failed = str(error), not self._living()

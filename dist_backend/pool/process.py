@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import IO, Protocol
+from typing import IO
 
 from ..protocol.codec import GREETING, Blob, Message, ProtocolError, read_message, write_frame
 from ..utils import system
@@ -19,26 +19,23 @@ _BOOT = Path(__file__).resolve().parents[1] / "worker" / "boot.py"
 _TAIL_LINES = 64
 EXIT_SECONDS = 2.0
 
-# (rank, request, message) and (rank, how it ended, its last output). Both are called from a thread.
+# Called from a thread with (rank, a line of output), (rank, request, message) and (rank, how it ended, last output).
+OnLine = Callable[[int, str], None]
 OnMessage = Callable[[int, int, Message], None]
 OnExit = Callable[[int, str, str], None]
-
-
-class Log(Protocol):
-    def write(self, rank: int, line: str) -> None: ...
 
 
 class WorkerProcess:
     """The pipes are the worker's only way in, and their closing is how it learns that the parent has gone."""
 
     def __init__(
-        self, rank: int, environment: dict[str, str], log: Log, on_message: OnMessage, on_exit: OnExit
+        self, rank: int, environment: dict[str, str], on_line: OnLine, on_message: OnMessage, on_exit: OnExit
     ) -> None:
-        self._rank, self._log, self._on_message, self._on_exit = rank, log, on_message, on_exit
+        self._rank, self._on_line, self._on_message, self._on_exit = rank, on_line, on_message, on_exit
         self._outbox: queue.SimpleQueue[Sequence[Blob] | None] = queue.SimpleQueue()
         self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
         started: Future[subprocess.Popen[bytes]] = Future()
-        self._thread("read", self._live, environment, started)
+        self._thread("read", self._run, environment, started)
         self._process = started.result()
         self.pid = self._process.pid
 
@@ -53,12 +50,12 @@ class WorkerProcess:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(EXIT_SECONDS)
 
-    def _thread(self, job: str, target: Callable[..., None], *args: object) -> threading.Thread:
-        thread = threading.Thread(target=target, args=args, name=f"parallel-dit-{self._rank}-{job}", daemon=True)
+    def _thread(self, role: str, target: Callable[..., None], *args: object) -> threading.Thread:
+        thread = threading.Thread(target=target, args=args, name=f"parallel-dit-{self._rank}-{role}", daemon=True)
         thread.start()
         return thread
 
-    def _live(self, environment: dict[str, str], started: "Future[subprocess.Popen[bytes]]") -> None:
+    def _run(self, environment: dict[str, str], started: "Future[subprocess.Popen[bytes]]") -> None:
         # Started here because `die_with_parent` follows the starting thread, and this one lasts as long as the worker.
         flags = ["-s"] if sys.flags.no_user_site else []
         try:
@@ -90,7 +87,7 @@ class WorkerProcess:
         """Pass on messages until there are no more, and say why."""
         try:
             with pipe:
-                self._pass_on(itertools.takewhile(lambda line: not line.endswith(GREETING), pipe))
+                self._log_lines(itertools.takewhile(lambda line: not line.endswith(GREETING), pipe))
                 while True:
                     self._on_message(self._rank, *read_message(pipe))
         except (ProtocolError, MemoryError) as error:
@@ -109,10 +106,10 @@ class WorkerProcess:
 
     def _relay(self, pipe: IO[bytes]) -> None:
         with pipe:
-            self._pass_on(pipe)
+            self._log_lines(pipe)
 
-    def _pass_on(self, lines: Iterable[bytes]) -> None:
+    def _log_lines(self, lines: Iterable[bytes]) -> None:
         for raw in lines:
             if line := raw.decode(errors="replace").rstrip():
                 self._tail.append(line)
-                self._log.write(self._rank, line)
+                self._on_line(self._rank, line)

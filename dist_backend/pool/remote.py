@@ -17,7 +17,7 @@ from ..protocol.codec import Blob, ProtocolError, read_message
 from ..protocol.connection import SILENCE_SECONDS, Connection, WrongSecretError, code_version
 from ..utils.envs import SECRET_VARIABLE, address_of, read_secret
 from .link_settings import LinkSettings
-from .process import EXIT_SECONDS, Log, OnExit, OnMessage
+from .process import EXIT_SECONDS, OnExit, OnLine, OnMessage
 
 _CONNECT_SECONDS = 5.0
 
@@ -27,6 +27,7 @@ class RemoteRank:
     """One rank of a pool."""
 
     pool: str
+    rank: int
     host: str
     port: int
     device: str
@@ -48,7 +49,7 @@ def look_up(pool: str) -> tuple[Machines, list[RemoteRank]]:
             f"The machines of the pool {pool} differ: {', and '.join(sorted(found))}. Give each the same torch, the "
             "same --nproc-per-node, and either GPUs or the CPU."
         )
-    members = [RemoteRank(pool, each["host"], each["port"], each["device"]) for each in roster]
+    members = [RemoteRank(pool, rank, each["host"], each["port"], each["device"]) for rank, each in enumerate(roster)]
     here = tuple(sorted({member.device for member in members if _is_this_machine(member.host)}))
     # Sorted, since torchrun may put the machines in another order at each restart.
     size = roster[0]["machine"]
@@ -63,14 +64,14 @@ def _is_this_machine(address: str) -> bool:
     return False
 
 
-def _greet(pool: str, host: str, port: int, **wishes: Any) -> tuple[Connection, dict[str, Any]]:
+def _greet(pool: str, host: str, port: int, **greeting: Any) -> tuple[Connection, dict[str, Any]]:
     secret, who = read_secret(), f"The pool {pool}, at {host}:{port},"
     with contextlib.ExitStack() as stack:
         try:
             connection = Connection(stack.enter_context(socket.create_connection((host, port), _CONNECT_SECONDS)))
             stack.callback(connection.close)
             connection.authenticate(secret, is_agent=False)
-            connection.say(version=code_version(), **wishes)
+            connection.say(version=code_version(), **greeting)
             answer = connection.hear()
         except WrongSecretError:
             raise InputError(f"{who} has another secret. Give {SECRET_VARIABLE} the same value on both.") from None
@@ -89,23 +90,16 @@ class RemoteWorker:
     """As `WorkerProcess`. Closing the connection is what ends the worker."""
 
     def __init__(
-        self,
-        member: RemoteRank,
-        rank: int,
-        client: str,
-        link: LinkSettings,
-        log: Log,
-        on_message: OnMessage,
-        on_exit: OnExit,
+        self, peer: RemoteRank, client: str, link: LinkSettings, on_line: OnLine, on_message: OnMessage, on_exit: OnExit
     ) -> None:
-        self._rank, self._log, self._on_message, self._on_exit = rank, log, on_message, on_exit
-        wishes = {"rank": rank, "client": client, "peer_to_peer": link.peer_to_peer, "nccl_shm": link.nccl_shm}
-        self._connection, answer = _greet(member.pool, member.host, member.port, **wishes)
+        self._rank, self._on_line, self._on_message, self._on_exit = peer.rank, on_line, on_message, on_exit
+        greeting = {"rank": self._rank, "client": client, "peer_to_peer": link.peer_to_peer, "nccl_shm": link.nccl_shm}
+        self._connection, answer = _greet(peer.pool, peer.host, peer.port, **greeting)
         self.pid: int = answer["pid"]
         self._outbox: queue.SimpleQueue[Sequence[Blob] | None] = queue.SimpleQueue()
         self._has_ended, self._give_up_at = threading.Event(), 0.0
-        for job, target in (("read", self._live), ("write", self._write)):
-            threading.Thread(target=target, name=f"parallel-dit-{rank}-{job}", daemon=True).start()
+        for role, target in (("read", self._run), ("write", self._write)):
+            threading.Thread(target=target, name=f"parallel-dit-{self._rank}-{role}", daemon=True).start()
 
     def send(self, pieces: Sequence[Blob]) -> None:
         self._outbox.put(pieces)
@@ -117,7 +111,7 @@ class RemoteWorker:
     def wait(self) -> None:
         self._has_ended.wait(self._give_up_at - time.monotonic())
 
-    def _live(self) -> None:
+    def _run(self) -> None:
         ending = self._read()
         self._outbox.put(None)
         self._connection.close()
@@ -132,7 +126,7 @@ class RemoteWorker:
                 if isinstance(message, m.Exited):
                     return message
                 if isinstance(message, m.LogLine):
-                    self._log.write(self._rank, message.line)
+                    self._on_line(self._rank, message.line)
                 elif not isinstance(message, m.KeepAlive):
                     self._on_message(self._rank, request, message)
         except TimeoutError:

@@ -59,17 +59,16 @@ class Scheduler:
             _require_possible(each, plan)
         named = {name for job in jobs for name in job.everything}
         _require_editable(named, plan, approximations)
+        has_window = any(each.window for each in approximations)
         keeps_state = plan.stages > 1 or bool(approximations)
         names = {*self._states, *(job.conditioning for job in jobs if isinstance(job, Job) and keeps_state)}
         kept = len(jobs[0].calls) if isinstance(jobs[0], DenoiseLoop) else max(1, -(-len(names) // len(jobs)))
         blocks = model.model_shape.blocks if model.model_shape else 0
-        extras: dict[str, Any] = {
-            "conditionings": kept,
-            "kept": max((each.kept(blocks) for each in approximations), default=0),
-            "ulysses_only": "nag" in named or any(each.window for each in approximations),
-        }
-        choice = self.selector.choose(model, plan, patches, [replace(work, **extras) for work in works], keeps_state)
-        if choice.split.ring > 1 and any(each.window for each in approximations):
+        tensors = max((each.kept(blocks) for each in approximations), default=0)
+        ulysses_only = "nag" in named or has_window
+        sized = [replace(work, conditionings=kept, kept=tensors, ulysses_only=ulysses_only) for work in works]
+        choice = self.selector.choose(model, plan, patches, sized, keeps_state)
+        if choice.split.ring > 1 and has_window:
             raise InputError("Fast attention cannot cross machines, which takes a ring. Use one machine, or remove it.")
         jobs, works = jobs[: choice.split.jobs], works[: choice.split.jobs]
         tokens = min(max(work.lengths.values()) for work in works)

@@ -11,6 +11,7 @@ from ..planning import planner
 from ..planning.cost import ComputeRates, Rates, Split, Work
 from ..planning.placement import Placement
 from ..planning.plan import Plan
+from ..planning.planner import Option
 from ..protocol import messages as m
 from ..protocol.codec import map_leaves
 from ..weights.header import short_name
@@ -44,7 +45,7 @@ class Advice:
     weight_bytes: int
     free_bytes: int
     # Best first.
-    options: list[planner.Option]
+    options: list[Option]
     one_worker_seconds: float
 
 
@@ -58,8 +59,8 @@ class SplitSelector:
 
     def forget(self) -> None:
         self._works: dict[str, Work] = {}
-        self._choices: dict[str, list[planner.Option]] = {}
-        self._said: set[tuple[ModelSpec, Split]] = set()
+        self._choices: dict[str, list[Option]] = {}
+        self._logged: set[tuple[ModelSpec, Split]] = set()
         self._held_speeds: dict[Split, Sequence[float]] = {}
 
     def work(self, model: LoadedModel, plan: Plan, inputs: Mapping[str, Any]) -> Work:
@@ -97,8 +98,8 @@ class SplitSelector:
         if key not in self._choices:
             self._choices[key] = self._options(model, plan, work, splits, model.room)
         best, reason = self._choices[key][0], planner.explain(self._choices[key])
-        if (model.spec, best.split) not in self._said:
-            self._said.add((model.spec, best.split))
+        if (model.spec, best.split) not in self._logged:
+            self._logged.add((model.spec, best.split))
             log.info("Parallel DiT: for %s, %s.", short_name(model.spec.path), reason)
         return best.split, reason, best.seconds * best.split.jobs
 
@@ -112,9 +113,7 @@ class SplitSelector:
         (alone,) = self._options(model, undivided, work, [Split()], free)
         return Advice(placement, weights, free, self._options(model, plan, work, splits, free - weights), alone.seconds)
 
-    def _options(
-        self, model: LoadedModel, plan: Plan, work: Work, splits: list[Split], room: int
-    ) -> list[planner.Option]:
+    def _options(self, model: LoadedModel, plan: Plan, work: Work, splits: list[Split], room: int) -> list[Option]:
         assert model.model_shape is not None
         needs = functools.partial(_needed, model, plan, work)
         return planner.ranked(plan, splits, work, model.model_shape, self._measured(model.spec, plan), needs, room)

@@ -23,7 +23,7 @@ class Launcher:
         # By what would be tried first.
         self._worked: dict[LinkSettings, LinkSettings] = {}
         # The least that any of the last workers found.
-        self.free_shm: int | None = None
+        self._free_shm: int | None = None
 
     def start(self, plan: Plan, launch: Callable[[LinkSettings], Executor]) -> list[m.Hardware]:
         """Each worker's hardware. The last executor that `launch` returned is the one that works."""
@@ -45,7 +45,7 @@ class Launcher:
 
     def after_lost_link(self, plan: Plan, link: LinkSettings) -> None:
         """NCCL connects each group at its first use, so /dev/shm can run out long after the test."""
-        if found := without_shm(link, self.free_shm):
+        if found := without_shm(link, self._free_shm):
             self._worked[first_choice(plan)], why = found
             log.warning("Parallel DiT: the workers lost their link. The next prompt starts them %s", why)
 
@@ -53,7 +53,7 @@ class Launcher:
         link = executor.link
         start = m.Start(executor.devices, precision.read(), link.transport, link.peer_to_peer, executor.rendezvous_file)
         started = executor.call(start, plan.patience, self._poll)
-        self.free_shm = min((each.free_shm for each in started if each.free_shm is not None), default=None)
+        self._free_shm = min((each.free_shm for each in started if each.free_shm is not None), default=None)
         hardware = executor.call(m.Join([each.address for each in started]), plan.patience, self._poll)
         try:
             executor.call(m.SelfTest(), min(plan.patience, _SELF_TEST_SECONDS), self._poll)
@@ -62,7 +62,7 @@ class Launcher:
         return hardware
 
     def _next(self, failed: LinkSettings, plan: Plan, error: WorkerError) -> LinkSettings:
-        found = fallback(failed, plan.devices[0] != "cpu", self.free_shm)
+        found = fallback(failed, plan.devices[0] != "cpu", self._free_shm)
         if found is None:
             hint = "Start ComfyUI with NCCL_DEBUG=INFO to see why, or set" if failed.transport == "nccl" else "Set"
             raise WorkerError(

@@ -19,15 +19,13 @@ if TYPE_CHECKING:
     from ..accel.compiler import Compiler
 
 log = logging.getLogger(__name__)
+# A function, so that the compiler is imported only if it is used.
+GetCompiler = Callable[[], "Compiler"]
 
 
 class BlockRunner:
     def __init__(
-        self,
-        store: WeightStore,
-        attentions: list[AttentionHook],
-        device: torch.device,
-        compiler: Callable[[], "Compiler"],
+        self, store: WeightStore, attentions: list[AttentionHook], device: torch.device, compiler: GetCompiler
     ) -> None:
         self._store, self._attentions, self._device, self._compiler = store, attentions, device, compiler
         self._graphs, self._warned = CudaGraphRunner(device), set[str]()

@@ -21,11 +21,7 @@ def load_package(name: str, folder: Path, hidden: Path) -> None:
     spec.loader.exec_module(sys.modules[name])
 
 
-def boot() -> None:
+if __name__ == "__main__":
     here = Path(__file__).resolve().parent
     load_package(PACKAGE, here.parent, hidden=here)
     importlib.import_module(f"{PACKAGE}.worker.main").main(int(sys.argv[1]))
-
-
-if __name__ == "__main__":
-    boot()

@@ -14,7 +14,7 @@ from .progress import Progress
 HEARTBEAT_SECONDS = 0.25
 
 
-def _leave(code: int = 0) -> NoReturn:
+def _exit(code: int = 0) -> NoReturn:
     # No clean-up: it could block on a dead peer, and a worker owns nothing that outlives it.
     os._exit(code)
 
@@ -26,7 +26,7 @@ class Channel:
         self._requests: queue.SimpleQueue[tuple[int, Message]] = queue.SimpleQueue()
         self._kernel_names: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         write_frame(outgoing, [GREETING])
-        for target in (self._listen, self._beat):
+        for target in (self._listen, self._send_heartbeats):
             threading.Thread(target=target, daemon=True).start()
 
     def next_request(self) -> tuple[int, Message]:
@@ -42,17 +42,17 @@ class Channel:
             with self._writing:
                 write_frame(self._outgoing, pieces)
         except OSError:
-            _leave()
+            _exit()
 
     def _listen(self) -> None:
         try:
             while True:
                 self._receive(*read_message(self._incoming))
         except EOFError:
-            _leave()
+            _exit()
         except BaseException:
             logging.getLogger(__name__).exception("The parent's message cannot be read.")
-            _leave(1)
+            _exit(1)
 
     def _receive(self, request: int, message: Message) -> None:
         if isinstance(message, Pause):
@@ -64,7 +64,7 @@ class Channel:
         else:
             self._requests.put((request, message))
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         while True:
             self.send(*self._progress.heartbeat())
             time.sleep(HEARTBEAT_SECONDS)

@@ -28,6 +28,9 @@ from ..weights.store.weight_store import WeightStore
 from ..weights.tensor_shard import TensorShard
 from .sizes import shape_of
 
+# By name, the rows of the file's tensors that a parameter is made of.
+_RowsByName = Mapping[str, tuple[Rows, ...]]
+
 
 @dataclass(frozen=True)
 class Dtypes:
@@ -73,7 +76,7 @@ def build_model(
     for name, parts in rows.items():
         targets.setdefault(parts[0].source, []).append(name)
     linears = {name: each for name, each in module.named_modules() if isinstance(each, nn.Linear)}
-    homes: dict[str, nn.Module] = {}
+    installed: dict[str, nn.Module] = {}
     small = {}
     # Matrices first: a bias needs its layer.
     for source, names in sorted(targets.items(), key=lambda item: item[1][0].endswith(".bias")):
@@ -90,11 +93,13 @@ def build_model(
         if path in linears and attribute == "weight":
             paths = [name.removesuffix(".weight") for name in names]
             sides = sum(linears[each].out_features for each in paths), linears[path].in_features
-            homes[path] = layer = _layer(source, replace(stored, shape=sides), own, device, cuts.get(source), tensor)
+            installed[path] = layer = _layer(
+                source, replace(stored, shape=sides), own, device, cuts.get(source), tensor
+            )
             _install(module, layer, {each: rows[f"{each}.weight"] for each in paths}, cuts.get(source), bool(block))
             layers.setdefault(block or path, []).append(layer)
         else:
-            owner = homes[path] if path in linears else module.get_submodule(path)
+            owner = installed[path] if path in linears else module.get_submodule(path)
             small[source] = ReplicatedWeight(owner, attribute, stored, own.storage, own.compute)
     _trim_feed_forwards(module.requires_grad_(False).eval())
     share_gates(module)
@@ -106,7 +111,7 @@ def build_model(
 
 
 def _cuts(
-    header: Header, family: Family, blocks: Mapping[str, nn.Module], rows: Mapping[str, tuple[Rows, ...]], group: Group
+    header: Header, family: Family, blocks: Mapping[str, nn.Module], rows: _RowsByName, group: Group
 ) -> dict[str, TensorShard]:
     """Of every stage's blocks, so that all the workers refuse what any must."""
 
@@ -136,17 +141,13 @@ def _layer(
 
 
 def _install(
-    module: nn.Module,
-    layer: StoredLinear,
-    places: Mapping[str, tuple[Rows, ...]],
-    cut: TensorShard | None,
-    is_in_block: bool,
+    module: nn.Module, layer: StoredLinear, by_path: _RowsByName, cut: TensorShard | None, is_in_block: bool
 ) -> None:
-    fused = FusedLinear(layer, len(places))
-    for path, rows in places.items():
+    fused = FusedLinear(layer, len(by_path))
+    for path, rows in by_path.items():
         if cut and not cut.joins:
             rows = tuple(Rows(each.source, cut.local(each.start), cut.local(each.stop)) for each in rows)
-        module.set_submodule(path, layer if len(places) == len(rows) == 1 else LinearSlice(fused, rows, is_in_block))
+        module.set_submodule(path, layer if len(by_path) == len(rows) == 1 else LinearSlice(fused, rows, is_in_block))
 
 
 def _trim_feed_forwards(module: nn.Module) -> None:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -28,15 +28,12 @@ from ..weights.patches import Patches
 from ..weights.rounding import seed_of
 from ..weights.store.linear import fused_in
 from .block_edits import EditedInputs, pack
-from .block_runner import BlockRunner
+from .block_runner import BlockRunner, GetCompiler
 from .denoise_loop import PendingOutputs, run_loop
 from .forward_context import ConditioningState, ForwardContext
 from .hooks import ModelHooks
 from .loader import BuiltModel
 from .progress import Stop
-
-if TYPE_CHECKING:
-    from ..accel.compiler import Compiler
 
 # (place, the ranks that compute with this one) -> whether the result is still wanted.
 Checkpoint = Callable[[str, slice], bool]
@@ -70,7 +67,7 @@ class ModelRunner:
         parts: BuiltModel,
         kernels: KernelSelector,
         checkpoint: Checkpoint,
-        compiler: Callable[[], "Compiler"],
+        compiler: GetCompiler,
         tensor: int = 1,
         stage: Stage | None = None,
     ) -> None:
@@ -124,7 +121,7 @@ class ModelRunner:
         self._prepared.clear()
 
     @torch.inference_mode()
-    def run(self, call: Execute, fetch: Fetch, mesh: Mesh, tell: Callable[[Stepped], None]) -> Any:
+    def run(self, call: Execute, fetch: Fetch, mesh: Mesh, send_step: Callable[[Stepped], None]) -> Any:
         """The result on each job's first worker, and None elsewhere."""
         self.reset()
         if call.entry in self.family.entry_points:
@@ -146,7 +143,7 @@ class ModelRunner:
         request, job = _Request(call, mesh, groups, link), call.jobs[groups.job_index]
         try:
             if isinstance(job, Loop):
-                result = self._loop(request, job, fetch, tell)
+                result = self._loop(request, job, fetch, send_step)
             else:
                 result = self._forward(request, job, fetch)
         except BaseException as error:
@@ -197,7 +194,7 @@ class ModelRunner:
             whole = [layout.join(*each) for each in zip(outputs(), packed.outputs, whole, strict=True)]
         return packed.unpack(*whole) if request.groups.is_leader else None
 
-    def _loop(self, request: _Request, loop: Loop, fetch: Fetch, tell: Callable[[Stepped], None]) -> Any:
+    def _loop(self, request: _Request, loop: Loop, fetch: Fetch, send_step: Callable[[Stepped], None]) -> Any:
         keys, states = [conditioning_key(each.inputs) for each in loop.calls], [ConditioningState() for _ in loop.calls]
 
         def one_pass(packed: Any, chunk: int | None, number: int) -> PendingOutputs | None:
@@ -208,7 +205,7 @@ class ModelRunner:
             timesteps = self._fetched({"timestep": each.timesteps}, fetch)["timestep"]
             return LoopForward(self._fetched(each.inputs, fetch), timesteps, each.weights)
 
-        on_step = tell if request.groups.is_leader and request.groups.job_index == 0 else lambda step: None
+        on_step = send_step if request.groups.is_leader and request.groups.job_index == 0 else lambda step: None
         loop = replace(loop, start=fetch(loop.start, self._kernels.device), calls=list(map(fetched, loop.calls)))
         return run_loop(loop, request.call.chunks, request.call.exact, self._pack, one_pass, on_step)
 

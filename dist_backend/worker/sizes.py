@@ -35,9 +35,8 @@ def shape_of(family: Family, blocks: Mapping[str, nn.Module], itemsize: int) -> 
                 widths[first.in_features] += 1
             elif inner.rowwise:
                 terms[inner.streams, (), 0, width, len(colwise) * size + first.in_features * width, 0] += 1
-    return ModelShape(
-        [LayerShape(count, *term) for term, count in terms.items()], family.split, len(blocks), max(widths), itemsize
-    )
+    layers = [LayerShape(count, *term) for term, count in terms.items()]
+    return ModelShape(layers, family.split, len(blocks), max(widths), itemsize)
 
 
 def footprint_of(store: WeightStore, compute: torch.dtype) -> Footprint:

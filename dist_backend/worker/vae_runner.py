@@ -24,15 +24,14 @@ class VaeRunner:
     tensor = 1
 
     def __init__(self, header: Header, dtype: torch.dtype, device: torch.device, checkpoint: Checkpoint) -> None:
-        kind, module, places = build_on_meta(header)
+        kind, module, rows_by_name = build_on_meta(header)
         self._module: Any = module.requires_grad_(False).eval()
         self.name, self._device, self._checkpoint, self._peers = kind.name, device, checkpoint, slice(None)
         small = {}
-        for name, (rows,) in places.items():
+        for name, (rows,) in rows_by_name.items():
             path, _, attribute = name.rpartition(".")
-            small[rows.source] = ReplicatedWeight(
-                module.get_submodule(path), attribute, header.entries[rows.source], dtype, dtype
-            )
+            stored = header.entries[rows.source]
+            small[rows.source] = ReplicatedWeight(module.get_submodule(path), attribute, stored, dtype, dtype)
         self.store = WeightStore([], [], small, device)
         for each in module.modules():
             if isinstance(each, kind.block):

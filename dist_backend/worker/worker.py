@@ -2,13 +2,16 @@
 
 import functools
 import re
+import tempfile
 import time
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 from ..attention.candidates import suitable
 from ..attention.choice import USUAL_HEAD_DIM, KernelSelector
@@ -30,7 +33,6 @@ from .device import Device
 from .probes import measure_rates
 from .progress import Progress, Stop
 from .registry import ModelRegistry
-from .trace import traced
 
 _MEMORY_ERRORS = torch.OutOfMemoryError, MemoryError
 _LINK_ERRORS = (LinkError, torch.distributed.DistError) if torch.distributed.is_available() else (LinkError,)
@@ -74,7 +76,7 @@ class Worker:
         if request == m.NO_REPLY:
             handler(message)
         else:
-            self._step, self._tell = m.StepStats(), functools.partial(channel.send, request)
+            self._step, self._send_step = m.StepStats(), functools.partial(channel.send, request)
             try:
                 with torch.no_grad():
                     value = handler(message)
@@ -153,10 +155,8 @@ class Worker:
         self._constants.update(message.keep, message.hold)
         self._kernels.used.clear()
         model, self._stats.is_traced = self._models[message.model], message.is_traced
-        work = functools.partial(
-            self._with_stats, lambda: model.run(message, self._constants.fetch, self._mesh, self._tell)
-        )
-        result, trace = traced(work, self._device.is_gpu) if message.is_traced else (work(), None)
+        run = functools.partial(model.run, message, self._constants.fetch, self._mesh, self._send_step)
+        result, trace = self._with_trace(run) if message.is_traced else (self._with_stats(run), None)
         if compiler := self._models.compiler:
             compiler.finish()
         self._step = replace(self._step, trace=trace, measured=model.measured)
@@ -166,6 +166,14 @@ class Worker:
         result = self._with_stats(lambda: self._models[message.model].run(message, self._mesh))
         self._device.give_back()
         return result
+
+    def _with_trace(self, work: Callable[[], Any]) -> tuple[Any, torch.Tensor]:
+        """As `_with_stats`, under torch's profiler. Also returns the bytes of a Chrome trace."""
+        with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * self._device.is_gpu]) as profiler:
+            result = self._with_stats(work)
+        with tempfile.TemporaryDirectory(prefix="parallel-dit-") as folder:
+            profiler.export_chrome_trace(str(path := Path(folder) / "trace.json"))
+            return result, torch.frombuffer(bytearray(path.read_bytes()), dtype=torch.uint8)
 
     def _with_stats(self, work: Callable[[], Any]) -> Any:
         started, resting = time.perf_counter(), self._device.reset_peak()
