@@ -31,7 +31,7 @@ from .main import SECTIONS
 from .table import megabytes, print_table
 
 _SPEED_JOBS = {size: jobs[0] for size, jobs in WORKLOADS.items()}
-# The title, the function, its job at each size, and the rounds by default.
+# For each section: the title, the function, its job at each size, and the default number of rounds.
 _FIGURES: dict[str, Any] = {
     "link": ("Hiding the link", measure_link, LINK_WORKLOADS, 5),
     "hosts": ("Two hosts", measure_hosts, _SPEED_JOBS, 5),

@@ -50,7 +50,7 @@ def run(arguments: Namespace) -> int:
             generator = torch.Generator().manual_seed(arguments.seed)
             results = parallel(**call, generator=generator, output_type=output_type)[0]
         except ValueError as error:
-            # How a pipeline refuses its arguments.
+            # diffusers' pipelines refuse their arguments with ValueError.
             raise InputError(f"{kind.__name__} refused: {' '.join(str(error).split())}") from None
     name = re.sub(r"[^\w.-]", "_", Path(arguments.model).absolute().name)[:80]
     for result in results:
@@ -79,7 +79,7 @@ def _save_memory(pipeline: Any, arguments: Namespace, plan: Plan) -> None:
 
 
 class _Phases:
-    """Says once what the progress bar is waiting for."""
+    """Prints each phase once, so that the user knows what the progress bar is waiting for."""
 
     def __init__(self) -> None:
         self._said: set[str] = set()

@@ -26,7 +26,7 @@ def require_writable(folder: Path) -> None:
 
 
 def save(result: Tensor, output_type: str, folder: Path, stem: str, fps: int) -> Path:
-    """`result` is one prompt's: a latent, `[channels, height, width]` from 0 to 1, or frames of those."""
+    """Write one prompt's result: a latent, `[channels, height, width]` from 0 to 1, or frames of those."""
     suffix = ".safetensors" if output_type != "pil" else ".png" if result.ndim == 3 else ".mp4"
     with _new_file(folder, stem, suffix) as (path, file):
         if output_type != "pil":

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 
 class Parser(argparse.ArgumentParser):
-    """Its flags are declared with dashes, and may be typed with underscores. A mistake gets one line."""
+    """A parser whose dashed flags may also be typed with underscores. It reports a mistake in one line."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)

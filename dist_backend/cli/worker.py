@@ -55,7 +55,7 @@ def _devices(wanted: str, count: int) -> tuple[str, ...]:
 
 
 def _address(given: str | None, env: TorchrunEnv) -> str:
-    """By default, the one by which this machine reaches the rendezvous."""
+    """This machine's address: by default, the one by which it reaches the rendezvous."""
     try:
         if given:
             return socket.gethostbyname(given)

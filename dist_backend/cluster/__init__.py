@@ -1,1 +1,1 @@
-"""What `torchrun` starts on each machine of a pool: a agent for each device, which lends its worker to one client."""
+"""What `torchrun` starts on each machine of a pool: an agent for each device, which lends its worker to one client."""

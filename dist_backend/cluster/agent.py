@@ -1,4 +1,4 @@
-"""A agent: it admits one client at a time, starts a worker for it, and passes on what the two say.
+"""An agent admits one client at a time, starts a worker for it, and relays the messages between the two.
 
 A worker is ended after most failures, and after each release. Were it torchrun's own process, each of those would
 use up one of the whole pool's restarts.
@@ -27,7 +27,7 @@ class Agent:
     def __init__(
         self, rank: int, secret: bytes, roster: Roster, environment: Callable[[bool, bool], dict[str, str]]
     ) -> None:
-        """`environment` gives a worker's, from whether it may use peer-to-peer and /dev/shm."""
+        """`environment` gives a worker's variables, from whether it may use peer-to-peer and /dev/shm."""
         self._rank, self._secret, self._roster, self._environment = rank, secret, roster, environment
         self._version = code_version()
         self._in_use = threading.Lock()
@@ -81,7 +81,7 @@ class Agent:
 
     def _take_turn(self, client: Any, connection: Connection) -> None:
         if (user := self._user) and user[0] == client:
-            # It gave that connection up, and this end has not heard so yet.
+            # The same client has dropped its earlier connection, and this end has not noticed yet.
             user[1].hang_up()
         if not self._in_use.acquire(timeout=_HANDOVER_SECONDS):
             raise WorkerError("Another client is using it. Have that one release its workers, or wait until it ends.")
@@ -89,7 +89,7 @@ class Agent:
 
 
 class _WorkerRelay:
-    """One worker's life, which ends with its client's connection."""
+    """Runs one worker and relays its messages, until the client's connection closes."""
 
     def __init__(self, rank: int, connection: Connection) -> None:
         self._rank, self._connection = rank, connection

@@ -40,7 +40,7 @@ class TorchrunEnv:
 
 
 class Roster:
-    """The store outlasts a restart, and anyone can write to it. So entries are read afresh each time, and signed."""
+    """The agents' entries. They are signed and read afresh, as the store is open to anyone and outlasts restarts."""
 
     def __init__(self, env: TorchrunEnv, secret: bytes, entry: dict[str, Any]) -> None:
         self._env, self._secret = env, secret

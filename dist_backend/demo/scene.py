@@ -39,7 +39,7 @@ def to_pictures(latent: torch.Tensor) -> torch.Tensor:
 def with_places(latent: torch.Tensor) -> torch.Tensor:
     """Append channels that say where each pixel is.
 
-    Rope gives only relative positions, from which half an hour is too short to learn where the sky is.
+    Rope gives only relative positions, from which half an hour of training is too short to learn where the sky is.
     """
     return torch.cat(
         [latent, _position_channels(*latent.shape[-2:]).to(latent).expand(len(latent), -1, -1, -1, -1)], dim=1

@@ -1,4 +1,4 @@
-"""The lossy methods as data: what the user sets, and what one forward is told to do."""
+"""The lossy methods as data: the user's settings, and the instructions that they give one forward."""
 
 import enum
 import math
@@ -15,9 +15,9 @@ STEP_CACHES = ("first_block", "attention_broadcast")
 class AttentionMethod(enum.IntFlag):
     """What fast attention does at one layer and step. With none of the first three, the attention is exact."""
 
-    # Give the last output again.
+    # Reuse the last output.
     SHARE = enum.auto()
-    # Attend to near keys only, and add what that left out at the last whole attention.
+    # Attend to near keys only, and add the residual: what the window left out at the last full attention.
     WINDOW = enum.auto()
     # Give the negative prompt the prompt's result.
     CFG = enum.auto()
@@ -28,9 +28,9 @@ class AttentionMethod(enum.IntFlag):
 class Approximations(Struct):
     # If the first block's effect has changed by less than this share, the other blocks repeat theirs.
     first_block: float | None = None
-    # A self-attention, and any other, is computed at one forward in this many.
+    # (n, m): self-attentions are computed at one forward in n, and other attentions at one in m.
     broadcast: Sequence[int] | None = None
-    # Fast attention's window, and its `AttentionMethod` for each self-attention. With none, it measures their errors.
+    # Fast attention's window, and an `AttentionMethod` for each self-attention. With no methods, errors are measured.
     window: int | None = None
     methods: Sequence[int] | None = None
     # Which half of the batch has the prompt, if the other has the negative prompt.

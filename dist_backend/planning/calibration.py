@@ -1,4 +1,4 @@
-"""Fast attention's calibration: what each shortcut gets wrong at each step and layer, and which to take."""
+"""Fast attention's calibration: each approximation's error at each step and layer, and which to use."""
 
 import contextlib
 import hashlib
@@ -20,13 +20,13 @@ log = logging.getLogger("parallel_dit")
 
 VERSION = 1
 # By step and layer: the relative errors of the last output, of the last residual, and of sharing across CFG.
-# None is for a shortcut that cannot be taken.
+# None marks an approximation that cannot be used.
 Errors = list[list[list[float | None]]]
 _EXACT = AttentionMethod(0)
 
 
 def relative_errors(sums: Mapping[int, Tensor], steps: int) -> Errors:
-    """`sums` are `Pool.measure`'s, added up for each step. A step that made no forward allows nothing."""
+    """Errors from `Pool.measure`'s sums, added up for each step. A step with no forward allows no approximation."""
     if not all(each[:, 0].isfinite().all() for each in sums.values()):
         raise InputError(
             "The model gave NaN or infinity while fast attention was being calibrated, so nothing was saved. "
@@ -38,14 +38,14 @@ def relative_errors(sums: Mapping[int, Tensor], steps: int) -> Errors:
 
 
 def choose_methods(errors: Errors, threshold: float) -> list[list[int]]:
-    """By step and layer. As in DiTFastAttn, a layer may be wrong by `threshold` times its depth, from 0 to 1."""
+    """Methods by step and layer. As in DiTFastAttn, a layer's error may be `threshold` times its depth, from 0 to 1."""
     layers = list(zip(*errors, strict=True))
     chosen = [list(_cheapest(steps, threshold * (at + 1) / len(layers))) for at, steps in enumerate(layers)]
     return [list(step) for step in zip(*map(_with_what_to_keep, chosen), strict=True)]
 
 
 def _cheapest(steps: Sequence[Sequence[float | None]], most: float) -> Iterator[AttentionMethod]:
-    """What is reused gets older. Adding up the changes from step to step bounds its error."""
+    """One layer's cheapest method at each step with an error under `most`. Summed changes bound the error of reuse."""
     of_output = of_residual = math.inf
     for errors in steps:
         share, window, cfg = (math.inf if each is None else each for each in errors)
@@ -77,7 +77,7 @@ def _with_what_to_keep(methods: list[AttentionMethod]) -> list[int]:
 def saved_or_measured(
     settings: Mapping[str, Any], stamp: str, measure: Callable[[], Errors], reuse: bool = True
 ) -> Errors:
-    """`settings` are JSON data that name the file. One made from another `stamp` of the model's file is stale."""
+    """The errors saved for `settings` (JSON data), or new ones if there are none for this `stamp` of the model file."""
     path = cache_folder() / "calibrations" / f"{_digest(settings)[:24]}.json"
     head = json.loads(json.dumps({"version": VERSION, "settings": settings, "model_stamp": stamp}))
     try:

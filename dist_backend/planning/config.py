@@ -94,7 +94,7 @@ def memory_limit() -> float:
 
 
 def cache_folder() -> Path:
-    """For compiled code and calibrations."""
+    """The folder for compiled code, kernel choices and calibrations."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "parallel-dit"
     return Path(os.environ.get(CACHE_VARIABLE, "").strip() or usual).expanduser().absolute()
 

@@ -20,7 +20,7 @@ def to_json(config: ParallelConfig) -> str:
 
 
 def from_json(text: str | bytes) -> ParallelConfig:
-    """A setting that is left out takes its default."""
+    """Read a config. A setting that is left out takes its default."""
     try:
         data = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
     except (ValueError, RecursionError) as error:
@@ -41,7 +41,7 @@ def from_inputs(inputs: Mapping[str, Any]) -> ParallelConfig:
 
 
 def default_config(devices: str = "auto") -> ParallelConfig:
-    """What applies when none is given."""
+    """The config that applies when the user gives none."""
     given = {name: _size(name) for name in _VARIABLES if os.environ.get(name, "").strip()}
     replicate, shard, tensor, context = (given.get(name, 1) for name in _VARIABLES)
     if not given:

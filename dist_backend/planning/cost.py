@@ -20,7 +20,7 @@ _UNEQUAL = 1.4
 class Split(Struct):
     """How the workers with the same weights share one request. Any that are left over idle."""
 
-    # Each team has a sampling of its own, and shares its batch rows and tokens.
+    # Each job is a separate sampling, whose workers share out its batch rows and tokens.
     jobs: int = 1
     rows: int = 1
     ring: int = 1
@@ -31,11 +31,11 @@ class Split(Struct):
         return self.jobs * self.rows * self.ring * self.ulysses
 
     def busy(self, plan: Plan) -> int:
-        """Over all the stages and the parts of each layer."""
+        """How many workers compute, counting every pipeline stage and tensor-parallel rank."""
         return self.workers * plan.tensor * plan.stages
 
     def by_sequence_rank(self, plan: Plan, values: Sequence[float]) -> list[list[float]]:
-        """The busy ranks' `values`, for each place in the sequence."""
+        """The busy workers' `values`, grouped by their rank in the sequence (ring and Ulysses)."""
         size, busy = self.ring * self.ulysses, list(enumerate(values[: self.busy(plan)]))
         return [[value for rank, value in busy if rank // plan.tensor % size == at] for at in range(size)]
 
@@ -48,15 +48,15 @@ class Work(Struct):
     batch: int
     # Tokens in each stream of one row.
     lengths: Mapping[str, int]
-    # How many such batches stale keys or caches are kept for, and the caches' tensors for each token.
+    # How many conditionings keep stale keys or caches, and how many tensors the caches keep for each token.
     conditionings: int = 1
     kept: int = 0
-    # Fast attention needs every token and row of its heads in one place, and NAG every row.
+    # Fast attention needs every token and row of its heads on one worker, and NAG every row.
     ulysses_only: bool = False
 
 
 class LayerShape(Struct):
-    """Some alike attentions, or feed-forwards (which have no keys)."""
+    """The sizes of `count` identical attentions, or feed-forwards (which have no keys)."""
 
     count: int
     queries: Sequence[str]
@@ -77,7 +77,7 @@ class ModelShape(Struct):
     itemsize: int
 
     def tokens(self, work: Work, split: Split, streams: Sequence[str] | None = None) -> int:
-        """The most that any worker has, over its batch rows."""
+        """The most tokens that any worker has, summed over its batch rows."""
         parts = split.ring * split.ulysses
         lengths = {name: work.lengths.get(name, 0) for name in streams or work.lengths}
         each = sum(math.ceil(length / parts) if name in self.split else length for name, length in lengths.items())
@@ -95,14 +95,14 @@ class ComputeRates(Struct):
 
 class Rates(Struct):
     alone: ComputeRates
-    # While all the workers compute. CPU workers may share cores.
+    # The slowest worker's rates while all compute. They differ from `alone`, as CPU workers may share cores.
     together: ComputeRates
     # Bytes a second out of each worker while all send, and the seconds that an empty exchange takes.
     link: float
     latency: float
-    # While only two send. Links may share a bus.
+    # Bytes a second while only two workers send, which is more if the links share a bus.
     pair_link: float = 0
-    # Of each rank, against the slowest, which is what `together` is of.
+    # Each rank's speed, relative to the slowest.
     speeds: Sequence[float] = ()
     # `link` and `latency` are inside a machine. These are between machines, while all their workers send.
     far_link: float = 0
@@ -111,7 +111,7 @@ class Rates(Struct):
     overlaps: bool = True
 
     def along_ring(self, plan: Plan, split: Split) -> tuple[float, float]:
-        """The link and the latency of its slowest hop. Only the workers at a machine's edge send across."""
+        """The speed and the latency of the ring's slowest hop. Only the workers at a machine's edge send across."""
         edge, size = split.ulysses * plan.tensor, plan.machine_size
         if split.busy(plan) <= size or size % (split.ring * edge) == 0:
             return self.link, self.latency
@@ -168,7 +168,7 @@ def _term_seconds(
     busiest = math.ceil(heads / split.ulysses) * split.ulysses / heads
     attending, on_gpu = attending * busiest, plan.devices[0] != "cpu"
     all_queries, own_heads = queries * split.ulysses * split.rows // work.batch, math.ceil(heads / split.ulysses)
-    # The share of the attention that has batches of heads travelling beside it.
+    # The share of the attention that overlaps with exchanges of other batches of heads.
     beside = (1 - 1 / head_batches(all_queries, own_heads, on_gpu)) * rates.overlaps
     link, ring_link = (each * (size if plan.in_8_bits else 1) for each in (rates.link, ring_link))
     # The values and the keys leave while the next projection is computed.
@@ -179,7 +179,7 @@ def _term_seconds(
         sending = moved * busiest * (1 - 1 / split.ulysses) / link
         sending -= min(sending / 2, early)
         total += sending - beside * min(sending, attending) + moved * compute.byte + 4 * rates.latency
-    # A hop travels while the last one's keys are attended to, and between two workers while its own first are.
+    # A hop overlaps attention to the previous hop's keys, and in a ring of two also to its own first heads.
     hidden = attending / split.ring * (1 + beside * (split.ring == 2))
     hidden += early * (split.ring == 2 and split.ulysses == 1)
     hop = max(0, 2 * keys * inner * size * busiest / ring_link - hidden)

@@ -8,7 +8,7 @@ from .plan import Plan
 
 
 def roles(plan: Plan) -> list[dict[str, Any]]:
-    """By rank: its `device`, its `machine` in a pool, and which `part` it has of each thing that is shared out."""
+    """For each rank: its `device`, its `machine` in a pool, and which `part` it has of each thing that is shared."""
     # In the mesh's order, from the outside in.
     axes = {
         "blocks": plan.stages,

@@ -1,4 +1,4 @@
-"""Assumed rates. None was measured, or fitted to the figures that they are checked against."""
+"""Hardware rates assumed for simulation. None was measured, or fitted to the figures that it is checked against."""
 
 from dataclasses import dataclass
 

@@ -26,13 +26,13 @@ class Placement(Struct):
     kept: float = 1.0
 
     def bytes_needed(self, footprint: Footprint) -> int:
-        """On each device, before activations."""
+        """The bytes that the weights take on each device, before activations."""
         # One unit is in use while the next arrives.
         passing = 2 * footprint.largest_unit * ((self.shards > 1) + (self.kept < 1) / self.shards)
         return int(footprint.fixed + footprint.unpacking + footprint.movable * self.kept / self.shards + passing)
 
     def seconds(self, footprint: Footprint, speeds: "TransferSpeeds") -> float:
-        """Spent moving weights in a step. Compute hides some of it, and the same amount whatever the placement."""
+        """The time spent moving weights in a step. Compute hides some of it, the same amount whatever the placement."""
         share = footprint.movable / self.shards
         return share * (self.shards - 1) / speeds.link + share * (1 - self.kept) / speeds.host
 
@@ -56,7 +56,7 @@ def requested_placement(plan: Plan) -> Placement:
 
 
 def choose_placement(plan: Plan, footprint: Footprint, room: int, measure: Callable[[], TransferSpeeds]) -> Placement:
-    """What was asked for if it fits in `room` bytes, and otherwise the fastest that does. A degree above 1 is kept."""
+    """The requested placement if it fits in `room` bytes, else the fastest that does. An FSDP degree over 1 is kept."""
     asked = requested_placement(plan)
     if not asked.kept or not footprint.movable or asked.bytes_needed(footprint) <= room:
         return asked

@@ -21,11 +21,11 @@ class Machines:
     """A pool that torchrun has formed."""
 
     pool: str
-    # Each as its own machine calls it.
+    # Each device under the name that its own machine gives it.
     devices: tuple[str, ...]
     # The workers on each machine.
     size: int
-    # Those on this process's machine, if it is one of them.
+    # The devices on this process's machine, if that is in the pool.
     here: tuple[str, ...] = ()
 
 
@@ -42,7 +42,7 @@ class Plan:
     data: int = 1
     tensor: int = 1
     stages: int = 1
-    # PipeFusion's patches (0 for one a stage), blocks in each stage (none to balance them), and exact first steps.
+    # PipeFusion's chunks (0 for one a stage), blocks in each stage (none to balance them), and exact first steps.
     patches: int = 0
     stage_blocks: tuple[int, ...] = ()
     warmup: int = 1
@@ -73,7 +73,7 @@ class Plan:
 
     @property
     def place(self) -> tuple[object, ...]:
-        """Plans with the same one can use the same workers."""
+        """Where the workers run. Plans with the same `place` can use the same workers."""
         return self.devices, self.machines
 
     @property
@@ -197,7 +197,7 @@ def _check_gpus_exist(numbers: tuple[int, ...], gpus: int) -> None:
 
 
 def _other_degrees(config: ParallelConfig) -> dict[str, int]:
-    """Those above 1, by the name of the setting."""
+    """The degrees other than Ulysses' that are above 1, by the name of the setting."""
     names = ("ring_degree", "data_parallel_degree", "tensor_parallel_degree", "pipefusion_parallel_degree")
     degrees = {name: getattr(config, name) for name in names} | {"use_cfg_parallel": 1 + config.use_cfg_parallel}
     return {name: degree for name, degree in degrees.items() if degree > 1}

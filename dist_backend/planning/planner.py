@@ -11,7 +11,7 @@ from .plan import Plan, divisors
 @dataclass(frozen=True)
 class Option:
     split: Split
-    # Predicted for each sampling's forward.
+    # The predicted time of a forward, for each sampling.
     seconds: float
     # On the fullest worker.
     activation_bytes: int
@@ -67,7 +67,7 @@ def ranked(
     needs: Callable[[Split], int],
     room: int,
 ) -> list[Option]:
-    """Best first. `room` is for activations, and the split that needs least always counts as fitting."""
+    """The options, best first. `room` is for activations, and the split that needs least always counts as fitting."""
     room = max(room, min(map(needs, splits)))
     options = [
         Option(split, seconds(plan, split, work, shape, rates) / split.jobs, needs(split), needs(split) <= room)

@@ -40,7 +40,7 @@ class Cluster:
 
 
 def best(cluster: Cluster, config: ParallelConfig, work: Work, shape: ModelShape) -> tuple[Split, float, float]:
-    """The split, its seconds a call, and its speed-up. Memory is taken to be enough."""
+    """The best split, its seconds a call, and its speed-up. Memory is taken to be enough."""
     plan, rates = cluster.plan(config), cluster.rates()
     splits = planner.allowed(plan, 1, work.batch, everyone=plan.tensor * plan.stages * plan.fsdp > 1)
     first = planner.ranked(plan, splits, work, shape, rates, lambda split: 0, 0)[0]
@@ -48,6 +48,6 @@ def best(cluster: Cluster, config: ParallelConfig, work: Work, shape: ModelShape
 
 
 def speed_up_without_overlap(cluster: Cluster, split: Split, work: Work, shape: ModelShape) -> float:
-    """As other engines run a split: Ulysses' exchanges wait for the compute, and it for them."""
+    """The speed-up of a split as other engines run it, with Ulysses' exchanges and the compute taking turns."""
     plan, rates = cluster.plan(ParallelConfig()), replace(cluster.rates(), overlaps=False)
     return seconds(plan, Split(), work, shape, rates) / seconds(plan, split, work, shape, rates)

@@ -1,4 +1,4 @@
-"""Unequal devices: shares of the tokens and heads that follow how fast each worker has really computed."""
+"""Load balancing for unequal devices: each worker's share of tokens and heads follows its measured speed."""
 
 import statistics
 from collections.abc import Hashable, Sequence
@@ -8,27 +8,27 @@ from ..planning.plan import Plan
 from ..utils import system
 from .logs import log
 
-# The time of a shorter call says more about the host than about the device. By whether that is a GPU.
+# The time of a shorter call says more about the host than about the device. The key is whether that is a GPU.
 _SHORTEST_SECONDS = {True: 0.02, False: 0.25}
 # Speeds nearer than this are taken as equal. A CPU core's drifts with whatever else the machine is doing.
 _EQUAL = {True: 1.15, False: 1.4}
-# Unequal shares move again only by more than this.
+# Unequal shares are changed only when a speed changes by more than this factor.
 _WORTH_MOVING = 1.05
 
 
 class LoadBalancer:
-    """A speed belongs to a place in the sequence, and is that of the slowest worker there."""
+    """Tracks a speed for each sequence rank, which is that of the slowest worker with that rank."""
 
     def __init__(self) -> None:
         self._speeds: dict[Hashable, Sequence[float]] = {}
         self._last_seen: dict[Hashable, Sequence[float]] = {}
 
     def speeds(self, plan: Plan, split: Split) -> Sequence[float]:
-        """They average 1. Empty for even shares."""
+        """The speeds by sequence rank, averaging 1. Empty for even shares."""
         return self._speeds.get((split, plan.tensor, plan.stages), ()) if plan.by_speed else ()
 
     def observe(self, plan: Plan, split: Split, used: Sequence[float], seconds: Sequence[float]) -> None:
-        """Each rank computed for `seconds`, with shares by the `used` speeds."""
+        """Record a call in which each rank computed for `seconds`, on shares that followed the `used` speeds."""
         size, on_gpu = split.ring * split.ulysses, plan.devices[0] != "cpu"
         busy = seconds[: split.busy(plan)]
         takes_turns = not on_gpu and len(busy) > system.usable_cores()
@@ -38,7 +38,7 @@ class LoadBalancer:
         seen = _averaging_one([share / time for share, time in zip(used or [1.0] * size, slowest, strict=True)])
         key, current = (split, plan.tensor, plan.stages), self.speeds(plan, split) or [1.0] * size
         earlier, self._last_seen[key] = self._last_seen.get(key, current), seen
-        # Only as far as two calls in a row agree, so that one hiccup moves nothing.
+        # A speed changes only as far as two calls in a row agree, so that one hiccup moves nothing.
         agreed = _averaging_one([statistics.median(each) for each in zip(current, earlier, seen, strict=True)])
         if max(agreed) / min(agreed) < _EQUAL[on_gpu]:
             self._speeds.pop(key, None)

@@ -9,7 +9,7 @@ from ..planning.config import WATCHDOG_VARIABLE
 from ..protocol.messages import Failed, Heartbeat
 
 _RESTART = "The next prompt starts the workers again."
-# No heartbeat for this long, or half the patience if that is less, means that the process is not running.
+# No heartbeat for this long, or half the watchdog's timeout if that is less, means that the process is frozen.
 _SILENT_SECONDS = 5.0
 _CAUSE_LETTERS = 300
 
@@ -36,7 +36,7 @@ def death(rank: int, devices: Sequence[str], health: WorkerHealth, how: str, out
 
 
 def first_cause(failures: Mapping[int, Failed], died: WorkerError | None, devices: Sequence[str]) -> ParallelDiTError:
-    """When one rank fails, its peers report a broken link. `failures` is in order of arrival."""
+    """The error to raise. `failures` is in order of arrival, and a failed rank's peers report only a broken link."""
     real = [rank for rank, failure in failures.items() if failure.kind != "link"]
     if died and not real:
         return died
@@ -49,7 +49,7 @@ def first_cause(failures: Mapping[int, Failed], died: WorkerError | None, device
         return OutOfMemoryError(
             f"{who} ran out of memory while {failure.activity}. {_memory_advice(failure.activity)}{details}"
         )
-    # The traceback ends with the whole text.
+    # One line is enough here, because the traceback ends with the whole text.
     cause = textwrap.shorten(failure.text.partition("\n")[0], _CAUSE_LETTERS).rstrip(".")
     if failure.kind == "link":
         advice = "Run the doctor to check the links."

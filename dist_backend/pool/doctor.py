@@ -29,13 +29,13 @@ def versions() -> dict[str, str]:
 
 
 def run_doctor(pool: Pool, plan: Plan) -> dict[str, Any]:
-    """Each of the `workers` as it describes itself, and the `advice`."""
+    """The report: each worker's description of itself under "workers", and what to change under "advice"."""
     workers = [worker | {"device": device} for device, worker in zip(plan.devices, pool.examine(plan), strict=True)]
     return {"workers": workers, "advice": advise(plan.devices, workers, pool.peer_to_peer, pool.weight_bytes())}
 
 
 def advise(devices: tuple[str, ...], workers: list[dict[str, Any]], peer_to_peer: bool, own: int = 0) -> list[str]:
-    """`own` are the bytes that each worker's models take."""
+    """What the user should change. `own` is the bytes that the pool's own models take on each device."""
     if devices[0] == "cpu":
         return [
             "These workers run on the CPU, which suits only the demo and the tests. For real models, torch must see "

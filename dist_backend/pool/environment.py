@@ -19,7 +19,7 @@ _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_TH
 def worker_environment(
     devices: Sequence[str], rank: int, peer_to_peer: bool, interface: str | None = None, nccl_shm: bool = True
 ) -> dict[str, str]:
-    """The parent's, corrected. CUDA_VISIBLE_DEVICES is kept, so that GPU numbers mean what they do in ComfyUI.
+    """The parent's environment, adjusted for a worker. CUDA_VISIBLE_DEVICES is kept, so GPU numbers match ComfyUI's.
 
     `devices` are this machine's. With no network `interface`, the workers talk over loopback alone.
     """
@@ -36,7 +36,7 @@ def worker_environment(
         environment.pop("CUDA_VISIBLE_DEVICES", None)
     name = interface or system.loopback_interface()
     network = {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}
-    # Between machines, what the operator has set counts.
+    # Between machines, the operator's own settings take priority.
     environment = network | environment if interface else environment | network | {"NCCL_IB_DISABLE": "1"}
     environment |= {
         # NCCL's status service takes a fixed port, which a second pool would want too.

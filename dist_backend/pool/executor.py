@@ -1,4 +1,4 @@
-"""One generation of worker processes. Every wait on them ends: with answers, an error, or their death."""
+"""One set of worker processes. Every wait on them ends: with answers, an error, or their death."""
 
 import contextlib
 import itertools
@@ -56,7 +56,7 @@ class Executor:
         members: Sequence[RemoteRank] = (),
         client: str = "",
     ) -> None:
-        """`on_loss` is called, from another thread, if a worker dies. A pool's `members` start their own."""
+        """`on_loss` is called from another thread if a worker dies. With `members`, their agents start the workers."""
         self.devices = tuple(each.device for each in members) or tuple(devices)
         self.hosts = [each.host for each in members]
         self._labels = [f"{each.device} on {each.host}" for each in members] or self.devices
@@ -101,11 +101,11 @@ class Executor:
             worker.send(pieces)
 
     def call(self, message: m.Request[m.Result], timeout: float, poll: Poll) -> list[m.Result]:
-        """Every rank's result."""
+        """Send a request, and return every rank's result."""
         return [answer.value for answer in self.ask(message, timeout, poll)]
 
     def ask(self, message: m.Request, timeout: float, poll: Poll, on_step: OnStep | None = None) -> list[m.Done]:
-        """Every rank's answer. After an error or a cancel, `alive` says whether the workers were kept."""
+        """Send a request and await every answer. After an error or a cancel, `alive` says if the workers were kept."""
         this = _Answers(next(self._requests), on_step)
         self._progressed_at = time.monotonic()
         self.tell(message, this.request)

@@ -1,4 +1,4 @@
-"""What one sampling asks of a model."""
+"""The work that a caller gives the pool: single forwards, or whole denoise loops."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,13 +12,13 @@ from ..protocol.messages import LoopForward
 
 @dataclass(frozen=True)
 class Job:
-    """One forward."""
+    """One forward of a model."""
 
     inputs: Mapping[str, Any]
-    # Inputs too: those likely to come again before `Pool.rest`, which are then not sent again.
+    # Further inputs, which are likely to come again before `Pool.rest` and so are sent only once.
     constants: Mapping[str, Any] = field(default_factory=dict)
     # Until `Pool.rest`, forwards with the same name share PipeFusion's stale keys and what the `shortcuts` keep.
-    # One with none has nothing to reuse.
+    # A forward with no name reuses nothing.
     conditioning: str | None = None
     step: int = 0
     shortcuts: Approximations | None = None
@@ -30,7 +30,7 @@ class Job:
 
 @dataclass(frozen=True)
 class DenoiseLoop:
-    """A whole sampling of a flow model. `worker/course.py` says what `mix` is."""
+    """A whole sampling of a flow model. `worker/denoise_loop.py` says what `mix` is."""
 
     start: Tensor
     # For each time that the sampler asks the model: the noise level, and which of its steps that belongs to.
@@ -38,7 +38,7 @@ class DenoiseLoop:
     steps: Sequence[int]
     mix: Sequence[Sequence[float]]
     calls: Sequence[LoopForward]
-    # (step, the denoised latent)
+    # Called with (step, the denoised latent).
     on_step: Callable[[int, Tensor], None] = lambda step, denoised: None
 
     @property

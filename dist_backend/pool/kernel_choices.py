@@ -1,6 +1,6 @@
 """Which attention kernel the workers use for each class of shapes. The first to time the candidates decides for all.
 
-It goes through the parent and not a collective, because workers meet a class at different times, or never.
+The choice goes through the parent and not a collective, because workers meet a class at different times, or never.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ class KernelChoices:
         self._chosen: dict[str, str | None] = {}
 
     def agree(self, question: str, proposal: str | None, rejected: str | None) -> str | None:
-        """The choice so far. A `proposal` becomes it if there is none, or only the one that the worker `rejected`."""
+        """The agreed kernel. `proposal` is adopted if there is none yet, or if the worker `rejected` the agreed one."""
         with self._lock:
             if question not in self._chosen:
                 self._chosen[question] = _read(question)
@@ -37,7 +37,7 @@ def _path(question: str) -> Path:
 
 
 def _read(question: str) -> str | None:
-    """A file that is missing or damaged only means timing again."""
+    """The saved choice, or None if its file is missing or damaged, in which case the kernels are timed again."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
         saved = json.loads(_path(question).read_bytes())
         if saved["version"] == _VERSION and saved["question"] == question:

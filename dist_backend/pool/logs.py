@@ -21,7 +21,7 @@ class WorkerLog:
             self._said.move_to_end(line)
             if len(self._said) > _REMEMBERED_LINES:
                 self._said.popitem(last=False)
-            # The first rank to say a line for the nth time speaks for all of them.
+            # Only the first rank to write a line for the nth time is logged.
             is_first = counts[rank] == max(counts.values(), default=0)
             counts[rank] += 1
         if is_first:

@@ -1,4 +1,4 @@
-"""The models that one executor has: loading them, fitting them on the devices, and choosing which must leave."""
+"""One executor's models: loading them, fitting them on the devices, and choosing which to evict."""
 
 import os
 import time
@@ -25,7 +25,7 @@ from .patching import SentPatches
 # (devices, the bytes wanted free on each): the parent process frees what it can of its own.
 MakeRoom = Callable[[Sequence[str], int], None]
 
-# What a file that RAM cannot cache is assumed to be read at: a modest SSD.
+# The assumed read speed of a file that is too large for RAM to cache: a modest SSD's.
 _DISK_BYTES_A_SECOND = 1e9
 
 
@@ -40,16 +40,16 @@ class LoadedModel:
     patches: SentPatches
     # None while it is off the devices, or only partly on them.
     placement: Placement | None = None
-    # The last one that the log was told of.
+    # The last placement that was logged.
     announced: Placement | None = None
-    # On the fullest device.
+    # What the weights take on the fullest device.
     weight_bytes: int = 0
     # The plan that the placement was chosen for, in this run.
     plan: Plan | None = None
     # The most bytes that this run's activations need, or until its first forward the last run's.
     activations: int = 0
     is_sized: bool = False
-    # The bytes that the placement leaves for them.
+    # The bytes that the placement leaves for activations.
     room: int = 0
     # Differs each time that the model is loaded.
     identity: object = field(default_factory=object)
@@ -85,7 +85,7 @@ class ModelManager:
                     self.ask(message, plan)
 
     def ready(self, model: LoadedModel, plan: Plan, patches: Patches, activations: int | None = None) -> None:
-        """Put the weights on the devices, with room beside them for that many bytes."""
+        """Put the weights on the devices, with room beside them for `activations` bytes."""
         started = time.monotonic()
         self.patch(model, plan, patches)
         if activations is not None and (activations > model.activations or not model.is_sized):
@@ -103,7 +103,7 @@ class ModelManager:
             log.info("Parallel DiT: loaded %s as %s, %s, in %.1f s", name, dtype, placement, time.monotonic() - started)
 
     def free_bytes(self, plan: Plan) -> int:
-        """On the fullest device."""
+        """The free memory of the fullest device."""
         return min(self.ask(m.GetFreeMemory(), plan))
 
     def choose_placement(self, model: LoadedModel, plan: Plan, footprint: Footprint, room: int) -> Placement:
@@ -189,7 +189,7 @@ class ModelManager:
             model.weight_bytes = max(self.ask(m.PlaceWeights(spec.key, placement), plan))
         except BaseException:
             if not model.weight_bytes:
-                # Otherwise a part of it would stay on the devices, uncounted.
+                # Otherwise a part of the model would stay on the devices, uncounted.
                 self.unload(spec)
             raise
         model.placement = placement

@@ -1,4 +1,4 @@
-"""Telling the workers of a model's patches. A tensor that they already hold is not sent again."""
+"""Sending a model's patches (LoRAs) to the workers. A tensor that they already hold is not sent again."""
 
 import itertools
 from collections.abc import Iterator
@@ -15,10 +15,10 @@ _MESSAGE_BYTES = 128 * 2**20
 class SentPatches:
     def __init__(self, model: str) -> None:
         self._model = model
-        # None while the workers may differ from each other.
+        # The patches that the workers have. None during a change, when they may differ from each other.
         self.current: Patches | None = {}
         self._is_merged = False
-        # By identity. Holding the tensor keeps its id from being reused.
+        # The tensors sent so far, by `id`. Holding a tensor keeps its id from being reused.
         self._held: dict[int, tuple[TensorRef, Tensor]] = {}
         self._slots = itertools.count()
 

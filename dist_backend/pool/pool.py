@@ -35,16 +35,16 @@ from .status import Phase, describe_model, describe_phase, describe_plan, descri
 
 @dataclass
 class _Workers:
-    """A executor and what it holds. All of it goes when the executor does."""
+    """An executor and the state that belongs to its workers. All of it is replaced when the executor is."""
 
-    # The devices of the plan that started it, and their machines.
+    # `Plan.place` of the plan that started the executor: its devices and their machines.
     place: tuple[object, ...]
     executor: Executor
     models: ModelManager
     scheduler: Scheduler
-    # By rank, once they have joined.
+    # By rank. Empty until the workers have joined.
     hardware: Sequence[m.Hardware] = ()
-    # torch's switches, as the workers were last told them.
+    # torch's precision switches, as last sent to the workers.
     precision: m.Precision = field(default_factory=precision.read)
 
 
@@ -72,13 +72,13 @@ class Pool:
         self._activity: str | None = None
         self._last_error: str | None = None
         self._has_failed = False
-        # By this a agent knows a client that comes back after a lost link.
+        # Lets an agent recognise this client when it comes back after a lost link.
         self._name = uuid.uuid4().hex
         self._unwanted: list[ModelSpec] = []
 
     @property
     def peer_to_peer(self) -> bool:
-        """False if the last workers ran without it."""
+        """False if the latest workers ran without peer-to-peer transfers."""
         return self._current is None or self._current.executor.link.peer_to_peer
 
     def __enter__(self) -> "Pool":
@@ -98,7 +98,7 @@ class Pool:
     ) -> Any:
         """Run the model, starting workers and loading it as needed. The result is on the CPU.
 
-        `constants` are inputs too: those likely to come again before `rest`, which are then not sent again.
+        `constants` are further inputs, which are likely to come again before `rest` and so are sent only once.
         `patches` are all the model's LoRAs. Pass the same object for as long as they are the same.
         """
         if entry == "forward":
@@ -117,7 +117,7 @@ class Pool:
         return results
 
     def measure(self, model: ModelSpec, plan: Plan, job: Job, patches: Patches | None = None) -> tuple[Any, Tensor]:
-        """The exact result of a job whose shortcuts have a window and no methods, and the sums for a calibration."""
+        """A job's exact result, and its error sums for calibration. Its `shortcuts` need a window and no methods."""
         with self._working(plan, "calibrating") as current:
             (result,) = current.scheduler.run(model, plan, patches or {}, [job])
             sums = [each.measured for each in current.scheduler.last_step if each.measured is not None]
@@ -181,7 +181,7 @@ class Pool:
         return current is not None and model in current.models.loaded
 
     def weight_bytes(self, device: str | None = None) -> int:
-        """On one worker's device, or 0 if `device` has no worker."""
+        """The bytes that the weights take on one worker's device, or 0 if `device` has no worker."""
         current = self._living()
         is_there = current and self._plan and device in (None, *self._plan.local_devices)
         return current.models.weight_bytes if current and is_there else 0
@@ -263,7 +263,7 @@ class Pool:
 
     @contextmanager
     def _if_idle(self) -> Iterator[list[tuple[_Workers, Plan]]]:
-        """The workers and their plan, or an empty list if there are none or they are busy. For freeing memory."""
+        """For freeing memory without waiting: yields the workers and their plan, or [] if they are absent or busy."""
         if not self._lock.acquire(blocking=False):
             yield []
             return

@@ -46,7 +46,7 @@ class WorkerProcess:
         self._process.kill()
 
     def wait(self) -> None:
-        # A process stuck in a driver can outlast SIGKILL, and must not take the queue with it.
+        # A process stuck in a driver can outlast SIGKILL, and must not block the prompt queue.
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(EXIT_SECONDS)
 
@@ -84,7 +84,7 @@ class WorkerProcess:
         process.wait()
 
     def _read(self, process: "subprocess.Popen[bytes]", pipe: IO[bytes]) -> str:
-        """Pass on messages until there are no more, and say why."""
+        """Pass on the worker's messages until there are no more, and return how it ended."""
         try:
             with pipe:
                 self._log_lines(itertools.takewhile(lambda line: not line.endswith(GREETING), pipe))

@@ -32,7 +32,7 @@ class RunProfile:
         return {"steps": steps, "seconds_a_step": self._seconds / steps} if steps else None
 
     def add(self, steps: Collection[int] | None, seconds: float, ranks: Sequence[StepStats]) -> None:
-        """`ranks` are of the workers that took part. With no `steps`, the call counts as one."""
+        """Record a call. `ranks` has the stats of the workers that took part. With no `steps`, it counts as one."""
         self._steps |= {object()} if steps is None else set(steps)
         self._seconds += seconds
         self._busy += statistics.fmean(each.compute_seconds for each in ranks)

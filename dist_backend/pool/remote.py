@@ -24,7 +24,7 @@ _CONNECT_SECONDS = 5.0
 
 @dataclass(frozen=True)
 class RemoteRank:
-    """One rank of a pool."""
+    """Where to reach the agent of one rank of a pool."""
 
     pool: str
     rank: int
@@ -87,7 +87,7 @@ def _greet(pool: str, host: str, port: int, **greeting: Any) -> tuple[Connection
 
 
 class RemoteWorker:
-    """As `WorkerProcess`. Closing the connection is what ends the worker."""
+    """A worker on another machine, used like a `WorkerProcess`. Closing the connection is what ends it."""
 
     def __init__(
         self, peer: RemoteRank, client: str, link: LinkSettings, on_line: OnLine, on_message: OnMessage, on_exit: OnExit

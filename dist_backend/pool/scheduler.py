@@ -1,4 +1,4 @@
-"""Turning jobs into requests: who runs beside whom, under which split, and with what from earlier steps."""
+"""Turning jobs into requests: which jobs run together, under which split, and with what state from earlier steps."""
 
 import itertools
 import time
@@ -29,10 +29,10 @@ class Scheduler:
         self._executor, self._models, self._poll = executor, models, poll
         self._constants = SentConstants()
         self.selector = SplitSelector(models)
-        # For each conditioning of this run, the model and the layout that its memory belongs to, and its epoch.
+        # For each conditioning of this run: the model and layout that its state was made for, and the state's epoch.
         self._states: dict[str, tuple[object, int]] = {}
         self._epochs = itertools.count()
-        # By rank. It is replaced and never changed, because other threads read it.
+        # The last request's stats, by rank. The list is replaced and never changed, because other threads read it.
         self.last_step: list[m.StepStats] = []
         self.profile = RunProfile()
 
@@ -47,10 +47,10 @@ class Scheduler:
         return self._send(m.Execute(spec.key, [dict(inputs)], Split(), plan.kernel, entry, keep), plan)[0].value
 
     def run(self, spec: ModelSpec, plan: Plan, patches: Patches, jobs: Sequence[Job | DenoiseLoop]) -> list[Any]:
-        """As many of the first jobs as can run side by side."""
+        """Run as many of the first jobs as can go side by side, and return their results."""
         model = self._models.open(spec, plan)
         self._models.patch(model, plan, patches)
-        # Teams wait for each other at every block, so all must have the same number of passes.
+        # Jobs wait for each other at every block, so all must have the same number of passes.
         passes = [(len(job.calls), list(job.steps)) if isinstance(job, DenoiseLoop) else None for job in jobs]
         jobs = jobs[: min([plan.most_at_once, *(at for at, each in enumerate(passes) if each != passes[0])])]
         works = [self.selector.work(model, plan, job.everything) for job in jobs]
@@ -128,7 +128,7 @@ class Scheduler:
             call = replace(call, approximations=[job.shortcuts or Approximations() for job in jobs])
         names = [job.conditioning for job in jobs if job.conditioning is not None]
         if (call.chunks > 1 or call.approximations) and len(names) == len(jobs):
-            # The parent decides what is still of use, so that every worker makes the same passes.
+            # The parent decides which states are still valid, so that every worker makes the same passes.
             known = True
             for job, (name, work) in enumerate(zip(names, works, strict=True)):
                 layout = model.identity, call.split, call.speeds, call.chunks, job, work

@@ -21,7 +21,7 @@ from .balance import LoadBalancer
 from .logs import log
 from .model_manager import LoadedModel, ModelManager
 
-# What is computed once a run may take half of the spare memory, and this share of what the weights take.
+# The run cache may take half of the spare memory, and at most this share of what the weights take.
 _RUN_CACHE_SHARE = 1 / 15
 _LINKS = ("link", "latency", "far_link", "far_latency")
 
@@ -71,9 +71,9 @@ class SplitSelector:
         return self._works[key]
 
     def choose(self, model: LoadedModel, plan: Plan, patches: Patches, works: list[Work], keeps_state: bool) -> Choice:
-        """Also places the weights, around the least that the activations can take.
+        """Choose the split, and place the weights so as to leave room for the least that the activations can take.
 
-        A run that `keeps_state` tokens from step to step keeps the shares that it began with.
+        A run that keeps per-token state from step to step (`keeps_state`) keeps the shares that it began with.
         """
         jobs, batch = len(works), min(each.batch for each in works)
         work = max(works, key=lambda each: each.batch * sum(each.lengths.values()))
@@ -130,7 +130,7 @@ class SplitSelector:
 
 
 def _holds_parts(plan: Plan, placement: Placement) -> bool:
-    """A worker that holds a part of the weights cannot idle."""
+    """Whether each worker holds only a part of the weights, in which case none can idle."""
     return placement.shards * plan.tensor * plan.stages > 1
 
 

@@ -16,17 +16,17 @@ _SELF_TEST_SECONDS = 45.0
 
 
 class Launcher:
-    """One for a pool. It remembers what worked, so that later starts do not wait for the same failures."""
+    """Starts a pool's workers. It remembers which link settings worked, so later starts skip the same failures."""
 
     def __init__(self, poll: Poll) -> None:
         self._poll = poll
-        # By what would be tried first.
+        # The settings that worked, keyed by those that would be tried first.
         self._worked: dict[LinkSettings, LinkSettings] = {}
-        # The least that any of the last workers found.
+        # The least room in /dev/shm that any of the latest workers found.
         self._free_shm: int | None = None
 
     def start(self, plan: Plan, launch: Callable[[LinkSettings], Executor]) -> list[m.Hardware]:
-        """Each worker's hardware. The last executor that `launch` returned is the one that works."""
+        """Start workers and return their hardware. The last executor that `launch` returned is the one that works."""
         first = first_choice(plan)
         link = self._worked.get(first, first)
         while True:
@@ -44,7 +44,7 @@ class Launcher:
                 return hardware
 
     def after_lost_link(self, plan: Plan, link: LinkSettings) -> None:
-        """NCCL connects each group at its first use, so /dev/shm can run out long after the test."""
+        """Avoid a small /dev/shm next time. NCCL connects groups at first use, so it can fill up after the test."""
         if found := without_shm(link, self._free_shm):
             self._worked[first_choice(plan)], why = found
             log.warning("Parallel DiT: the workers lost their link. The next prompt starts them %s", why)

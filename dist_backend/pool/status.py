@@ -49,7 +49,7 @@ _STEP_KEYS = "compute_seconds wait_seconds sent_bytes peak_bytes activation_byte
 
 
 def _pick(source: object, keys: str) -> dict[str, Any]:
-    """All None if `source` is. A field that has been renamed raises, and so cannot rename its key."""
+    """These attributes of `source`, all None if it is None. A renamed field raises, and so cannot rename its key."""
     return {key: source and getattr(source, key) for key in keys.split()}
 
 

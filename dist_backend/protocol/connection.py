@@ -1,4 +1,4 @@
-"""A socket between a client and a agent. No frame is read until both ends have shown that they know the secret."""
+"""A socket between a client and an agent. No frame is read until both ends have shown that they know the secret."""
 
 import contextlib
 import functools
@@ -13,7 +13,7 @@ from typing import Any
 
 from .codec import Blob, ProtocolError, pack_frame, read_frame, write_frame
 
-# A agent sends something this often. After so long without a byte, the machine or the link counts as lost.
+# How often an agent sends a keep-alive, and after how long without a byte the machine or the link counts as lost.
 TICK_SECONDS = 1.0
 SILENCE_SECONDS = 10.0
 
@@ -24,7 +24,7 @@ class WrongSecretError(ProtocolError):
 
 @functools.cache
 def code_version() -> str:
-    """Differs for any two versions of the backend, released or not, whatever their line endings."""
+    """A hash of the backend's source, which differs for any two versions, released or not. Line endings are ignored."""
     root, digest = Path(__file__).resolve().parents[1], hashlib.sha256()
     for name in sorted(path.relative_to(root).as_posix() for path in root.rglob("*.py")):
         digest.update(name.encode() + (root / name).read_bytes().replace(b"\r\n", b"\n"))
@@ -39,7 +39,7 @@ class Connection:
         self.incoming, self._outgoing = raw.makefile("rb"), raw.makefile("wb")
 
     def authenticate(self, secret: bytes, is_agent: bool) -> None:
-        """The standard library's HMAC challenge, in both directions. A agent answers only after the client has."""
+        """The standard library's HMAC challenge, in both directions. An agent answers only after the client has."""
         steps = (deliver_challenge, answer_challenge) if is_agent else (answer_challenge, deliver_challenge)
         try:
             for step in steps:
@@ -48,7 +48,7 @@ class Connection:
             raise WrongSecretError("The secrets differ.") from None
 
     def send_bytes(self, data: bytes) -> None:
-        """For the challenge, as `recv_bytes` is."""
+        """The standard library's challenge calls this and `recv_bytes`."""
         self.send([bytes([len(data)]) + data])
 
     def recv_bytes(self, most: int) -> bytes:
@@ -61,7 +61,7 @@ class Connection:
             write_frame(self._outgoing, pieces)
 
     def say(self, **content: Any) -> None:
-        """A greeting or its answer. These are no `Message`s, so that every version can read them."""
+        """Send a greeting or its answer. These are plain JSON, not `Message`s, so that every version can read them."""
         self.send(pack_frame(content, []))
 
     def hear(self) -> dict[str, Any]:
@@ -70,13 +70,13 @@ class Connection:
         return content
 
     def wait_while_acknowledged(self) -> None:
-        """For a agent, whose client may say nothing for days. A lost one no longer acknowledges the ticks."""
+        """Drop the read timeout: an agent's client may be silent for days. A lost one stops acknowledging packets."""
         self._socket.settimeout(None)
         if sys.platform == "linux":
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(2000 * SILENCE_SECONDS))
 
     def hang_up(self, how: int = socket.SHUT_RDWR) -> None:
-        """Safe from any thread. It wakes one that is reading or writing."""
+        """Shut the socket down. Safe from any thread, and wakes one that is reading or writing."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(how)
 

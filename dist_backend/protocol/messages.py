@@ -32,7 +32,7 @@ Result = TypeVar("Result")
 
 
 class Request(Message, Generic[Result]):
-    """`Result` is the type of the `value` in its `Done`."""
+    """A message that every worker answers. `Result` is the type of the `value` in its `Done`."""
 
 
 class InboxAddress(Struct):
@@ -221,7 +221,7 @@ class Execute(Request[Value]):
     # For each job, the name and the epoch of the `ConditioningState` that it reads and updates.
     states: Sequence[tuple[str, int]] | None = None
     approximations: Sequence[Approximations] | None = None
-    # Of the sequence ranks, if their shares are not even.
+    # The sequence ranks' speeds, if their shares are not even.
     speeds: Sequence[float] = ()
     run_cache_bytes: int = 0
     compile: str | None = None
@@ -254,7 +254,7 @@ class Paused(Message):
 class StopAfter(Message):
     """The second half of a cancel: catch up with the furthest worker, then stop. No exchange is left half done."""
 
-    # Checkpoints, by rank.
+    # How many checkpoints each rank has passed.
     passed: Sequence[int]
 
 
@@ -320,7 +320,7 @@ class StepStats(Struct):
 
 
 class Done(Message, Generic[Result]):
-    # How many it made. None if that need not match the other workers', as when it was idle or in a pipeline.
+    # Exchanges made. None if the count need not match the other workers', as when idle or in a pipeline.
     exchanges: int | None
     value: Result
     stats: StepStats = field(default_factory=StepStats)

@@ -26,7 +26,7 @@ def gpu_count() -> int:
 
 
 def free_gpu_bytes(uuid: str) -> int | None:
-    """By NVML, which unlike CUDA on Windows counts other processes' memory. None where it cannot say."""
+    """Free memory by NVML, which unlike CUDA on Windows counts other processes. None where NVML cannot say."""
     with _nvml() as nvml:
         return int(nvml.nvmlDeviceGetMemoryInfo(nvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")).free)
     return None
@@ -34,7 +34,7 @@ def free_gpu_bytes(uuid: str) -> int | None:
 
 @contextlib.contextmanager
 def _nvml() -> Iterator[Any]:
-    """Leaves the block if NVML fails: on AMD's GPUs, on a GPU that shares the system's memory, or with no driver."""
+    """Yields pynvml and suppresses its errors: on AMD's GPUs, on a GPU that shares system memory, or with no driver."""
     import pynvml
 
     with contextlib.suppress(pynvml.NVMLError):

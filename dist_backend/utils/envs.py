@@ -1,4 +1,4 @@
-"""What the operator sets for pools on other machines. A workflow can only name one of them."""
+"""The environment variables that define pools on other machines. A workflow can only choose a pool by name."""
 
 import os
 import re
@@ -10,7 +10,7 @@ POOLS_VARIABLE = "PARALLEL_DIT_POOLS"
 SECRET_VARIABLE = "PARALLEL_DIT_SECRET"
 SECRET_FILE_VARIABLE = "PARALLEL_DIT_SECRET_FILE"
 DEFAULT_PORT = 29600
-# A agent tells its worker these: where the other machines reach it, and the folders that its models are in.
+# An agent tells its worker these: where the other machines reach it, and the folders that its models are in.
 ADDRESS_VARIABLE = "PARALLEL_DIT_WORKER_ADDRESS"
 MODELS_VARIABLE = "PARALLEL_DIT_WORKER_MODELS"
 # With the store that torchrun shares by default, a machine that comes back waits for keys that nobody writes again.

@@ -12,5 +12,5 @@ MAX_TOKENS = 4_000_000
 # ComfyUI's own bound.
 MAX_STEPS = 10_000
 MAX_PATCHES = 1024
-# With every subgraph opened.
+# Counted with every subgraph expanded.
 MAX_WORKFLOW_NODES = 10_000

@@ -13,7 +13,7 @@ _SMALL_BYTES = 2**16
 
 
 def shares(total: int, parts: int | Sequence[float]) -> list[int]:
-    """Among that many parts, or in proportion to those speeds."""
+    """Divide `total` evenly among a number of parts, or in proportion to a list of speeds."""
     if isinstance(parts, int):
         return [total // parts + (part < total % parts) for part in range(parts)]
     counts = [int(total * speed / sum(parts)) for speed in parts]

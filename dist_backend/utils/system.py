@@ -77,12 +77,12 @@ def killed_with_this_process(pid: int) -> Iterator[None]:
 
 
 def can_share_memory() -> bool:
-    """The ring buffers rely on x86's promise that other cores see a core's writes in order."""
+    """Whether the ring buffers work here. They rely on x86's promise that other cores see a core's writes in order."""
     return sys.platform in ("linux", "win32") and platform.machine().lower() in ("x86_64", "amd64")
 
 
 def create_shared_memory(size: int) -> tuple[mmap.mmap, str]:
-    """Zeros, and a name for `open_shared_memory`. It is in no folder, /dev/shm included, and ends with its users."""
+    """Zeroed memory, and a name for `open_shared_memory`. It has no file, even in /dev/shm, and ends with its users."""
     if sys.platform == "win32":
         name = f"parallel-dit-{uuid.uuid4().hex}"
         return mmap.mmap(-1, size, tagname=name), name
@@ -132,7 +132,7 @@ def take_standard_streams() -> tuple[IO[bytes], IO[bytes]]:
 
 
 def widen_pipe(pipe: IO[bytes]) -> None:
-    """A latent crosses a 1 MiB pipe with a sixteenth of the context switches."""
+    """Enlarge a pipe to 1 MiB, so that a latent crosses it with a sixteenth of the context switches."""
     if sys.platform == "linux":
         import fcntl
 
@@ -141,7 +141,7 @@ def widen_pipe(pipe: IO[bytes]) -> None:
 
 
 def main_thread_cpu_seconds() -> float:
-    """Where it can, this leaves out the other threads: gloo's use a little CPU even when nothing is happening."""
+    """CPU time, without the other threads' where possible: gloo's use a little even when nothing is happening."""
     if sys.platform == "linux":
         return time.clock_gettime(time.pthread_getcpuclockid(threading.main_thread().ident or 0))
     return time.process_time()
@@ -170,7 +170,7 @@ def describe_exit(code: int) -> str:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps freed blocks for itself until it is asked."""
+    """Give freed memory back to the system, since glibc keeps it until asked."""
     if sys.platform == "linux":
         with contextlib.suppress(AttributeError):
             ctypes.CDLL(None).malloc_trim(0)

@@ -1,4 +1,4 @@
-"""What stock nodes do inside a model, for any family that says where: skipping blocks, ControlNets and NAG."""
+"""Stock nodes' edits inside a model, for any family that declares where: skipped blocks, ControlNets and NAG."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ class Nag:
     scale: float
     alpha: float
     tau: float
-    # The batch is that many equal parts, of which these two are the prompts'.
+    # The batch has `parts` equal parts. `positive` and `negative` are the indices of the two prompts' parts.
     parts: int
     positive: int
     negative: int
@@ -49,7 +49,7 @@ def pack(
     nag: Mapping[str, Any] | None = None,
     **inputs: Any,
 ) -> EditedInputs:
-    """`control` has the distinct residuals under "tensors", and under each of ComfyUI's kinds a block's, by number."""
+    """Pack a call and its edits. `control` has residuals under "tensors", and each block's index into them by kind."""
     packed, residuals = family.pack(model, **inputs), dict[str, Tokens]()
     if control:
         stream = packed.outputs[0]

@@ -1,4 +1,4 @@
-"""Whether a pass's blocks run as they are, compiled, or as CUDA graphs."""
+"""Choosing whether a pass's blocks run eagerly, compiled, or as CUDA graphs."""
 
 import functools
 import logging

@@ -20,7 +20,7 @@ class ConstantCache:
         self._on_device = {slot: each for slot, each in self._on_device.items() if slot in self.on_host}
 
     def fetch(self, value: Any, device: torch.device) -> Any:
-        """One value of a job. A tensor, or a held one, is brought to the device."""
+        """One input of a job, on `device` if it is a tensor or a reference to a held one."""
         if not isinstance(value, TensorRef):
             return value.to(device) if isinstance(value, Tensor) else value
         if device.type == "cpu":

@@ -1,7 +1,7 @@
 """A whole sampling on the workers, so that PipeFusion's stages stay full from one step to the next.
 
 The sampler arrives as a table. Row i of `mix` gives the latent for forward i as a sum over the starting latent and
-the denoised latents so far, and the last row gives the result. That sum is taken cell by cell, so a patch can start
+the denoised latents so far, and the last row gives the result. That sum is taken cell by cell, so a chunk can start
 its next step as soon as its own output is back.
 """
 
@@ -28,13 +28,13 @@ def run_loop(
     one_pass: Callable[[ModelInputs, int | None, int], PendingOutputs | None],
     on_step: Callable[[Stepped], None],
 ) -> Tensor:
-    """`one_pass` gets the number of one of the loop's calls. Only the first stage's latents mean anything."""
+    """Run the loop. `one_pass` gets the inputs, a chunk and a call's index. Only the first stage's result is valid."""
     calls, sigmas, latent = loop.calls, loop.sigmas, loop.start
     history, outputs = [latent], dict[int, Any]()
     awaited: deque[tuple[int, int, ModelInputs, PendingOutputs]] = deque()
 
     def advance(step: int, previous: Tensor, chunk: int | None) -> Tensor:
-        """The latent for `step`: right up to the end of `chunk`, which is all that the patch reads."""
+        """The latent for `step`. It is correct up to the end of `chunk`, which is all that the chunk reads."""
         unpacks = {}
         while awaited and awaited[0][0] < step and (chunk is None or (awaited[0][3][0].chunk or 0) <= chunk):
             _, number, packed, (layout, arrive) = awaited.popleft()

@@ -28,7 +28,7 @@ class Device:
             torch.cuda.init()
 
     def keep_pace(self, progress: Callable[[], bool]) -> None:
-        """Called before each block, so that a checkpoint reflects work done rather than work queued.
+        """Wait for the GPU before each block, so that a checkpoint reflects work done rather than work queued.
 
         `progress` moves the exchanges along, and says whether it needs to be called again.
         """

@@ -43,7 +43,7 @@ class ForwardContext:
     checkpoint: Callable[[str, bool], bool]
     run_block: RunBlock
     stage_link: StageLink | None
-    # The output's stream. Its change decides for the first-block cache, and a ControlNet's residuals are added to it.
+    # The output's stream. The first-block cache watches its change, and a ControlNet's residuals are added to it.
     stream: str
     # By the blocks' names.
     skipped: Collection[str]

@@ -1,4 +1,4 @@
-"""Modules that a worker puts round each block and each attention, so that a family's forward need know of no rank."""
+"""Wrappers that a worker puts round each block and each attention, so that a family's code need not know of ranks."""
 
 import functools
 import inspect
@@ -23,7 +23,7 @@ from .loader import BuiltModel, blocks_of
 class ModelHooks:
     """Installs the hooks on a model, and holds what they share."""
 
-    # Set for the length of a pass. It may hold a transfer's buffers.
+    # Set during a pass. `reset` drops it, because it may hold a transfer's buffers.
     context: ForwardContext
 
     def __init__(self, model: BuiltModel) -> None:
@@ -60,7 +60,7 @@ class AttentionHook(nn.Module):
     def __init__(self, name: str, attention: nn.Module, streams: AttentionStreams, hooks: ModelHooks) -> None:
         super().__init__()
         self.name, self.attention, self.streams, self._hooks = name, attention, streams, hooks
-        # Its number, if it is one of the self-attentions over all the split streams.
+        # This attention's index among the self-attentions over all the split streams, if it is one of them.
         self.layer: int | None = None
         self._has_attended = False
         vars(attention)["on_ready"] = self.on_ready
@@ -91,7 +91,7 @@ class AttentionHook(nn.Module):
         self.enter()
         out = self._run(*args, **kwargs)
         if not self._has_attended:
-            # It would have seen only this worker's tokens.
+            # The module's own attention would have seen only this worker's tokens.
             raise RuntimeError(f"{self.name} attended without scaled_dot_product_attention, so it cannot be split.")
         self._hooks.running = None
         return out
@@ -141,7 +141,7 @@ def run_eagerly(block: nn.Module, args: Any, kwargs: Any) -> Any:
 
 
 class BlockHook(nn.Module):
-    """Where a cancel is noticed, a ControlNet is added, the step cache decides, and pipeline stages hand over.
+    """Wraps a block: checks for a cancel, adds ControlNet residuals, applies the step cache, and links pipeline stages.
 
     Every stage runs the model's whole forward. A block that belongs to another stage returns what it was given.
     """
@@ -150,7 +150,7 @@ class BlockHook(nn.Module):
         super().__init__()
         self.name, self.block, self._number, self._hooks = name, block, number, hooks
         self._bind, self._fused = inspect.signature(block.forward).bind, fused_in(block)
-        # So that it runs inside the forward hooks that fetch the block's weights.
+        # So that `_compute` runs inside the forward hooks that fetch the block's weights.
         block.forward = self._compute  # type: ignore[method-assign]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -34,7 +34,7 @@ _RowsByName = Mapping[str, tuple[Rows, ...]]
 
 @dataclass(frozen=True)
 class Dtypes:
-    # What ComfyUI would store the weights as, and compute in.
+    # The dtypes that ComfyUI would store the weights in, and compute in.
     storage: torch.dtype
     compute: torch.dtype
     # The formats whose fast kernels may be used.
@@ -64,7 +64,7 @@ def build_model(
     tensor: Group | None = None,
     choose_blocks: Callable[[int], range] = range,
 ) -> BuiltModel:
-    """`tensor` are the workers that share each layer. `choose_blocks` gives this stage's, from how many there are."""
+    """`tensor` is the tensor-parallel group. `choose_blocks` gives this stage's blocks, from how many there are."""
     family, module, rows = build_on_meta(header)
     if family.least_kitchen:
         require("comfy-kitchen", family.least_kitchen, f"{short_name(header.path)}, a {family.name} model,")
@@ -113,7 +113,7 @@ def build_model(
 def _cuts(
     header: Header, family: Family, blocks: Mapping[str, nn.Module], rows: _RowsByName, group: Group
 ) -> dict[str, TensorShard]:
-    """Of every stage's blocks, so that all the workers refuse what any must."""
+    """The tensor-parallel shards of every stage's blocks, so that all workers refuse a model that any one must."""
 
     def locate(block: str, layer: str) -> tuple[str, Weight, int]:
         part = min(rows[f"{block}.{layer}.weight"], key=lambda each: each.start)
@@ -151,10 +151,10 @@ def _install(
 
 
 def _trim_feed_forwards(module: nn.Module) -> None:
-    """A feed-forward's hidden layer is the largest tensor of a step. diffusers' GELU makes a second one."""
+    """Make GELU work in place: diffusers' copies the feed-forward's hidden layer, the largest tensor of a step."""
     for layer in list(module.modules()):
         if isinstance(layer, FeedForward) and isinstance(layer.net[1], nn.Dropout):
-            # It does nothing here. The others keep their names.
+            # Dropout does nothing at inference. The other layers keep their names.
             delattr(layer.net, "1")
         if isinstance(layer, GELU):
             layer.gelu = functools.partial(torch._C._nn.gelu_, approximate=layer.approximate)  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""A worker's life: connect to the parent first, then load the heavy libraries, then serve."""
+"""A worker's start: connect to the parent first, then load the heavy libraries, then serve."""
 
 import faulthandler
 import gc

@@ -35,7 +35,7 @@ from .hooks import ModelHooks
 from .loader import BuiltModel
 from .progress import Stop
 
-# (place, the ranks that compute with this one) -> whether the result is still wanted.
+# (activity, the ranks that compute with this one) -> whether the result is still wanted.
 Checkpoint = Callable[[str, slice], bool]
 # (a value of a job, a device) -> that value, with a tensor or a held one brought to the device.
 Fetch = Callable[[Any, torch.device], Any]
@@ -75,7 +75,7 @@ class ModelRunner:
         self._module, self._names, self._stage = parts.module, parts.names, stage
         self._kernels, self._checkpoint, self.tensor = kernels, checkpoint, tensor
         self._fused = fused_in(self._module)
-        # In this order: each puts modules of its own round those that the ones before look up by name.
+        # The order matters: each of these wraps modules that the earlier ones look up by name.
         self._run_cache = RunCache(self.family, self._module)
         self._hooks = ModelHooks(parts)
         self._block_runner = BlockRunner(self.store, self._hooks.attentions, kernels.device, compiler)
@@ -110,7 +110,7 @@ class ModelRunner:
             fused.forget()
 
     def forget_weights(self) -> None:
-        """Drop what would be wrong once they have changed or moved."""
+        """Drop the cached values and graphs that would be wrong once the weights have changed or moved."""
         self._run_cache.clear()
         self._block_runner.clear()
 
@@ -122,7 +122,7 @@ class ModelRunner:
 
     @torch.inference_mode()
     def run(self, call: Execute, fetch: Fetch, mesh: Mesh, send_step: Callable[[Stepped], None]) -> Any:
-        """The result on each job's first worker, and None elsewhere."""
+        """Run a request. Returns the result on each job's first worker, and None elsewhere."""
         self.reset()
         if call.entry in self.family.entry_points:
             self._run_cache.begin(None, None, 0)
@@ -147,7 +147,7 @@ class ModelRunner:
             else:
                 result = self._forward(request, job, fetch)
         except BaseException as error:
-            # The workers that share a layer must have kept the same things.
+            # The workers that share a layer must have the same entries in their run caches.
             self._run_cache.clear()
             if link and isinstance(error, Stop):
                 link.finish()

@@ -19,7 +19,7 @@ _CALLS = 200
 
 
 def measure_rates(world: Group, device: Device, kernel: Kernel, dtype: torch.dtype, machine: int) -> Rates:
-    """Only rank 0's `alone` and `pair_link` count. Each machine has `machine` workers."""
+    """Measure this worker's rates. Only rank 0's `alone` and `pair_link` count. Each machine has `machine` workers."""
     here, side = device.torch, 4096 if device.is_gpu else 768
 
     def timed(action: Callable[[], object], together: bool) -> float:
@@ -32,7 +32,7 @@ def measure_rates(world: Group, device: Device, kernel: Kernel, dtype: torch.dty
             action()
             device.finish()
             times.append(time.perf_counter() - started)
-        # Not the least: workers that share a core each have it to themselves now and then.
+        # A mean and not the minimum: workers that share a core each have it to themselves now and then.
         return statistics.fmean(sorted(times[1:])[:-1])
 
     def random(*shape: int) -> Tensor:
@@ -40,7 +40,7 @@ def measure_rates(world: Group, device: Device, kernel: Kernel, dtype: torch.dty
 
     matrix, tokens, one = random(side, side), random(1, 2 * side, side // 512, USUAL_HEAD_DIM), random(1)
     large = random(4 * side, side)
-    # Each with the number of units that it is.
+    # Each action, with how many units (multiply-adds, bytes or calls) it takes.
     probes: dict[str, tuple[Callable[[], object], int]] = {
         "product": (lambda: F.linear(matrix, matrix), side**3),
         "attention": (lambda: kernel(tokens, tokens, tokens), 2 * tokens.numel() * tokens.shape[1]),

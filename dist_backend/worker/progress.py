@@ -1,4 +1,4 @@
-"""Where a worker is, whether it is getting anywhere, and where it must stop."""
+"""A worker's progress: what it is doing, whether it is stuck, and at which checkpoint a cancel stops it."""
 
 import threading
 import time
@@ -17,7 +17,7 @@ class Stop(BaseException):
 
 
 class Progress:
-    """Every rank passes the same checkpoints in a request, with the same exchanges between them.
+    """Counts checkpoints. Every rank passes the same ones in a request, with the same exchanges between them.
 
     So ranks that stop after the same number of checkpoints leave nothing in flight, and they can agree on that
     number through the parent. A run that nobody cancels pays for no agreement at all.
@@ -47,9 +47,9 @@ class Progress:
             self._last_checkpoint = time.monotonic()
 
     def checkpoint(self, activity: str, peers: slice = slice(None)) -> bool:
-        """False once a cancel has stopped the `peers` that this worker computes with, but not yet the other ranks.
+        """Pass a checkpoint. False once a cancel has stopped this worker's `peers`, but not yet the other ranks.
 
-        From then on it need only keep up its exchanges with those others.
+        From then on the worker need only keep up its exchanges with those others.
         """
         wanted = True
         with self._changed:
@@ -68,7 +68,7 @@ class Progress:
 
     @contextmanager
     def compiling(self, what: str = "compiling") -> Iterator[None]:
-        """A compiler's work counts as progress, on a GPU too, and in the programs that it starts."""
+        """Count CPU time as progress during a compile, on a GPU too, and that of the compiler's child processes."""
         activity, self.activity, self._compiling = self.activity, what, cpu_seconds_with_children()
         try:
             yield
@@ -88,7 +88,7 @@ class Progress:
             self._changed.notify_all()
 
     def heartbeat(self) -> tuple[int, Heartbeat]:
-        """Burning CPU time outside a wait counts as progress, so a slow block or import is never cut short."""
+        """The next heartbeat. CPU time outside a wait counts as progress, so a slow block or import is not killed."""
         with self._changed:
             (then, used_then), self._sample = self._sample, (time.monotonic(), main_thread_cpu_seconds())
             busy = self._sample[1] - used_then > _BUSY * (self._sample[0] - then)

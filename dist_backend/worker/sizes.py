@@ -16,7 +16,7 @@ from ..weights.store.weight_store import WeightStore
 
 
 def shape_of(family: Family, blocks: Mapping[str, nn.Module], itemsize: int) -> ModelShape:
-    """Of the whole model, before any layer is replaced."""
+    """The whole model's shape, for the cost model. Call it before any layer is replaced."""
     terms: Counter[tuple[Any, ...]] = Counter()
     widths: Counter[int] = Counter()
     for name, block in blocks.items():

@@ -42,7 +42,7 @@ class VaeRunner:
             raise Stop
 
     def reset(self) -> None:
-        """A call leaves nothing behind."""
+        """Does nothing, because a VAE keeps no state between calls."""
 
     end_run = forget_weights = reset
 
