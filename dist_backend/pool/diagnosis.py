@@ -26,23 +26,19 @@ class BrokenLinkError(WorkerError):
     """An exchange failed and no worker had a better reason."""
 
 
-def _who(rank: int, devices: Sequence[str]) -> str:
-    return f"Worker rank {rank} ({devices[rank]})"
-
-
-def death(rank: int, devices: Sequence[str], health: WorkerHealth, how: str, output: str) -> WorkerError:
+def death(who: str, health: WorkerHealth, how: str, output: str) -> WorkerError:
     last_words = f"\n\nIts last output:\n{output}" if output else ""
-    return WorkerError(f"{_who(rank, devices)} {how}. It was last {health.last.activity}. {_RESTART}{last_words}")
+    return WorkerError(f"{who} {how}. It was last {health.last.activity}. {_RESTART}{last_words}")
 
 
-def first_cause(failures: Mapping[int, Failed], died: WorkerError | None, devices: Sequence[str]) -> ParallelDiTError:
+def first_cause(failures: Mapping[int, Failed], died: WorkerError | None, names: Sequence[str]) -> ParallelDiTError:
     """The error to raise. `failures` is in order of arrival, and a failed rank's peers report only a broken link."""
     real = [rank for rank, failure in failures.items() if failure.kind != "link"]
     if died and not real:
         return died
     rank = (real or list(failures))[0]
     failure = failures[rank]
-    who, details = _who(rank, devices), f"\n\n{failure.traceback}"
+    who, details = names[rank], f"\n\n{failure.traceback}"
     if failure.kind == "input":
         return InputError(failure.text)
     if failure.kind == "memory":
@@ -69,11 +65,11 @@ def _memory_advice(activity: str) -> str:
     )
 
 
-def stall(health: Sequence[WorkerHealth], devices: Sequence[str], timeout: float, now: float) -> StallError:
+def stall(health: Sequence[WorkerHealth], names: Sequence[str], timeout: float, now: float) -> StallError:
     lines = []
     for rank, each in enumerate(health):
         frozen = now - each.heard_at > min(_SILENT_SECONDS, timeout / 2)
-        lines.append(f"{_who(rank, devices)} {'is frozen, and was last' if frozen else 'was'} {each.last.activity}.")
+        lines.append(f"{names[rank]} {'is frozen, and was last' if frozen else 'was'} {each.last.activity}.")
     return StallError(
         f"No worker made progress for {timeout:g} s, so all were ended. {' '.join(lines)} {_RESTART} If they were "
         f"only slow, raise watchdog_seconds in the config, or {WATCHDOG_VARIABLE}."

@@ -59,7 +59,8 @@ class Executor:
         """`on_loss` is called from another thread if a worker dies. With `members`, their agents start the workers."""
         self.devices = tuple(each.device for each in members) or tuple(devices)
         self.hosts = [each.host for each in members]
-        self._labels = [f"{each.device} on {each.host}" for each in members] or self.devices
+        where = [f"{each.device} on {each.host}" for each in members] or self.devices
+        self._labels = [f"Worker rank {rank} ({device})" for rank, device in enumerate(where)]
         self.alive, self.link = True, link
         # Only gloo on Windows makes this file.
         self.rendezvous_file = os.path.join(tempfile.gettempdir(), f"parallel-dit-{uuid.uuid4().hex}")
@@ -194,6 +195,6 @@ class Executor:
 
     def _on_exit(self, rank: int, how: str, output: str) -> None:
         if self.alive:
-            self._died = diagnosis.death(rank, self._labels, self.health[rank], how, output)
+            self._died = diagnosis.death(self._labels[rank], self.health[rank], how, output)
             self._on_loss(self._died)
         self.end()
