@@ -24,9 +24,8 @@ def conditioning_key(inputs: Mapping[str, Any]) -> str:
         data = value.new_empty(value.numel()).copy_(value.flatten()).view(torch.uint8)
         return value.shape, value.dtype, hashlib.blake2b(data.numpy().data).hexdigest()
 
-    return repr(
-        {name: map_leaves(size if name in PER_STEP_INPUTS else digest, value) for name, value in inputs.items()}
-    )
+    parts = {name: map_leaves(size if name in PER_STEP_INPUTS else digest, value) for name, value in inputs.items()}
+    return repr(parts)
 
 
 class RunCache:

@@ -22,6 +22,9 @@ from .kernels import Kernel, Partial
 Loader = Callable[[bool], Kernel]
 # (q, k, v, whether the log-sum-exp is needed) -> the output, alone or with a `[batch, heads, queries]` log-sum-exp.
 _Call = Callable[[Tensor, Tensor, Tensor, bool], Any]
+_AMPERE_ON = range(80, 1000)
+# The module through which yunchang calls other libraries.
+_YUNCHANG = "yunchang.kernels"
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Candidate:
     modules: tuple[str, ...] = ()
     distributions: tuple[str, ...] = ()
     # NVIDIA's compute capabilities, times ten. On others some builds abort the process instead of raising.
-    capabilities: range = range(80, 1000)
+    capabilities: range = _AMPERE_ON
     on_amd: bool = False
     # For a lossy kernel, the setting that asks for it, and the error that its check allows.
     lossy: tuple[str, float] | None = None
@@ -46,9 +49,13 @@ class Candidate:
         return [each.version for name in self.distributions for each in metadata.distributions(name=name)]
 
 
-def _library(module: str, calling: Callable[[Any], _Call]) -> Loader:
+def _library(
+    calling: Callable[[Any], _Call], modules: tuple[str, ...], *fields: Any, via: str = "", **named: Any
+) -> Candidate:
+    """A `Candidate` with these fields. `calling` is given the module named by `via`, or else the first one."""
+
     def load(needs_lse: bool) -> Kernel:
-        call = calling(importlib.import_module(module))
+        call = calling(importlib.import_module(via or modules[0]))
 
         def call_library(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Partial:
             result = call(q, k, v, needs_lse)
@@ -57,7 +64,7 @@ def _library(module: str, calling: Callable[[Any], _Call]) -> Loader:
 
         return call_library
 
-    return load
+    return Candidate(load, modules, *fields, **named)
 
 
 def _flash_attn_2(library: Any) -> _Call:
@@ -116,10 +123,10 @@ def _sage_variant(name: str, capabilities: range) -> Candidate:
         return lambda q, k, v, lse: function(q, k, v, return_lse=lse)
 
     needs = ("yunchang", "sageattention.sm80_compile"), ("yunchang", "sageattention")
-    return Candidate(_library("yunchang.kernels", calling), *needs, capabilities, lossy=_SAGE)
+    return _library(calling, *needs, capabilities, via=_YUNCHANG, lossy=_SAGE)
 
 
-def _torch(kernel: Any, capabilities: range = range(80, 1000), on_amd: bool = True) -> Candidate:
+def _torch(kernel: Any, capabilities: range = _AMPERE_ON, on_amd: bool = True) -> Candidate:
     return Candidate(lambda lse: functools.partial(kernel, needs_lse=lse), capabilities=capabilities, on_amd=on_amd)
 
 
@@ -129,35 +136,18 @@ CANDIDATES = {
     "torch_cudnn": _torch(kernels.torch_cudnn, on_amd=False),
     "torch_flash": _torch(kernels.torch_flash),
     "torch_efficient": _torch(kernels.torch_efficient, range(1000)),
-    "flash_attn_2": Candidate(
-        _library("flash_attn.flash_attn_interface", _flash_attn_2),
-        ("flash_attn.flash_attn_interface",),
-        ("flash-attn",),
-        on_amd=True,
-    ),
-    "flash_attn_3": Candidate(
-        _library("flash_attn_interface", _flash_attn_3), ("flash_attn_interface",), ("flash-attn-3",), range(90, 91)
-    ),
-    "flash_attn_4": Candidate(
-        _library("flash_attn.cute", _flash_attn_4), ("flash_attn.cute", "cutlass"), ("flash-attn-4",), range(80, 130)
-    ),
-    "flashinfer": Candidate(
-        _library("yunchang.kernels", _flashinfer), ("yunchang", "flashinfer"), ("yunchang", "flashinfer-python")
-    ),
-    "aiter": Candidate(
-        _library("yunchang.kernels", _aiter), ("yunchang", "aiter"), ("yunchang", "amd-aiter"), range(0), on_amd=True
-    ),
-    "sage": Candidate(
-        _library("sageattention", _sage), ("sageattention",), ("sageattention",), range(75, 1000), True, _SAGE
-    ),
+    "flash_attn_2": _library(_flash_attn_2, ("flash_attn.flash_attn_interface",), ("flash-attn",), on_amd=True),
+    "flash_attn_3": _library(_flash_attn_3, ("flash_attn_interface",), ("flash-attn-3",), range(90, 91)),
+    "flash_attn_4": _library(_flash_attn_4, ("flash_attn.cute", "cutlass"), ("flash-attn-4",), range(80, 130)),
+    "flashinfer": _library(_flashinfer, ("yunchang", "flashinfer"), ("yunchang", "flashinfer-python"), via=_YUNCHANG),
+    "aiter": _library(_aiter, ("yunchang", "aiter"), ("yunchang", "amd-aiter"), range(0), via=_YUNCHANG, on_amd=True),
+    "sage": _library(_sage, ("sageattention",), ("sageattention",), range(75, 1000), on_amd=True, lossy=_SAGE),
     "sage_fp16": _sage_variant("sage_fp16", range(80, 90)),
     "sage_fp16_triton": _sage_variant("sage_fp16_triton", range(80, 91)),
     "sage_fp8": _sage_variant("sage_fp8", range(89, 90)),
     "sage_fp8_sm90": _sage_variant("sage_fp8_sm90", range(90, 91)),
     # It computes in four bits, so it errs more than a request for `sage` bargains for.
-    "sage_3": Candidate(
-        _library("sageattn3", _sage_3), ("sageattn3",), ("sageattn3",), range(100, 130), lossy=("sage_3", 0.4)
-    ),
+    "sage_3": _library(_sage_3, ("sageattn3",), ("sageattn3",), range(100, 130), lossy=("sage_3", 0.4)),
     "torch_cpu": _torch(kernels.torch_cpu, range(0), on_amd=False),
 }
 

@@ -30,6 +30,8 @@ _CLEAR_GAIN = 1.03
 
 # (the question, this worker's answer if it has one, an earlier answer that failed here) -> the pool's, if it has one.
 Agree = Callable[[str, str | None, str | None], str | None]
+# A call's q, k, v and bias.
+_Inputs = tuple[Tensor, Tensor, Tensor, Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -97,9 +99,7 @@ class KernelSelector:
             self._problems[key] = _failure_of(run_check, candidate.is_installed)
         return self._problems[key]
 
-    def _choose(
-        self, preference: str, sizes: str, needs_lse: bool, inputs: tuple[Tensor, Tensor, Tensor, Tensor | None]
-    ) -> tuple[str, Kernel]:
+    def _choose(self, preference: str, sizes: str, needs_lse: bool, inputs: _Inputs) -> tuple[str, Kernel]:
         dtype, dim, is_biased = inputs[0].dtype, inputs[0].shape[-1], inputs[3] is not None
         kind = f"{dtype_name(dtype)}, heads of {dim}" + ", masked" * is_biased + ", with log-sum-exp" * needs_lse
         possible = suitable(self.device, dtype, is_biased)
@@ -133,12 +133,7 @@ class KernelSelector:
         )
 
     def _fastest(
-        self,
-        names: list[str],
-        is_sound: Callable[[str], bool],
-        call: str,
-        needs_lse: bool,
-        inputs: tuple[Tensor, Tensor, Tensor, Tensor | None],
+        self, names: list[str], is_sound: Callable[[str], bool], call: str, needs_lse: bool, inputs: _Inputs
     ) -> tuple[str | None, str]:
         """The kernel that the pool's workers agree on, and how it was found."""
         hardware = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"

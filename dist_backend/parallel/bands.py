@@ -45,9 +45,8 @@ class Bands(TorchFunctionMode):
         def wait() -> list[Tensor]:
             flats = transfer.wait().split([above * row * self._has_above, below * row * self._has_below])
             shapes = [(*x.shape[:_ROWS], count, x.shape[-1]) for count in (above, below)]
-            return [
-                flat.view(shape) if len(flat) else x.new_zeros(shape) for flat, shape in zip(flats, shapes, strict=True)
-            ]
+            pairs = zip(flats, shapes, strict=True)
+            return [flat.view(shape) if len(flat) else x.new_zeros(shape) for flat, shape in pairs]
 
         return wait
 

@@ -19,9 +19,8 @@ _CARRIER = torch.float32
 
 def device_mesh(replicate: Any, shard: Any, ranks: Tensor, device: torch.device) -> DeviceMesh:
     """With the two axes that HSDP wants, each from a `ProcessGroup`."""
-    return DeviceMesh.from_group(
-        [replicate.group, shard.group], device.type, ranks, mesh_dim_names=("replicate", "shard")
-    )
+    groups = [replicate.group, shard.group]
+    return DeviceMesh.from_group(groups, device.type, ranks, mesh_dim_names=("replicate", "shard"))
 
 
 class ShardedBuffer:

@@ -3,33 +3,24 @@
 import torch
 from torch import Tensor
 
+from ..weights.store.flat_buffer import ALIGNMENT, LocalBuffer
 from .group import Transfer
 from .stats import CommStats
 from .transport.shared_memory import SharedMemoryGroup
 
-_ALIGNMENT = 512
-
 
 def shard_of(size: int, shards: int, rank: int) -> range:
     """The bytes that one worker stores. All store as many, so the last may reach past `size`."""
-    share = -(-size // (shards * _ALIGNMENT)) * _ALIGNMENT
+    share = -(-size // (shards * ALIGNMENT)) * ALIGNMENT
     return range(rank * share, (rank + 1) * share)
 
 
-class GatheredBuffer:
+class GatheredBuffer(LocalBuffer):
     def __init__(self, size: int, group: SharedMemoryGroup, device: torch.device, stats: CommStats) -> None:
-        self._group, self._device, self._stats = group, device, stats
+        super().__init__(size, device)
+        self._group, self._stats = group, stats
         self.span = shard_of(size, group.size, group.rank)
-        self._share: Tensor | None = None
         self._gathering: Transfer | None = None
-
-    def share(self) -> Tensor:
-        if self._share is None:
-            self._share = torch.empty(len(self.span), dtype=torch.uint8, device=self._device)
-        return self._share
-
-    def free(self) -> None:
-        self._share = None
 
     def request(self) -> None:
         share, sizes = self.share(), [len(self.span)] * self._group.size

@@ -69,12 +69,11 @@ class Layout:
 
     def counts(self, streams: tuple[str, ...], all_chunks: bool = False) -> list[int]:
         """Each sequence rank's real tokens in these split streams together."""
-        return [sum(map(len, self._own(streams, rank, all_chunks))) for rank in range(self.groups.sequence_size)]
+        return [sum(self._span_sizes(streams, [rank], all_chunks)) for rank in range(self.groups.sequence_size)]
 
     def positions(self, streams: tuple[str, ...], ranks: range) -> list[range]:
         """Where this patch's tokens are among all the tokens that those sequence ranks have, laid end to end."""
-        counts = [len(span) for rank in ranks for span in self._own(streams, rank, all_chunks=True)]
-        return end_to_end(counts)[self.chunk :: self.chunks]
+        return end_to_end(self._span_sizes(streams, ranks, all_chunks=True))[self.chunk :: self.chunks]
 
     def real_tokens(self, streams: tuple[str, ...]) -> list[range] | None:
         """Where this worker's real tokens are, or None if it has no stand-in."""
@@ -90,13 +89,11 @@ class Layout:
 
     def in_order(self, streams: tuple[str, ...]) -> list[range]:
         """Where the tokens are, in their own order, once every sequence rank's have been laid end to end."""
-        positions = end_to_end(
-            [len(each) for rank in range(self.groups.sequence_size) for each in self._own(streams, rank)]
-        )
+        positions = end_to_end(self._span_sizes(streams, range(self.groups.sequence_size)))
         return [span for at in range(len(streams)) for span in positions[at :: len(streams)]]
 
-    def _own(self, streams: tuple[str, ...], rank: int, all_chunks: bool = False) -> list[range]:
-        return [span for stream in streams for span in self._spans(stream, rank, all_chunks)]
+    def _span_sizes(self, streams: tuple[str, ...], ranks: Sequence[int], all_chunks: bool = False) -> list[int]:
+        return [len(span) for rank in ranks for stream in streams for span in self._spans(stream, rank, all_chunks)]
 
     def cut(self, value: Any) -> Any:
         """This worker's part of one packed input."""

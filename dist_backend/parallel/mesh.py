@@ -81,9 +81,8 @@ class Mesh:
         if self.world.rank >= ranks.numel():
             return None
         stage, number, *others = (ranks == self.world.rank).nonzero()[0].tolist()
-        return ParallelGroups(
-            job, number, rows, ring, ulysses, across_rows, job_and_tensor, is_leader=not stage and not any(others)
-        )
+        is_leader = not stage and not any(others)
+        return ParallelGroups(job, number, rows, ring, ulysses, across_rows, job_and_tensor, is_leader)
 
     def neighbours(self, count: int) -> Group:
         """This worker's run of `count`."""

@@ -71,18 +71,16 @@ class StageLink:
 
     def send(self, tensors: Sequence[Tensor]) -> None:
         link = self.stage.after
-        self._sent.append(
-            [link.exchange(each.reshape(-1), link.only(link.rank + 1, each.numel()), [0, 0]) for each in tensors]
-        )
+        started = [link.exchange(each.reshape(-1), link.only(link.rank + 1, each.numel()), [0, 0]) for each in tensors]
+        self._sent.append(started)
         if len(self._sent) > self._ahead:
             _wait(self._sent.popleft())
 
     def expect(self, like: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
         """Start receiving tensors like these. Call the results in the order that they were expected."""
         link, shapes = self.stage.before, [each.shape for each in like]
-        self._awaited.append(
-            [link.exchange(each.new_empty(0), [0, 0], link.only(link.rank + 1, each.numel())) for each in like]
-        )
+        started = [link.exchange(each.new_empty(0), [0, 0], link.only(link.rank + 1, each.numel())) for each in like]
+        self._awaited.append(started)
         return lambda: [flat.view(shape) for flat, shape in zip(_wait(self._awaited.popleft()), shapes, strict=True)]
 
     def finish(self) -> None:

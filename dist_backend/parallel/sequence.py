@@ -119,11 +119,10 @@ class SequenceParallelAttention:
         count = head_batches(queries, max(by_rank), on_gpu)
         by_batch = list(zip(*(shares(each, count) for each in by_rank), strict=True))
         positions = end_to_end(list(map(sum, by_batch)))
-        batches = [HeadBatch(place.start, each) for place, each in zip(positions, by_batch, strict=True)]
-        counts = (
-            self._by_ring_rank(layout.counts(streams))[groups.ring.rank] for streams in (streams.queries, streams.keys)
-        )
-        return Ulysses(groups.ulysses, self._wire, batches, *counts)
+        batches = [HeadBatch(span.start, each) for span, each in zip(positions, by_batch, strict=True)]
+        query_counts = self._by_ring_rank(layout.counts(streams.queries))[groups.ring.rank]
+        key_counts = self._by_ring_rank(layout.counts(streams.keys))[groups.ring.rank]
+        return Ulysses(groups.ulysses, self._wire, batches, query_counts, key_counts)
 
     def _by_ring_rank(self, values: list[_Number]) -> list[list[_Number]]:
         size = self._layout.groups.ulysses.size

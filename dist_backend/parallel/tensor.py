@@ -87,15 +87,11 @@ def _share_heads(attention: Any, inner: ParallelLayers, heads: slice, dim: int, 
 class _OwnTables:
     processor: Callable[..., Tensor]
     heads: slice
-    places: tuple[int, ...]
+    indices: tuple[int, ...]
 
     def __call__(self, *args: Any) -> Tensor:
-        return self.processor(
-            *(
-                each[:, :, self.heads] if at in self.places and each is not None else each
-                for at, each in enumerate(args)
-            )
-        )
+        own = (arg[:, :, self.heads] if at in self.indices and arg is not None else arg for at, arg in enumerate(args))
+        return self.processor(*own)
 
 
 class _OwnGates(nn.Module):

@@ -81,9 +81,8 @@ class Ulysses:
                 for role, each in (("k", k), ("v", v))
             )
             inputs = deque(zip(self._send(q, self._query_counts), *others, strict=True))
-            return self._bring_back(
-                (local_attention(*[arrive() for arrive in inputs.popleft()]) for _ in self._batches), q
-            )
+            results = (local_attention(*[arrive() for arrive in inputs.popleft()]) for _ in self._batches)
+            return self._bring_back(results, q)
 
     def _send(self, tensor: Tensor, counts: Sequence[int]) -> Iterator[PendingTensor]:
         """Each batch of heads leaves when its arrival is asked for."""

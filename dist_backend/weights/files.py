@@ -9,7 +9,7 @@ from pathlib import Path
 from .folder import read_folder
 from .formats import recognise
 from .gguf_file import MAGIC, read_gguf
-from .header import Contents, Header, file_error, stamp_of
+from .header import Header, file_error, stamp_of
 from .safetensors_file import read_safetensors
 
 PREFIXES = ("model.diffusion_model.", "model.model.", "net.", "model.")
@@ -26,26 +26,28 @@ def file_stamp(path: str) -> str:
 
 
 def read_header(path: str) -> Header:
-    contents = _read_contents(path)
-    counts = Counter(next((each for each in PREFIXES if key.startswith(each)), "") for key in contents.weights)
+    whole = _read_whole(path)
+    counts = Counter(next((each for each in PREFIXES if key.startswith(each)), "") for key in whole.entries)
     # As in ComfyUI: the commonest of the first three, or else the last.
     prefix = next((each for each in (max(PREFIXES[:-1], key=counts.__getitem__), PREFIXES[-1]) if counts[each] > 5), "")
-    inside = {key.removeprefix(prefix): weight for key, weight in contents.weights.items() if key.startswith(prefix)}
-    return recognise(Header(path, contents.stamp, inside, contents.metadata), prefix)
+    return recognise(_under_prefix(whole, prefix), prefix)
 
 
 def read_part(path: str, prefix: str) -> Header:
-    """Something else that a file holds, such as a checkpoint's VAE."""
-    contents = _read_contents(path)
-    inside = {key.removeprefix(prefix): weight for key, weight in contents.weights.items() if key.startswith(prefix)}
-    return Header(path, contents.stamp, inside, contents.metadata)
+    """The header of another model that the file holds under `prefix`, such as a checkpoint's VAE."""
+    return _under_prefix(_read_whole(path), prefix)
 
 
 def with_addon(header: Header, addon: Header) -> Header:
     return replace(header, entries=header.entries | {ADDON + name: each for name, each in addon.entries.items()})
 
 
-def _read_contents(path: str) -> Contents:
+def _under_prefix(whole: Header, prefix: str) -> Header:
+    inside = {key.removeprefix(prefix): weight for key, weight in whole.entries.items() if key.startswith(prefix)}
+    return replace(whole, entries=inside)
+
+
+def _read_whole(path: str) -> Header:
     try:
         if os.path.isdir(path):
             return read_folder(path, file_stamp(path))

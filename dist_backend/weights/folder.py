@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import name_some
-from .header import Contents, Weight, file_error
+from .header import Header, Weight, file_error
 from .safetensors_file import read_safetensors
 
 INDEXES = "*.safetensors.index*.json"
@@ -24,7 +24,7 @@ def whole_model(path: str) -> str:
     return str(Path(path).parent) if is_shard else path
 
 
-def read_folder(path: str, stamp: str) -> Contents:
+def read_folder(path: str, stamp: str) -> Header:
     folder = Path(path)
     if not is_model_folder(folder):
         raise file_error(path, f"has no {SINGLE} and no index of shards. Choose the model's transformer folder.")
@@ -39,15 +39,15 @@ def read_folder(path: str, stamp: str) -> Contents:
         if Path(name).name != name or not (folder / name).is_file():
             raise file_error(path, f"lacks the shard {name:.100}, which its index names. {_AGAIN}")
         shard = read_safetensors(str(folder / name))
-        if twice := [key for key in shard.weights if key in weights]:
+        if twice := [key for key in shard.entries if key in weights]:
             raise file_error(path, f"has {name_some(twice)} in two shards. {_AGAIN}")
-        weights |= shard.weights
+        weights |= shard.entries
         metadata |= shard.metadata
     if missing := [key for key in places if key not in weights]:
         raise file_error(path, f"lacks {name_some(missing)}, which its index names. {_AGAIN}")
     if (folder / "config.json").is_file():
         metadata.setdefault("config", json.dumps({"folder": _read_json(folder / "config.json")}))
-    return Contents(path, stamp, weights, metadata)
+    return Header(path, stamp, weights, metadata)
 
 
 def _read_json(path: Path) -> dict[str, Any]:

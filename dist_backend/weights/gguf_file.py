@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .header import AGAIN, Contents, Extent, Stored, Weight, file_error, stamp_of
+from .header import AGAIN, Extent, Header, Stored, Weight, file_error, stamp_of
 
 MAGIC = b"GGUF"
 QUANTISED = ("Q8_0", "Q6_K", "Q5_K", "Q5_1", "Q5_0", "Q4_K", "Q4_1", "Q4_0", "Q3_K", "Q2_K", "IQ4_NL", "IQ4_XS")
@@ -25,7 +25,7 @@ _SIDES = {
 }
 
 
-def read_gguf(path: str) -> Contents:
+def read_gguf(path: str) -> Header:
     try:
         import gguf
     except ImportError:
@@ -39,7 +39,7 @@ def read_gguf(path: str) -> Contents:
     if reader.byte_order != "I":
         raise file_error(path, "is a big-endian GGUF file. Use a little-endian one.")
     weights = {tensor.name: _weight(path, stamp, tensor, fields) for tensor in reader.tensors}
-    return Contents(path, stamp, weights, {name: value for name, value in fields.items() if isinstance(value, str)})
+    return Header(path, stamp, weights, {name: value for name, value in fields.items() if isinstance(value, str)})
 
 
 def _weight(path: str, stamp: str, tensor: Any, fields: dict[str, Any]) -> Weight:

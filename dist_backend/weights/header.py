@@ -95,18 +95,8 @@ class Weight:
 
 
 @dataclass(frozen=True)
-class Contents:
-    """Every tensor of a file or folder, under its own name."""
-
-    path: str
-    stamp: str
-    weights: dict[str, Weight]
-    metadata: dict[str, str]
-
-
-@dataclass(frozen=True)
 class Header:
-    """The diffusion model's part of a file or folder. The names in `entries` have no prefix."""
+    """The tensors of a file or folder, or of one model in it. A model's `entries` are named without its prefix."""
 
     path: str
     stamp: str

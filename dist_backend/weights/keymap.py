@@ -61,6 +61,11 @@ def under(source: str, target: str, table: KeyMap) -> dict[str, Target]:
     return nested
 
 
+def under_each(modules: Mapping[str, str], table: KeyMap) -> dict[str, Target]:
+    """`under` for several modules of one kind. `modules` maps the file's name for each to diffusers'."""
+    return {name: to for source, target in modules.items() for name, to in under(source, target, table).items()}
+
+
 def rename(name: str, table: KeyMap) -> tuple[str, ...]:
     """The parameters that the file's tensor `name` fills."""
     return _look_up(name, table)[0]

@@ -9,7 +9,7 @@ import re
 from typing import IO, Any
 
 from ..utils.limits import MAX_FILE_HEADER_BYTES
-from .header import AGAIN, DTYPES, Contents, Extent, Stored, Weight, file_error, stamp_of
+from .header import AGAIN, DTYPES, Extent, Header, Stored, Weight, file_error, stamp_of
 
 _IMPOSTORS = (
     (rb"version https://git-lfs", "a Git LFS pointer", "Download the model itself, with git lfs pull or a browser."),
@@ -18,7 +18,7 @@ _IMPOSTORS = (
 )
 
 
-def read_safetensors(path: str) -> Contents:
+def read_safetensors(path: str) -> Header:
     with open(path, "rb") as file:
         status = os.fstat(file.fileno())
         table, origin = _read_table(path, file, status.st_size), file.tell()
@@ -37,7 +37,7 @@ def read_safetensors(path: str) -> Contents:
         if start != end:
             raise file_error(path, f"has a damaged header (its weights overlap or leave a gap). {AGAIN}")
         end += size
-    return Contents(path, stamp, weights, metadata)
+    return Header(path, stamp, weights, metadata)
 
 
 def _read_table(path: str, file: IO[bytes], size: int) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from diffusers.models.resnet import ResnetBlock2D
 from torch import Tensor, nn
 
 from ...weights.header import Header
-from ...weights.keymap import KeyMap, Target, under
+from ...weights.keymap import KeyMap, Target, under, under_each
 from .record import Autoencoder
 
 _RESIDUAL = {"nin_shortcut": "conv_shortcut"}
@@ -87,16 +87,11 @@ def build(header: Header) -> tuple[KL, KeyMap]:
         keys |= under(f"{half}.mid.block_1", f"{half}.mid_block.resnets.0", _RESIDUAL)
         keys |= under(f"{half}.mid.block_2", f"{half}.mid_block.resnets.1", _RESIDUAL)
         keys |= {f"{half}.mid.attn_1": f"{half}.mid_block.attentions.0", f"{half}.norm_out": f"{half}.conv_norm_out"}
-    blocks = {
-        name: target for at in range(3) for name, target in under(f"block.{at}", f"resnets.{at}", _RESIDUAL).items()
-    }
+    blocks = under_each({f"block.{at}": f"resnets.{at}" for at in range(3)}, _RESIDUAL)
+    down, up = blocks | {"downsample": "downsamplers.0"}, blocks | {"upsample": "upsamplers.0"}
     for level in range(levels):
-        keys |= under(
-            f"encoder.down.{level}", f"encoder.down_blocks.{level}", blocks | {"downsample": "downsamplers.0"}
-        )
-        keys |= under(
-            f"decoder.up.{level}", f"decoder.up_blocks.{levels - 1 - level}", blocks | {"upsample": "upsamplers.0"}
-        )
+        keys |= under(f"encoder.down.{level}", f"encoder.down_blocks.{level}", down)
+        keys |= under(f"decoder.up.{level}", f"decoder.up_blocks.{levels - 1 - level}", up)
     model = KL(header)
     for module in model.modules():
         if isinstance(module, nn.SiLU):

@@ -42,9 +42,8 @@ class Block(nn.Module):
 
 def _rope(latent: Tensor, others: int) -> Tensor:
     """Positions run from -1 to 1 along each side. The `others` tokens are at the centre."""
-    axes = (
-        2 * (torch.arange(0.5, side, device=latent.device, dtype=latent.dtype) / side) - 1 for side in latent.shape[2:]
-    )
+    sides = latent.shape[2:]
+    axes = (2 * (torch.arange(0.5, side, device=latent.device, dtype=latent.dtype) / side) - 1 for side in sides)
     places = F.pad(torch.cartesian_prod(*axes), (0, 0, 0, others)).float()
     speeds = 100.0 ** -torch.arange(0, 1, 6 / _TURNED, device=latent.device)
     angles = (2 * math.pi * places[..., None] * speeds).flatten(1)

@@ -14,6 +14,8 @@ from torch import nn
 from ...weights.header import Header
 from ...weights.keymap import KeyMap
 
+_USUAL_PARTS = ("encoder.", "decoder.", "conv1.", "conv2.", "quant_conv.", "post_quant_conv.", "bn.running_")
+
 
 @dataclass(frozen=True)
 class Autoencoder:
@@ -25,12 +27,4 @@ class Autoencoder:
     # A cancel is noticed before each module of this class.
     block: type
     # The beginnings of its weights' names. Files from training also hold a loss and its running averages.
-    parts: tuple[str, ...] = (
-        "encoder.",
-        "decoder.",
-        "conv1.",
-        "conv2.",
-        "quant_conv.",
-        "post_quant_conv.",
-        "bn.running_",
-    )
+    parts: tuple[str, ...] = _USUAL_PARTS

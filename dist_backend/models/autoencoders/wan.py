@@ -129,15 +129,12 @@ def _keys(nested: bool) -> KeyMap:
 
 
 def build(header: Header) -> tuple[WanVae, KeyMap]:
-    nested = any(
-        name.startswith(("decoder.upsamples.0.upsamples.", "decoder.up_blocks.0.upsampler.")) for name in header.entries
-    )
-    is_diffusers = _IN_DIFFUSERS in header.entries
-    ends = (
-        ("encoder.conv_in", "decoder.conv_out", "post_quant_conv")
-        if is_diffusers
-        else ("encoder.conv1", "decoder.head.2", "conv2")
-    )
+    by_level = ("decoder.upsamples.0.upsamples.", "decoder.up_blocks.0.upsampler.")
+    nested = any(name.startswith(by_level) for name in header.entries)
+    if is_diffusers := _IN_DIFFUSERS in header.entries:
+        ends = "encoder.conv_in", "decoder.conv_out", "post_quant_conv"
+    else:
+        ends = "encoder.conv1", "decoder.head.2", "conv2"
     (width, channels), (out_channels, out_width), (latent, _) = (header.shape(f"{name}.weight")[:2] for name in ends)
     model = WanVae(
         base_dim=width,

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from ...errors import InputError
@@ -13,17 +12,7 @@ from .attention import axial_rope
 from .common import Modulation, require_latent, require_text
 from .flux_blocks import FluxBase, Times
 from .record import Family, ModelInputs, Tokens
-from .tokens import (
-    SQUARE,
-    Cell,
-    Rope,
-    grid_of,
-    grid_positions,
-    reference_origins,
-    token_count,
-    unpatchify,
-    with_references,
-)
+from .tokens import Rope, positions_of, token_count, unpatchify, with_references
 
 
 class Flux(FluxBase):
@@ -58,16 +47,6 @@ def build(header: Header) -> Flux:
         pooled_width=header.shape("vector_in.in_layer.weight")[1],
         guidance_embeds="guidance_in.in_layer.weight" in header.entries,
     )
-
-
-def positions_of(
-    x: Tensor, references: Sequence[Tensor], method: str, rope: Rope, cell: Cell = SQUARE, step: int = 1
-) -> Tensor:
-    # Only Qwen-Image knows this method.
-    grid, method = grid_of(x.shape, cell), "offset" if method == "negative_index" else method
-    origins = zip(references, reference_origins(references, method, grid, cell[1], step), strict=True)
-    others = (grid_positions(grid_of(each.shape, cell), x.device, origin, rope) for each, origin in origins)
-    return torch.cat([grid_positions(grid, x.device, rope=rope), *others], dim=1)
 
 
 def pack(

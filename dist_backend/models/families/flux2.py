@@ -11,10 +11,9 @@ from ...weights.header import Header
 from . import flux_blocks
 from .attention import axial_rope
 from .common import GateFirst, Modulation, require_latent, require_text
-from .flux import positions_of
 from .flux_blocks import FluxBase, Times
 from .record import Family, ModelInputs, Tokens
-from .tokens import SINGLE, Rope, token_count, unpatchify, with_references
+from .tokens import SINGLE, Rope, positions_of, token_count, unpatchify, with_references
 
 _MODULATIONS = {"double_stream_modulation_txt": 2, "double_stream_modulation_img": 2, "single_stream_modulation": 1}
 

@@ -25,9 +25,7 @@ EMBEDDER = {"in_layer": "linear_1", "out_layer": "linear_2"}
 def _norms(source: str, query: str, key: str) -> dict[str, Target]:
     # Older files call the gain `scale`.
     names = (("query_norm", query), ("key_norm", key))
-    return {
-        f"{source}.{name}.{gain}": f"attn.{target}.weight" for name, target in names for gain in ("scale", "weight")
-    }
+    return {f"{source}.{name}.{gain}": f"attn.{to}.weight" for name, to in names for gain in ("scale", "weight")}
 
 
 DOUBLE_BLOCK = {
@@ -183,10 +181,8 @@ def build(
 
 def family_fields(gated: bool = False, sites: Mapping[str, AttentionStreams] | None = None) -> Mapping[str, Any]:
     """The fields of a `Family` that its blocks settle. `sites` are its attentions outside them."""
-    joint, stacks = (
-        AttentionStreams(("text", "image"), ("text", "image")),
-        ("transformer_blocks", "single_transformer_blocks"),
-    )
+    joint = AttentionStreams(("text", "image"), ("text", "image"))
+    stacks = "transformer_blocks", "single_transformer_blocks"
     double = (
         attention_heads("attn"),
         feed_forward("ff", "image", gated=gated),

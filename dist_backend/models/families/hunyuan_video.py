@@ -105,13 +105,10 @@ class HunyuanVideo(FluxBase):
             time = time + F.pad(change, (0, 0, 0, time.shape[1] - 1))
         text = self.read(prompt, timestep[:, 0], bias, **extras)[:, numbers[0]]
         times = [Times(Modulation(time), Modulation(time, rows))] * len(self.transformer_blocks)
-        times += [Times(Modulation(time, text_rows), Modulation(time, joint_rows))] * len(
-            self.single_transformer_blocks
-        )
-        places, bias = (
-            (positions.new_zeros(1, text.shape[1], 3), positions),
-            None if bias is None else bias[:, numbers[0]],
-        )
+        singles = len(self.single_transformer_blocks)
+        times += [Times(Modulation(time, text_rows), Modulation(time, joint_rows))] * singles
+        places = positions.new_zeros(1, text.shape[1], 3), positions
+        bias = None if bias is None else bias[:, numbers[0]]
         image = self.through_blocks(text, self.x_embedder(latents), places, times, bias)
         return self.finish(image, Modulation(time, rows))
 

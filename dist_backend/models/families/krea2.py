@@ -12,12 +12,11 @@ from torch import Tensor, nn
 
 from ...errors import InputError
 from ...weights.header import Header
-from ...weights.keymap import under
+from ...weights.keymap import under, under_each
 from .attention import Processor, axial_rope, self_attention
 from .common import MLP, Modulation, modulate, require_latent, require_text
-from .flux import positions_of
 from .record import AttentionStreams, Family, ModelInputs, ParallelLayers, Tokens
-from .tokens import numbered, token_count, unpatchify, with_references
+from .tokens import numbered, positions_of, token_count, unpatchify, with_references
 
 _HEAD = 128
 _STREAMS = ("text", "image")
@@ -29,14 +28,10 @@ _BLOCK = {
     "mlp": "ff",
     "mod.lin": "scale_shift_table",
 }
-_FUSIONS = ("layerwise_blocks", "refiner_blocks")
+_FUSION = under_each({name: name for name in ("layerwise_blocks.*", "refiner_blocks.*")}, _BLOCK)
 KEYS = {
     **under("blocks.*", "transformer_blocks.*", _BLOCK),
-    **under(
-        "txtfusion",
-        "text_fusion",
-        {k: v for each in _FUSIONS for k, v in under(f"{each}.*", f"{each}.*", _BLOCK).items()},
-    ),
+    **under("txtfusion", "text_fusion", _FUSION),
     **under("txtmlp", "txt_in", {"0.scale": "norm.weight", "1": "linear_1", "3": "linear_2"}),
     **under("tmlp", "time_embed", MLP),
     **under("last", "final_layer", {"norm.scale": "norm.weight", "modulation.lin": "scale_shift_table"}),

@@ -104,9 +104,8 @@ def build(header: Header) -> LTX2:
     )
     model.placing, model.reads_middles = Placing.of(settings), settings.get("use_middle_indices_grid", False)
     model.text_widths = [model.config.caption_channels] * 2 if projects_late else [width, audio_width]
-    for name, size in (
-        () if projects_late else (("caption_projection", width), ("audio_caption_projection", audio_width))
-    ):
+    projections = (("caption_projection", width), ("audio_caption_projection", audio_width))
+    for name, size in () if projects_late else projections:
         is_there = f"{name}.linear_1.weight" in header.entries
         setattr(model, name, TextScaler(model.config.caption_channels, size) if is_there else None)
     keep_table(model, "keyframe_mark", header, "keyframes_abs_pos_embedding")
@@ -128,10 +127,8 @@ def build(header: Header) -> LTX2:
     for name in _ROPES:
         model.add_module(name, Rotations(model.get_submodule(name), lambda table: table.transpose(1, 2)))
     connector_heads = settings.get("connector_num_attention_heads", 30)
-    for name, count in (
-        ("video", connector_heads),
-        ("audio", settings.get("audio_connector_num_attention_heads", connector_heads)),
-    ):
+    audio_connector_heads = settings.get("audio_connector_num_attention_heads", connector_heads)
+    for name, count in (("video", connector_heads), ("audio", audio_connector_heads)):
         source = f"{name}_embeddings_connector"
         if not any(each.startswith(f"{source}.") for each in header.entries):
             # Some GGUF files leave it to the text encoder.

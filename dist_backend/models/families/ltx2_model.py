@@ -202,6 +202,5 @@ class LTX2(LTX2VideoTransformer3DModel):
         video = self.proj_out(v.final.modulate(self.norm_out(video), self.scale_shift_table, 0, 1))
         if a is None:
             return (video,)
-        return video, self.audio_proj_out(
-            a.final.modulate(self.audio_norm_out(audio), self.audio_scale_shift_table, 0, 1)
-        )
+        audio = a.final.modulate(self.audio_norm_out(audio), self.audio_scale_shift_table, 0, 1)
+        return video, self.audio_proj_out(audio)

@@ -87,12 +87,10 @@ def pack(
             times = torch.minimum(1 - mask.float() * sigmas[stream], time.clamp(min=_CLEAN[stream]))
         if stream in given:
             tokens = torch.cat([given[stream][None], tokens], dim=1)
-            times = torch.cat(
-                [time.clamp(min=given_times.get(stream, _CLEAN[stream])).expand(len(given[stream])), times]
-            )
-        places = torch.cat(
-            [positions[start:stop] for start, stop, kind in segments if _CONDITIONS.get(kind, kind) == stream]
-        )
+            given_time = time.clamp(min=given_times.get(stream, _CLEAN[stream]))
+            times = torch.cat([given_time.expand(len(given[stream])), times])
+        pieces = [positions[start:stop] for start, stop, kind in segments if _CONDITIONS.get(kind, kind) == stream]
+        places = torch.cat(pieces)
         tags = text_tags
         if stream != "text" or tags is None:
             tags = torch.full((len(times),), TAGS[stream], device=tokens.device)

@@ -25,10 +25,8 @@ def _norm(header: Header, width: int, setting: str) -> nn.RMSNorm:
 class SelfAttention(nn.Module):
     def __init__(self, header: Header, width: int) -> None:
         super().__init__()
-        head, inner = (
-            header.shape("blocks.0.attn.q_norm.weight")[0],
-            header.shape("blocks.0.attn.qkv_proj.weight")[0] // 3,
-        )
+        head = header.shape("blocks.0.attn.q_norm.weight")[0]
+        inner = header.shape("blocks.0.attn.qkv_proj.weight")[0] // 3
         self.heads = inner // head
         self.to_q, self.to_k, self.to_v = (nn.Linear(width, inner, bias=False) for _ in range(3))
         self.norm_q, self.norm_k = (_norm(header, head, "qk_norm_eps") for _ in range(2))
@@ -52,9 +50,8 @@ class RefinerBlock(nn.Module):
         hidden = header.shape("blocks.0.mlp.fc2.weight")[1]
         self.norm1, self.norm2 = (_norm(header, width, "norm_eps") for _ in range(2))
         self.attn = SelfAttention(header, width)
-        self.ff = nn.Sequential(
-            GateFirst(nn.Linear(width, 2 * hidden, bias=False)), nn.Linear(hidden, width, bias=False)
-        )
+        gated = GateFirst(nn.Linear(width, 2 * hidden, bias=False))
+        self.ff = nn.Sequential(gated, nn.Linear(hidden, width, bias=False))
 
     def forward(self, hidden: Tensor, *unused: Any) -> Tensor:
         hidden = hidden + self.attn(self.norm1(hidden))
@@ -99,22 +96,18 @@ class MiniMaxH3(nn.Module):
     def __init__(self, header: Header) -> None:
         super().__init__()
         width, patch = header.shape("video_patch_proj.weight")
-        audio, time_width = (
-            header.shape("audio_patch_proj.weight")[1],
-            header.shape("blocks.0.adaln_proj.linear.weight")[1],
-        )
+        audio = header.shape("audio_patch_proj.weight")[1]
+        time_width = header.shape("blocks.0.adaln_proj.linear.weight")[1]
         self.width, self.channels, self._text_width = width, patch // 4, header.shape("condition_proj.weight")[1]
         self.proj_in, self.proj_out = nn.Linear(patch, width), nn.Linear(width, patch)
         self.audio_proj_in, self.audio_proj_out = nn.Linear(audio, width), nn.Linear(width, audio)
         self.context_embedder = nn.Linear(self._text_width, width)
         refiners = nn.Sequential(*(RefinerBlock(header, width) for _ in range(header.count("token_refiner.blocks"))))
-        self.token_refiner = nn.Sequential(
-            OrderedDict(refiner_blocks=refiners, final_norm=_norm(header, width, "final_norm_eps"))
-        )
+        final_norm = _norm(header, width, "final_norm_eps")
+        self.token_refiner = nn.Sequential(OrderedDict(refiner_blocks=refiners, final_norm=final_norm))
         self.transformer_blocks = nn.ModuleList(Block(header, width, time_width) for _ in range(header.count("blocks")))
-        self.norm_out = nn.ModuleDict(
-            {"norm": _norm(header, width, "final_norm_eps"), "linear": nn.Linear(time_width, 2 * width)}
-        )
+        out_norm = _norm(header, width, "final_norm_eps")
+        self.norm_out = nn.ModuleDict({"norm": out_norm, "linear": nn.Linear(time_width, 2 * width)})
         self.rope = Rotations(Angles(header), lambda table: table[None, :, None])
         keep_table(self, "adaln_t_table", header, "adaln_t_table")
         if self.adaln_t_table is None:

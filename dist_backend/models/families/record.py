@@ -67,17 +67,14 @@ class ParallelLayers:
 
 def modules_like(model: nn.Module, pattern: str) -> dict[str, nn.Module]:
     """A wildcard never spans a dot."""
-    modules = model.named_modules()
-    return {
-        name: each for name, each in modules if name.count(".") == pattern.count(".") and fnmatchcase(name, pattern)
-    }
+    modules, dots = model.named_modules(), pattern.count(".")
+    return {name: each for name, each in modules if name.count(".") == dots and fnmatchcase(name, pattern)}
 
 
 def attention_heads(name: str, rowwise: str | None = None, by_head: tuple[int, ...] = ()) -> ParallelLayers:
     colwise = tuple(f"{name}.{layer}" for part in "qkv" for layer in (f"to_{part}", f"add_{part}_proj"))
-    return ParallelLayers(
-        colwise, (rowwise or f"{name}.to_out.0", f"{name}.to_add_out"), attention=name, by_head=by_head
-    )
+    outputs = rowwise or f"{name}.to_out.0", f"{name}.to_add_out"
+    return ParallelLayers(colwise, outputs, attention=name, by_head=by_head)
 
 
 def feed_forward(name: str, *streams: str, gated: bool = False) -> ParallelLayers:

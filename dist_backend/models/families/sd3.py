@@ -65,6 +65,7 @@ def more_keys(header: Header) -> dict[str, Target]:
 
 def build(header: Header) -> SD3:
     (width, text_width), count = header.shape("context_embedder.weight"), header.count("joint_blocks")
+    dual = [n for n in range(count) if f"joint_blocks.{n}.x_block.attn2.qkv.weight" in header.entries]
     model = SD3(
         num_layers=count,
         num_attention_heads=width // 64,
@@ -72,9 +73,7 @@ def build(header: Header) -> SD3:
         caption_projection_dim=width,
         pooled_projection_dim=header.shape("y_embedder.mlp.0.weight")[1],
         pos_embed_max_size=1,
-        dual_attention_layers=[
-            n for n in range(count) if f"joint_blocks.{n}.x_block.attn2.qkv.weight" in header.entries
-        ],
+        dual_attention_layers=dual,
         qk_norm="rms_norm" if "joint_blocks.0.context_block.attn.ln_q.weight" in header.entries else None,
     )
     model.pos_embed, model.side = TokenEmbedding(header, "x_embedder.proj"), math.isqrt(header.shape("pos_embed")[1])

@@ -105,6 +105,17 @@ def reference_origins(
         yield index, (top + side // 2) // side, (left + side // 2) // side
 
 
+def positions_of(
+    x: Tensor, references: Sequence[Tensor], method: str, rope: Rope, cell: Cell = SQUARE, step: int = 1
+) -> Tensor:
+    """`[1, tokens, 3]`: the positions of the latent's tokens, followed by those of its reference images."""
+    # Only Qwen-Image knows this method.
+    grid, method = grid_of(x.shape, cell), "offset" if method == "negative_index" else method
+    origins = zip(references, reference_origins(references, method, grid, cell[1], step), strict=True)
+    others = (grid_positions(grid_of(each.shape, cell), x.device, origin, rope) for each, origin in origins)
+    return torch.cat([grid_positions(grid, x.device, rope=rope), *others], dim=1)
+
+
 def with_references(
     x: Tensor, references: Sequence[Tensor], timestep: Tensor, method: str, cell: Cell = SQUARE
 ) -> dict[str, Tokens | Tensor]:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ...errors import InputError
 from ...weights.header import Header
-from ...weights.keymap import Target, under
+from ...weights.keymap import Target, under, under_each
 from . import wan
 from .attention import UNSEEN, attention, by_head
 from .common import TokenEmbedding
@@ -43,11 +43,7 @@ _FACE: dict[str, Target] = {
 KEYS = {
     **wan.KEYS,
     **under(f"{_CONVS}.0", "motion_encoder.conv_in", _PLAIN),
-    **{
-        k: v
-        for at in range(7)
-        for k, v in under(f"{_CONVS}.{at + 1}", f"motion_encoder.res_blocks.{at}", _RESIDUAL).items()
-    },
+    **under_each({f"{_CONVS}.{at + 1}": f"motion_encoder.res_blocks.{at}" for at in range(7)}, _RESIDUAL),
     **{f"face_encoder.{name}.conv": f"face_encoder.{name}" for name in ("conv1_local", "conv2", "conv3")},
     f"{_CONVS}.8": "motion_encoder.conv_out",
     "motion_encoder.enc.fc": "motion_encoder.motion_network",
@@ -108,8 +104,7 @@ class Animate(wan.Wan):
 
 def more_keys(header: Header) -> dict[str, Target]:
     stack = "face_adapter.fuser_blocks"
-    tables = (under(f"{stack}.{at}", f"blocks.{_EVERY * at}.face", _FACE) for at in range(header.count(stack)))
-    return {name: target for table in tables for name, target in table.items()}
+    return under_each({f"{stack}.{at}": f"blocks.{_EVERY * at}.face" for at in range(header.count(stack))}, _FACE)
 
 
 def build(header: Header) -> Animate:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ...errors import InputError
 from ...weights.header import Header
-from ...weights.keymap import Target, under
+from ...weights.keymap import Target, under_each
 from . import wan
 from .common import TokenEmbedding
 from .record import AttentionStreams, ModelInputs, Tokens, attention_heads, feed_forward
@@ -55,8 +55,7 @@ def _hosts(header: Header) -> range:
 
 
 def more_keys(header: Header) -> dict[str, Target]:
-    tables = (under(f"vace_blocks.{at}", f"blocks.{host}.vace", wan.BLOCK) for at, host in enumerate(_hosts(header)))
-    return {name: target for table in tables for name, target in table.items()}
+    return under_each({f"vace_blocks.{at}": f"blocks.{host}.vace" for at, host in enumerate(_hosts(header))}, wan.BLOCK)
 
 
 def build(header: Header) -> Vace:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ...weights.files import ADDON
 from ...weights.header import Header
-from ...weights.keymap import Target, under
+from ...weights.keymap import KeyMap, Target, under, under_each
 from ...weights.relayout import DiffusersLayout
 from .attention import UNSEEN, Processor, axial_rope, by_head, key_bias, self_attention
 from .common import finite, require_latent, require_text
@@ -24,13 +24,10 @@ _MULTIPLE = 32
 _LAYERS = 30
 # In the order they run, with the streams that they work on.
 _STACKS = {"noise_refiner": ("image",), "context_refiner": ("text",), "layers": ("text", "image")}
-_BLOCK = under(
-    "attention",
-    "attention",
-    {"qkv": ("to_q", "to_k", "to_v"), "out": "to_out.0", "q_norm": "norm_q", "k_norm": "norm_k"},
-)
+_ATTENTION: KeyMap = {"qkv": ("to_q", "to_k", "to_v"), "out": "to_out.0", "q_norm": "norm_q", "k_norm": "norm_k"}
+_BLOCK = under("attention", "attention", _ATTENTION)
 KEYS = {
-    **{name: target for stack in _STACKS for name, target in under(f"{stack}.*", f"{stack}.*", _BLOCK).items()},
+    **under_each({f"{stack}.*": f"{stack}.*" for stack in _STACKS}, _BLOCK),
     **under(f"{ADDON}control_noise_refiner.*", "noise_refiner.*.control", _BLOCK),
     f"{ADDON}control_all_x_embedder.2-1": "hint_embedder",
     "x_embedder": "all_x_embedder.2-1",
@@ -119,10 +116,8 @@ def _hosts(header: Header) -> range:
 
 
 def more_keys(header: Header) -> dict[str, Target]:
-    tables = (
-        under(f"{ADDON}control_layers.{at}", f"layers.{host}.control", _BLOCK) for at, host in enumerate(_hosts(header))
-    )
-    return {name: target for table in tables for name, target in table.items()}
+    layers = {f"{ADDON}control_layers.{at}": f"layers.{host}.control" for at, host in enumerate(_hosts(header))}
+    return under_each(layers, _BLOCK)
 
 
 def build(header: Header) -> ZImage:
@@ -188,10 +183,8 @@ def pack(
 
 
 def _inners(prefix: str, streams: tuple[str, ...]) -> tuple[ParallelLayers, ...]:
-    hidden = ParallelLayers(
-        (f"{prefix}feed_forward.w1", f"{prefix}feed_forward.w3"), (f"{prefix}feed_forward.w2",), streams
-    )
-    return attention_heads(f"{prefix}attention"), hidden
+    w1, w2, w3 = (f"{prefix}feed_forward.{name}" for name in ("w1", "w2", "w3"))
+    return attention_heads(f"{prefix}attention"), ParallelLayers((w1, w3), (w2,), streams)
 
 
 FAMILY = Family(

@@ -77,8 +77,6 @@ class Inbox:
             if driver and peer in self.direct_peers:
                 theirs, ours = driver.open(addresses[peer].ipc_handle or ""), self._on_gpu
             for lane, ends in enumerate(lanes):
-                ends[peer] = (
-                    end(lane, self.rank, peer, segment, theirs),
-                    end(lane, peer, self.rank, self._segment, ours),
-                )
+                writing = end(lane, self.rank, peer, segment, theirs)
+                ends[peer] = writing, end(lane, peer, self.rank, self._segment, ours)
         return lanes

@@ -10,7 +10,7 @@ from ..formats import round_up
 from .sources import TensorSource
 
 # What CUDA's allocator gives, and more than any kernel asks.
-_ALIGNMENT = 512
+ALIGNMENT = 512
 
 
 class Buffer(Protocol):
@@ -35,7 +35,9 @@ class Buffer(Protocol):
 MakeBuffer = Callable[[int], Buffer]
 
 
-class WholeBuffer:
+class LocalBuffer:
+    """Holds its `span` in one tensor, allocated at first use. Unless a subclass narrows it, that is every byte."""
+
     def __init__(self, size: int, device: torch.device) -> None:
         self.span, self._device = range(size), device
         self._bytes: Tensor | None = None
@@ -59,7 +61,7 @@ class WholeBuffer:
 
 
 def size_of(items: Mapping[Any, TensorSource]) -> int:
-    return sum(round_up(item.size, _ALIGNMENT) for item in items.values())
+    return sum(round_up(item.size, ALIGNMENT) for item in items.values())
 
 
 class FlatBuffer:
@@ -68,7 +70,7 @@ class FlatBuffer:
         self.buffer = make_buffer(size_of(items))
         self._starts, at = {}, 0
         for name, item in items.items():
-            self._starts[name], at = at, at + round_up(item.size, _ALIGNMENT)
+            self._starts[name], at = at, at + round_up(item.size, ALIGNMENT)
         self._written: dict[Any, Any] = {}
 
     @property

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...protocol.codec import TensorRef
 from ...utils.shares import end_to_end, select
 from ..header import Stored
 from ..patches import Patch, apply
@@ -48,10 +47,7 @@ def from_host(tensor: Tensor) -> TensorSource:
 
 
 def resolved(patches: Sequence[Patch], held: Mapping[str, Tensor]) -> list[Patch]:
-    def find(reference: TensorRef) -> Tensor:
-        return held[reference.slot]
-
-    return [patch.with_tensors(find) for patch in patches]
+    return [patch.with_tensors(lambda reference: held[reference.slot]) for patch in patches]
 
 
 def converted(

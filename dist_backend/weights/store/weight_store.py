@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..patches import Patches
-from .flat_buffer import MakeBuffer, WholeBuffer
+from .flat_buffer import LocalBuffer, MakeBuffer
 from .linear import StoredLinear
 from .replicated import ReplicatedWeight
 from .unit import FetchUnit
@@ -69,7 +69,7 @@ class WeightStore:
             if make_shard and unit.is_movable:
                 unit.arrange(make_shard, self.held, streamed, sharded=True)
             else:
-                unit.arrange(functools.partial(WholeBuffer, device=self._device), self.held, streamed, sharded=False)
+                unit.arrange(functools.partial(LocalBuffer, device=self._device), self.held, streamed, sharded=False)
         self._watch()
         for unit in self.units:
             checkpoint(f"loading {unit.name}")
