@@ -1,5 +1,6 @@
 """A worker's folder of compiled code. Inductor loads what it finds there unchecked, so it is checked here first."""
 
+import contextlib
 import hashlib
 import itertools
 import json
@@ -32,7 +33,7 @@ class CompileCache:
     def __init__(self, rank: int) -> None:
         """Takes the first folder that no other worker has, for as long as this process lives.
 
-        If there is none to be had, Inductor keeps to the system's temporary folder.
+        If none can be opened, Inductor uses the system's temporary folder.
         """
         self._is_open = False
         try:
@@ -53,11 +54,9 @@ class CompileCache:
             raise OSError(f"{root} has only {free / 2**20:.0f} MB free")
         for number in itertools.count(rank):
             self._lock = FileLock(root / f"{number}.lock")
-            try:
+            with contextlib.suppress(Timeout):
                 self._lock.acquire(timeout=0)
-            except Timeout:
-                continue
-            break
+                break
         self._folder, self._manifest = root / str(number), root / f"{number}.json"
         if self._folder.exists() and not (self._manifest.is_file() and self._manifest.read_bytes() == self._contents()):
             log.warning(

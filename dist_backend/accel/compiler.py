@@ -29,9 +29,9 @@ from .compile_cache import CompileCache
 
 log = logging.getLogger(__name__)
 
-# What the running block's operators call, by slot, with its attention last. An operator takes only plain values.
+# The callables that the running block's operators look up by slot, attention last. Operators take only plain values.
 _CALLEES: list[Any] = []
-# Every operator claims to change this, so that they keep their order. Some are collectives.
+# Every operator is declared to mutate this, so that Inductor keeps their order. Some are collectives.
 _ORDER = torch.zeros(())
 _MOST_GRAPHS = 256
 
@@ -70,24 +70,24 @@ _OUTSIDE = Intercept(_attend_outside)
 
 
 class _AttendOutside(TorchFunctionMode):
-    """Dynamo needs torch's own functions in their places, so here attention is caught by a mode, which it traces."""
+    """Catches attention while compiling. Dynamo can trace a mode, but not a replacement of torch's function."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (_OUTSIDE if func is F.scaled_dot_product_attention else func)(*args, **(kwargs or {}))
 
 
-class _Outside(nn.Module):
+class _OpaqueLayer(nn.Module):
     def __init__(self, layer: Any, slot: int) -> None:
         super().__init__()
         self.layer, self.slot, self.weight, self.width = layer, slot, layer.weight, getattr(layer, "width", None)
 
     def forward(self, x: Tensor) -> Tensor:
-        return (
-            _layer(_ORDER, self.slot, x, self.width or x.shape[-1]) if torch.compiler.is_compiling() else self.layer(x)
-        )
+        if not torch.compiler.is_compiling():
+            return self.layer(x)
+        return _layer(_ORDER, self.slot, x, self.width or x.shape[-1])
 
 
-class _Entered(nn.Module):
+class _OpaqueHook(nn.Module):
     def __init__(self, hook: Any, slot: int, ready_slot: int) -> None:
         super().__init__()
         self.hook, self.slot, self.ready_slot = hook, slot, ready_slot
@@ -107,13 +107,13 @@ class _Entered(nn.Module):
 
 
 def _plain(tensor: Tensor) -> Tensor:
-    """A graph is compiled again for other strides, or for a view of another tensor."""
+    """`tensor` with standard strides and no base. Dynamo would recompile for other strides, or for a view."""
     flat = tensor.clone(memory_format=torch.contiguous_format) if tensor.storage_offset() else tensor.contiguous()
     return flat.view(-1).view(tensor.shape).detach()
 
 
 class Compiler:
-    """One for a worker. `watched` tells the watchdog that a compile is under way."""
+    """Compiles and runs one worker's blocks. `watched` tells the watchdog that a compile is under way."""
 
     def __init__(self, rank: int, device: torch.device, watched: Callable[[], AbstractContextManager[None]]) -> None:
         self._cache, self._watched = CompileCache(rank), watched
@@ -130,11 +130,11 @@ class Compiler:
         )
 
     def run(self, intercept: Intercept, hooks: Sequence[Any], block: Any, args: Any, kwargs: Any) -> Any:
-        """`hooks` are the `AttentionHook`s round the model's attention modules."""
+        """Run `block` compiled. `hooks` are the `AttentionHook`s round the model's attention modules."""
         if self._is_out_of_space:
             return type(block).forward(block, *args, **kwargs)
         if not hasattr(block, "callees"):
-            block.callees = _put_outside(block, hooks)
+            block.callees = _wrap_opaque_modules(block, hooks)
         _CALLEES[:] = [*block.callees, intercept.handler]
         args, kwargs = pytree.tree_map_only(Tensor, _plain, (args, kwargs))
         try:
@@ -154,7 +154,7 @@ class Compiler:
         return type(block).forward(block, *args, **kwargs)
 
     def finish(self) -> None:
-        """Call after each request. A kernel's first run adds its tuning to the cache."""
+        """Record the cache's checksums after a request, not a compile: a kernel's first run adds its tuning."""
         if self._sealed != self.graphs:
             self._cache.seal()
             self._sealed = self.graphs
@@ -173,7 +173,7 @@ class Compiler:
         return compiled
 
 
-def _put_outside(block: nn.Module, hooks: Sequence[Any]) -> list[Any]:
+def _wrap_opaque_modules(block: nn.Module, hooks: Sequence[Any]) -> list[Any]:
     callees: list[Any] = []
 
     def slot(callee: Any) -> int:
@@ -183,9 +183,9 @@ def _put_outside(block: nn.Module, hooks: Sequence[Any]) -> list[Any]:
     for name, module in reversed(list(block.named_modules())[1:]):
         # Tensor parallel gives a norm that sums across workers a `forward` of its own.
         if isinstance(module, StoredLinear) or "forward" in vars(module):
-            block.set_submodule(name, _Outside(module, slot(module)))
+            block.set_submodule(name, _OpaqueLayer(module, slot(module)))
         elif isinstance(module, LinearSlice) and isinstance(layer := module.fused.layer, StoredLinear):
-            module.fused.layer = _Outside(layer, slot(layer))
+            module.fused.layer = _OpaqueLayer(layer, slot(layer))
         elif module in hooks:
-            block.set_submodule(name, _Entered(module, slot(module.enter), slot(module.on_ready)))
+            block.set_submodule(name, _OpaqueHook(module, slot(module.enter), slot(module.on_ready)))
     return callees

@@ -1,6 +1,6 @@
 """DiTFastAttn's window attention with a cached residual, and the errors that a calibration is made of.
 
-These see every token and some of the heads, on the far side of Ulysses' exchange.
+These run after Ulysses' all-to-all, so they see every token and some of the heads.
 """
 
 import math
@@ -16,7 +16,7 @@ from ..utils.shares import scatter, select
 
 
 def window_attention(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, window: int, order: Sequence[range]) -> Tensor:
-    """Each run of `window` queries attends to twice as many keys around it. `order` puts the tokens in theirs.
+    """Each run of `window` queries attends to twice as many keys around it. `order` is from `Layout.in_order`.
 
     The runs become batch rows, so any kernel serves and none needs a mask.
     """
@@ -32,7 +32,7 @@ def window_attention(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, window: in
 
 
 class WindowAttention:
-    """For one conditioning, what the window left out of each layer's last whole attention."""
+    """Caches, for one conditioning, the difference between each layer's last full attention and its windowed one."""
 
     def __init__(self) -> None:
         self._residuals: dict[Hashable, Tensor] = {}
@@ -48,18 +48,18 @@ class WindowAttention:
         key = self._next(layer)
         residual = self._residuals.pop(key, None)
         if AttentionMethod.WINDOW in method and residual is not None:
-            out = self._near(kernel, q, k, v).add_(self._for_rows(residual, len(q)))
+            out = self._windowed(kernel, q, k, v).add_(self._for_rows(residual, len(q)))
         else:
             out = kernel(q, k, v)[0]
-            residual = out - self._near(kernel, q, k, v) if AttentionMethod.KEEP_RESIDUAL in method else None
+            residual = out - self._windowed(kernel, q, k, v) if AttentionMethod.KEEP_RESIDUAL in method else None
         if AttentionMethod.KEEP_RESIDUAL in method and residual is not None:
             self._residuals[key] = residual
         return out
 
     def measure(self, layer: int, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """The exact output; and the sums of its size, and of what sharing, the window and CFG would get wrong."""
+        """The exact output, and four L1 norms: of the output, and of the errors of sharing, the window and CFG."""
         key, out = self._next(layer), kernel(q, k, v)[0]
-        residual, halves = out - self._near(kernel, q, k, v), out.chunk(2)
+        residual, halves = out - self._windowed(kernel, q, k, v), out.chunk(2)
         pairs = (
             (out, 0),
             (out, self._outputs.get(key)),
@@ -72,15 +72,15 @@ class WindowAttention:
         return out, torch.stack(sums)
 
     def _next(self, layer: int) -> Hashable:
-        """A layer's heads may come in several batches."""
+        """The cache key of this call. A layer is called once for each batch of its heads."""
         self._calls[layer] += 1
         return layer, self._calls[layer]
 
-    def _near(self, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def _windowed(self, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return window_attention(kernel, q, k, v, self._window, self._order)
 
     def _for_rows(self, residual: Tensor, rows: int) -> Tensor:
-        """One of the two steps may have had only the prompt's half of the batch."""
+        """Fit `residual` to `rows` rows: its step, or this one, may have had only the prompt's half of the batch."""
         if len(residual) > rows:
             return residual.chunk(2)[self._prompt_half or 0]
         return residual if len(residual) == rows else residual.repeat(2, 1, 1, 1)

@@ -12,14 +12,14 @@ from torch.utils import _pytree as pytree
 
 
 class CudaGraphRunner:
-    """Blocks run one after another, so all share their buffers for inputs and outputs, and one pool of memory."""
+    """Records and replays the graphs. Blocks run in turn, so all share their input and output buffers and one pool."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.clear()
 
     def clear(self) -> None:
-        """A graph holds the addresses of the weights."""
+        """Drop every graph. Call this when the weights move, because a graph holds their addresses."""
         self._buffers: dict[Hashable, Tensor] = {}
         # For each input buffer, the tensor that it has a copy of.
         self._copied: dict[Hashable, Tensor] = {}
@@ -31,7 +31,7 @@ class CudaGraphRunner:
         leaves, tree = pytree.tree_flatten((args, kwargs))
         key = block, layout, tuple((each.shape, each.dtype) if isinstance(each, Tensor) else each for each in leaves)
         if key not in self._seen:
-            # The first time, kernels are chosen and links are opened, which a graph cannot hold.
+            # The first call runs eagerly: it chooses kernels and opens links, which a graph cannot record.
             out = forward(block, args, kwargs)
             results, shape = pytree.tree_flatten(out)
             self._seen[key] = [self._buffer(("out", at), each) for at, each in enumerate(results)], shape
@@ -50,17 +50,17 @@ class CudaGraphRunner:
         self._replays[key]()
         return pytree.tree_unflatten([None if each is None else each.clone() for each in outputs], shape)
 
-    def _buffer(self, place: Hashable, like: Any) -> Any:
+    def _buffer(self, slot: Hashable, like: Any) -> Any:
         if not isinstance(like, Tensor):
             return like
-        if (key := (place, like.shape, like.dtype)) not in self._buffers:
+        if (key := (slot, like.shape, like.dtype)) not in self._buffers:
             self._buffers[key] = like.new_empty(like.shape)
         return self._buffers[key]
 
-    def _copy_in(self, place: int, value: Any) -> Any:
-        buffer = self._buffer(place, value)
-        if isinstance(value, Tensor) and self._copied.get(place) is not value:
-            self._copied[place] = value
+    def _copy_in(self, slot: int, value: Any) -> Any:
+        buffer = self._buffer(slot, value)
+        if isinstance(value, Tensor) and self._copied.get(slot) is not value:
+            self._copied[slot] = value
             buffer.copy_(value)
         return buffer
 

@@ -1,4 +1,4 @@
-"""What depends only on the prompt or the size is computed once a run."""
+"""The run cache: outputs that depend only on the prompt or the size are computed once a run, not at every step."""
 
 import functools
 import hashlib
@@ -13,7 +13,7 @@ from ..protocol.codec import map_leaves
 
 
 def conditioning_key(inputs: Mapping[str, Any]) -> str:
-    """The same for forwards whose inputs differ only in the values of those that change from step to step."""
+    """A key for the conditioning in `inputs`. Of the inputs that change at every step, only the shapes count."""
 
     def size(value: Any) -> Any:
         return value.shape if isinstance(value, Tensor) else value
@@ -29,7 +29,7 @@ def conditioning_key(inputs: Mapping[str, Any]) -> str:
 
 
 class RunCache:
-    """It wraps `forward` and not the call, so a layer's weights are fetched on every worker whatever each has kept."""
+    """Wraps `forward` and not `__call__`, so that the hooks that gather weights run on every worker, even on a hit."""
 
     def __init__(self, family: Family, model: nn.Module) -> None:
         self._key: Hashable = None
@@ -38,7 +38,7 @@ class RunCache:
         self.clear()
         for pattern, stream in family.run_cache.items():
             for name, module in modules_like(model, pattern).items():
-                wrapped = functools.partial(self._through, name, stream in family.split, module, module.forward)
+                wrapped = functools.partial(self._cached_forward, name, stream in family.split, module, module.forward)
                 module.forward = wrapped  # type: ignore[method-assign]
 
     def clear(self) -> None:
@@ -49,13 +49,15 @@ class RunCache:
         """`key` stands for the pass's conditions and layout. Once `budget` bytes are spent, nothing more is kept."""
         self._key, self._chunk, self._budget = key, chunk, budget
 
-    def _through(self, name: str, is_split: bool, module: nn.Module, forward: Callable[..., Tensor], x: Any) -> Tensor:
+    def _cached_forward(
+        self, name: str, is_split: bool, module: nn.Module, forward: Callable[..., Tensor], x: Any
+    ) -> Tensor:
         key = name, self._key, self._chunk if is_split else None
         if self._budget and key in self._kept:
             # A copy, because the caller may change it.
             return self._kept[key].clone()
         out = forward(x)
-        # At its whole width, so that the workers that share a layer decide alike.
+        # Counted at the layer's full width, so that its tensor-parallel workers all decide alike.
         cost = out.nbytes // out.shape[-1] * getattr(module, "out_features", out.shape[-1])
         if self._spent + cost <= self._budget:
             self._kept[key], self._spent = out.clone(), self._spent + cost

@@ -1,4 +1,4 @@
-"""Reusing an earlier step's work: all but the first block's, or an attention's.
+"""Caches that reuse an earlier step's work: that of every block after the first, or that of an attention module.
 
 diffusers has hooks for both. There each rank would decide alone, from its own tokens, and they would deadlock.
 """
@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# What a block carries on to the next. A stream that the call lacks is None.
+# The tensors that one block passes to the next. A stream that the call lacks is None.
 Carried = Sequence[Tensor | None]
 
 
 class FirstBlockCache:
     def __init__(self) -> None:
-        # What the first block, and what all the others, added at the last forward that was computed.
+        # The residuals of the first block, and of all the others together, at the last forward that was not skipped.
         self._first: Tensor | None = None
         self._others: Carried = ()
         self._after_first: Carried = ()
 
     def may_skip(self, added: Tensor, carried: Carried, threshold: float, total: Callable[[Tensor], Tensor]) -> bool:
-        """`added` is by the first block, to this worker's real tokens. `total` sums over the call's workers."""
+        """`added` is the first block's residual on this worker's real tokens. `total` sums over the call's workers."""
         if threshold and self._first is not None and self._others:
             sizes = [torch.sum(each.abs(), dtype=torch.float32) for each in (added - self._first, self._first)]
             change, size = total(torch.stack(sizes)).tolist()

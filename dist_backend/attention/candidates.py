@@ -93,7 +93,7 @@ def _sage(library: Any) -> _Call:
 
 
 def _sage_3(library: Any) -> _Call:
-    """It takes the heads first, has no log-sum-exp, and subtracts the keys' mean in place."""
+    """SageAttention 3 takes the heads first, has no log-sum-exp, and subtracts the keys' mean in place."""
     return lambda q, k, v, lse: library.sageattn3_blackwell(*kernels.heads_first(q, k.clone(), v)).transpose(1, 2)
 
 
@@ -105,7 +105,7 @@ def _flashinfer(library: Any) -> _Call:
     function = _wrapped("flashinfer", library)
 
     def call(q: Tensor, k: Tensor, v: Tensor, lse: bool) -> Any:
-        """It takes one row of the batch at a time."""
+        """FlashInfer takes one row of the batch at a time."""
         rows = [function(*row) for row in zip(q.split(1), k.split(1), v.split(1), strict=True)]
         return rows[0] if len(rows) == 1 else tuple(map(torch.cat, zip(*rows, strict=True)))
 
@@ -146,7 +146,7 @@ CANDIDATES = {
     "sage_fp16_triton": _sage_variant("sage_fp16_triton", range(80, 91)),
     "sage_fp8": _sage_variant("sage_fp8", range(89, 90)),
     "sage_fp8_sm90": _sage_variant("sage_fp8_sm90", range(90, 91)),
-    # It computes in four bits, so it errs more than a request for `sage` bargains for.
+    # It computes in four bits and is less accurate than the others, so a request for `sage` does not select it.
     "sage_3": _library(_sage_3, ("sageattn3",), ("sageattn3",), range(100, 130), lossy=("sage_3", 0.4)),
     "torch_cpu": _torch(kernels.torch_cpu, range(0), on_amd=False),
 }

@@ -1,4 +1,4 @@
-"""No kernel is trusted until it has given the right answer on this device."""
+"""Checking an attention kernel against an fp64 reference on this device, before it is first used."""
 
 import torch
 

@@ -22,13 +22,13 @@ log = logging.getLogger(__name__)
 # The head size of nearly every model.
 USUAL_HEAD_DIM = 128
 NOT_INSTALLED = "not installed"
-# Queries times heads that fill any GPU. Timing more would only take longer.
+# This many queries times heads fill any GPU, so kernels are timed on no more.
 _TIMED_ROWS = 2**17
 _TIMED_ROUNDS = 3
 # A later candidate must beat an earlier one by this much, so that noise decides nothing.
 _CLEAR_GAIN = 1.03
 
-# (the question, this worker's answer if it has one, an earlier answer that failed here) -> the pool's, if it has one.
+# Asks the pool: (key, this worker's choice if any, an earlier choice that failed here) -> the pool's choice, if any.
 Agree = Callable[[str, str | None, str | None], str | None]
 # A call's q, k, v and bias.
 _Inputs = tuple[Tensor, Tensor, Tensor, Tensor | None]
@@ -36,7 +36,7 @@ _Inputs = tuple[Tensor, Tensor, Tensor, Tensor | None]
 
 @dataclass(frozen=True)
 class AttentionSize:
-    """Of a whole attention, before it is split. So it is the same on every worker, however uneven their shares."""
+    """The size of an attention before it is split, which is the same on every worker however uneven their shares."""
 
     queries: int
     keys: int
@@ -46,30 +46,30 @@ class AttentionSize:
     needs_lse: bool = False
 
     def __str__(self) -> str:
-        """The same for all the sizes of one class."""
+        """The class of sizes that share one choice of kernel: both counts are rounded up to a power of two."""
         queries, keys = (1 << (count - 1).bit_length() for count in (self.queries, self.keys))
         split = f", ring {self.ring} x Ulysses {self.ulysses}" * (self.ring * self.ulysses > 1)
         return f"up to {queries:,} queries and {keys:,} keys{split}"
 
 
 class KernelSelector:
-    """A worker's kernels. `watched` tells the watchdog that one may be compiling."""
+    """Checks, times and remembers a worker's kernels. `watched` tells the watchdog that one may be compiling."""
 
     def __init__(
         self,
         device: torch.device,
-        agree: Agree = lambda question, own, rejected: own,
+        agree: Agree = lambda key, own, rejected: own,
         watched: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
         self.device, self._agree, self._watched = device, agree, watched
         self._chosen: dict[tuple[object, ...], tuple[str, Kernel]] = {}
         self._problems: dict[tuple[object, ...], str | None] = {}
-        self._said: set[str] = set()
-        # The names of those that have been called since this was cleared.
+        self._logged: set[str] = set()
+        # The names of the kernels that have been called since this set was cleared.
         self.used: set[str] = set()
 
     def preferring(self, preference: str, size: AttentionSize | None = None) -> Kernel:
-        """With no `size`, the attention is not split, and each call's own size counts."""
+        """A kernel that picks the best for each call. With no `size`, nothing is split and the call's size counts."""
         fixed = size and str(size)
 
         def select(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Kernel:
@@ -109,7 +109,7 @@ class KernelSelector:
             if problem:
                 # Builds of torch differ in which of its own kernels they have.
                 level = logging.INFO if name.startswith("torch_") and name != preference else logging.WARNING
-                self._say_once(level, f"Not using the attention kernel {name} for {kind}: {problem}.")
+                self._log_once(level, f"Not using the attention kernel {name} for {kind}: {problem}.")
             return problem is None
 
         for wanted in dict.fromkeys((preference, "auto")):
@@ -122,11 +122,11 @@ class KernelSelector:
             else:
                 name, how = next(filter(is_sound, names), None), kind
             if name:
-                self._say_once(logging.INFO, f"Attention kernel: {name} ({how})")
+                self._log_once(logging.INFO, f"Attention kernel: {name} ({how})")
                 return name, CANDIDATES[name].load(needs_lse)
             if not (names or is_biased):
                 why = "is not installed" if asked else f"cannot run {dtype_name(dtype)} on {self.device}"
-                self._say_once(logging.WARNING, f"The attention kernel {wanted} {why}. Using another.")
+                self._log_once(logging.WARNING, f"The attention kernel {wanted} {why}. Using another.")
         raise ParallelDiTError(
             f"No fused attention kernel works for {dtype_name(dtype)} on {self.device} (tried {', '.join(names)}). "
             "Update torch and the GPU driver, or start ComfyUI with --fp16-unet or --fp32-unet."
@@ -138,8 +138,8 @@ class KernelSelector:
         """The kernel that the pool's workers agree on, and how it was found."""
         hardware = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
         versions = {name: CANDIDATES[name].versions() for name in names}
-        question = json.dumps([hardware, torch.__version__, torch.backends.cudnn.version(), versions, call])
-        known = self._agree(question, None, None)
+        key = json.dumps([hardware, torch.__version__, torch.backends.cudnn.version(), versions, call])
+        known = self._agree(key, None, None)
         if known in names and is_sound(known):
             return known, f"{call}; timed earlier"
         heads = -(-_TIMED_ROWS // inputs[0].shape[:2].numel())
@@ -150,14 +150,14 @@ class KernelSelector:
                 seconds[name] = self._time(CANDIDATES[name].load(needs_lse), *sample)
 
             if problem := _failure_of(time_it):
-                self._say_once(logging.WARNING, f"Not using the attention kernel {name} for {call}: {problem}.")
+                self._log_once(logging.WARNING, f"Not using the attention kernel {name} for {call}: {problem}.")
         own = next((name for name in seconds if seconds[name] <= _CLEAR_GAIN * min(seconds.values())), None)
-        agreed = own and self._agree(question, own, known)
+        agreed = own and self._agree(key, own, known)
         times = ", ".join(f"{name} {1000 * each:.3g} ms" for name, each in seconds.items())
         return agreed if agreed in seconds else own, f"{call}; {times}"
 
     def _time(self, kernel: Kernel, *inputs: Tensor) -> float:
-        """The least of a few calls. The first is left out, since it may build the kernel for these sizes."""
+        """The shortest time of a few calls. The first is left out, since it may build the kernel for these sizes."""
         times = []
         for _ in range(1 + _TIMED_ROUNDS):
             started = time.perf_counter()
@@ -168,14 +168,14 @@ class KernelSelector:
             times.append(time.perf_counter() - started)
         return min(times[1:])
 
-    def _say_once(self, level: int, line: str) -> None:
-        if line not in self._said:
-            self._said.add(line)
+    def _log_once(self, level: int, line: str) -> None:
+        if line not in self._logged:
+            self._logged.add(line)
             log.log(level, "%s", line)
 
 
 def _failure_of(action: Callable[[], None], is_installed: Callable[[], bool] = lambda: True) -> str | None:
-    """Another library's kernel can fail in any way, from its import on. Only a lack of memory is not its fault."""
+    """Why `action` failed, or None. A library's kernel can fail in any way, and only running out of memory raises."""
     try:
         if not is_installed():
             return NOT_INSTALLED

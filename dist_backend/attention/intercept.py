@@ -1,6 +1,6 @@
 """Catches every `scaled_dot_product_attention` that a model makes, in one place.
 
-It stands in for that function while the model runs. A `TorchFunctionMode` would also catch it, but would take every
+`Intercept` replaces that function while the model runs. A `TorchFunctionMode` would also catch it, but would take every
 other operation of the model through Python too.
 """
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 # (q, k, v, bias) -> output, with the shapes of `kernels`.
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
-_TORCHS = F.scaled_dot_product_attention
+_TORCH_SDPA = F.scaled_dot_product_attention
 
 
 class Intercept:
@@ -47,7 +47,7 @@ class Intercept:
 
 @contextmanager
 def suspended() -> Iterator[None]:
-    standing, F.scaled_dot_product_attention = F.scaled_dot_product_attention, _TORCHS
+    standing, F.scaled_dot_product_attention = F.scaled_dot_product_attention, _TORCH_SDPA
     try:
         yield
     finally:

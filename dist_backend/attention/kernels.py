@@ -3,7 +3,7 @@
 A kernel takes q, k and v as `[batch, tokens, heads, dim]` and an optional additive bias that broadcasts to
 `[batch, heads, queries, keys]`. It returns the output, shaped like q, and the fp32 log-sum-exp of the scores
 as `[batch, queries, heads]`. With that, results over separate blocks of keys merge exactly. A kernel that was not
-asked for it may return None in its place.
+asked for the log-sum-exp may return None instead.
 """
 
 from collections.abc import Callable

@@ -16,10 +16,10 @@ _SMALL = 4
 
 
 class Bands(TorchFunctionMode):
-    """Catches the calls through which one row reaches another."""
+    """Intercepts the operations that mix rows, and exchanges what they need with the other bands' workers."""
 
     def __init__(self, group: Group, heights: Sequence[int]) -> None:
-        """`heights` are each rank's rows, at any one of the model's scales."""
+        """`heights` are each rank's number of rows. Only their ratios count, so any of the model's scales serves."""
         super().__init__()
         self._group, self._heights = group, heights
         self._has_above, self._has_below = group.rank > 0, group.rank < group.size - 1

@@ -18,7 +18,7 @@ _CARRIER = torch.float32
 
 
 def device_mesh(replicate: Any, shard: Any, ranks: Tensor, device: torch.device) -> DeviceMesh:
-    """With the two axes that HSDP wants, each from a `ProcessGroup`."""
+    """A mesh with the two axes that HSDP needs, each made from a `ProcessGroup`."""
     groups = [replicate.group, shard.group]
     return DeviceMesh.from_group(groups, device.type, ranks, mesh_dim_names=("replicate", "shard"))
 
@@ -45,7 +45,7 @@ class ShardedBuffer:
         return self._share
 
     def free(self) -> None:
-        # FSDP holds the tensor, so its memory is taken from under it, as FSDP does with gathered ones.
+        # FSDP still holds the tensor, so only its storage is freed, as FSDP itself does with gathered ones.
         self._share.untyped_storage().resize_(0)
 
     def request(self) -> None:
@@ -71,13 +71,13 @@ class ShardedBuffer:
 
 @contextmanager
 def _with_versions() -> Iterator[None]:
-    """FSDP counts its tensors' versions, which those made in inference mode lack."""
+    """Leave inference mode: FSDP reads its tensors' version counters, which tensors made in that mode lack."""
     with torch.inference_mode(False), torch.no_grad():
         yield
 
 
 class _GatherInPlace:
-    """gloo's own all-gather passes through one more copy of the block."""
+    """An all-gather made of broadcasts, because gloo's own makes one more copy of the block."""
 
     def allocate(self, size: tuple[int, ...], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(size, dtype=dtype, device=device)

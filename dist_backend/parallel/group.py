@@ -1,4 +1,4 @@
-"""Some workers, and how they talk: an uneven all-to-all, and a sum.
+"""A group of workers and its two collectives: an all-to-all with uneven sizes, and an all-reduce.
 
 Ulysses, ring, pipelines and gathering are all written with the first. Every transport does it at uneven sizes, so the
 CPU tests exercise every exchange that a GPU makes.
@@ -35,7 +35,7 @@ class Transfer:
 
 class Group:
     def __init__(self, communicator: Communicator | None, stats: CommStats) -> None:
-        """With no communicator it is this worker alone."""
+        """With no communicator, the group is this worker alone."""
         self._communicator, self._stats = communicator, stats
         self.rank, self.size = (communicator.rank, communicator.size) if communicator else (0, 1)
 
@@ -50,7 +50,7 @@ class Group:
 
     @contextmanager
     def counted_once(self) -> Iterator[None]:
-        """For a number of exchanges that depends on sizes, and so may differ from other groups'."""
+        """Count the exchanges inside as one. Their number depends on sizes, and workers' counts must stay equal."""
         before = self._stats.exchanges
         yield
         self._stats.exchanges = before + 1
@@ -60,7 +60,7 @@ class Group:
         return [count if other == rank % self.size else 0 for other in range(self.size)]
 
     def meet(self, device: torch.device) -> None:
-        """Hold this rank's device until every rank has got here."""
+        """A barrier: hold this rank's device until every rank has got here."""
         if self.size > 1:
             sizes = [1] * self.size
             self.exchange(torch.empty(self.size, dtype=torch.uint8, device=device), sizes, sizes).wait()

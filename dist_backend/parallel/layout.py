@@ -37,10 +37,10 @@ def stream_lengths(inputs: Mapping[str, Any]) -> dict[str, int]:
 
 
 class Layout:
-    """Each split stream is cut into PipeFusion's patches, and each patch among the sequence ranks.
+    """Each split stream is cut into PipeFusion's chunks, and each chunk among the sequence ranks.
 
     That can leave a worker no token of a stream, and diffusers' layers fail on empty tensors. Such a worker carries
-    a copy of the stream's first token as a stand-in. Attention leaves it out and `join` drops it.
+    a copy of the stream's first token as a placeholder. Attention leaves it out and `join` drops it.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class Layout:
         chunk: int | None = None,
         speeds: Sequence[float] = (),
     ) -> None:
-        """It covers one `chunk`, or all of them. The sequence ranks' shares are even, or follow their `speeds`."""
+        """Covers one `chunk`, or all if None. The sequence ranks' shares are even, or follow their `speeds`."""
         self.groups, self.lengths, self.chunk, self.chunks = groups, lengths, chunk, chunks
         self.speeds, self._batch = list(speeds or [1.0] * groups.sequence_size), batch
         self._real: dict[tuple[str, ...], list[range] | None] = {}
@@ -72,11 +72,11 @@ class Layout:
         return [sum(self._span_sizes(streams, [rank], all_chunks)) for rank in range(self.groups.sequence_size)]
 
     def positions(self, streams: tuple[str, ...], ranks: range) -> list[range]:
-        """Where this patch's tokens are among all the tokens that those sequence ranks have, laid end to end."""
+        """Where this chunk's tokens are among all the tokens that those sequence ranks have, laid end to end."""
         return end_to_end(self._span_sizes(streams, ranks, all_chunks=True))[self.chunk :: self.chunks]
 
     def real_tokens(self, streams: tuple[str, ...]) -> list[range] | None:
-        """Where this worker's real tokens are, or None if it has no stand-in."""
+        """Where this worker's real tokens are, or None if it has no placeholder."""
         if streams not in self._real:
             counts = [sum(map(len, self._spans(stream, self.groups.sequence_rank))) for stream in streams]
             held = zip(end_to_end([max(count, 1) for count in counts]), counts, strict=True)
@@ -88,7 +88,7 @@ class Layout:
         return tensor if real is None else select(tensor, 1, real)
 
     def in_order(self, streams: tuple[str, ...]) -> list[range]:
-        """Where the tokens are, in their own order, once every sequence rank's have been laid end to end."""
+        """The spans to select, from every sequence rank's tokens laid end to end, to restore the original order."""
         positions = end_to_end(self._span_sizes(streams, range(self.groups.sequence_size)))
         return [span for at in range(len(streams)) for span in positions[at :: len(streams)]]
 
@@ -96,7 +96,7 @@ class Layout:
         return [len(span) for rank in ranks for stream in streams for span in self._spans(stream, rank, all_chunks)]
 
     def cut(self, value: Any) -> Any:
-        """This worker's part of one packed input."""
+        """This worker's part of one of the model's inputs."""
         tensor = value.tensor if isinstance(value, Tokens) else value
         if not isinstance(tensor, Tensor):
             return value
@@ -108,7 +108,7 @@ class Layout:
         return tensor
 
     def join(self, local: Tensor, stream: str, whole: Tensor | None = None, everywhere: bool = False) -> Tensor | None:
-        """The `[batch, tokens, channels]` output, on the team's first worker or on all. A patch goes into `whole`."""
+        """The `[batch, tokens, channels]` output, on the job's first worker or on all. A chunk goes into `whole`."""
         job, channels = self.groups.job, local.shape[2]
         if job.size == 1 and self.chunk is None:
             return local

@@ -15,15 +15,15 @@ _PROBE_ROUNDS = 4
 
 
 def self_test(world: Group, device: torch.device) -> None:
-    """Broken peer-to-peer either hangs here or delivers the wrong bytes."""
+    """Exchange a known pattern between all the workers. Broken peer-to-peer hangs here, or delivers wrong bytes."""
 
-    def letter(sender: int, receiver: int) -> torch.Tensor:
+    def pattern(sender: int, receiver: int) -> torch.Tensor:
         return torch.arange(_TEST_ELEMENTS, dtype=torch.int32) * 31 + sender * 1009 + receiver
 
     ranks, sizes = range(world.size), [_TEST_ELEMENTS] * world.size
-    got = world.exchange(torch.cat([letter(world.rank, rank) for rank in ranks]).to(device), sizes, sizes).wait()
+    got = world.exchange(torch.cat([pattern(world.rank, rank) for rank in ranks]).to(device), sizes, sizes).wait()
     for rank, part in enumerate(got.cpu().split(sizes)):
-        if not torch.equal(part, letter(rank, world.rank)):
+        if not torch.equal(part, pattern(rank, world.rank)):
             raise LinkError(f"The data from rank {rank} arrived changed.")
 
 

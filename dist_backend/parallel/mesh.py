@@ -1,4 +1,4 @@
-"""The one owner of the groups of workers."""
+"""The device mesh, which makes and owns every group of workers."""
 
 import functools
 import math
@@ -20,22 +20,22 @@ from .transport.shared_memory import SharedMemoryGroup
 
 @dataclass(frozen=True)
 class ParallelGroups:
-    """This worker's place in one arrangement. From the outside in: stage, team, rows, ring, Ulysses, tensor.
+    """This worker's groups in one arrangement. The axes, from the outside in: stage, job, rows, ring, Ulysses, tensor.
 
     The axes that talk the most are innermost, so that they join neighbouring GPUs.
     """
 
-    # The workers that share one sampling's rows and tokens, and which sampling it is.
+    # The workers that share one job's batch rows and tokens, and that job's number.
     job: Group
     job_index: int
     rows: Group
     ring: Group
     ulysses: Group
-    # Across teams and rows, which otherwise exchange nothing until the end.
+    # Across jobs and batch rows, which otherwise exchange nothing until the end.
     across_rows: Group
-    # The team, with those that have the other parts of its layers.
+    # The job's workers, with those that hold the other tensor-parallel parts of its layers.
     job_and_tensor: Group
-    # It answers for its team.
+    # Whether this worker returns its job's result.
     is_leader: bool
 
     @property
@@ -67,7 +67,7 @@ class Mesh:
         return self._transport is not None and self._transport.progress()
 
     def arranged(self, split: Split, stages: int = 1, tensor: int = 1) -> ParallelGroups | None:
-        """None for a worker that is left idle."""
+        """This worker's groups in that arrangement, or None if it is left idle."""
         if (key := (split, stages, tensor)) not in self._arrangements:
             self._arrangements[key] = self._arrange(*key)
         return self._arrangements[key]
@@ -85,15 +85,15 @@ class Mesh:
         return ParallelGroups(job, number, rows, ring, ulysses, across_rows, job_and_tensor, is_leader)
 
     def neighbours(self, count: int) -> Group:
-        """This worker's run of `count`."""
+        """This worker's group, when the ranks are divided into consecutive runs of `count`."""
         return self._along(torch.arange(self.world.size).view(-1, count), 1)
 
     def stage(self, stages: int) -> Stage | None:
-        """This worker's, if there are several."""
+        """This worker's pipeline stage, or None if there is only one."""
         if stages == 1:
             return None
         ranks = torch.arange(self.world.size).view(stages, -1)
-        # Groups of their own, so that what is sent on never queues behind what is awaited.
+        # Each pair of stages has its own group, so that a send never queues behind a receive.
         pairs = [self._join(ranks[[at, (at + 1) % stages]].T, f"stage {at}") for at in range(stages)]
         number = self.world.rank // ranks.shape[1]
         return Stage(number, stages, *(Group(pairs[at], self.stats) for at in (number - 1, number)))

@@ -1,4 +1,4 @@
-"""PipeFusion: which blocks a stage has, what it passes on, and the keys that it remembers."""
+"""PipeFusion: which blocks a stage has, what it sends to the next, and its cache of stale keys and values."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -37,7 +37,7 @@ class StaleKeys:
         self._next = 0
 
     def refresh(self, k: Tensor, v: Tensor, positions: Sequence[range] | None) -> tuple[Tensor, Tensor]:
-        """Those of all the tokens, with these put in their `positions`. With None, these are all."""
+        """Write `k` and `v` into the cache at `positions`, and return every token's. With None, they are all of it."""
         self._next += 1
         if positions is None:
             # They may be views of a fused layer's whole output.
@@ -51,7 +51,7 @@ class StaleKeys:
 class Stage:
     number: int
     count: int
-    # Pairs: with this worker's counterpart in the stage before, and in the stage after. The last leads to the first.
+    # Groups of two, with this worker's counterpart in the stage before and the one after. The first follows the last.
     before: Group
     after: Group
 
@@ -64,7 +64,7 @@ class StageLink:
     """One request's traffic between stages."""
 
     def __init__(self, stage: Stage, ahead: int) -> None:
-        """The stage may get `ahead` sendings in front of the next."""
+        """Up to `ahead` sends may be unfinished before this stage waits for the next one."""
         self.stage, self._ahead = stage, ahead
         self._sent: deque[list[Transfer]] = deque()
         self._awaited: deque[list[Transfer]] = deque()

@@ -22,7 +22,7 @@ def ring_attention(
     wire: WireFormat = EXACT,
     sent: SentEarly | None = None,
 ) -> Tensor:
-    """Tensors are `[batch, tokens, heads, dim]`. `key_counts` gives each rank's keys. `sent` is by `swap_early`."""
+    """Tensors are `[batch, tokens, heads, dim]`. `key_counts` gives each rank's keys. `sent` is from `swap_early`."""
     if group.size == 2:
         return _swap(group, q, k, v, key_counts, kernel, wire, sent or {})
     # The caller keeps its own block alive throughout. With the block in use and the block on its way that
@@ -40,7 +40,7 @@ def ring_attention(
 
 
 def swap_early(group: Group, tensor: Tensor, counts: Sequence[int], wire: WireFormat) -> deque[PendingTensor]:
-    """Between two ranks, start all of it on its way, a batch of heads at a time."""
+    """In a ring of two, start sending all of `tensor` to the other rank, a batch of heads at a time."""
     with group.counted_once():
         parts = (wire.pack(tensor[:, :, heads]) for heads in _batches(tensor, counts))
         return deque(_pass_on(group, part, counts[1 - group.rank]) for part in parts)
@@ -61,7 +61,7 @@ def _swap(
     wire: WireFormat,
     sent: SentEarly,
 ) -> Tensor:
-    """Two ranks pass nothing on, so each can start on the other's first heads while the rest are travelling."""
+    """A ring of two. Nothing is forwarded, so each rank starts on the other's first heads while the rest travel."""
     batches, group_size = _batches(k, counts), q.shape[2] // max(1, k.shape[2])
 
     def send(role: str, tensor: Tensor) -> PendingTensor:
@@ -86,7 +86,7 @@ def _circulate(group: Group, block: list[Tensor], counts: Sequence[int]) -> Iter
 
 
 def _pass_on(group: Group, tensor: Tensor, tokens: int) -> PendingTensor:
-    """Send it to the next rank, and receive its like, with that many tokens, from the one before."""
+    """Send `tensor` to the next rank, and receive one with that many `tokens` from the rank before."""
     batch, _, heads, dim = tensor.shape
     send, receive = group.only(group.rank + 1, tensor.numel()), group.only(group.rank - 1, batch * tokens * heads * dim)
     transfer = group.exchange(tensor.reshape(-1), send, receive)

@@ -30,7 +30,7 @@ class SequenceParallelAttention:
         self.begin(None)
 
     def begin(self, stale: StaleKeys | None) -> None:
-        """Start a pass through the model. `stale` has the keys of PipeFusion's other patches."""
+        """Start a pass through the model. `stale` has the keys and values of PipeFusion's other chunks."""
         self._stale = stale
         if stale:
             stale.rewind()
@@ -81,7 +81,7 @@ class SequenceParallelAttention:
         counts = self._ring_counts[streams]
 
         def round_the_ring(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            # Stale keys are kept on this side of Ulysses, so that they are never sent again.
+            # Stale keys are cached after Ulysses' all-to-all, so that they are never sent again.
             k, v = self._with_stale(streams, k, v, ring.rank * ulysses.size, ulysses.size)
             if ring.size == 1:
                 return kernel(q, k, v)[0]
@@ -113,7 +113,7 @@ class SequenceParallelAttention:
 
     def _plan_ulysses(self, streams: AttentionStreams, heads: int, on_gpu: bool) -> Ulysses:
         layout, groups = self._layout, self._layout.groups
-        # Heads are shared alike all round the ring, and batched alike in every patch.
+        # Heads are shared alike all round the ring, and batched alike in every chunk.
         by_rank = shares(heads, [sum(each) for each in zip(*self._by_ring_rank(layout.speeds), strict=True)])
         queries = sum(layout.lengths[stream] for stream in streams.queries) // (groups.ring.size * layout.chunks)
         count = head_batches(queries, max(by_rank), on_gpu)

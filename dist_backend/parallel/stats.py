@@ -27,7 +27,7 @@ class CommStats:
         self._events_used = 0
 
     def wait(self, action: Callable[[], _Result], on_gpu: bool = False) -> _Result:
-        """Time an action that waits for other workers. `on_gpu`, what counts is how long its stream stood idle."""
+        """Time an action that waits for other workers. With `on_gpu`, the time is how long the stream stood idle."""
         self.is_waiting = True
         if not on_gpu:
             started = time.perf_counter()
@@ -49,6 +49,6 @@ class CommStats:
         return result
 
     def wait_seconds(self) -> float:
-        """The device must have finished its work."""
+        """The total time spent waiting. Call this only after the device has finished its work."""
         on_gpu = sum(before.elapsed_time(after) for before, after in self._events[: self._events_used])
         return self._host_seconds + on_gpu / 1000

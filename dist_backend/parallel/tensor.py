@@ -31,33 +31,33 @@ def linears(block: nn.Module, names: Sequence[str]) -> dict[str, nn.Linear]:
 
 
 def share_block(
-    block: nn.Module, inners: Sequence[ParallelLayers], locate: Locate, group: Group
+    block: nn.Module, declared: Sequence[ParallelLayers], locate: Locate, group: Group
 ) -> dict[str, TensorShard]:
     """Fit the block's attentions to this worker's heads, and say how each of the file's matrices is cut."""
     cuts: dict[str, TensorShard] = {}
     taken: dict[str, int] = {}
-    for inner in inners:
-        colwise, rowwise = linears(block, inner.colwise), linears(block, inner.rowwise)
+    for layers in declared:
+        colwise, rowwise = linears(block, layers.colwise), linears(block, layers.rowwise)
         if not colwise:
             continue
-        attention: Any = block.get_submodule(inner.attention) if inner.attention else None
-        width = next(iter(colwise.values())).out_features // (1 + inner.gated)
-        # What is shared out: heads, or single columns.
+        attention: Any = block.get_submodule(layers.attention) if layers.attention else None
+        width = next(iter(colwise.values())).out_features // (1 + layers.gated)
+        # The units that are shared out: heads, or single columns.
         count = attention.heads if attention else width
-        # Each place where they appear: a matrix, its side, where in that side they start, and the size of one.
-        places = [
-            (source, weight, 0, first + half * width, layer.out_features // (1 + inner.gated) // count)
+        # Each matrix that has this dimension: its name, its weight, which dim, the first index, and the size of a unit.
+        matrices = [
+            (source, weight, 0, first + half * width, layer.out_features // (1 + layers.gated) // count)
             for (source, weight, first), layer in zip(map(locate, colwise), colwise.values(), strict=True)
-            for half in range(1 + inner.gated)
+            for half in range(1 + layers.gated)
         ]
         for source, weight, _ in map(locate, rowwise):
-            places.append((source, weight, 1, taken.get(source, 0), width // count))
-            taken[source] = places[-1][3] + width
-        steps = (math.lcm(alignment(weight, dim), unit) // unit for _, weight, dim, _, unit in places)
+            matrices.append((source, weight, 1, taken.get(source, 0), width // count))
+            taken[source] = matrices[-1][3] + width
+        steps = (math.lcm(alignment(weight, dim), unit) // unit for _, weight, dim, _, unit in matrices)
         step = math.lcm(1 if attention else _HIDDEN_STEP, *steps)
         own = spans(range(-(-count // step)), group.size)[group.rank]
         mine = range(own.start * step, min(own.stop * step, count)) or range(min(step, count))
-        for source, weight, dim, first, unit in places:
+        for source, weight, dim, first, unit in matrices:
             if first % alignment(weight, dim):
                 raise InputError(
                     f"{source} is {weight.format}, which can be cut only at multiples of {alignment(weight, dim)}, "
@@ -68,19 +68,19 @@ def share_block(
             ordered = tuple(sorted((*cut.spans, span), key=lambda each: each.start))
             cuts[source] = replace(cut, spans=ordered, borrowed=cut.borrowed + (span,) * (not own))
         if attention:
-            _share_heads(attention, inner, slice(mine.start, mine.stop), width // count, bool(own), group)
+            _share_heads(attention, layers, slice(mine.start, mine.stop), width // count, bool(own), group)
     return cuts
 
 
-def _share_heads(attention: Any, inner: ParallelLayers, heads: slice, dim: int, counts: bool, group: Group) -> None:
+def _share_heads(attention: Any, layers: ParallelLayers, heads: slice, dim: int, counts: bool, group: Group) -> None:
     width, attention.heads = attention.heads * dim, heads.stop - heads.start
     for child in attention.children():
         if isinstance(child, nn.RMSNorm) and child.normalized_shape == (width,) and width > dim:
             columns = slice(heads.start * dim, heads.stop * dim)
             child.forward = functools.partial(_norm_across, child, columns, counts, group)  # type: ignore[method-assign]
     attention.own_heads = heads
-    if inner.by_head:
-        attention.set_processor(_OwnTables(attention.processor, heads, inner.by_head))
+    if layers.by_head:
+        attention.set_processor(_OwnTables(attention.processor, heads, layers.by_head))
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class _OwnGates(nn.Module):
 
 
 def share_gates(model: nn.Module) -> None:
-    """A gate has one row a head, too few to cut in every format. Call this once the layers are in place."""
+    """Slice each gate's output, since one row a head is too few to cut in every format. Call after loading layers."""
     attention: Any
     for attention in list(model.modules()):
         if hasattr(attention, "own_heads") and (gates := getattr(attention, "to_gate_logits", None)):

@@ -7,6 +7,7 @@ On the wire a rank's part is `[tokens, batch, heads, dim]`, so that what arrives
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -22,7 +23,7 @@ LocalAttention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class HeadBatch:
-    """Heads that lie side by side from `first` on, of which each rank in turn takes its `counts`."""
+    """Consecutive heads, from `first` on, that are exchanged together. Rank i takes the next `counts[i]` of them."""
 
     def __init__(self, first: int, counts: Sequence[int]) -> None:
         self.counts = counts
@@ -50,47 +51,43 @@ def _like(flat: Tensor, views: list[Tensor]) -> list[Tensor]:
     return [part.view(each.shape) for part, each in zip(parts, views, strict=True)]
 
 
+@dataclass(frozen=True)
 class Ulysses:
     """Tensors are `[batch, tokens, heads, dim]`. The counts are each rank's tokens."""
 
-    def __init__(
-        self,
-        group: Group,
-        wire: WireFormat,
-        batches: Sequence[HeadBatch],
-        query_counts: Sequence[int],
-        key_counts: Sequence[int],
-    ) -> None:
-        self._group, self._wire, self._batches = group, wire, batches
-        self._query_counts, self._key_counts = query_counts, key_counts
+    group: Group
+    wire: WireFormat
+    batches: Sequence[HeadBatch]
+    query_counts: Sequence[int]
+    key_counts: Sequence[int]
 
     def send_early(self, tensor: Tensor) -> deque[PendingTensor]:
-        with self._group.counted_once():
-            return deque(self._send(tensor, self._key_counts))
+        with self.group.counted_once():
+            return deque(self._send(tensor, self.key_counts))
 
     def run_at_once(self, q: Tensor, k: Tensor, v: Tensor, local_attention: LocalAttention) -> Tensor:
-        """With one exchange each way for a batch of heads. The queries and the keys must be of the same tokens."""
-        with self._group.counted_once():
-            inputs = self._send(torch.cat([q, k, v]), self._key_counts)
+        """Like `run`, but q, k and v travel in one exchange. The queries and the keys must be of the same tokens."""
+        with self.group.counted_once():
+            inputs = self._send(torch.cat([q, k, v]), self.key_counts)
             return self._bring_back((local_attention(*arrive().chunk(3)) for arrive in inputs), q)
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, sent: SentEarly, local_attention: LocalAttention) -> Tensor:
-        with self._group.counted_once():
+        with self.group.counted_once():
             others = (
-                _drained(sent[role]) if role in sent else self._send(each, self._key_counts)
+                _drained(sent[role]) if role in sent else self._send(each, self.key_counts)
                 for role, each in (("k", k), ("v", v))
             )
-            inputs = deque(zip(self._send(q, self._query_counts), *others, strict=True))
-            results = (local_attention(*[arrive() for arrive in inputs.popleft()]) for _ in self._batches)
+            inputs = deque(zip(self._send(q, self.query_counts), *others, strict=True))
+            results = (local_attention(*[arrive() for arrive in inputs.popleft()]) for _ in self.batches)
             return self._bring_back(results, q)
 
     def _send(self, tensor: Tensor, counts: Sequence[int]) -> Iterator[PendingTensor]:
-        """Each batch of heads leaves when its arrival is asked for."""
-        packed = self._wire.pack(tensor)
-        return (self._send_batch(packed, heads, counts, tensor.dtype) for heads in self._batches)
+        """Lazy: a batch of heads is sent only when the iterator reaches it."""
+        packed = self.wire.pack(tensor)
+        return (self._send_batch(packed, heads, counts, tensor.dtype) for heads in self.batches)
 
     def _send_batch(self, packed: Tensor, heads: HeadBatch, counts: Sequence[int], dtype: torch.dtype) -> PendingTensor:
-        (batch, tokens, _, dim), own, views = packed.shape, heads.counts[self._group.rank], heads.views(packed)
+        (batch, tokens, _, dim), own, views = packed.shape, heads.counts[self.group.rank], heads.views(packed)
         send, each_token = [tokens * batch * count * dim for count in heads.counts], batch * own * dim
         if len(views) == 1:
             flat = views[0].reshape(-1)
@@ -98,29 +95,29 @@ class Ulysses:
             flat = packed.new_empty(sum(send))
             for slot, view in zip(_like(flat, views), views, strict=True):
                 slot.copy_(view)
-        transfer = self._group.exchange(flat, send, [count * each_token for count in counts])
+        transfer = self.group.exchange(flat, send, [count * each_token for count in counts])
         layout = (batch, sum(counts), own, dim), (own * dim, each_token, dim, 1)
-        return lambda: self._wire.unpack(transfer.wait().as_strided(*layout), dtype)
+        return lambda: self.wire.unpack(transfer.wait().as_strided(*layout), dtype)
 
     def _bring_back(self, results: Iterator[Tensor], like: Tensor) -> Tensor:
         """`results` are computed as they are asked for, so each is on its way back before the next begins."""
-        returning = deque(self._send_back(next(results), heads) for heads in self._batches)
-        out = self._wire.new_packed(like)
-        for heads in self._batches:
+        returning = deque(self._send_back(next(results), heads) for heads in self.batches)
+        out = self.wire.new_packed(like)
+        for heads in self.batches:
             views = heads.views(out)
             for view, part in zip(views, _like(returning.popleft().wait(), views), strict=True):
                 view.copy_(part)
-        return self._wire.unpack(out, like.dtype)
+        return self.wire.unpack(out, like.dtype)
 
     def _send_back(self, result: Tensor, heads: HeadBatch) -> Transfer:
-        packed = self._wire.pack(result)
-        (batch, _, own, dim), tokens = packed.shape, self._query_counts[self._group.rank]
-        send = [count * batch * own * dim for count in self._query_counts]
+        packed = self.wire.pack(result)
+        (batch, _, own, dim), tokens = packed.shape, self.query_counts[self.group.rank]
+        send = [count * batch * own * dim for count in self.query_counts]
         receive = [tokens * batch * count * dim for count in heads.counts]
-        return self._group.exchange(packed.transpose(0, 1).reshape(-1), send, receive)
+        return self.group.exchange(packed.transpose(0, 1).reshape(-1), send, receive)
 
 
 def _drained(arrivals: deque[PendingTensor]) -> Iterator[PendingTensor]:
-    """So that each buffer is freed once it has been attended to."""
+    """Empties `arrivals` as it yields, so that each buffer is freed once it has been attended to."""
     while arrivals:
         yield arrivals.popleft()

@@ -20,7 +20,7 @@ class WireFormat:
         return torch.cat([(tensor / scale).round_().to(torch.int8), scale_bytes], dim=-1)
 
     def new_packed(self, like: Tensor) -> Tensor:
-        """Room for what `pack` would make of such a tensor."""
+        """An empty tensor of the shape and dtype that `pack` would give for `like`."""
         if not self.in_8_bits:
             return like.new_empty(like.shape)
         return like.new_empty(*like.shape[:-1], like.shape[-1] + _SCALE_BYTES, dtype=torch.int8)

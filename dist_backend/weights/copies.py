@@ -17,7 +17,7 @@ _PIECE_BYTES = 16 * 2**20
 
 
 def files_of(path: str) -> list[Path]:
-    """Those that a load reads. A folder may also hold the model in other precisions."""
+    """The files that loading the model reads. A folder may also hold it in other precisions, which are left out."""
     if not os.path.isdir(path):
         return [Path(path)]
     shards = {extent.path for weight in read_part(path, "").entries.values() for extent in weight.data.extents}
@@ -33,9 +33,9 @@ def digest_of(path: str, on_piece: OnPiece) -> str:
 
 
 def find_copy(name: str, size: int, digest: str, folders: Sequence[str], on_piece: OnPiece) -> str:
-    """`name` is the last part of the model's path. The reason for a refusal goes after the machine's name."""
+    """The path of a copy. `name` is the model's base name. An error's text is written to follow the machine's name."""
     differing = []
-    for path in _called(name, folders, on_piece):
+    for path in _paths_named(name, folders, on_piece):
         with contextlib.suppress(InputError, OSError):
             if size_of(path) == size and digest_of(path, on_piece) == digest:
                 return path
@@ -45,7 +45,7 @@ def find_copy(name: str, size: int, digest: str, folders: Sequence[str], on_piec
     raise InputError(f"has no {name} under {' or '.join(folders)}. Copy it there, or add its folder to --models.")
 
 
-def _called(name: str, folders: Sequence[str], on_piece: OnPiece) -> Iterator[str]:
+def _paths_named(name: str, folders: Sequence[str], on_piece: OnPiece) -> Iterator[str]:
     seen = set()
     for folder in folders:
         for parent, inside, files in os.walk(folder, followlinks=True):
@@ -58,7 +58,7 @@ def _called(name: str, folders: Sequence[str], on_piece: OnPiece) -> Iterator[st
 
 
 def _file_digest(file: Path, on_piece: OnPiece) -> str:
-    """It is kept in the cache folder, for as long as the file stays as it is."""
+    """The file's SHA-256. It is saved in the cache folder, and reused for as long as the file is unchanged."""
     version = f"{file.resolve()} {stamp_of(file.stat())}"
     kept = cache_folder() / "digests" / hashlib.sha256(os.fsencode(version)).hexdigest()[:32]
     with contextlib.suppress(OSError, UnicodeError):

@@ -13,12 +13,12 @@ from .header import Header, file_error, stamp_of
 from .safetensors_file import read_safetensors
 
 PREFIXES = ("model.diffusion_model.", "model.model.", "net.", "model.")
-# Before the names of a second file's weights.
+# The prefix given to the weights of a second file, such as a ControlNet, whose layers join the model.
 ADDON = "addon."
 
 
 def file_stamp(path: str) -> str:
-    """Changes when the file, or a model's file in the folder, does."""
+    """A string that changes when the file does, or when any of the model's files in the folder does."""
     if not os.path.isdir(path):
         return stamp_of(os.stat(path))
     files = sorted(each for each in Path(path).iterdir() if each.suffix in (".json", ".safetensors") and each.exists())

@@ -30,12 +30,12 @@ def read_folder(path: str, stamp: str) -> Header:
         raise file_error(path, f"has no {SINGLE} and no index of shards. Choose the model's transformer folder.")
     # The shortest name is the one with no variant, such as fp16, in it.
     index = min(folder.glob(INDEXES), key=lambda each: (len(each.name), each.name), default=None)
-    places = _read_json(index).get("weight_map") if index else {}
-    if not isinstance(places, dict) or not all(isinstance(each, str) for each in places.values()):
+    weight_map = _read_json(index).get("weight_map") if index else {}
+    if not isinstance(weight_map, dict) or not all(isinstance(each, str) for each in weight_map.values()):
         raise file_error(path, f"has an index with no weight_map. {_AGAIN}")
     weights: dict[str, Weight] = {}
     metadata: dict[str, str] = {}
-    for name in sorted(set(places.values())) or [SINGLE]:
+    for name in sorted(set(weight_map.values())) or [SINGLE]:
         if Path(name).name != name or not (folder / name).is_file():
             raise file_error(path, f"lacks the shard {name:.100}, which its index names. {_AGAIN}")
         shard = read_safetensors(str(folder / name))
@@ -43,7 +43,7 @@ def read_folder(path: str, stamp: str) -> Header:
             raise file_error(path, f"has {name_some(twice)} in two shards. {_AGAIN}")
         weights |= shard.entries
         metadata |= shard.metadata
-    if missing := [key for key in places if key not in weights]:
+    if missing := [key for key in weight_map if key not in weights]:
         raise file_error(path, f"lacks {name_some(missing)}, which its index names. {_AGAIN}")
     if (folder / "config.json").is_file():
         metadata.setdefault("config", json.dumps({"folder": _read_json(folder / "config.json")}))

@@ -91,7 +91,7 @@ def recognise(header: Header, prefix: str) -> Header:
     for layer, mark in marks.items():
         if f"{layer}.weight" in entries:
             entries[f"{layer}.weight"] = _quantised(header, layer, mark, entries)
-    # It scales a quantised input, and a layer with no mark has none.
+    # An `input_scale` that is still here belongs to an unquantised layer, which has no use for it.
     entries = {name: weight for name, weight in entries.items() if not name.endswith(".input_scale")}
     if stray := [name for name in entries if _is_unapplied_scale(name, entries)]:
         raise header.error(f"has scales that no layer's quantisation format calls for: {name_some(stray)}. {_OTHER}")
@@ -99,7 +99,7 @@ def recognise(header: Header, prefix: str) -> Header:
 
 
 def _is_unapplied_scale(name: str, entries: Mapping[str, Weight]) -> bool:
-    """Without it, its layer's weight would be wrong. Any other left-over scale is only a spare tensor."""
+    """Whether `name` is a scale without which its layer's weight is wrong. Any other stray scale is harmless."""
     layer, _, role = name.rpartition(".")
     weight = entries.get(f"{layer}.weight") if role in _SCALES or role in _LEGACY_NAMES else None
     return weight is not None and weight.format is None and weight.data.dtype.itemsize == 1

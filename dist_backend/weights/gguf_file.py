@@ -11,7 +11,7 @@ from .header import AGAIN, Extent, Header, Stored, Weight, file_error, stamp_of
 MAGIC = b"GGUF"
 QUANTISED = ("Q8_0", "Q6_K", "Q5_K", "Q5_1", "Q5_0", "Q4_K", "Q4_1", "Q4_0", "Q3_K", "Q2_K", "IQ4_NL", "IQ4_XS")
 _PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-# Converters drop a shape's leading 1s. These are the tensors that have some, with their true numbers of sides.
+# Converters drop a shape's leading 1s. These are the tensors that have some, with their true numbers of dims.
 _SIDES = {
     "*_pad_token": 2,
     "*txtfusion.projector.weight": 2,
@@ -43,7 +43,7 @@ def read_gguf(path: str) -> Header:
 
 
 def _weight(path: str, stamp: str, tensor: Any, fields: dict[str, Any]) -> Weight:
-    # GGUF lists sides last to first. Converters fold some tensors to fit its blocks, and note the true shape.
+    # GGUF lists dims last to first. Converters reshape some tensors to fit its blocks, and note the true shape.
     shape = tuple(fields.get(f"comfy.gguf.orig_shape.{tensor.name}") or reversed(tensor.shape.tolist()))
     sides = next((count for pattern, count in _SIDES.items() if fnmatchcase(tensor.name, pattern)), 0)
     shape = (1,) * (sides - len(shape)) + shape

@@ -40,7 +40,7 @@ FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 def stamp_of(status: os.stat_result) -> str:
-    """Changes when the file does. Not ctime: a new hard link or a chmod changes that, and not the model."""
+    """A string that changes when the file does. It omits ctime, which a new hard link or a chmod would change."""
     return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ino}"
 
 
@@ -80,7 +80,7 @@ class Stored:
 class Weight:
     """One of the model's weights. A quantised one has a `format`, and perhaps scales beside its packed `data`."""
 
-    # Once unpacked. Some formats round both sides of a matrix up to a multiple of `padding`.
+    # The shape once unpacked. Some formats round both sides of a matrix up to a multiple of `padding`.
     shape: tuple[int, ...]
     data: Stored
     format: str | None = None

@@ -81,7 +81,7 @@ def in_file_layout(parameters: Mapping[str, T], table: KeyMap) -> dict[str, tupl
         if name in targets:
             layout[source] = [parameters.get(target) for target in targets], swapped
         else:
-            # It keeps its name, and so is found to be left over.
+            # The file's layout has no such tensor. It keeps its name, so that `map_rows` reports it as left over.
             layout[name] = [value], False
     return layout
 
@@ -114,7 +114,7 @@ def map_rows(
 ) -> dict[str, tuple[Rows, ...]]:
     """For each parameter in `wanted` (name -> shape), the file's rows that make it up, in order.
 
-    Refuses a file unless its weights and the parameters match one to one, but for those whose names begin as `unused`.
+    Refuses a file unless its weights and the parameters match one to one. Names with a prefix in `unused` are ignored.
     """
     rows: dict[str, tuple[Rows, ...]] = {}
     left_over = []

@@ -27,7 +27,7 @@ class ModelSpec(Struct):
     vae: str | None = None
     # The path and the stamp of a ControlNet whose layers become a part of the model.
     addon: tuple[str, str] | None = None
-    # Tensors of the file that the model is known not to use. The workers refuse any other that they have no place for.
+    # Tensors of the file that the model is known not to use. The workers refuse any other that it has no parameter for.
     spare: Collection[str] = field(default=(), repr=False, compare=False)
 
     @classmethod

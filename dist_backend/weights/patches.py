@@ -37,17 +37,17 @@ class Patch(Struct, Generic[_Factor]):
 
     @property
     def is_low_rank(self) -> bool:
-        """It only adds `up @ down`."""
+        """Whether the patch only adds `up @ down`."""
         return self.kind == "lora" and set(self.tensors) == {"up", "down"} and not self.swapped and not self.grows_to
 
     @property
     def is_rowwise(self) -> bool:
-        """What it does to one row does not depend on the others."""
+        """Whether each row can be patched without the other rows."""
         return self.is_low_rank or (self.kind in ("diff", "set") and not self.swapped and not self.grows_to)
 
     @property
     def reads_weight(self) -> bool:
-        """What it does to one value depends on the weight's other values."""
+        """Whether the change to one value depends on the weight's other values."""
         return "magnitude" in self.tensors or self.kind in ("glora", "oft", "boft")
 
     def within(self: "Patch[Tensor]", rows: range) -> "Patch | None":

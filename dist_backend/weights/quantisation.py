@@ -75,14 +75,14 @@ class QuantMethod:
         if _LAYOUTS[self._format] == "TensorCoreFP8Layout":
             scale = self._weight.scales.get("weight_scale")
             one_scale = scale is None or scale.size == scale.dtype.itemsize
-            # What cuBLAS multiplies.
+            # cuBLAS multiplies only e4m3, with one scale, and sides that are multiples of 16.
             if dtype != torch.float8_e4m3fn or not one_scale or any(side % 16 for side in self._weight.shape):
                 return False
         # The parent chose for its own GPU, and this one may be older.
         return device.type == "cpu" or _layout(self._format).supports_fast_matmul()
 
     def unpack(self, tensors: Tensors, dtype: torch.dtype) -> Tensor:
-        """A new tensor, which the caller may change."""
+        """The dequantised weight, as a new tensor that the caller may change."""
         data, shape = tensors["data"], self._weight.shape
         if self._format == "gguf":
             unpack, values, size = _gguf_type(self._weight.options["type"])
@@ -146,7 +146,7 @@ class QuantMethod:
 
 
 class _KeptConstants(TorchFunctionMode):
-    """diffusers makes its tables of shifts from lists at every call, and each copy makes the host wait for the GPU."""
+    """Caches diffusers' tables of shifts. It copies them to the GPU at every call, which makes the host wait."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _constant(tuple(args[0]), **kwargs) if func is torch.tensor else func(*args, **kwargs or {})

@@ -18,11 +18,11 @@ class DiffusersLayout:
     markers: tuple[str, ...]
     # diffusers' names -> those of the family's model, where it has moved a module.
     moved: KeyMap = field(default_factory=dict)
-    # Entries of config.json that leave no trace in the shapes: those that must have one value,
+    # Entries of config.json that cannot be told from the shapes, each with the only value that is supported.
     fixed: Mapping[str, Any] = field(default_factory=dict)
-    # and those that the original layout keeps, under the same name, in its header.
+    # Entries of config.json that the original layout keeps, under the same name, in its header.
     carried: tuple[str, ...] = ()
-    # The ends of the names of weights that published folders have, and that diffusers does not read either.
+    # Suffixes of the names of weights that published folders have, and that diffusers does not read either.
     dropped: tuple[str, ...] = ()
 
 

@@ -17,12 +17,12 @@ _NVFP4_VALUES = 2**24
 
 
 def seed_of(name: str) -> int:
-    """From ComfyUI's name for a weight of the transformer."""
+    """The seed with which ComfyUI rounds this weight, from its name in the transformer."""
     return zlib.crc32(f"diffusion_model.{name}".encode())
 
 
 def merging_dtype(device: torch.device) -> torch.dtype:
-    """What ComfyUI adds a LoRA to a weight in."""
+    """The dtype in which ComfyUI adds a LoRA to a weight."""
     return torch.float16 if device.type == "cuda" else torch.float32
 
 
@@ -52,7 +52,7 @@ def to_scaled_fp8(values: Tensor, dtype: torch.dtype, seed: int) -> dict[str, Te
 
 
 def to_mxfp8(values: Tensor, seed: int) -> dict[str, Tensor]:
-    """Each 32 columns have the least power of two that brings them within range."""
+    """Each 32 columns share a scale: the least power of two that brings them within range."""
     groups = _in_groups(values, 32).float()
     largest = groups.abs().amax(-1, keepdim=True)
     powers = (largest / _FP8_MOST).log2().ceil().clamp(-127, 127)

@@ -16,9 +16,9 @@ class TensorShard:
     # 0 for outputs, 1 for inputs.
     dim: int
     spans: tuple[range, ...] = ()
-    # Those of `spans` that are another worker's. They only stand in for a share of nothing, and count for nothing.
+    # Those of `spans` that are another worker's. They are placeholders for an empty share, and are zeroed in sums.
     borrowed: tuple[range, ...] = ()
-    # The workers' results are summed. For inputs they always are.
+    # Whether the workers' results are summed. They always are when inputs are cut.
     joins: bool = False
 
     def shape(self, whole: tuple[int, ...]) -> tuple[int, int]:

@@ -17,7 +17,7 @@ _STATISTICS_EPS = 1e-4
 
 
 class Pointwise(nn.Module):
-    """The original files keep this as a convolution, and diffusers' as a matrix."""
+    """A linear layer whose weight is a 1x1 convolution in the original files, and a matrix in diffusers'."""
 
     def __init__(self, width: int, is_matrix: bool) -> None:
         super().__init__()

@@ -24,7 +24,7 @@ def _activated(x: Tensor) -> Tensor:
 
 
 class Conv(nn.Module):
-    """The first and the last frame are repeated as padding."""
+    """A 3D convolution that pads in time by repeating the first and the last frame."""
 
     def __init__(self, shape: tuple[int, ...], config: Mapping[str, Any]) -> None:
         super().__init__()

@@ -16,8 +16,8 @@ from ...weights.keymap import KeyMap, under
 from .record import Autoencoder
 
 _HEAD = 64
-# Of a head's columns, which turn with the position.
-_TURNED = 48
+# How many of a head's columns rope rotates.
+_ROTATED = 48
 _EPS = 1e-5
 _BLOCK = {"attn.to_qkv": "to_qkv", "attn.to_out": "to_out", "ff.w1": "w1", "ff.w2": "w2"}
 
@@ -33,7 +33,7 @@ class Block(nn.Module):
     def forward(self, hidden: Tensor, rope: Tensor) -> Tensor:
         q, k, v = self.to_qkv(self.norm1(hidden)).unflatten(2, (-1, 3, _HEAD)).unbind(3)
         q, k = (F.rms_norm(each, (_HEAD,), eps=_EPS) for each in (q, k))
-        q[..., :_TURNED], k[..., :_TURNED] = kitchen.apply_rope_split_half(q[..., :_TURNED], k[..., :_TURNED], rope)
+        q[..., :_ROTATED], k[..., :_ROTATED] = kitchen.apply_rope_split_half(q[..., :_ROTATED], k[..., :_ROTATED], rope)
         out = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
         hidden = torch.addcmul(hidden, self.to_out(out.nan_to_num_().transpose(1, 2).flatten(2)), self.scale1)
         gate, value = self.w1(self.norm2(hidden)).chunk(2, dim=-1)
@@ -44,9 +44,9 @@ def _rope(latent: Tensor, others: int) -> Tensor:
     """Positions run from -1 to 1 along each side. The `others` tokens are at the centre."""
     sides = latent.shape[2:]
     axes = (2 * (torch.arange(0.5, side, device=latent.device, dtype=latent.dtype) / side) - 1 for side in sides)
-    places = F.pad(torch.cartesian_prod(*axes), (0, 0, 0, others)).float()
-    speeds = 100.0 ** -torch.arange(0, 1, 6 / _TURNED, device=latent.device)
-    angles = (2 * math.pi * places[..., None] * speeds).flatten(1)
+    positions = F.pad(torch.cartesian_prod(*axes), (0, 0, 0, others)).float()
+    speeds = 100.0 ** -torch.arange(0, 1, 6 / _ROTATED, device=latent.device)
+    angles = (2 * math.pi * positions[..., None] * speeds).flatten(1)
     matrices = torch.stack([angles.cos(), -angles.sin(), angles.sin(), angles.cos()], dim=-1)
     return matrices.unflatten(-1, (2, 2))[None, :, None].to(latent.dtype)
 

@@ -34,7 +34,7 @@ _HALF = {
 
 
 def _convolve(conv: Any, x: Tensor, earlier: Tensor | None = None) -> Tensor:
-    """diffusers' makes a padded copy of every input, and multiplies by two frames of zeros before a single picture."""
+    """A causal convolution. diffusers' pads a copy of every input, and convolves two zero frames before a picture."""
     columns, _, rows, _, frames, _ = conv._padding
     weight = conv.weight
     if frames and earlier is not None:
@@ -47,12 +47,12 @@ def _convolve(conv: Any, x: Tensor, earlier: Tensor | None = None) -> Tensor:
 
 
 def _normalise(norm: Any, x: Tensor) -> Tensor:
-    """In one new tensor, where diffusers' makes four."""
+    """An RMS norm that allocates one tensor of its input's size, where diffusers' allocates four."""
     squares = x.float().square().sum(dim=1, keepdim=True)
     return (x * (norm.scale / squares.sqrt_().clamp_(min=1e-12)).to(x.dtype)).mul_(norm.gamma)
 
 
-class _Memory:
+class _FrameCache:
     """The last frames that each causal layer has seen, as diffusers' layers keep them: in slots, in order of use."""
 
     def __init__(self, is_video: bool) -> None:
@@ -97,7 +97,7 @@ class WanVae(layers.AutoencoderKLWan):
         # The layers at full size, which come before any that halves the frames.
         large = 2 if self.config.is_residual else 4
         pixels, parts = layers.patchify(pixels.contiguous(), self.config.patch_size), []
-        first, rest = _Memory(frames > 1), _Memory(frames > 1)
+        first, rest = _FrameCache(frames > 1), _FrameCache(frames > 1)
         for at in range(frames):
             pairs = pixels[:, :, max(0, 4 * at - 3) : 4 * at + 1].split(2, dim=2)
             parts.append(rest.run(steps[large:], torch.cat([first.run(steps[:large], each) for each in pairs], dim=2)))
@@ -106,7 +106,7 @@ class WanVae(layers.AutoencoderKLWan):
     def decode(self, latent: Tensor) -> Tensor:
         half, parts = self.decoder, []
         steps = [half.conv_in, half.mid_block, *half.up_blocks, half.norm_out, half.nonlinearity, half.conv_out]
-        first, rest = _Memory(latent.shape[2] > 1), _Memory(latent.shape[2] > 1)
+        first, rest = _FrameCache(latent.shape[2] > 1), _FrameCache(latent.shape[2] > 1)
         for at, frame in enumerate(self.post_quant_conv(latent).split(1, dim=2)):
             # By then, the frames have been doubled twice.
             pairs = first.run(steps[:4], frame, first_chunk=at == 0).split(2, dim=2)

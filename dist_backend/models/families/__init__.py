@@ -35,7 +35,7 @@ _MODULES = (
     "cogvideox",
     "pixart",
 )
-# Each of diffusers' layouts has one of these. The original layouts that do each have one of `_ORIGINAL` too.
+# A file with diffusers' names has one of these. A file with original names that does so has one of `_ORIGINAL` too.
 _LAST_LAYERS = ("proj_out.weight", "all_final_layer.2-1.linear.weight")
 _ORIGINAL = ("patchify_proj.weight", "txt_norm.weight", "blocks.0.norm1.linear.weight")
 
@@ -45,7 +45,7 @@ def all_families() -> list[Family]:
 
 
 def in_original_layout(header: Header) -> Header:
-    """`header`, translated if it has diffusers' names for a family that has others in its own files."""
+    """`header` under the names of its family's original files, if it has diffusers' names instead."""
     # Other files need not wait for diffusers to be imported.
     if header.entries.keys().isdisjoint(_LAST_LAYERS) or any(name in header.entries for name in _ORIGINAL):
         return header

@@ -21,7 +21,7 @@ UNSEEN = -1e4
 class Processor:
     """Computes one of diffusers' attention modules from the arguments that the module is called with.
 
-    So a worker may call it directly. The module's own `forward` reads the processor's signature at every call.
+    A worker calls it directly, because the module's own `forward` inspects the processor's signature at every call.
     """
 
     __call__: Callable[..., Any]
@@ -41,7 +41,7 @@ class Rotations(nn.Module):
 
 
 def axial_rope(theta: int, *axes: int) -> Rotations:
-    """For positions `[tokens, axes]`, where each axis turns that many of a head's columns."""
+    """Rope for positions `[tokens, axes]`. Each of `axes` says how many of a head's columns that axis rotates."""
     return Rotations(FluxPosEmbed(theta, list(axes)), lambda table: table[None, :, None, ::2])
 
 
@@ -50,7 +50,7 @@ def by_head(attn: Any, tokens: Tensor) -> Tensor:
 
 
 def ready(attn: Any, role: str, tensor: Tensor) -> Tensor:
-    """Say that these are the next attention's keys ("k") or values ("v"), so that work on them can begin."""
+    """Announce the next attention's keys ("k") or values ("v"), so that a worker can start sending them early."""
     if hasattr(attn, "on_ready"):
         attn.on_ready(role, tensor)
     return tensor
@@ -75,14 +75,14 @@ def self_attention(attn: Any, project: Callable[[str], Tensor], bias: Tensor | N
     """Self-attention over what `project` makes for "v", "k" and "q".
 
     `bias` is `[batch, tokens, 2, terms]`. A score gains the product of its query's `[0]` and its key's `[1]`. These
-    ride in further columns of the heads, so a bias is split with its tokens, and is never tokens x tokens.
+    are appended to the heads as extra columns, so a bias is split with its tokens, and is never tokens x tokens.
     """
     if bias is None:
         v, k = ready(attn, "v", project("v")), ready(attn, "k", project("k"))
         return attention(project("q"), k, v)
     v = ready(attn, "v", F.pad(project("v"), (0, _BIAS_COLUMNS)))
     k = ready(attn, "k", _widened(project("k"), bias[:, :, 1]))
-    # The kernel divides by the root of the wider head.
+    # The kernel divides the scores by the root of the widened head size, which these factors undo.
     wide = v.shape[-1]
     q = _widened(project("q") * math.sqrt(wide / (wide - _BIAS_COLUMNS)), bias[:, :, 0].float() * math.sqrt(wide))
     return attention(q, k, v).unflatten(2, (-1, wide))[..., :-_BIAS_COLUMNS].flatten(2)

@@ -9,12 +9,12 @@ from ...weights.header import Header
 from ...weights.keymap import under
 from . import flux_blocks
 from .attention import axial_rope
-from .common import Modulation, require_latent, require_text
+from .common import Modulation, image_lengths, require_latent, require_text
 from .flux_blocks import FluxBase, Times
 from .record import Family, ModelInputs, Tokens
-from .tokens import grid_of, grid_positions, patchify, token_count, unpatchify
+from .tokens import grid_of, grid_positions, patchify, unpatchify
 
-# The vectors that the network makes, however many blocks there are.
+# How many modulation vectors the network makes, however many blocks there are.
 _VECTORS = 344
 _NETWORK = "distilled_guidance_layer"
 KEYS = {
@@ -24,7 +24,7 @@ KEYS = {
 }
 
 
-def _waves(values: Tensor, width: int) -> Tensor:
+def _sinusoids(values: Tensor, width: int) -> Tensor:
     return get_timestep_embedding(values * 1000, width, flip_sin_to_cos=True, downscale_freq_shift=0)
 
 
@@ -32,8 +32,8 @@ class Chroma(FluxBase):
     def forward(
         self, latents: Tensor, positions: Tensor, text: Tensor, timestep: Tensor, guidance: Tensor
     ) -> tuple[Tensor]:
-        when = torch.cat([_waves(timestep, 16), _waves(guidance, 16)], dim=1)[:, None].expand(-1, _VECTORS, -1)
-        which = _waves(torch.arange(_VECTORS, device=text.device), 32).expand(len(when), -1, -1)
+        when = torch.cat([_sinusoids(timestep, 16), _sinusoids(guidance, 16)], dim=1)[:, None].expand(-1, _VECTORS, -1)
+        which = _sinusoids(torch.arange(_VECTORS, device=text.device), 32).expand(len(when), -1, -1)
         vectors = self.distilled_guidance_layer(torch.cat([when, which], dim=2).to(text.dtype))
 
         def some(first: int, count: int) -> Modulation:
@@ -88,7 +88,7 @@ FAMILY = Family(
     build=build,
     keys=KEYS,
     pack=pack,
-    lengths=lambda model, width, height, frames: {"image": token_count(width, height, 16), "text": 256},
+    lengths=image_lengths(text=256),
     run_cache={"context_embedder": "text", "pos_embed": "image"},
     **flux_blocks.family_fields(),
 )

@@ -1,5 +1,6 @@
 """Layers and checks that several families need."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -8,12 +9,13 @@ from torch import Tensor, nn
 
 from ...errors import InputError
 from ...weights.header import Header
+from .tokens import token_count
 
 MLP = {"0": "linear_1", "2": "linear_2"}
 
 
 class Modulation(NamedTuple):
-    """`[batch, times, width]`, and which of the times each token has. With no `rows`, all have the first."""
+    """`values` is `[batch, timesteps, width]`. `rows` gives each token's timestep; without it, all have the first."""
 
     values: Tensor
     rows: Tensor | None = None
@@ -42,7 +44,7 @@ def distinct(values: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
 
 
 def finite(tokens: Tensor) -> Tensor:
-    """Where ComfyUI reins in an overflow of fp16."""
+    """Replace the infinities and NaNs of an fp16 overflow. Called wherever ComfyUI does so."""
     return tokens.nan_to_num(0.0, 65504, -65504) if tokens.dtype == torch.float16 else tokens
 
 
@@ -72,9 +74,14 @@ class TokenEmbedding(nn.Module):
 
 
 def keep_table(module: nn.Module, attribute: str, header: Header, name: str) -> None:
-    """Give the file's tensor `name` a place. The attribute is None if the file has none."""
+    """Register a buffer for the file's tensor `name`. The attribute is None if the file lacks that tensor."""
     entry = header.entries.get(name)
     module.register_buffer(attribute, None if entry is None else torch.empty(entry.shape))
+
+
+def image_lengths(text: int) -> Callable[..., dict[str, int]]:
+    """`Family.lengths` for an image model with one token for each 16 by 16 pixels, and that many of `text`."""
+    return lambda model, width, height, frames: {"image": token_count(width, height, 16), "text": text}
 
 
 def require_text(text: Tensor | None, width: int, family: str) -> Tensor:

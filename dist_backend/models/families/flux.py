@@ -9,10 +9,10 @@ from ...weights.header import Header
 from ...weights.relayout import DiffusersLayout
 from . import flux_blocks
 from .attention import axial_rope
-from .common import Modulation, require_latent, require_text
+from .common import Modulation, image_lengths, require_latent, require_text
 from .flux_blocks import FluxBase, Times
 from .record import Family, ModelInputs, Tokens
-from .tokens import Rope, positions_of, token_count, unpatchify, with_references
+from .tokens import Rope, positions_of, unpatchify, with_references
 
 
 class Flux(FluxBase):
@@ -61,7 +61,7 @@ def pack(
     rope: Rope = None,
     places: Tensor | None = None,
 ) -> ModelInputs:
-    """diffusers' pipelines bring each token's `places`, `[tokens, 3]`."""
+    """`places` is each token's position, `[tokens, 3]`. Only diffusers' pipelines pass it."""
     for picture in (x, *ref_latents):
         require_latent(picture, 4, model.x_embedder.in_features // 4, "Flux")
     if ref_latents and ref_latents_method == "index_timestep_zero":
@@ -87,7 +87,7 @@ FAMILY = Family(
     build=build,
     keys=flux_blocks.keys(),
     pack=pack,
-    lengths=lambda model, width, height, frames: {"image": token_count(width, height, 16), "text": 256},
+    lengths=image_lengths(text=256),
     run_cache={"context_embedder": "text", "pos_embed": "image"},
     diffusers=DiffusersLayout(
         markers=("x_embedder.weight", "time_text_embed.text_embedder.linear_1.weight"),

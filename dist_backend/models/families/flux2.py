@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from ...weights.header import Header
 from . import flux_blocks
 from .attention import axial_rope
-from .common import GateFirst, Modulation, require_latent, require_text
+from .common import GateFirst, Modulation, image_lengths, require_latent, require_text
 from .flux_blocks import FluxBase, Times
 from .record import Family, ModelInputs, Tokens
-from .tokens import SINGLE, Rope, positions_of, token_count, unpatchify, with_references
+from .tokens import SINGLE, Rope, positions_of, unpatchify, with_references
 
 _MODULATIONS = {"double_stream_modulation_txt": 2, "double_stream_modulation_img": 2, "single_stream_modulation": 1}
 
@@ -101,7 +101,7 @@ FAMILY = Family(
     build=build,
     keys=flux_blocks.keys() | {f"{name}.lin": f"{name}.linear" for name in _MODULATIONS},
     pack=pack,
-    lengths=lambda model, width, height, frames: {"image": token_count(width, height, 16), "text": 512},
+    lengths=image_lengths(text=512),
     run_cache={"context_embedder": "text", "pos_embed": "image"},
     **flux_blocks.family_fields(gated=True),
 )

@@ -103,11 +103,11 @@ class SingleBlock(FluxSingleTransformerBlock):
 
 
 class FluxBase(FluxTransformer2DModel):
-    # Whether ComfyUI reins in the image between the double blocks and the single ones.
+    # Whether ComfyUI applies `finite` to the image between the double blocks and the single ones.
     clamps_image = False
 
     def embed_time(self, times: Tensor, like: Tensor, pooled: Tensor | None, guidance: Tensor | None) -> Tensor:
-        """From `[batch, times]`, between 0 and 1,000. diffusers would round them to the model's dtype first."""
+        """Embed `[batch, times]`, between 0 and 1,000. diffusers would round them to the model's dtype first."""
         layers = self.time_text_embed
         time = self.embed(layers.timestep_embedder, times, like)
         if guidance is not None and self.config.guidance_embeds:
@@ -180,7 +180,7 @@ def build(
 
 
 def family_fields(gated: bool = False, sites: Mapping[str, AttentionStreams] | None = None) -> Mapping[str, Any]:
-    """The fields of a `Family` that its blocks settle. `sites` are its attentions outside them."""
+    """The fields of `Family` that follow from using these blocks. `sites` adds any attention modules outside them."""
     joint = AttentionStreams(("text", "image"), ("text", "image"))
     stacks = "transformer_blocks", "single_transformer_blocks"
     double = (

@@ -22,7 +22,7 @@ from .tokens import grid_of, grid_positions, numbered, patchify, text_bias, toke
 
 
 def _tencents_names(side: str, added: str, feed_forward: str) -> dict[str, Target]:
-    """ComfyUI reads these as well as its own."""
+    """Tencent's names for one side of a double block. ComfyUI reads these as well as its own."""
     same = {"mod.linear": "mod.lin", "attn_qkv": "attn.qkv", "attn_proj": "attn.proj", "mlp.fc1": "mlp.0"}
     return {
         **{f"{side}_{name}": flux_blocks.DOUBLE_BLOCK[f"{side}_{own}"] for name, own in same.items()},

@@ -14,12 +14,13 @@ from ...errors import InputError
 from ...weights.header import Header
 from ...weights.keymap import under, under_each
 from .attention import Processor, axial_rope, self_attention
-from .common import MLP, Modulation, modulate, require_latent, require_text
+from .common import MLP, Modulation, image_lengths, modulate, require_latent, require_text
 from .record import AttentionStreams, Family, ModelInputs, ParallelLayers, Tokens
-from .tokens import numbered, positions_of, token_count, unpatchify, with_references
+from .tokens import numbered, positions_of, unpatchify, with_references
 
 _HEAD = 128
 _STREAMS = ("text", "image")
+_PROJECTIONS = ("attn.to_q", "attn.to_k", "attn.to_v", "attn.to_gate")
 _BLOCK = {
     **under("attn", "attn", {"wq": "to_q", "wk": "to_k", "wv": "to_v", "wo": "to_out.0", "gate": "to_gate"}),
     **{f"attn.qknorm.{part}norm.scale": f"attn.norm_{part}.weight" for part in "qk"},
@@ -41,7 +42,7 @@ KEYS = {
 
 
 class GatedAttention(Processor):
-    """The keys and values are not repeated: each serves a group of queries."""
+    """Grouped-query attention with a gate. Keys and values are not repeated: each serves a group of queries."""
 
     def __call__(self, attn: Any, hidden: Tensor, attention_mask: None = None, rope: Tensor | None = None) -> Tensor:
         def project(part: str) -> Tensor:
@@ -55,7 +56,7 @@ class GatedAttention(Processor):
 
 
 class Block(Krea2TransformerBlock):
-    """diffusers' has one timestep for all the tokens."""
+    """Lets tokens have different timesteps, which diffusers' block does not."""
 
     def forward(self, hidden: Tensor, time: Modulation, rope: Tensor) -> Tensor:
         scale, shift, gate, *after = Modulation(time.values + self.scale_shift_table, time.rows).parts(6)
@@ -149,14 +150,12 @@ FAMILY = Family(
     split=_STREAMS,
     stacks={
         "transformer_blocks": (
-            ParallelLayers(
-                tuple(f"attn.to_{part}" for part in ("q", "k", "v", "gate")), ("attn.to_out.0",), attention="attn"
-            ),
+            ParallelLayers(_PROJECTIONS, ("attn.to_out.0",), attention="attn"),
             ParallelLayers(("ff.gate", "ff.up"), ("ff.down",), _STREAMS),
         )
     },
     carried={"hidden": _STREAMS},
-    lengths=lambda model, width, height, frames: {"image": token_count(width, height, 16), "text": 256},
+    lengths=image_lengths(text=256),
     attention={
         "transformer_blocks.*.attn": AttentionStreams(_STREAMS, _STREAMS),
         "text_fusion.*.*.attn": AttentionStreams(("prompt",), ("prompt",)),

@@ -179,7 +179,7 @@ def pack(
         audio, coordinates = rearrange(x[1], "b c t bins -> b t (c bins)"), model.audio_rope.tables.prepare_audio_coords
         places = coordinates(1, audio.shape[1], audio.device)
         if ref_audio is not None:
-            # It is clean, and ends one token before the start.
+            # The reference audio has no noise, and ends one token before the start.
             earlier = coordinates(1, heard := ref_audio.shape[1], audio.device)
             places = torch.cat([earlier - (earlier.max().double() + _AUDIO_TOKEN_SECONDS).float(), places], dim=2)
             times[1] = F.pad(times[1].expand(-1, audio.shape[1]), (heard, 0))

@@ -48,14 +48,14 @@ class Stream(NamedTuple):
     final: Times
     text: Tensor
     text_bias: Tensor | None
-    # Of its attention to itself.
+    # The bias of its self-attention.
     bias: Tensor | None
     rope: Tensor
     cross_rope: Tensor
 
 
 def embed_times(layer: Any, timesteps: Tensor, like: Tensor) -> tuple[Times, Times]:
-    """For the blocks, and for the last layer. `timesteps` are on the CPU."""
+    """The modulation for the blocks, and that for the last layer. `timesteps` are on the CPU."""
     times, rows = distinct(timesteps, like.device)
     values, embedding = layer(times, hidden_dtype=like.dtype)
     return Times(values.unflatten(1, (-1, embedding.shape[1])), rows), Times(embedding[:, None].expand(-1, 2, -1), rows)
@@ -158,7 +158,7 @@ class LTX2(LTX2VideoTransformer3DModel):
         video, audio = (text, text) if is_shared else text.split(self.text_widths, dim=-1)
         if is_shared and not config.use_prompt_embeddings:
             video, audio = self.caption_projection(video), self.audio_caption_projection(audio)
-        # The connectors fill the masked places with their learned registers.
+        # The connectors fill the masked positions with their learned registers.
         length = max(_CONNECTOR_TOKENS, text.shape[1])
         room = length + -length % self.video_connector.num_learnable_registers - text.shape[1]
         mask = F.pad(text.new_zeros(text.shape[:2]), (0, room), value=-10000)

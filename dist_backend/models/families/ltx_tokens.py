@@ -51,7 +51,7 @@ def video_tokens(
     guide_places: Tensor | None = None,
     guide_weights: Tensor | None = None,
 ) -> tuple[dict[str, Any], Callable[[Tensor], Tensor]]:
-    """The inputs, and what makes a video of the output. `times` and `kept` are on the CPU.
+    """The model's inputs, and a function that turns its output into a video. `times` and `kept` are on the CPU.
 
     Only the tokens numbered in `kept` count. The last of them are guides, which lie at `guide_places`. The first
     guides attend to the other tokens, and are attended to by them, in proportion to `guide_weights`.

@@ -27,7 +27,7 @@ KEYS = {
 
 
 class Block(LTXVideoTransformerBlock):
-    """diffusers' keeps six modulation vectors for every token, and takes no bias for the guides."""
+    """Replaces diffusers' forward, which keeps six modulation vectors a token and takes no bias for the guides."""
 
     def forward(
         self, video: Tensor, times: Times, rope: Tensor, bias: Tensor | None, text: Tensor, text_bias: Tensor | None

@@ -35,7 +35,7 @@ KEYS = {
     "final_layer.video_out": "proj_out",
     "final_layer.audio_out": "audio_proj_out",
 }
-# The stream of each kind of segment in ComfyUI's layout, other than the three named after theirs.
+# The stream of each kind of segment in ComfyUI's layout. The kinds "text", "audio" and "video" name their own.
 _CONDITIONS = {"cond": "video", "ref_img": "video", "cond_audio": "audio", "ref_audio": "audio"}
 # The time of a token that is given and not generated. Time runs from 0 (noise) to 1.
 _CLEAN = {"video": 0.999, "audio": 1.0}

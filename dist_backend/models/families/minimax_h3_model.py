@@ -128,9 +128,9 @@ class MiniMaxH3(nn.Module):
         return torch.lerp(self.adaln_t_table[row], self.adaln_t_table[row + 1], (place - row)[:, None])
 
     def forward(self, text: Tensor, audio: Tensor, video: Tensor, **facts: Tensor) -> tuple[Tensor, Tensor]:
-        """The `times` among the facts are on the CPU."""
+        """`facts` has each stream's positions, times and tags. The times are on the CPU."""
         positions, times, tags = (
-            torch.cat([facts[f"{stream}_{fact}"][0] for stream in STREAMS]) for fact in ("positions", "times", "tags")
+            torch.cat([facts[f"{stream}_{name}"][0] for stream in STREAMS]) for name in ("positions", "times", "tags")
         )
         times, time_rows = distinct(times, text.device)
         time, rows = self.embed_times(times, text.dtype), time_rows * len(TAGS) + tags

@@ -11,9 +11,9 @@ from ...weights.header import Header
 from ...weights.keymap import Target, under
 from ...weights.relayout import DiffusersLayout
 from .attention import UNSEEN, JointAttention
-from .common import MLP, TokenEmbedding, require_latent, require_text
+from .common import MLP, TokenEmbedding, image_lengths, require_latent, require_text
 from .record import AttentionStreams, Family, ModelInputs, Tokens, attention_heads, feed_forward
-from .tokens import grid_of, patchify, token_count, unpatchify
+from .tokens import grid_of, patchify, unpatchify
 
 _HEADS = 16
 _BLOCK: dict[str, Target] = {
@@ -34,7 +34,7 @@ KEYS = {
 }
 
 
-def _waves(positions: Tensor, width: int) -> Tensor:
+def _sinusoids(positions: Tensor, width: int) -> Tensor:
     """Computed in the dtype of the `positions`, as ComfyUI does. In half precision that is far from exact."""
     steps = torch.arange(width // 2, dtype=positions.dtype, device=positions.device) / (width / 2)
     angles = positions[:, None] * (1 / 10000**steps)
@@ -45,7 +45,7 @@ class PixArt(PixArtTransformer2DModel):
     def forward(
         self, latents: Tensor, positions: Tensor, text: Tensor, timestep: Tensor, bias: Tensor | None, **sizes: Tensor
     ) -> tuple[Tensor]:
-        waves = [_waves(positions[0, :, at], self.inner_dim // 2) for at in (1, 0)]
+        waves = [_sinusoids(positions[0, :, at], self.inner_dim // 2) for at in (1, 0)]
         image = self.pos_embed(latents) + torch.cat(waves, dim=1).to(latents.dtype)
         modulation, time = self.adaln_single(timestep, sizes, len(timestep), latents.dtype)
         text = self.caption_projection(text)
@@ -122,7 +122,7 @@ FAMILY = Family(
     split=("image",),
     stacks={"transformer_blocks": (attention_heads("attn1"), attention_heads("attn2"), feed_forward("ff", "image"))},
     carried={"hidden_states": ("image",)},
-    lengths=lambda model, width, height, frames: {"image": token_count(width, height, 16), "text": 300},
+    lengths=image_lengths(text=300),
     attention={
         "transformer_blocks.*.attn1": AttentionStreams(("image",), ("image",)),
         "transformer_blocks.*.attn2": AttentionStreams(("image",), ("text",)),

@@ -12,19 +12,10 @@ from ...weights.header import Header
 from ...weights.keymap import under
 from . import flux_blocks
 from .attention import axial_rope
-from .common import Modulation, keep_table, require_latent, require_text
+from .common import Modulation, image_lengths, keep_table, require_latent, require_text
 from .flux_blocks import DoubleBlock, FluxBase, Times
 from .record import Family, ModelInputs, Tokens
-from .tokens import (
-    grid_of,
-    grid_positions,
-    lengthened,
-    reference_origins,
-    text_bias,
-    token_count,
-    unpatchify,
-    with_references,
-)
+from .tokens import grid_of, grid_positions, lengthened, reference_origins, text_bias, unpatchify, with_references
 
 _BLOCK = {"img_mod.1": "norm1.linear", "txt_mod.1": "norm1_context.linear", "img_mlp": "ff", "txt_mlp": "ff_context"}
 # An empty tensor, by which Edit 2511 says that its references have a timestep of zero.
@@ -152,7 +143,7 @@ FAMILY = Family(
     # ComfyUI embeds the ControlNet's picture itself.
     unused=(_MARK, f"{ADDON}img_in."),
     pack=pack,
-    lengths=lambda model, width, height, frames: {"image": token_count(width, height, 16), "text": 256},
+    lengths=image_lengths(text=256),
     run_cache={"context_embedder": "text", "pos_embed": "image"},
     **flux_blocks.family_fields(),
 )

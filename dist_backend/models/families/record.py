@@ -1,7 +1,9 @@
-"""What a model family declares. See docs/contributing.md.
+"""What a model family declares. docs/adding-a-family.md is the guide to writing one.
 
 A family's model is a function of tokens: apart from attention, each output token depends only on that token's
-own inputs, its position among them. So it can be run on any share of the tokens, and never learns that it is.
+own inputs, which include its position. So a worker can run it unchanged on any share of the tokens.
+
+A stream is a named sequence of tokens, such as "text" or "image". A stack is a list of blocks in the model.
 """
 
 from collections.abc import Callable, Mapping
@@ -30,13 +32,13 @@ class Tokens:
 
 @dataclass(frozen=True)
 class ModelInputs:
-    """One call, as the model's forward takes it."""
+    """What a family's `pack` returns: the arguments of one forward, and how to read its outputs."""
 
-    # `Tokens`, other tensors and plain values. Dim 0 of every tensor is the batch, or 1 for all rows.
+    # The forward's keyword arguments: `Tokens`, other tensors and plain values. Dim 0 of a tensor is the batch, or 1.
     inputs: dict[str, Any]
     # The stream of each `[batch, tokens, channels]` tensor that the forward returns.
     outputs: tuple[str, ...]
-    # From those tensors to what ComfyUI expects.
+    # Turns those tensors, once they are joined, into what ComfyUI expects.
     unpack: Callable[..., Any]
 
 
@@ -50,23 +52,23 @@ class AttentionStreams:
 
 @dataclass(frozen=True)
 class ParallelLayers:
-    """A dimension inside a block that tensor parallel shares out. Layers that the block lacks are passed over."""
+    """The layers of a block that share a dimension which tensor parallel cuts. Any that a block lacks are ignored."""
 
-    # The layers whose outputs have it, and those whose inputs do. With no taker, the output is put together again.
+    # The layers cut by their outputs, and those cut by their inputs. With no `rowwise`, the output is gathered again.
     colwise: tuple[str, ...]
     rowwise: tuple[str, ...] = ()
     # The streams whose tokens go through a feed-forward.
     streams: tuple[str, ...] = ()
-    # A maker's output is two halves that each have it.
+    # Whether a colwise layer's output is two halves, a gate and a value, which are each cut alike.
     gated: bool = False
-    # The module whose heads these are (those of its keys, if it has fewer),
-    # and which of its processor's arguments are tables with the heads at dim 2.
+    # The attention module, if the dimension is its heads (those of its keys, if it has fewer of them).
     attention: str | None = None
+    # The indices of its processor's arguments that have the heads at dim 2, such as rope tables.
     by_head: tuple[int, ...] = ()
 
 
 def modules_like(model: nn.Module, pattern: str) -> dict[str, nn.Module]:
-    """A wildcard never spans a dot."""
+    """The modules whose names match the glob `pattern`, in which a wildcard never spans a dot."""
     modules, dots = model.named_modules(), pattern.count(".")
     return {name: each for name, each in modules if name.count(".") == dots and fnmatchcase(name, pattern)}
 
@@ -83,48 +85,53 @@ def feed_forward(name: str, *streams: str, gated: bool = False) -> ParallelLayer
 
 @dataclass(frozen=True)
 class Family:
+    """How to recognise, build, call and split one kind of model."""
+
     name: str
-    # For the table of models in the docs.
+    # The versions that are supported, as text for the table of models in the docs.
     variants: str
-    # A pattern for the usual names of its files, by which a template's model is told without the file.
+    # A regex for its usual file names. It identifies the model in a workflow template, where there is no file to read.
     files: str
     # A file is of this family if it has all these weights.
     markers: tuple[str, ...]
-    # Called on the meta device.
+    # Makes the model from the shapes in a file's header. It is called on the meta device, so it allocates nothing.
     build: Callable[[Header], nn.Module]
+    # From the names of weights in the file to those in the model.
     keys: KeyMap
-    # (model, **ComfyUI's call) -> Packed
+    # (model, **the arguments of ComfyUI's call) -> the forward's inputs. It sees every token, before any split.
     pack: Callable[..., ModelInputs]
-    # The streams that workers share out. Each has the whole of any other.
+    # The streams whose tokens are divided among the workers. Every worker has the whole of any other stream.
     split: tuple[str, ...]
-    # The lists of blocks, in the order they run, each with its blocks' inner dimensions.
+    # The model's stacks, by attribute and in the order they run, each with what tensor parallel cuts in its blocks.
     stacks: Mapping[str, tuple[ParallelLayers, ...]]
-    # The arguments of a block that it returns changed, in the order that it returns them, with their streams.
+    # The arguments that a block updates for the next, in the order that it returns them, each with its streams.
     carried: Mapping[str, tuple[str, ...]]
-    # (model, width, height, frames) -> the tokens in each stream, for `parallel-dit plan`.
+    # (model, width, height, frames) -> the number of tokens in each stream, for the estimates of `parallel-dit plan`.
     lengths: Callable[[Any, int, int, int], dict[str, int]]
-    # Every attention module that the forward uses, by name, with `*` for a block's number.
+    # The streams of every attention module that the forward uses, by module name, with `*` for a block's number.
     attention: Mapping[str, AttentionStreams]
-    # What it reads besides a prompt, and the beginnings of the ids of the stock nodes that may reach inside it.
+    # The conditioning that it reads besides a prompt, as text for the table of models.
     reads: str = ""
+    # Prefixes of the ids of the stock nodes that act inside the model, and are supported for this family.
     nodes: tuple[str, ...] = ()
-    # Entries of `keys` that depend on the file, and the beginnings of names in it that nothing needs.
+    # More entries for `keys`, where they depend on the file, such as on its number of blocks.
     more_keys: Callable[[Header], KeyMap] = lambda header: {}
+    # Prefixes of the names of tensors in the file that the model does not load.
     unused: tuple[str, ...] = ()
-    # The stack that ComfyUI means by "double_block" and "single_block" when it skips blocks, and the one after whose
-    # blocks it adds a ControlNet's "input" and "output". A block that has another's work to do as well can have a
-    # `without_own_layers`, which is called when it is skipped.
+    # The stack that each of ComfyUI's names means: "double_block" and "single_block" when it skips blocks, and "input"
+    # and "output" when it adds a ControlNet's residuals after them. A block that also runs a side chain, as in VACE,
+    # can define `without_own_layers`, which is called instead when the block is skipped.
     comfy_stacks: Mapping[str, str] = field(default_factory=dict)
-    # Linear layers, and modules with none inside, that give the same at every step, each with its stream.
-    # They must depend on no more than the sizes of the arguments in `PER_STEP_INPUTS`.
+    # Modules whose output is the same at every step, and so is cached, each with its stream. Each must be a linear
+    # layer or contain none, and may depend on the sizes of the arguments in `PER_STEP_INPUTS` but not on their values.
     run_cache: Mapping[str, str] = field(default_factory=dict)
     # Arguments of `pack` that stay on the CPU, because their values decide the sizes of other tensors.
     on_host: tuple[str, ...] = ()
     # Methods of the model that ComfyUI calls before it samples. They run whole on each worker.
     entry_points: tuple[str, ...] = ()
-    # Patterns of the parameters that ComfyUI keeps in fp32 whatever the model's dtype.
+    # (model) -> globs for the parameters that ComfyUI keeps in fp32 whatever the model's dtype.
     keep_fp32: Callable[[Any], tuple[str, ...]] = lambda model: ()
-    # The first comfy-kitchen that has the kernels it calls, if an older one does for other families.
+    # The oldest comfy-kitchen that has the kernels it calls, if it needs a newer one than other families do.
     least_kitchen: str | None = None
     # How to read the model as diffusers saves it, if that is supported.
     diffusers: DiffusersLayout | None = None

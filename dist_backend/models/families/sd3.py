@@ -10,9 +10,9 @@ from ...weights.header import Header
 from ...weights.keymap import Swapped, Target, under
 from ...weights.relayout import DiffusersLayout
 from .attention import JointAttention
-from .common import MLP, TokenEmbedding, keep_table, require_latent, require_pooled, require_text
+from .common import MLP, TokenEmbedding, image_lengths, keep_table, require_latent, require_pooled, require_text
 from .record import AttentionStreams, Family, ModelInputs, ParallelLayers, Tokens, attention_heads, feed_forward
-from .tokens import grid_of, grid_positions, patchify, token_count, unpatchify
+from .tokens import grid_of, grid_positions, patchify, unpatchify
 
 _ATTENTION: dict[str, Target] = {
     "qkv": ("to_q", "to_k", "to_v"),
@@ -57,7 +57,7 @@ class SD3(SD3Transformer2DModel):
 
 
 def more_keys(header: Header) -> dict[str, Target]:
-    """The last block only reads the text, and diffusers has that shift and scale the other way round."""
+    """The last block does not update the text, and diffusers keeps its text shift and scale in the other order."""
     last = (header.count("joint_blocks") or header.count("transformer_blocks")) - 1
     swapped = Swapped(f"transformer_blocks.{last}.norm1_context.linear")
     return {f"joint_blocks.{last}.context_block.adaLN_modulation.1": swapped}
@@ -120,7 +120,7 @@ FAMILY = Family(
         )
     },
     carried={"encoder_hidden_states": ("text",), "hidden_states": ("image",)},
-    lengths=lambda model, width, height, frames: {"image": token_count(width, height, 16), "text": 154},
+    lengths=image_lengths(text=154),
     attention={
         "transformer_blocks.*.attn": AttentionStreams(("text", "image"), ("text", "image")),
         "transformer_blocks.*.attn2": AttentionStreams(("image",), ("image",)),

@@ -1,4 +1,4 @@
-"""Between latents and tokens, and where each token is."""
+"""Turning latents into tokens and back, and giving each token its position."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -19,7 +19,7 @@ _ORDERS = {False: "(c t y x)", True: "(t y x c)"}
 
 
 def grid_of(shape: Sequence[int], cell: Cell = SQUARE) -> list[int]:
-    """Of a latent of that shape. A picture is one frame."""
+    """The frames, rows and columns of tokens in a latent of that shape. A picture is one frame."""
     return [-(-side // size) for side, size in zip((1, *shape[2:])[-3:], cell, strict=True)]
 
 
@@ -74,12 +74,12 @@ def numbered(count: int, stream: str, device: torch.device) -> Tokens:
 
 
 def lengthened(tokens: Tensor, length: int) -> Tensor:
-    """With zeros after them."""
+    """`tokens`, padded at the end with zeros to `length`."""
     return tokens if tokens.shape[1] == length else F.pad(tokens, (0, 0, 0, length - tokens.shape[1]))
 
 
 def text_bias(mask: Tensor | None, before: int = 0) -> Tokens | None:
-    """From ComfyUI's mask, of ones and zeros or of scores, for a stream with `before` other tokens at its start."""
+    """A key bias from ComfyUI's mask, of ones and zeros or of scores. `before` unmasked tokens precede the text."""
     if mask is None:
         return None
     scores = mask.float() if mask.is_floating_point() else (1 - mask.float()) * UNSEEN
@@ -119,7 +119,7 @@ def positions_of(
 def with_references(
     x: Tensor, references: Sequence[Tensor], timestep: Tensor, method: str, cell: Cell = SQUARE
 ) -> dict[str, Tokens | Tensor]:
-    """The `latents` of the latent and its references, and their `timestep`s, `[batch, times]`, with `rows` if two."""
+    """The inputs `latents` (`x`, then its references), `timestep` (`[batch, times]`), and `rows` if times differ."""
     latents = [patchify(each, cell).expand(len(x), -1, -1) for each in (x, *references)]
     image = torch.cat(latents, dim=1) if references else latents[0]
     if not references or method != "index_timestep_zero":

@@ -45,7 +45,7 @@ KEYS = {
 
 
 class SelfAttention(Processor):
-    """With the rope kernel that ComfyUI uses."""
+    """Self-attention with the rope kernel that ComfyUI uses."""
 
     def __call__(self, attn: Any, hidden: Tensor, context: None, mask: None, rope: Tensor) -> Tensor:
         def project(part: str) -> Tensor:
@@ -71,7 +71,7 @@ class CrossAttention(Processor):
 
 
 class Block(WanTransformerBlock):
-    """diffusers' takes the tokens to fp32 and back round every step, which doubles the passes over them."""
+    """Replaces diffusers' forward, which casts to fp32 and back round each operation, doubling the memory traffic."""
 
     def forward(self, hidden_states: Tensor, context: tuple[Tensor, Tensor], time: Tensor, rope: Tensor) -> Tensor:
         hidden, (shift, scale, gate, *after) = hidden_states, (self.scale_shift_table + time).unbind(2)
@@ -84,7 +84,7 @@ class Block(WanTransformerBlock):
 
 
 class Camera(nn.Module):
-    """From a camera's rays at every pixel to what is added to each token."""
+    """The camera adapter: turns a camera's rays at every pixel into a vector that is added to each token."""
 
     def __init__(self, width: int, channels: int) -> None:
         super().__init__()

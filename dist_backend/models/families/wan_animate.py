@@ -52,7 +52,7 @@ KEYS = {
 
 
 class Leaky(nn.Module):
-    """diffusers' has a bias of another shape than the files'."""
+    """A leaky ReLU with a bias of the shape that the files have, which is not diffusers'."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -70,7 +70,7 @@ class MotionEncoder(WanAnimateMotionEncoder):
 
 
 class FaceAttention:
-    """diffusers' regroups the tokens by frame, and so needs them all. Here a mask picks each token's own frame."""
+    """A mask picks each token's own frame. diffusers' processor regroups the tokens by frame, and so needs them all."""
 
     def __call__(self, attn: Any, hidden: Tensor, motion: Tensor, mask: Tensor) -> Tensor:
         q, motion = attn.norm_q(by_head(attn, attn.to_q(attn.pre_norm_q(hidden)))), attn.pre_norm_kv(motion)

@@ -17,7 +17,7 @@ from .tokens import patchify
 
 
 class Block(wan.Block):
-    """`state` is `[batch, tokens, controls, width]`."""
+    """A Wan block with the VACE block that follows it, if any. `state` is `[batch, tokens, controls, width]`."""
 
     def forward(self, hidden: Tensor, state: Tensor, strengths: Tensor, *shared: Any) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         return self.guide(super().forward(hidden, *shared), hidden, state, strengths, *shared)
@@ -50,19 +50,20 @@ class Vace(wan.Wan):
         return hidden
 
 
-def _hosts(header: Header) -> range:
+def _parents(header: Header) -> range:
     return range(0, header.count("blocks"), header.count("blocks") // header.count("vace_blocks"))
 
 
 def more_keys(header: Header) -> dict[str, Target]:
-    return under_each({f"vace_blocks.{at}": f"blocks.{host}.vace" for at, host in enumerate(_hosts(header))}, wan.BLOCK)
+    blocks = {f"vace_blocks.{at}": f"blocks.{parent}.vace" for at, parent in enumerate(_parents(header))}
+    return under_each(blocks, wan.BLOCK)
 
 
 def build(header: Header) -> Vace:
     model, width = wan.build_as(Vace, Block, header), header.shape("patch_embedding.weight")[0]
     model.vace_patch_embedding = TokenEmbedding(header, "vace_patch_embedding")
     for number, block in enumerate(model.blocks):
-        block.vace = wan.new_block(wan.Block, model.config, False) if number in _hosts(header) else None
+        block.vace = wan.new_block(wan.Block, model.config, False) if number in _parents(header) else None
         if block.vace is not None:
             block.vace.before_proj = None if number else nn.Linear(width, width)
             block.vace.after_proj = nn.Linear(width, width)

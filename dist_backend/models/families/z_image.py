@@ -14,9 +14,9 @@ from ...weights.header import Header
 from ...weights.keymap import KeyMap, Target, under, under_each
 from ...weights.relayout import DiffusersLayout
 from .attention import UNSEEN, Processor, axial_rope, by_head, key_bias, self_attention
-from .common import finite, require_latent, require_text
+from .common import finite, image_lengths, require_latent, require_text
 from .record import AttentionStreams, Family, ModelInputs, ParallelLayers, Tokens, attention_heads
-from .tokens import Rope, grid_of, grid_positions, lengthened, patchify, token_count, unpatchify
+from .tokens import Rope, grid_of, grid_positions, lengthened, patchify, unpatchify
 
 # Each stream is filled up to a multiple of this with a learned token.
 _MULTIPLE = 32
@@ -36,7 +36,7 @@ KEYS = {
 
 
 class NormedAttention(Processor):
-    """With the fused norm and rope kernel that ComfyUI uses."""
+    """Self-attention with the fused norm and rope kernel that ComfyUI uses."""
 
     def __call__(
         self, attn: Any, hidden: Tensor, encoder_hidden_states: None, attention_mask: Tensor | None, rope: Tensor
@@ -59,7 +59,7 @@ class Hint(NamedTuple):
 
 
 class Layer(ZImageTransformerBlock):
-    """diffusers' has no guard against fp16's overflow."""
+    """Replaces diffusers' forward, which has no guard against an fp16 overflow."""
 
     def transform(self, hidden: Tensor, time: Tensor, rope: Tensor, bias: Tensor | None = None) -> Tensor:
         scale = gate = ff_scale = ff_gate = hidden.new_ones(())
@@ -109,14 +109,14 @@ class ZImage(ZImageTransformer2DModel):
         return (self.all_final_layer["2-1"](image, time),)
 
 
-def _hosts(header: Header) -> range:
-    """The layers that the ControlNet's follow."""
+def _parents(header: Header) -> range:
+    """The numbers of the model's layers after which a layer of the ControlNet runs."""
     count = header.count(f"{ADDON}control_layers")
     return range(0, count * round(_LAYERS / count), round(_LAYERS / count)) if count else range(0)
 
 
 def more_keys(header: Header) -> dict[str, Target]:
-    layers = {f"{ADDON}control_layers.{at}": f"layers.{host}.control" for at, host in enumerate(_hosts(header))}
+    layers = {f"{ADDON}control_layers.{at}": f"layers.{parent}.control" for at, parent in enumerate(_parents(header))}
     return under_each(layers, _BLOCK)
 
 
@@ -141,12 +141,12 @@ def build(header: Header) -> ZImage:
 
     for stack, streams in _STACKS.items():
         model.add_module(stack, nn.ModuleList(layer(streams) for _ in range(header.count(stack))))
-    if hosts := _hosts(header):
+    if parents := _parents(header):
         model.hint_embedder = nn.Linear(header.shape(f"{ADDON}control_all_x_embedder.2-1.weight")[1], width)
         for at, block in enumerate(model.noise_refiner):
             block.control = layer(("image",), f"{ADDON}control_noise_refiner.{at}")
-        for at, host in enumerate(hosts):
-            model.layers[host].control = layer(("image",), f"{ADDON}control_layers.{at}")
+        for at, parent in enumerate(parents):
+            model.layers[parent].control = layer(("image",), f"{ADDON}control_layers.{at}")
     return model
 
 
@@ -182,11 +182,12 @@ def pack(
     return ModelInputs(inputs, ("image",), lambda tokens: -unpatchify(tokens, x.shape, channels_last=True))
 
 
-def _inners(prefix: str, streams: tuple[str, ...]) -> tuple[ParallelLayers, ...]:
+def _parallel_layers(prefix: str, streams: tuple[str, ...]) -> tuple[ParallelLayers, ...]:
     w1, w2, w3 = (f"{prefix}feed_forward.{name}" for name in ("w1", "w2", "w3"))
     return attention_heads(f"{prefix}attention"), ParallelLayers((w1, w3), (w2,), streams)
 
 
+_CONTROL_LAYERS = _parallel_layers("control.", ("image",))
 FAMILY = Family(
     name="Z-Image",
     variants="Base and Turbo",
@@ -199,9 +200,9 @@ FAMILY = Family(
     more_keys=more_keys,
     pack=pack,
     split=("text", "image"),
-    stacks={stack: (*_inners("", streams), *_inners("control.", ("image",))) for stack, streams in _STACKS.items()},
+    stacks={stack: (*_parallel_layers("", streams), *_CONTROL_LAYERS) for stack, streams in _STACKS.items()},
     carried={"text": ("text",), "image": ("image",), "state": ("image",)},
-    lengths=lambda model, width, height, frames: {"image": token_count(width, height, 16), "text": 128},
+    lengths=image_lengths(text=128),
     attention={
         **{f"{stack}.*.attention": AttentionStreams(streams, streams) for stack, streams in _STACKS.items()},
         **{f"{stack}.*.control.attention": AttentionStreams(("image",), ("image",)) for stack in _STACKS},

@@ -47,7 +47,7 @@ class Inbox:
         self.address = InboxAddress(name, handle)
 
     def _reaches(self, peer: int) -> bool:
-        """Both ends come to the same answer."""
+        """Whether this GPU and the peer's can access each other. Both workers come to the same answer."""
         pair = self.devices[self.rank], self.devices[peer]
         return pair[0] == pair[1] or all(torch.cuda.can_device_access_peer(*each) for each in (pair, pair[::-1]))
 

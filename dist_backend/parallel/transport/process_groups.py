@@ -54,7 +54,7 @@ class ProcessGroups:
         return None if group is None else self._kind(group)
 
     def progress(self) -> bool:
-        """NCCL has streams of its own, and gloo threads."""
+        """There is nothing to do: NCCL has its own streams, and gloo its own threads."""
         return False
 
 

@@ -44,7 +44,7 @@ class RingEnd:
         self._begun = 0
         # The address and the size of what is left of each message.
         self._queued: deque[tuple[int, int, Request]] = deque()
-        # Each with the counter's value after it, and the request if that is its message's last piece.
+        # Copies under way, each with the counter's value after it, and the request if it is a message's last piece.
         self._copying: deque[tuple[Copying | None, int, Request | None]] = deque()
 
     @property
@@ -57,7 +57,7 @@ class RingEnd:
         self._queued.append((address, size, request))
 
     def advance(self) -> bool:
-        """Do what needs no waiting, and return whether that was anything."""
+        """Start every copy that has room and publish the finished ones. Returns whether anything moved."""
         moved = self._publish()
         while self._queued and (room := self._other[0] + self._lead - self._begun):
             (address, size, request), at = self._queued.popleft(), self._begun % self._capacity

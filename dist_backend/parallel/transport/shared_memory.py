@@ -52,7 +52,7 @@ class SharedMemory:
             self._busy[end] = None
 
     def wait(self, request: Request) -> None:
-        """It has no deadline of its own: the pool's watchdog ends a worker whose peer never answers."""
+        """Wait for `request` with no deadline: the pool's watchdog ends a worker whose peer never answers."""
         since = time.perf_counter()
         while request.unfinished:
             if self._advance():

@@ -18,20 +18,20 @@ class Buffer(Protocol):
     span: range
 
     def share(self) -> Tensor:
-        """Those bytes. After `free` they are allocated again, and hold nothing."""
+        """The bytes in `span`. After `free` they are allocated again, uninitialised."""
 
     def free(self) -> None: ...
 
     def request(self) -> None:
-        """Start getting the whole."""
+        """Start gathering the whole buffer."""
 
     def open(self) -> Tensor:
-        """The whole, until `close`."""
+        """Wait for the whole buffer, which stays valid until `close`."""
 
     def close(self) -> None: ...
 
 
-# From a size in bytes.
+# Makes a buffer of that many bytes.
 MakeBuffer = Callable[[int], Buffer]
 
 
@@ -51,13 +51,13 @@ class LocalBuffer:
         self._bytes = None
 
     def request(self) -> None:
-        """It is here already."""
+        """There is nothing to gather."""
 
     def open(self) -> Tensor:
         return self.share()
 
     def close(self) -> None:
-        """Nothing was borrowed."""
+        """There is no gathered copy to free."""
 
 
 def size_of(items: Mapping[Any, TensorSource]) -> int:

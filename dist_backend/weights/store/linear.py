@@ -1,4 +1,4 @@
-"""A linear layer of the file, in any format and with any patches, in the place of diffusers' `nn.Linear`."""
+"""A linear layer of the file, in any format and with any patches, which replaces diffusers' `nn.Linear`."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ from .sources import TensorSource, converted, from_host, resolved, verbatim
 
 
 class StoredLinear(nn.Module):
-    """Its matrix and scales are lent to it, in `tensors`, for as long as it runs."""
+    """It does not own its matrix and scales. Its `FetchUnit` puts them in `tensors` while they are on the device."""
 
     bias: Tensor | None
 
@@ -32,13 +32,13 @@ class StoredLinear(nn.Module):
         quant: QuantMethod | None,
         storage: torch.dtype,
     ) -> None:
-        """`storage` is what ComfyUI would keep the matrix as, if the file does not quantise it."""
+        """The matrix is rounded to `through` and held as `kept`. `storage` is ComfyUI's dtype for it if unquantised."""
         super().__init__()
         self.name, self.stored, self.quant = name, stored, quant
         # GGUF's loader does not merge, and a plain fp8 file that ComfyUI widens has nothing to round to.
         self._stock_rounds = stored.format != "gguf" if stored.format else storage in FP8
         self.out_features, self.in_features = stored.shape
-        # Of its output on this worker.
+        # The width of its output on this worker.
         self.width = self.out_features
         self._through, self._kept = through, kept
         # Some of diffusers' models cast an input to the dtype of a layer's weight.
@@ -54,12 +54,12 @@ class StoredLinear(nn.Module):
         self.patch_tensors: Mapping[Any, Tensor] = {}
 
     def set_patches(self, patches: Sequence[Patch], seed: int | None = None) -> None:
-        """With a `seed`, a quantised matrix takes them in and is rounded again, as in ComfyUI."""
+        """With a `seed`, the patches are merged into a quantised matrix, which is rounded again, as in ComfyUI."""
         self.patches, self._seed = patches, seed
         self.in_features = max([self.stored.shape[1], *(patch.grows_to[1] for patch in patches if patch.grows_to)])
 
     def items(self, held: Mapping[str, Tensor], streamed: bool) -> dict[Any, TensorSource]:
-        """The recipes of its matrix and scales. This decides which patches are live."""
+        """The sources of its matrix and scales. This also decides which patches are `live`."""
         can_merge, self.merged = not (streamed or any(patch.grows_to for patch in self.patches)), None
         if can_merge and self.patches and self._seed is not None and self._stock_rounds:
             self.live, self.merged = (), MergedWeight(self.stored, self._kept, self.patches, self._seed, held)
@@ -71,7 +71,7 @@ class StoredLinear(nn.Module):
         return {(self.name, role): item for role, item in ({"data": data} | scales).items()}
 
     def patch_items(self, held: Mapping[str, Tensor], streamed: bool) -> dict[Any, TensorSource]:
-        """The recipes of what its live patches need. Call it after `items`."""
+        """The sources of the tensors that its live patches need. Call this after `items`."""
         self._loras = None
         if not all(patch.is_low_rank for patch in self.live):
             return {each.slot: from_host(held[each.slot]) for patch in self.live for each in patch.tensors.values()}
@@ -83,18 +83,18 @@ class StoredLinear(nn.Module):
         return {}
 
     def __call__(self, x: Tensor) -> Tensor:
-        """Only a layer that is fetched by itself has hooks, and a module's own call is slow to find that out."""
+        """Skips the slow `nn.Module.__call__` unless there are hooks, which only a layer fetched by itself has."""
         return super().__call__(x) if self._forward_pre_hooks else self.forward(x)
 
     def forward(self, x: Tensor) -> Tensor:
         return self._product(x, self._parameters["bias"])
 
     def is_plain_for(self, x: Tensor) -> bool:
-        """Whether its product is one of its matrix as that is kept, so that any rows can be had at no extra cost."""
+        """Whether the product needs no unpacking, patch or cast, so that `some_rows` costs nothing extra."""
         return not (self.quant or self.live) and self._kept == x.dtype
 
     def some_rows(self, x: Tensor, rows: tuple[int, int]) -> Tensor:
-        """The views are kept with the tensors, and so go when those are taken back."""
+        """The product with `rows` (first, count) only. The views are cached in `tensors`, and dropped with it."""
         if rows not in self.tensors:
             bias = None if self.bias is None else self.bias.narrow(0, *rows).to(x.dtype)
             self.tensors[rows] = self.tensors["data"].narrow(0, *rows), bias
@@ -137,7 +137,7 @@ class FusedLinear:
 
     def __init__(self, layer: nn.Module, parts: int) -> None:
         self.layer, self._parts = layer, parts
-        # Whether a part is wanted as soon as it can be had, to travel while the next is computed.
+        # Whether to compute the parts one by one, so that each is sent to other workers while the next is computed.
         self.sends_early = False
         self._last: tuple[Tensor, Tensor] | None = None
         self._left = 0
@@ -172,7 +172,7 @@ class LinearSlice(nn.Module):
             pieces = [out.narrow(-1, *rows) for rows in self._rows]
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=-1)
 
-    # It has no hooks to look for.
+    # `nn.Module.__call__` would only look for hooks, and this module has none.
     __call__ = forward
 
 

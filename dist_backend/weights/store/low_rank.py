@@ -15,9 +15,9 @@ class _Rows(NamedTuple):
     """The LoRAs that patch the same rows of the layer."""
 
     key: tuple[str, str]
-    # The first and their number, or nothing for all.
+    # (first row, count), or empty for all the rows.
     rows: tuple[int, ...]
-    # Their part of the stacked `down`, likewise.
+    # Their rows of the stacked `down`, in the same form.
     ranks: tuple[int, ...]
     # The largest of their factors. Multiplying `up` by it could take small values out of fp16's range.
     alpha: float
@@ -27,7 +27,7 @@ class StackedLoras:
     def __init__(
         self, name: str, patches: Sequence[Patch], dtype: torch.dtype, version: Any, is_streamed: bool
     ) -> None:
-        """The tensors of `patches` are on the host. `items` are the recipes of those that the methods are given."""
+        """The tensors of `patches` are on the host. `items` are the sources of the `tensors` that the methods take."""
         self._down, self._groups, self.items = (name, "down"), list[_Rows](), dict[Any, TensorSource]()
         by_rows: dict[tuple[int, ...], list[Patch]] = {}
         for patch in patches:
@@ -38,7 +38,7 @@ class StackedLoras:
                 scaled = zip(parts, factors, strict=True)
                 return torch.cat([(each if by == 1 else each.float() * by).to(dtype) for each, by in scaled], dim)
 
-            # What travels at every step is stacked once, here. The rest keeps no copy on the host.
+            # A streamed layer is uploaded at every step, so it is stacked once, here. Others keep no copy on the host.
             made = make() if is_streamed else None
             shape = list(parts[0].shape)
             shape[dim] = sum(each.shape[dim] for each in parts)
@@ -64,7 +64,7 @@ class StackedLoras:
         return flat.view(out.shape)
 
     def add_to_matrix(self, matrix: Tensor, tensors: Mapping[Any, Tensor]) -> Tensor:
-        """In place."""
+        """Add the LoRAs to `matrix`, in place."""
         down = _like(matrix, tensors[self._down])
         for key, rows, ranks, alpha in self._groups:
             _part(matrix, 0, rows).addmm_(_like(matrix, tensors[key]), _part(down, 0, ranks), alpha=alpha)

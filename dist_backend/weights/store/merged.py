@@ -46,7 +46,7 @@ def _add(values: Tensor, patch: Patch) -> Tensor:
 
 
 class MergedWeight:
-    """The recipes for one such weight's tensors. They share one merge, which is kept until `forget`."""
+    """The sources of one merged weight's tensors. They share one merge, which is cached until `forget`."""
 
     def __init__(
         self, stored: Weight, dtype: torch.dtype, patches: Sequence[Patch], seed: int, held: Mapping[str, Tensor]

@@ -19,11 +19,11 @@ class ReplicatedWeight:
     owner: nn.Module
     attribute: str
     stored: Weight
-    # Rounded to `through` and kept as `kept`, which is what ComfyUI's cast at each use comes to.
+    # It is rounded to `through` and held as `kept`, which gives the same values as ComfyUI's cast at each use.
     through: torch.dtype
     kept: torch.dtype
     patches: Sequence[Patch] = ()
-    # As `Layer.set_patches` has it.
+    # As in `StoredLinear.set_patches`.
     _seed: int | None = None
     # The patches and the seed of the tensor on the device, or None if there is no tensor.
     _written: tuple[Sequence[Patch], int | None] | None = None

@@ -1,4 +1,4 @@
-"""Recipes for the tensors that a worker keeps. Each can write any range of its own bytes, at any time.
+"""The sources of the tensors that a worker keeps. Each can write any range of its tensor's bytes, at any time.
 
 A weight is always made afresh from the file and its patches, never from an earlier result, so it cannot drift.
 """
@@ -16,7 +16,7 @@ from ..header import Stored
 from ..patches import Patch, apply
 from ..reader import as_bytes, read_into, read_tensor
 
-# Of fp32, converted and patched at a time.
+# How many bytes of fp32 values are converted and patched at a time.
 _CHUNK_BYTES = 16 * 2**20
 
 

@@ -38,7 +38,7 @@ class FetchUnit:
 
     def arrange(self, make_buffer: MakeBuffer, held: Mapping[str, Tensor], streamed: bool, sharded: bool) -> None:
         """Decide what is kept, and free what is not. `make_buffer` may change only after `discard`."""
-        self._take_back()
+        self._unbind()
         self.streamed, self.is_fetched = streamed, streamed or sharded
         self._weights = _holding(self._weights, self._weight_items(held, streamed), make_buffer)
         patches = {name: item for layer in self.layers for name, item in layer.patch_items(held, streamed).items()}
@@ -56,7 +56,7 @@ class FetchUnit:
             self.open()
 
     def discard(self) -> None:
-        self._take_back()
+        self._unbind()
         for flat in self._buffers:
             flat.empty()
         self._weights = self._patches = None
@@ -76,24 +76,24 @@ class FetchUnit:
             layer.patch_tensors = patches
 
     def close(self) -> None:
-        self._take_back()
+        self._unbind()
         for flat in self._buffers:
             flat.buffer.close()
             if self.streamed:
                 flat.empty()
 
-    def _take_back(self) -> None:
+    def _unbind(self) -> None:
         for layer in self.layers:
             layer.tensors, layer.patch_tensors = {}, {}
 
 
 def _holding(flat: FlatBuffer | None, items: Mapping[Any, TensorSource], make_buffer: MakeBuffer) -> FlatBuffer | None:
-    """The same shelf if the items have the same places on it, so that only those that differ are written again."""
+    """A buffer for `items`. `flat` is reused if they lie in it as before, so that only changed ones are rewritten."""
 
-    def places(listed: Mapping[Any, TensorSource]) -> list[tuple[Any, int]]:
+    def sizes(listed: Mapping[Any, TensorSource]) -> list[tuple[Any, int]]:
         return [(name, item.size) for name, item in listed.items()]
 
-    if flat and places(flat.items) == places(items):
+    if flat and sizes(flat.items) == sizes(items):
         flat.items = items
         return flat
     if flat:

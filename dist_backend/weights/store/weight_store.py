@@ -43,7 +43,7 @@ class WeightStore:
         return sum(each.held_bytes for each in self.units) + sum(each.held_bytes for each in self.small.values())
 
     def set_patches(self, patches: Patches, slots: Sequence[str], seeds: Mapping[str, int]) -> None:
-        """They take effect at the next `place`. Tensors in other slots than these are dropped.
+        """The patches take effect at the next `place`. Held tensors that are not in `slots` are dropped.
 
         A quantised weight that has one of the `seeds` is merged with its patches, and rounded again.
         """
@@ -70,7 +70,7 @@ class WeightStore:
                 unit.arrange(make_shard, self.held, streamed, sharded=True)
             else:
                 unit.arrange(functools.partial(LocalBuffer, device=self._device), self.held, streamed, sharded=False)
-        self._watch()
+        self._install_hooks()
         for unit in self.units:
             checkpoint(f"loading {unit.name}")
             unit.fill()
@@ -87,12 +87,12 @@ class WeightStore:
 
     def reset(self) -> None:
         """Finish the fetches that a cancelled call left under way, and let go of what they brought."""
-        self._catch_up()
+        self._wait_for_fetches()
         while self._requested:
             self._requested.pop().close()
 
-    def _watch(self) -> None:
-        """Only where something is fetched, because a module with hooks is slower to call."""
+    def _install_hooks(self) -> None:
+        """Hook only the modules that fetch or prefetch a unit, because a module with hooks is slower to call."""
         while self._hooks:
             self._hooks.pop().remove()
         for module, unit, following in self._users:
@@ -103,7 +103,7 @@ class WeightStore:
     def _enter(self, unit: FetchUnit, following: FetchUnit | None, *unused: Any) -> None:
         if unit.is_fetched:
             self._request(unit)
-            self._catch_up()
+            self._wait_for_fetches()
             unit.open()
         if following and following.is_fetched:
             self._request(following)
@@ -125,6 +125,6 @@ class WeightStore:
         with torch.cuda.stream(self._side):
             unit.request()
 
-    def _catch_up(self) -> None:
+    def _wait_for_fetches(self) -> None:
         if self._side is not None:
             torch.cuda.current_stream().wait_stream(self._side)
