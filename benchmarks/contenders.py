@@ -23,6 +23,7 @@ from ..dist_backend.protocol.codec import pack_message, read_message, write_fram
 from ..dist_backend.utils import system
 from ..dist_backend.weights.patches import Patches
 from .flux_workload import FluxWorkload
+from .report.children import module_command
 from .rival import ABSENT, Setup
 from .workloads import Workload
 
@@ -90,12 +91,12 @@ class Rival:
         self._devices = devices
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._processes = []
+        is_flux = isinstance(workload, FluxWorkload)
         for rank, device in enumerate(devices):
-            is_flux = isinstance(workload, FluxWorkload)
             setup = Setup(workload, str(path), device, rank, len(devices), f"{path}.rendezvous", is_flux)
             self._processes.append(
                 subprocess.Popen(
-                    [sys.executable, "-m", *f"{__package__}.{command}".split(), json.dumps(asdict(setup))],
+                    module_command(*f"{__package__}.{command}".split(), json.dumps(asdict(setup))),
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=self._log,

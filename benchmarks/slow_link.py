@@ -14,6 +14,7 @@ from typing import Any
 
 from ..dist_backend.errors import ParallelDiTError
 from ..dist_backend.pool.link_settings import TRANSPORT_VARIABLE
+from .report.children import module_command
 
 _UNSHARE = ("unshare", "--net", "--map-root-user")
 _LIMIT = "ip link set lo up && tc qdisc add dev lo root tbf rate 400mbit burst 128kb latency 200ms"
@@ -28,7 +29,7 @@ def is_available() -> bool:
 
 def on_slow_link(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call a function of this package in a new process there. Its arguments and its result are JSON data."""
-    call = [sys.executable, "-m", __name__, function.__module__, function.__name__, json.dumps(arguments)]
+    call = module_command(__name__, function.__module__, function.__name__, json.dumps(arguments))
     # Shared memory would go round the limit.
     environment = os.environ | {TRANSPORT_VARIABLE: "gloo"}
     command = [*_UNSHARE, "sh", "-c", f'{_LIMIT} && exec "$@"', "sh", *call]

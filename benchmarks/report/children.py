@@ -19,13 +19,18 @@ runpy.run_module(module, run_name="__main__", alter_sys=True)
 """
 
 
+def module_command(module: str, *arguments: str) -> list[str]:
+    """The equivalent of `python -m module arguments`, with this copy of the pack importable."""
+    return [sys.executable, "-c", _RUN_MODULE, str(ROOT), module, *arguments]
+
+
 @contextlib.contextmanager
 def start_module(
     module: str, *arguments: str, variables: Mapping[str, str] | None = None
 ) -> Iterator["subprocess.Popen[str]"]:
     """As `python -m`, in the repository. It is killed at the end of the block."""
     with subprocess.Popen(
-        [sys.executable, "-c", _RUN_MODULE, str(ROOT), module, *arguments],
+        module_command(module, *arguments),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -14,6 +14,7 @@ import torch
 from ...dist_backend.parallel.transport.connect import Endpoint
 from ...dist_backend.protocol.codec import decode, encode
 from ..figures import Figure, figure
+from ..report.children import module_command
 
 _TRANSPORTS = ("shared_memory", "gloo")
 _ELEMENTS = 1024
@@ -22,7 +23,7 @@ _EXCHANGES = 100
 
 
 def small_exchange(folder: Path) -> Figure:
-    command = [sys.executable, "-m", __name__, str(folder / "rendezvous")]
+    command = module_command(__name__, str(folder / "rendezvous"))
     with contextlib.ExitStack() as stack:
         ranks = []
         for rank in "01":
