@@ -1,9 +1,8 @@
-"""The things that are timed. Each takes one step when asked."""
+"""The contenders that are timed: our pool, independent pools, and rivals. Each runs one step when asked."""
 
 import contextlib
 import json
 import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -31,7 +30,7 @@ from .workloads import Workload
 @dataclass(frozen=True)
 class Step:
     output: torch.Tensor
-    # The most of any one worker. Unknown for a rival on GPUs.
+    # Both are the largest of any worker. The bytes sent are unknown for a rival on GPUs.
     sent_bytes: int | None
     peak_bytes: int
     # How many forwards this was.
@@ -49,7 +48,7 @@ class NotInstalled(Exception):
 
 
 class Ours:
-    """Timed from the parent, so sending the latent and fetching the result are included."""
+    """Our pool. It is timed from the parent, so sending the latent and fetching the result are included."""
 
     def __init__(
         self, pool: Pool, plan: Plan, workload: Workload, path: Path, batch: int = 1, patches: Patches | None = None
@@ -136,16 +135,15 @@ class Rival:
             if self._processes[0].wait(10) == ABSENT:
                 return NotInstalled()
         self._log.seek(0)
-        return ParallelDiTError(
-            f"A rival failed. Its last output:\n{self._log.read().decode(errors='replace')[-3000:]}"
-        )
+        output = self._log.read().decode(errors="replace")[-3000:]
+        return ParallelDiTError(f"A rival failed. Its last output:\n{output}")
 
 
 def start_rival(
-    stack: contextlib.ExitStack, script: str, devices: Sequence[str], workload: Workload, path: Path
+    stack: contextlib.ExitStack, command: str, devices: Sequence[str], workload: Workload, path: Path
 ) -> Rival:
-    """A `Rival` that has taken a first step."""
-    rival = stack.enter_context(contextlib.closing(Rival(script, devices, workload, path)))
+    """Start a `Rival` and run its first step. Raises `NotInstalled` if cache-dit or ComfyUI is needed and missing."""
+    rival = stack.enter_context(contextlib.closing(Rival(command, devices, workload, path)))
     rival.step()
     return rival
 

@@ -22,6 +22,11 @@ def timed(
     return figure(name, ratio(above, below), at_most, " against ".join(spans), at_least)
 
 
+def difference(output: Tensor, reference: Tensor) -> float:
+    """The largest error, as a share of the reference's largest value."""
+    return float((output.float() - reference.float()).abs().max() / reference.abs().max())
+
+
 def psnr(name: str, pictures: Tensor, exact: Tensor) -> Figure:
     each = -10 * (pictures - exact).square().flatten(1).mean(1).clamp(min=1e-12).log10()
     return figure(f"{name}: PSNR in dB", float(each.mean()), detail=f"worst of {len(each)} pictures {each.min():.1f}")

@@ -35,14 +35,10 @@ class FluxWorkload(Workload):
     def plain_forward(
         self, model: Any, latent: torch.Tensor, timestep: torch.Tensor, text: torch.Tensor
     ) -> torch.Tensor:
-        patches, grid = patchify(latent), grid_of(latent.shape)
-        pooled, text_places = (
-            text.new_zeros(1, model.config.pooled_projection_dim),
-            timestep.new_zeros(text.shape[1], 3),
-        )
-        (out,) = model(
-            patches, text, pooled, timestep, grid_positions(grid, latent.device)[0], text_places, return_dict=False
-        )
+        pooled = text.new_zeros(1, model.config.pooled_projection_dim)
+        image_ids = grid_positions(grid_of(latent.shape), latent.device)[0]
+        text_ids = timestep.new_zeros(text.shape[1], 3)
+        (out,) = model(patchify(latent), text, pooled, timestep, image_ids, text_ids, return_dict=False)
         return unpatchify(out, latent.shape)
 
 

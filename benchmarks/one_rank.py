@@ -25,7 +25,7 @@ from ..dist_backend.worker.progress import Progress
 
 
 class FreeLink:
-    """A transport, and its groups, that hands back what it is given. On a GPU that is a copy beside the computing."""
+    """A stand-in transport and group that returns what it is sent. On a GPU it copies on a side stream."""
 
     name, rank = "free link", 0
 
@@ -53,37 +53,37 @@ class FreeLink:
         return self._stream.record_event() if self._stream else self
 
     def all_reduce(self, tensor: Tensor) -> None:
-        """The part stands for the sum."""
+        """Does nothing: this rank's part is used as the sum."""
 
     def wait(self) -> None:
         """On the CPU an exchange is over when it starts."""
 
 
 class OneRank:
-    """A worker's own code for a model, without the pipes."""
+    """Runs a model with a worker's own code, in this process."""
 
     def __init__(self, spec: ModelSpec, device: Device, patches: Patches = MappingProxyType({})) -> None:
         self._device, self._progress = device, Progress()
         precision = Dtypes(spec.storage_dtype, spec.compute_dtype, spec.fast)
         parts = build_model(read_model(spec.path, spec.spare), precision, device.torch)
         self.model = ModelRunner(parts, KernelSelector(device.torch), self._before_block, NotImplementedError)  # type: ignore[arg-type]
-        self._held = ConstantCache()
+        self._constants = ConstantCache()
         plain = {name: [each.with_tensors(self.hold) for each in listed] for name, listed in patches.items()}
-        parts.store.held = dict(self._held.on_host)
-        self.model.set_patches(plain, list(self._held.on_host), merge=False)
-        parts.store.place(1, None, 1.0, lambda place: None)
+        parts.store.held = dict(self._constants.on_host)
+        self.model.set_patches(plain, list(self._constants.on_host), merge=False)
+        parts.store.place(1, None, 1.0, lambda activity: None)
         self._run_cache_bytes = parts.store.held_bytes // 15
         self.join(None)
 
     def hold(self, value: Any) -> Any:
-        """For a tensor, what stands for it from now on."""
+        """Put a tensor in the constant cache and return its `TensorRef`. Any other value is returned as it is."""
         if not isinstance(value, Tensor):
             return value
-        self._held.on_host[slot := str(len(self._held.on_host))] = value
+        self._constants.on_host[slot := str(len(self._constants.on_host))] = value
         return TensorRef(slot)
 
     def join(self, transport: Transport | None) -> None:
-        """From now on it is rank 0 of that transport's workers, under Ulysses."""
+        """Become rank 0 of the transport's workers, under Ulysses. With None, run alone."""
         self.model.end_run()
         self._mesh = Mesh(transport, self._device.torch, CommStats())
 
@@ -91,7 +91,7 @@ class OneRank:
         split = Split(ulysses=self._mesh.world.size)
         call = Execute("", [inputs], split, run_cache_bytes=self._run_cache_bytes)
         self._mesh.stats.reset()
-        result = self.model.run(call, self._held.fetch, self._mesh, print)
+        result = self.model.run(call, self._constants.fetch, self._mesh, print)
         self._device.finish()
         return result
 

@@ -1,4 +1,4 @@
-"""Speed-ups that others have published, with the work and the hardware that each is taken to be of."""
+"""Speed-ups that others have published, with the workload and the hardware that we assume for each."""
 
 from dataclasses import dataclass, replace
 
@@ -13,7 +13,7 @@ def _joint(width: int, blocks: int) -> ModelShape:
     return ModelShape([attention, LayerShape(blocks, both, (), 0, 4 * width, 8 * square, 0)], both, blocks, width, 2)
 
 
-def _crossed(width: int, hidden: int, blocks: int) -> ModelShape:
+def _cross_attending(width: int, hidden: int, blocks: int) -> ModelShape:
     """The video attends to itself and then to the text, as in Wan."""
     video, heads, square = ("image",), width // 128, width**2
     terms = [
@@ -28,11 +28,11 @@ def _work(batch: int, image: int, text: int = 512) -> Work:
     return Work(batch, {"image": image, "text": text})
 
 
-_WAN = _crossed(5120, 13824, 40)
+_WAN = _cross_attending(5120, 13824, 40)
 WORKLOADS = {
     "Flux, 1024 x 1024": (_joint(3072, 57), _work(1, 64 * 64)),
     "HunyuanVideo, 1280 x 720 x 129": (_joint(3072, 60), _work(1, 33 * 45 * 80, 256)),
-    "Step-Video, 992 x 544 x 204, with CFG": (_crossed(6144, 24576, 48), _work(2, 36 * 34 * 62, 320)),
+    "Step-Video, 992 x 544 x 204, with CFG": (_cross_attending(6144, 24576, 48), _work(2, 36 * 34 * 62, 320)),
     "Wan 14B, 832 x 480 x 33": (_WAN, _work(1, 9 * 30 * 52)),
     "Wan 14B, 1280 x 720 x 81, with CFG": (_WAN, _work(2, 21 * 45 * 80)),
 }
@@ -49,12 +49,12 @@ class Report:
 
 
 def _ulysses(*speed_ups: float) -> dict[Split, float]:
-    """On two GPUs, four, and eight."""
+    """Label speed-ups as those of Ulysses on two, four and eight GPUs."""
     return {Split(ulysses=2 ** (at + 1)): each for at, each in enumerate(speed_ups)}
 
 
 _NVLINK, _PCIE = FABRICS["nvlink"], FABRICS["pcie"]
-# That card has eight lanes.
+# The RTX 2000 Ada has only eight PCIe lanes.
 _NARROW = replace(_PCIE, link=_PCIE.link / 2, pair_link=_PCIE.pair_link / 2)
 REPORTS = (
     Report("xDiT, HunyuanVideo, H100", HUNYUAN, "h100", _NVLINK, _ulysses(2.06, 3.70, 5.64)),

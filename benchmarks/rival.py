@@ -1,4 +1,4 @@
-"""A rival's process. `python -m ...rival diffusers|cache-dit SETUP` serves those two; `serve` suits any other.
+"""A rival's process. `rival diffusers|cache-dit SETUP` runs one of those two, and other modules call `serve`.
 
 Rivals stay out of our workers' processes, because cache-dit patches diffusers' classes.
 """
@@ -52,9 +52,8 @@ def serve(load: Callable[[Setup], Forward]) -> None:
 
 
 def _diffusers(setup: Setup) -> Forward:
-    return functools.partial(
-        setup.workload.plain_forward, setup.workload.read_model(setup.path).to(setup.device).eval()
-    )
+    model = setup.workload.read_model(setup.path).to(setup.device).eval()
+    return functools.partial(setup.workload.plain_forward, model)
 
 
 def _cache_dit(setup: Setup) -> Forward:
@@ -65,10 +64,8 @@ def _cache_dit(setup: Setup) -> Forward:
     backend = "gloo" if setup.device == "cpu" else "nccl"
     dist.init_process_group(backend, store=dist.FileStore(setup.rendezvous), rank=setup.rank, world_size=setup.size)
     model = setup.workload.read_model(setup.path).to(setup.device).eval()
-    # It has an asynchronous Ulysses for Flux, and none for Wan.
-    config = cache_dit.ParallelismConfig(
-        ulysses_size=setup.size, ulysses_async=isinstance(setup.workload, FluxWorkload)
-    )
+    # cache-dit has an asynchronous Ulysses for Flux, and none for Wan.
+    config = cache_dit.ParallelismConfig(ulysses_size=setup.size, ulysses_async=setup.is_flux)
     cache_dit.enable_cache(model, parallelism_config=config)
     return functools.partial(setup.workload.plain_forward, model)
 

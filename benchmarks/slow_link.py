@@ -16,19 +16,18 @@ from ..dist_backend.errors import ParallelDiTError
 from ..dist_backend.pool.link_settings import TRANSPORT_VARIABLE
 from .report.children import module_command
 
+NEEDS = "a network namespace for the slow link"
 _UNSHARE = ("unshare", "--net", "--map-root-user")
 _LIMIT = "ip link set lo up && tc qdisc add dev lo root tbf rate 400mbit burst 128kb latency 200ms"
 
 
 def is_available() -> bool:
-    return (
-        bool(shutil.which("unshare"))
-        and not subprocess.run([*_UNSHARE, "sh", "-c", _LIMIT], capture_output=True).returncode
-    )
+    probe = [*_UNSHARE, "sh", "-c", _LIMIT]
+    return bool(shutil.which("unshare")) and not subprocess.run(probe, capture_output=True).returncode
 
 
 def on_slow_link(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call a function of this package in a new process there. Its arguments and its result are JSON data."""
+    """Call a function of this package in a new process on the slow link. Its arguments and result are JSON data."""
     call = module_command(__name__, function.__module__, function.__name__, json.dumps(arguments))
     # Shared memory would go round the limit.
     environment = os.environ | {TRANSPORT_VARIABLE: "gloo"}
@@ -37,6 +36,16 @@ def on_slow_link(function: Callable[..., Any], *arguments: Any) -> Any:
     if result.returncode:
         raise ParallelDiTError("The measurement on the slow link failed. Its output is above.")
     return json.loads(result.stdout.splitlines()[-1])
+
+
+def on_gpus_or_slow_link(device: str, absent: list[str], function: Callable[..., Any], *arguments: Any) -> Any:
+    """The figures that `function` returns. The CPU needs the slow link, and without it `absent` gets a note."""
+    if device != "cpu":
+        return function(*arguments)
+    if is_available():
+        return on_slow_link(function, *arguments)
+    absent.append(NEEDS)
+    return []
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Timing contenders in turns, so that they meet the same machine."""
+"""Timing contenders in turns, so that a change in the machine's speed affects them all alike."""
 
 import statistics
 import time
@@ -18,7 +18,7 @@ def turns(names: Iterable[str], rounds: int, title: str) -> Iterable[str]:
 def time_steps(
     contenders: Mapping[str, Contender], rounds: int, title: str, prepare: Callable[[str], None] | None = None
 ) -> tuple[dict[str, list[float]], dict[str, Step]]:
-    """Each one's seconds a step in every round, and its last step. `prepare` runs before a turn, and is not timed."""
+    """Each contender's seconds a step in every round, and its last step. `prepare` runs, untimed, before each turn."""
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     last = {}
     for name in turns(contenders, rounds, title):
@@ -31,5 +31,5 @@ def time_steps(
 
 
 def ratio(numerators: list[float], denominators: list[float]) -> float:
-    """The median over the rounds, each compared within itself."""
+    """The median of the ratios taken within each round."""
     return statistics.median(above / below for above, below in zip(numerators, denominators, strict=True))

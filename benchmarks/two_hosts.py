@@ -14,7 +14,7 @@ from ..dist_backend.pool.remote import look_up
 from ..dist_backend.utils import system
 from ..dist_backend.utils.envs import UNSHARED_STORE
 
-# From the block that is set aside for benchmarks, and only ever used inside private namespaces.
+# From the address block that is set aside for benchmarks, and only ever used inside private namespaces.
 _ADDRESSES = ("198.18.0.1", "198.18.0.2")
 _ENDS = ("near", "far")
 _UP_SECONDS = 180
@@ -67,23 +67,11 @@ class TwoHosts(contextlib.ExitStack):
     def start(self, host: int) -> None:
         address, folder = self.addresses[host], self._folders[host]
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--nproc-per-node={self._each}"]
-        torchrun += [
-            "--rdzv-backend=c10d",
-            f"--rdzv-endpoint={self.addresses[0]}:{self._rendezvous}",
-            "--max-restarts=3",
-        ]
-        torchrun += [
-            f"--rdzv-conf=is_host={int(not host)},read_timeout=3600",
-            f"--local-addr={address}",
-            f"--log-dir={folder / 'torchrun'}",
-        ]
-        worker = [
-            str(Path(sys.executable).with_name("parallel-dit")),
-            "worker",
-            "--devices=cpu",
-            f"--address={address}",
-        ]
-        worker += [f"--port={self._ports[host]}", f"--models={folder}"]
+        torchrun += ["--rdzv-backend=c10d", f"--rdzv-endpoint={self.addresses[0]}:{self._rendezvous}"]
+        torchrun += ["--max-restarts=3", f"--rdzv-conf=is_host={int(not host)},read_timeout=3600"]
+        torchrun += [f"--local-addr={address}", f"--log-dir={folder / 'torchrun'}"]
+        worker = [str(Path(sys.executable).with_name("parallel-dit")), "worker", "--devices=cpu"]
+        worker += [f"--address={address}", f"--port={self._ports[host]}", f"--models={folder}"]
         with (folder / "log").open("ab") as log:
             self._agents[host] = subprocess.Popen(
                 [*self._inside[host], *torchrun, "--no-python", *worker],
@@ -94,7 +82,7 @@ class TwoHosts(contextlib.ExitStack):
             )
 
     def lose(self, host: int) -> None:
-        """Its keepers follow the agent, and their workers follow them."""
+        """Kill a host's torchrun. Our agents there die with it, and their workers with them."""
         if agent := self._agents.pop(host, None):
             agent.kill()
             agent.wait()
@@ -103,7 +91,7 @@ class TwoHosts(contextlib.ExitStack):
         self._run(1, f"ip link set {_ENDS[1]} {'up' if is_up else 'down'}")
 
     def wait(self, pool: str) -> None:
-        """Until every keeper in the roster answers. This process must know the pool by that name."""
+        """Wait until every agent in the roster answers. This process must know the pool by that name."""
         deadline = time.monotonic() + _UP_SECONDS
         while True:
             try:

@@ -19,7 +19,7 @@ def proportional_size(pid: int) -> int:
 
 @contextmanager
 def watching(pids: Sequence[int]) -> Iterator[list[int]]:
-    """The largest size of each process, once the block has ended."""
+    """Yields a list that holds each process's peak size once the `with` block has ended."""
     peaks, done = [0] * len(pids), threading.Event()
 
     def sample() -> None:
@@ -41,7 +41,7 @@ def watching(pids: Sequence[int]) -> Iterator[list[int]]:
 
 @contextmanager
 def returning_freed_tensors() -> Iterator[None]:
-    """For processes started inside. Otherwise glibc keeps freed tensors, and a size shows its habits and not ours."""
+    """Make processes started inside return freed tensors to the system. glibc would keep them and inflate the sizes."""
     before, os.environ[_THRESHOLD] = os.environ.get(_THRESHOLD), "65536"
     try:
         yield

@@ -12,17 +12,9 @@ from safetensors.torch import load_file, save_file
 
 from ..dist_backend.models.families.wan import KEYS
 from ..dist_backend.weights.keymap import rename, renamed
+from .report.models import QUANTISATIONS
 
 TEXT_WIDTH = 4096
-# ComfyUI's mark, and comfy-kitchen's layout with its arguments.
-_QUANTISED: dict[str, tuple[dict[str, Any], str, dict[str, Any]]] = {
-    "fp8": ({"format": "float8_e4m3fn"}, "TensorCoreFP8Layout", {}),
-    "int8": (
-        {"format": "int8_tensorwise", "convrot": True},
-        "TensorWiseINT8Layout",
-        {"convrot": True, "per_channel": True},
-    ),
-}
 
 
 @dataclass(frozen=True)
@@ -66,14 +58,14 @@ class Workload:
         return values * self.torch_dtype.itemsize
 
     def write_model(self, path: Path, quantised: str | None = None) -> Path:
-        """`quantised` is a key of `_QUANTISED`, for the blocks' matrices."""
+        """`quantised` is a key of `QUANTISATIONS`, for the blocks' matrices."""
         torch.manual_seed(0)
         weights = renamed(self.plain_model().state_dict(), KEYS)
         tensors = {name: weight.to(self.torch_dtype) for name, weight in weights.items()}
         if quantised:
             from comfy_kitchen.tensor import QuantizedTensor
 
-            mark, layout, options = _QUANTISED[quantised]
+            mark, layout, options = QUANTISATIONS[quantised]
             for name in self._block_matrices():
                 tensors |= QuantizedTensor.from_float(weights[name], layout, **options).state_dict(name)
                 tensors[name.replace(".weight", ".comfy_quant")] = torch.tensor(list(json.dumps(mark).encode())).byte()
@@ -81,7 +73,7 @@ class Workload:
         return path
 
     def read_model(self, path: str) -> torch.nn.Module:
-        """As plain diffusers would have it."""
+        """Load the file as plain diffusers would, with the same layers kept in fp32."""
         model = self.plain_model()
         model.load_state_dict({rename(name, KEYS)[0]: weight for name, weight in load_file(path).items()})
         for name, parameter in model.named_parameters():
@@ -95,7 +87,7 @@ class Workload:
         return model(latent, timestep, text, return_dict=False)[0]
 
     def lora(self, rank: int) -> dict[str, torch.Tensor]:
-        """On every matrix of every block."""
+        """A random LoRA for every matrix of every block."""
         tensors = {}
         for name, (rows, columns) in self._block_matrices().items():
             layer = f"diffusion_model.{name.removesuffix('.weight')}"
@@ -112,7 +104,7 @@ class Workload:
         return latent, torch.tensor([500.0], device=device), text
 
 
-# The speed job, and the smaller of the two memory jobs. The larger has ten times its frames.
+# The speed workload, and the smaller of the two memory workloads. The larger has ten times its frames.
 WORKLOADS = {
     # Wan 1.3B cut to two blocks.
     "reference": (Workload(12, 8960, 2, (4, 32, 32)), Workload(4, 2048, 1, (2, 32, 32))),

@@ -1,4 +1,4 @@
-"""Installed in the benchmarks' server: seeded files and inputs in place of real ones, and a clock for each step."""
+"""Nodes that write seeded files and inputs, and time each step. This file is copied alone into the server."""
 
 import json
 import math
@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import comfy.model_detection
 import comfy.model_management as management
 import comfy.nested_tensor
 import comfy.sd
@@ -19,18 +18,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 NODE_CLASS_MAPPINGS: dict[str, type] = {}
-_ROTATED = {"convrot": True, "convrot_groupsize": 256}
-# ComfyUI's mark, and comfy-kitchen's layout with its arguments.
-_QUANTISED: dict[str, tuple[dict[str, Any], str, dict[str, Any]]] = {
-    "fp8": ({"format": "float8_e4m3fn"}, "TensorCoreFP8Layout", {"scale": "recalculate"}),
-    "int8": ({"format": "int8_tensorwise"} | _ROTATED, "TensorWiseINT8Layout", _ROTATED | {"per_channel": True}),
-}
-# Since the inputs were made, and after each step.
+# The clock when the inputs were made, and after each step.
 _TIMES: list[float] = []
 
 
 def _node(*outputs: str, **inputs: str) -> Callable[[Callable[..., Any]], None]:
-    """The function becomes a node that runs in every prompt."""
+    """A decorator that registers a function as a node that ComfyUI never caches."""
 
     def register(function: Callable[..., Any]) -> None:
         members = {
@@ -53,7 +46,7 @@ def _note_time() -> None:
 
 
 def _seeded(name: str, shape: torch.Size | tuple[int, ...]) -> Tensor:
-    """Scaled so that activations keep a usual size, since a GPU's speed depends on the values too."""
+    """Random weights, scaled so that activations keep a usual size, since a GPU's speed depends on the values too."""
     noise = torch.randn(shape, device=management.get_torch_device())
     if name.endswith("inv_freq"):
         return noise.abs().add(3).pow(-torch.arange(len(noise), device=noise.device))
@@ -69,7 +62,7 @@ def _save(tensors: dict[str, Tensor], folder: str, name: str, header: dict[str, 
 
 @_node(name="STRING", description="STRING")
 def BenchWriteModel(name: str, description: str) -> None:
-    """In the layout of ComfyUI's own class. `description` has the fields of `report.models.Model`."""
+    """Write a model in ComfyUI's layout. `description` has the fields of `report.models.Model`, and `quantisation`."""
     model, weights, lora = json.loads(description), dict[str, Tensor](), dict[str, Tensor]()
     config = getattr(comfy.supported_models, model["kind"])(model["config"])
     config.set_inference_dtype(torch.float32, None)
@@ -78,8 +71,8 @@ def BenchWriteModel(name: str, description: str) -> None:
         value, layer = _seeded(key, meta_weights.shape).bfloat16(), key.removesuffix(".weight")
         is_main = "blocks." in key and not any(part in key for part in ("connector", "refiner", "txtfusion"))
         is_matrix = is_main and layer != key and value.ndim == 2 and len(value) >= 256 and value.shape[1] % 256 == 0
-        if is_matrix and model["format"] in _QUANTISED:
-            mark, layout, options = _QUANTISED[model["format"]]
+        if is_matrix and model["quantisation"]:
+            mark, layout, options = model["quantisation"]
             parts = QuantizedTensor.from_float(value, layout, **options).state_dict(key)
             parts[f"{layer}.comfy_quant"] = torch.tensor(list(json.dumps(mark).encode()), dtype=torch.uint8)
         else:
@@ -113,7 +106,7 @@ def BenchInputs(shapes: str) -> tuple[Any, Any]:
 
 @_node("MODEL", model="MODEL", call_path="STRING")
 def BenchTimed(model: Any, call_path: str) -> tuple[Any]:
-    """With a `call_path`, our model's first call is saved there, as the workers get it."""
+    """Record the time after each step. With a `call_path`, save our model's first call there as the workers get it."""
 
     def after_step(arguments: dict[str, Any]) -> Tensor:
         _note_time()

@@ -1,4 +1,4 @@
-"""For `parallel-dit bench`: the host's time for one block, stock's and ours, on tensors too small to take any.
+"""For `parallel-dit bench`: the host's time for one block, stock's and ours, on tensors so small that they cost none.
 
 Each step's output is the seconds of stock, of one worker and of rank 0 of eight, for Wan and then for Flux. A block's
 time is the difference between a deep model and a shallow one, so that what a step does once is left out.
@@ -32,14 +32,14 @@ _STEPS = 15
 
 
 def _wan(path: Path, blocks: int) -> dict[str, torch.Tensor]:
-    """Eight heads of 16."""
+    """Write a Wan model with eight heads of 16, and return its inputs."""
     model = WanTransformer3DModel(num_attention_heads=_RANKS, attention_head_dim=16, ffn_dim=64, num_layers=blocks)
     save_file(renamed(model.state_dict(), KEYS), path, {"config": json.dumps({"transformer": {"num_heads": _RANKS}})})
     return {"x": torch.randn(1, 16, 1, 4, 8), "timestep": torch.tensor([500.0]), "context": torch.randn(1, 1, 4096)}
 
 
 def _flux(path: Path, blocks: int) -> dict[str, torch.Tensor]:
-    """One head, since Flux's have 128 columns. A block here is one of each kind."""
+    """Likewise for Flux, with one head, since its heads have 128 columns. A block here is one double and one single."""
     sizes = {"num_layers": blocks, "num_single_layers": blocks, "num_attention_heads": 1, "joint_attention_dim": 64}
     save_file(FluxTransformer2DModel(**sizes).state_dict(), path)
     return {"x": torch.randn(1, 16, 4, 8), "timestep": torch.tensor([0.5]), "context": torch.randn(1, _RANKS, 64)}
@@ -62,10 +62,10 @@ def contenders(path: Path, inputs: dict[str, Any], link: ProcessGroups) -> list[
 
 
 def prepare(folder: Path) -> list[list[list[Callable[[], object]]]]:
-    """By family and by depth."""
-    # Tensors of a real size do not travel together, so these must not either.
+    """The contenders' step functions, by family and then by depth."""
+    # Small tensors would be packed into one exchange. Real ones are not, so these must not be.
     shares._SMALL_BYTES = 0
-    # Its collectives go through all of torch.distributed, and then do nothing.
+    # The fake backend's collectives go through all of torch.distributed, and then do nothing.
     link = ProcessGroups("fake", FakeStore(), 0, _RANKS, torch.device("cpu"))
     families = []
     for write in (_wan, _flux):

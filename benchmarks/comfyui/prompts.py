@@ -1,7 +1,7 @@
 """For `parallel-dit bench`: whole `KSampler` prompts in a real server on loopback.
 
-`comfyui.prompts WORKERS [watched] SETUP`. With 0 workers it uses the stock loader. A watched one is asked for its
-status ten times as often as the sidebar asks.
+`comfyui.prompts WORKERS [watched] SETUP`. With 0 workers it uses the stock loader. With `watched`, the status is
+requested ten times as often as the sidebar asks.
 """
 
 import itertools

@@ -14,7 +14,7 @@ _DTYPE_FLAGS = {"float32": "--fp32-unet", "bfloat16": "--bf16-unet"}
 
 
 def comfyui_flags(setup: Setup) -> list[str]:
-    # With --cpu, ComfyUI defaults to a slower attention than it uses on GPUs. Give it its best.
+    # With --cpu, ComfyUI defaults to a slower attention than it uses on GPUs. The flag selects the faster one.
     return ["--use-pytorch-cross-attention", _DTYPE_FLAGS[setup.workload.dtype], *["--cpu"] * (setup.device == "cpu")]
 
 

@@ -28,7 +28,7 @@ def module_command(module: str, *arguments: str) -> list[str]:
 def start_module(
     module: str, *arguments: str, variables: Mapping[str, str] | None = None
 ) -> Iterator["subprocess.Popen[str]"]:
-    """As `python -m`, in the repository. It is killed at the end of the block."""
+    """Run a module with the repository as its working folder. The process is killed when the `with` block ends."""
     with subprocess.Popen(
         module_command(module, *arguments),
         stdin=subprocess.PIPE,

@@ -21,10 +21,10 @@ from .children import start_module
 from .models import MODELS, TINY, Model
 from .timing import Row, Timing, runs, time_shares
 
-# The most of the whole time that each may take. Any other part is a model.
+# The largest share of the whole time that each part may take. Every other part times a model.
 _SHARES = {"doctor": 0.15, "tests": 0.3}
 _MODEL_SHARE = 0.25
-# For starting this process, and for ending the others.
+# Time set aside for starting this process, and for ending the others.
 _SPARE_SECONDS = 25
 _ERROR_LINES = 25
 
@@ -37,7 +37,7 @@ class Report:
         self.failed: list[str] = []
 
     def say(self, text: str = "") -> None:
-        """At once, so that the file is of use however the run ends."""
+        """Print to the terminal and the file, flushing both, so that the file is of use however the run ends."""
         for stream in (None, self._file):
             print(text, file=stream, flush=True)
 
@@ -79,7 +79,7 @@ class Report:
         return seconds
 
     def _output_of(self, module: str, *arguments: str, **variables: str) -> tuple[str, int | None]:
-        """And its exit code, or None if it ran out of time."""
+        """Run a module. Returns its output, and its exit code or None if it ran out of time."""
         with start_module(module, *arguments, variables=variables) as child:
             try:
                 return child.communicate(timeout=self._left())[0], child.returncode
@@ -114,7 +114,7 @@ class Report:
             if isinstance(model, Model):
                 lora = f" with a LoRA of rank {model.lora_rank}" * bool(model.lora_rank)
                 self.say(f"{model.format}{lora}, a latent of {list(model.latents[0])}")
-                # Now, so that its imports are over by the time that it is needed.
+                # Started early, so that its imports are over by the time that it is needed.
                 child = stack.enter_context(start_module(f"{__package__}.share"))
             timing = Timing(self._running_server, model)
             for run, settings in runs(model, self._devices).items():

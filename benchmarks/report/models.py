@@ -7,6 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 _DEPTHS = ("depth", "depth_single_blocks", "n_layers", "num_layers", "layers")
+_ROTATED = {"convrot": True, "convrot_groupsize": 256}
+# For each format: the `comfy_quant` record that ComfyUI reads, and comfy-kitchen's layout with its arguments.
+QUANTISATIONS: dict[str, tuple[dict[str, Any], str, dict[str, Any]]] = {
+    "fp8": ({"format": "float8_e4m3fn"}, "TensorCoreFP8Layout", {"scale": "recalculate"}),
+    "int8": ({"format": "int8_tensorwise"} | _ROTATED, "TensorWiseINT8Layout", _ROTATED | {"per_channel": True}),
+}
 
 
 @dataclass(frozen=True)
@@ -16,7 +22,7 @@ class Model:
     config: Mapping[str, Any]
     # "bf16", "plain fp8", or the quantisation of the blocks' matrices: "fp8" or "int8".
     format: str
-    # Tokens and width.
+    # The prompt's tokens and width.
     text: tuple[int, int]
     latents: Sequence[Sequence[int]]
     lora_rank: int = 0
@@ -27,15 +33,14 @@ class Model:
     narrow: Mapping[str, Any] | None = None
 
     def tiny(self) -> "Model":
-        config = {name: 1 if name in _DEPTHS else value for name, value in self.config.items()} | {
-            **(self.narrow or {})
-        }
+        config = {name: 1 if name in _DEPTHS else value for name, value in self.config.items()}
+        config |= self.narrow or {}
         return replace(self, config=config, text=(8, self.text[1]), latents=[_tiny(self.latents[0]), *self.latents[1:]])
 
 
 @dataclass(frozen=True)
 class Vae:
-    # Of the weights from which ComfyUI knows it.
+    # The shapes of the weights from which ComfyUI detects this VAE.
     shapes: Mapping[str, Sequence[int]]
     latents: Sequence[Sequence[int]]
 

@@ -13,10 +13,10 @@ import torch
 
 from ...dist_backend.errors import ParallelDiTError
 from ..comfyui.server import Server
-from .models import Model, Vae
+from .models import QUANTISATIONS, Model, Vae
 
 _FILE = "model.safetensors"
-# The first two are left out: they load the model, and choose its kernels.
+# The first two steps are not counted: they load the model, and choose its kernels.
 _STEPS = 5
 _SHAPES = ("text", "latents", "pooled")
 
@@ -25,7 +25,7 @@ _SHAPES = ("text", "latents", "pooled")
 class Row:
     run: str
     seconds: float
-    # What `ratio` is to: the time of stock, or of a whole step divided by the workers.
+    # What `ratio` compares with: stock's time, or a whole step's divided by the number of workers.
     against: str = ""
     ratio: float | None = None
     at_most: float | None = None
@@ -33,7 +33,7 @@ class Row:
 
 
 def runs(model: Model | Vae, devices: tuple[str, ...]) -> dict[str, tuple[dict[str, Any] | None, float | None]]:
-    """By name: the config node's inputs, or None for stock, and the most that the time may be of stock's."""
+    """For each run's name: the config node's inputs (None for stock), and the target for its time over stock's."""
     on_cpu, has_lora = devices[0] == "cpu", isinstance(model, Model) and model.lora_rank
     one = {"devices": "cpu" if on_cpu else devices[0], "ulysses_degree": 1}
     found: dict[str, Any] = {"stock": (None, None), "one worker": (one, 1.05 if has_lora else 1.02)}
@@ -56,7 +56,8 @@ class Timing:
         if isinstance(model, Vae):
             server.run({"write": ("BenchWriteVae", {"name": _FILE, "shapes": json.dumps(model.shapes)})})
         else:
-            server.run({"write": ("BenchWriteModel", {"name": _FILE, "description": json.dumps(asdict(model))})})
+            description = json.dumps(asdict(model) | {"quantisation": QUANTISATIONS.get(model.format)})
+            server.run({"write": ("BenchWriteModel", {"name": _FILE, "description": description})})
 
     def run(self, name: str, config: dict[str, Any] | None, at_most: float | None) -> Row:
         self._server = self._running()
@@ -83,7 +84,7 @@ class Timing:
         return self._server.ask("/parallel_dit/status")["workers"]
 
     def _unload(self) -> None:
-        """So that the next run has the whole GPU. The workers stay."""
+        """Unload every model, so that the next run has the whole GPU. The workers keep running."""
         self._server.ask("/free", {"unload_models": True})
         self._server.wait_for(lambda: not any(worker["weight_bytes"] for worker in self._workers()))
         # ComfyUI acts on the request once its queue is idle, and does not say when.
@@ -102,12 +103,8 @@ class Timing:
         graph["lora"] = "LoraLoaderModelOnly", {"model": ["model", 0], "lora_name": _FILE, "strength_model": 1}
         saved = str(self.call_path) if link and not self.call_path.exists() else ""
         graph["timed"] = "BenchTimed", {"model": ["lora" if model.lora_rank else "model", 0], "call_path": saved}
-        links = {
-            "model": ["timed", 0],
-            "latent_image": ["inputs", 1],
-            "positive": ["inputs", 0],
-            "negative": ["inputs", 0],
-        }
+        links = {"model": ["timed", 0], "latent_image": ["inputs", 1]}
+        links |= {"positive": ["inputs", 0], "negative": ["inputs", 0]}
         settings = {"seed": 1, "steps": _STEPS, "cfg": 1, "denoise": 1, "sampler_name": "euler", "scheduler": "simple"}
         return graph | {"result": ("KSampler", links | settings)}
 
@@ -115,20 +112,15 @@ class Timing:
 def time_shares(
     child: "subprocess.Popen[str]", device: str, timing: Timing, is_video: bool, seconds: float
 ) -> list[Row]:
-    """`child` runs `share.py`."""
+    """Time one worker's share of the saved call, in `child`, which runs `share.py`."""
     if not timing.call_path.exists():
-        raise ParallelDiTError("It needs a call from the run on one worker.")
+        raise ParallelDiTError("The simulated shares need a call saved by the run on one worker, which made none.")
     output = child.communicate(json.dumps([device, str(timing.call_path)]), timeout=seconds)[0]
     if child.returncode:
         raise ParallelDiTError(output[-1500:])
     (_, whole), *shares = json.loads(output.splitlines()[-1]).items()
+    at_most = 1.05 if is_video else None
     return [
-        Row(
-            f"share of {count}, simulated",
-            each,
-            f"step / {count}",
-            each * int(count) / whole,
-            1.05 if is_video else None,
-        )
+        Row(f"share of {count}, simulated", each, f"step / {count}", each * int(count) / whole, at_most)
         for count, each in shares
     ]

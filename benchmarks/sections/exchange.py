@@ -31,14 +31,14 @@ def small_exchange(folder: Path) -> Figure:
             ranks.append(stack.enter_context(process))
             stack.callback(process.kill)
 
-        def hear() -> list[Any]:
+        def read_replies() -> list[Any]:
             return [json.loads(each.stdout.readline()) for each in ranks if each.stdout]
 
         for _ in _TRANSPORTS:
-            addresses = json.dumps(hear())
+            addresses = json.dumps(read_replies())
             for each in ranks:
                 print(addresses, file=each.stdin, flush=True)
-        shared, gloo = hear()[0]
+        shared, gloo = read_replies()[0]
     ratio = statistics.median(ours / theirs for ours, theirs in zip(shared, gloo, strict=True))
     detail = " against ".join(f"{1e6 * statistics.median(each):,.0f} us" for each in (shared, gloo))
     return figure("an all-to-all of 4 kB each way: shared memory's time / gloo's", ratio, 0.333, detail)

@@ -13,7 +13,7 @@ from ...dist_backend.pool import Pool, plan_for
 from ...dist_backend.utils.envs import POOLS_VARIABLE, SECRET_VARIABLE
 from .. import slow_link
 from ..contenders import Ours
-from ..figures import Figure, figure, timed
+from ..figures import Figure, difference, figure, timed
 from ..turns import time_steps
 from ..two_hosts import TwoHosts
 from ..workloads import Workload
@@ -46,7 +46,7 @@ def compare(fields: dict[str, Any], rounds: int, root: str) -> list[Figure]:
         for each in contenders.values():
             each.step()
         seconds, last = time_steps(contenders, rounds, "two hosts")
-    apart = float((last["hosts"].output - last["local"].output).abs().max() / last["local"].output.abs().max())
+    apart = difference(last["hosts"].output, last["local"].output)
     return [
         timed("ring on two hosts: speed / the local pool's", seconds["local"], seconds["hosts"], at_least=0.9),
         figure("largest difference between them, in millionths", apart * 1e6),

@@ -11,14 +11,14 @@ from ...dist_backend.planning.plan import Plan
 from ...dist_backend.pool import Pool
 from .. import slow_link
 from ..contenders import Contender, Independent, NotInstalled, Ours, Step, start_rival
-from ..figures import figure, timed
+from ..figures import difference, figure, timed
 from ..flux_workload import FLUX_WORKLOADS, FluxWorkload
 from ..turns import ratio, time_steps
 from ..workloads import WORKLOADS, Workload
 from .speed import CACHE_DIT, LIMIT, ONE, RING, ULYSSES
 
 LINK_WORKLOADS = {size: (WORKLOADS[size][0], FLUX_WORKLOADS[size]) for size in WORKLOADS}
-# Of each of our splits, against the limit and against cache-dit.
+# The least speed that each of our splits should have, relative to the limit and to cache-dit.
 _TARGETS = {"Wan": {LIMIT: 0.92, CACHE_DIT: 1.25}, "Flux": {CACHE_DIT: 1.0}}
 
 
@@ -80,6 +80,5 @@ def compare(
             contenders[split] = _Watched(each, pool, waits.setdefault(split, []))
         seconds, last = time_steps(contenders, rounds, name)
     facts = {f"{split}: share of a step spent waiting": statistics.median(each) for split, each in waits.items()}
-    reference = last[ULYSSES].output.float()
-    apart = max(float((step.output - reference).abs().max() / reference.abs().max()) for step in last.values())
+    apart = max(difference(step.output, last[ULYSSES].output) for step in last.values())
     return seconds, facts | {"largest difference between contenders, in millionths": apart * 1e6}

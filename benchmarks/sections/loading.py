@@ -55,14 +55,11 @@ def _memory(few: Workload, devices: tuple[str, ...], path: Path) -> list[Figure]
 def _waits(
     workload: Workload, sets: list[tuple[str, ...]], alone: tuple[str, ...], rounds: int, path: Path
 ) -> list[Figure]:
-    figures = []
-    for workers, shards in [
-        *((len(devices), 1) for devices in sets[:1]),
-        *((len(devices), len(devices)) for devices in sets),
-    ]:
+    figures, counts = [], [len(devices) for devices in sets]
+    for workers, shards in [(count, 1) for count in counts[:1]] + [(count, count) for count in counts]:
         with contextlib.ExitStack() as stack:
-            scripts = {"stock": "comfyui.loading 0 0", "ours": f"comfyui.loading {workers} {shards}"}
-            hosts = {name: start_rival(stack, script, alone, workload, path) for name, script in scripts.items()}
+            commands = {"stock": "comfyui.loading 0 0", "ours": f"comfyui.loading {workers} {shards}"}
+            hosts = {name: start_rival(stack, command, alone, workload, path) for name, command in commands.items()}
             idle = proportional_size(hosts["ours"].pid)
             with watching([hosts["ours"].pid]) as peak:
                 hosts["ours"].step()

@@ -18,7 +18,7 @@ from ..contenders import Step
 from ..figures import Figure, psnr, timed
 from ..turns import time_steps
 
-# The steps, and the seeds of four pictures each.
+# The number of steps, and the number of seeds. Each seed makes four pictures.
 LOSSY_WORKLOADS = {"reference": (20, 4), "real": (20, 4), "tiny": (4, 1)}
 
 
@@ -27,31 +27,25 @@ class _Sampling:
     pool: Pool
     plan: Plan
     steps: int
-    shortcuts: Callable[[int], Approximations | None] = lambda step: None
+    approximations: Callable[[int], Approximations | None] = lambda step: None
 
     def pictures(self, seeds: int) -> torch.Tensor:
-        return torch.cat(
-            [sample(self.pool, self.plan, seed, self.steps, shortcuts=self.shortcuts) for seed in range(seeds)]
-        )
+        draw = functools.partial(sample, self.pool, self.plan, steps=self.steps, shortcuts=self.approximations)
+        return torch.cat([draw(seed) for seed in range(seeds)])
 
     def step(self) -> Step:
         return Step(self.pictures(1), None, 0)
 
 
 def measure_lossy(workload: tuple[int, int], devices: tuple[str, ...], rounds: int, folder: Path) -> dict[str, Any]:
-    (steps, seeds), two, absent = workload, devices[:2], []
+    (steps, seeds), two, absent = workload, devices[:2], list[str]()
     with Pool() as pool:
         exact = _Sampling(pool, Plan(two, len(two)), steps)
         settings = _step_caches(steps) | _fast_attentions(exact, seeds)
-        figures = _compare(
-            exact, {name: replace(exact, shortcuts=each) for name, each in settings.items()}, seeds, rounds
-        )
-    if two[0] != "cpu":
-        figures += in_8_bits(devices, steps, seeds, rounds)
-    elif slow_link.is_available():
-        figures += slow_link.on_slow_link(in_8_bits, ("cpu",) * 4, steps, seeds, rounds)
-    else:
-        absent.append("a network namespace for the slow link")
+        lossy = {name: replace(exact, approximations=each) for name, each in settings.items()}
+        figures = _compare(exact, lossy, seeds, rounds)
+    available = ("cpu",) * 4 if devices[0] == "cpu" else devices
+    figures += slow_link.on_gpus_or_slow_link(devices[0], absent, in_8_bits, available, steps, seeds, rounds)
     return {"job": f"The demo model, {steps} steps", "figures": figures, "absent": absent}
 
 
@@ -66,7 +60,7 @@ def _step_caches(steps: int) -> dict[str, Callable[[int], Approximations]]:
 def _fast_attentions(exact: _Sampling, seeds: int) -> dict[str, Callable[[int], Approximations]]:
     default, sums = FastAttention(), dict[int, torch.Tensor]()
     measuring = Approximations(window=default.window_size, prompt_half=0)
-    # Other seeds than the pictures that are judged.
+    # Calibrate on other seeds than those of the pictures that are judged.
     for seed in range(seeds, seeds + default.n_calib):
         sample(exact.pool, exact.plan, seed, exact.steps, shortcuts=lambda step: measuring, sums=sums)
     errors = calibration.relative_errors(sums, exact.steps)
@@ -91,11 +85,8 @@ def in_8_bits(devices: Sequence[str], steps: int, seeds: int, rounds: int) -> li
 def _compare(exact: _Sampling, lossy: Mapping[str, _Sampling], seeds: int, rounds: int) -> list[Figure]:
     right = exact.pictures(seeds)
     seconds = time_steps({"exact": exact, **lossy}, rounds, "lossy methods")[0]
-    return [
-        each
-        for name, one in lossy.items()
-        for each in (
-            timed(f"{name}: speed-up", seconds["exact"], seconds[name]),
-            psnr(name, one.pictures(seeds), right),
-        )
-    ]
+    figures = []
+    for name, sampling in lossy.items():
+        figures.append(timed(f"{name}: speed-up", seconds["exact"], seconds[name]))
+        figures.append(psnr(name, sampling.pictures(seeds), right))
+    return figures

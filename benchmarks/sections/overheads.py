@@ -1,4 +1,4 @@
-"""What stands between a step and a user's run: a real server, a slower worker, and the costs that do not shrink."""
+"""Overheads that a user's run adds to a step: a real server, a slower worker, and fixed costs."""
 
 import contextlib
 import os
@@ -71,7 +71,7 @@ def _demo(two: tuple[str, ...], rounds: int) -> Figure:
         seconds: dict[str, list[float]] = {name: [] for name in pools}
         for pool, plan in pools.values():
             sample(pool, plan, 0, 1)
-        # Its runs are short, so it takes more of them.
+        # The demo's runs are short, so it gets more rounds.
         for name in turns(pools, 3 * rounds, "demo"):
             started = time.perf_counter()
             sample(*pools[name], 0, _DEMO_STEPS)
@@ -81,8 +81,8 @@ def _demo(two: tuple[str, ...], rounds: int) -> Figure:
 
 def _host_time(workload: Workload, rounds: int, path: Path) -> list[Figure]:
     with contextlib.ExitStack() as stack:
-        script = start_rival(stack, "comfyui.host_time", ("cpu",), replace(workload, dtype="float32"), path)
-        seconds = torch.stack([script.step().output for _ in range(3 * rounds)])
+        rival = start_rival(stack, "comfyui.host_time", ("cpu",), replace(workload, dtype="float32"), path)
+        seconds = torch.stack([rival.step().output for _ in range(3 * rounds)])
     figures = []
     for family, (stock, *ours) in zip(("Wan", "Flux"), seconds.permute(1, 2, 0), strict=True):
         for name, times, most in zip(("one worker", "Ulysses 8"), ours, (1.2, 2.0), strict=True):
@@ -97,9 +97,8 @@ def _one_at_half_speed(workload: Workload, two: tuple[str, ...], rounds: int, pa
     cores = sorted(os.sched_getaffinity(0))[:2]
     with contextlib.ExitStack() as stack:
         pool, *pools = (stack.enter_context(Pool()) for _ in range(3))
-        ours = {
-            name: Ours(pool, Plan(two, 2, by_speed=name == "by speed"), workload, path) for name in ("even", "by speed")
-        }
+        ours = {"even": Ours(pool, Plan(two, 2, by_speed=False), workload, path)}
+        ours["by speed"] = Ours(pool, Plan(two, 2, by_speed=True), workload, path)
         singles = [Ours(each, Plan(two[:1]), workload, path) for each in pools]
         Independent(singles).step()
         ours["even"].step()
@@ -141,13 +140,8 @@ def _in_a_server(workload: Workload, two: tuple[str, ...], rounds: int, path: Pa
         stock = [start_rival(stack, "comfyui.prompts 0", (device,), workload, path) for device in two]
         ours = start_rival(stack, "comfyui.prompts 2", two[:1], workload, path)
         watched = start_rival(stack, "comfyui.prompts 2 watched", two[:1], workload, path)
-        contenders: dict[str, Contender] = {
-            "stock": stock[0],
-            "ours": ours,
-            "watched": watched,
-            "limit": Independent(stock),
-        }
-        seconds = time_steps(contenders, rounds, "KSampler")[0]
+        contenders: dict[str, Contender] = {"stock": stock[0], "ours": ours, "watched": watched}
+        seconds = time_steps(contenders | {"limit": Independent(stock)}, rounds, "KSampler")[0]
     return [
         timed("KSampler in a server: speed / stock's", seconds["stock"], seconds["ours"]),
         timed("KSampler in a server: speed / two stock servers'", seconds["limit"], seconds["ours"], at_least=0.95),

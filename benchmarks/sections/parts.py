@@ -19,20 +19,20 @@ from ..turns import time_steps
 from ..workloads import Workload
 
 _STEPS = 20
-_DRAINING_PATCHES = 8
+_DRAINING_CHUNKS = 8
 _SEEDS = 4
 
 
 class _Sampling:
-    """Euler steps, as one course on the workers or as one request each."""
+    """Euler steps, as one `DenoiseLoop` on the workers if `full`, or else as one request each."""
 
     def __init__(self, pool: Pool, plan: Plan, workload: Workload, path: Path, steps: int, full: bool = False) -> None:
-        self._pool, self._plan, self._job, self._steps, self._full = pool, plan, workload, steps, full
+        self._pool, self._plan, self._workload, self._steps, self._full = pool, plan, workload, steps, full
         self._model = ModelSpec.of(path, workload.torch_dtype)
         Ours(pool, plan, workload, path).step()
 
     def step(self) -> Step:
-        (x, _, text), steps = self._job.inputs(), range(self._steps)
+        (x, _, text), steps = self._workload.inputs(), range(self._steps)
         sigmas = [1 - step / self._steps for step in steps]
         timesteps = torch.tensor(sigmas)[:, None] * 1000
         if self._full:
@@ -40,9 +40,8 @@ class _Sampling:
             for sigma, following in zip(sigmas, [*sigmas[1:], 0], strict=True):
                 mix.append([*(share * following / sigma for share in mix[-1]), 1 - following / sigma])
             call = LoopForward({"x": x, "timestep": timesteps[0], "context": text}, timesteps, [1.0])
-            (x,) = self._pool.call_each(
-                self._model, self._plan, [DenoiseLoop(x.float(), sigmas, list(steps), mix, [call])]
-            )
+            loop = DenoiseLoop(x.float(), sigmas, list(steps), mix, [call])
+            (x,) = self._pool.call_each(self._model, self._plan, [loop])
         else:
             for step in steps:
                 forward = Job({"x": x, "timestep": timesteps[step]}, {"context": text}, "prompt", step)
@@ -54,25 +53,18 @@ class _Sampling:
 def measure_parts(workload: Workload, devices: tuple[str, ...], rounds: int, folder: Path) -> dict[str, Any]:
     if len(devices) < 2:
         return {"job": str(workload), "figures": [], "absent": ["two devices"]}
-    two, path, absent = devices[:2], workload.write_model(folder / "parts.safetensors"), []
+    two, path, absent = devices[:2], workload.write_model(folder / "parts.safetensors"), list[str]()
     with Pool() as pool:
-        figures = _held(pool, workload, two, path) + _losses(pool, two)
-    if two[0] != "cpu":
-        figures += against_limit(asdict(workload), two, rounds, str(path))
-    elif slow_link.is_available():
-        figures += slow_link.on_slow_link(against_limit, asdict(workload), two, rounds, str(path))
-    else:
-        absent.append("a network namespace for the slow link")
+        figures = _weights_held(pool, workload, two, path) + _losses(pool, two)
+    arguments = asdict(workload), two, rounds, str(path)
+    figures += slow_link.on_gpus_or_slow_link(two[0], absent, against_limit, *arguments)
     return {"job": str(workload), "figures": figures, "absent": absent}
 
 
-def _held(pool: Pool, workload: Workload, two: tuple[str, ...], path: Path) -> list[Figure]:
+def _weights_held(pool: Pool, workload: Workload, two: tuple[str, ...], path: Path) -> list[Figure]:
+    plans = {"whole": Plan(two, 2), "tensor parallel": Plan(two, tensor=2), "PipeFusion": Plan(two, stages=2)}
     held = {}
-    for name, plan in {
-        "whole": Plan(two, 2),
-        "tensor parallel": Plan(two, tensor=2),
-        "PipeFusion": Plan(two, stages=2),
-    }.items():
+    for name, plan in plans.items():
         (ours := Ours(pool, plan, workload, path)).load()
         held[name] = ours.most("weight_bytes")
     whole = held.pop("whole")
@@ -84,9 +76,9 @@ def _losses(pool: Pool, two: tuple[str, ...]) -> list[Figure]:
         return torch.cat([sample(pool, plan, seed, _STEPS) for seed in range(_SEEDS)])
 
     exact, figures = pictures(Plan(two, 2)), []
-    for patches, warmup in ((2, 1), (8, 1), (2, 4)):
-        lossy = pictures(Plan(two, stages=2, patches=patches, warmup=warmup))
-        figures.append(psnr(f"PipeFusion, demo model, {patches} patches, warm-up {warmup}", lossy, exact))
+    for chunks, warmup in ((2, 1), (8, 1), (2, 4)):
+        lossy = pictures(Plan(two, stages=2, patches=chunks, warmup=warmup))
+        figures.append(psnr(f"PipeFusion, demo model, {chunks} patches, warm-up {warmup}", lossy, exact))
     return figures
 
 
@@ -98,11 +90,11 @@ def against_limit(fields: dict[str, Any], devices: Sequence[str], rounds: int, f
             _Sampling(one, Plan((device,)), workload, path, _STEPS // 2)
             for one, device in zip(singles, devices, strict=True)
         ]
-        full, draining = "full pipeline, 2 patches", f"stock sampler, {_DRAINING_PATCHES} patches"
+        full, draining = "full pipeline, 2 patches", f"stock sampler, {_DRAINING_CHUNKS} patches"
         contenders: dict[str, Contender] = {
             full: _Sampling(pool, plan, workload, path, _STEPS, full=True),
             "limit": Independent(halves),
-            draining: _Sampling(pool, replace(plan, patches=_DRAINING_PATCHES), workload, path, _STEPS),
+            draining: _Sampling(pool, replace(plan, patches=_DRAINING_CHUNKS), workload, path, _STEPS),
         }
         seconds = time_steps(contenders, rounds, "PipeFusion")[0]
     link = ", slow link" * (devices[0] == "cpu")

@@ -23,25 +23,19 @@ def measure_planner(workload: Workload, devices: tuple[str, ...], rounds: int, f
     available = ("cpu",) * 4 if devices[0] == "cpu" else devices[:4]
     if len(available) < 2:
         return {"job": str(workload), "figures": [], "absent": ["two devices"]}
-    arguments, absent = (
-        (asdict(workload), available, rounds, str(workload.write_model(folder / "planner.safetensors"))),
-        [],
-    )
-    cases = compare(*arguments)
+    arguments = asdict(workload), available, rounds, str(workload.write_model(folder / "planner.safetensors"))
+    cases, absent = compare(*arguments), []
     if devices[0] == "cpu" and slow_link.is_available():
         cases += [case | {"name": f"slow link, {case['name']}"} for case in slow_link.on_slow_link(compare, *arguments)]
     elif devices[0] == "cpu":
-        absent.append("a network namespace for the slow link")
+        absent.append(slow_link.NEEDS)
     figures: list[Figure] = []
     for case in cases:
         chosen, best, seconds = case["chosen"], case["best"], case["seconds"]
-        figures.append(
-            figure(f"{case['name']}: chosen / best", seconds[chosen] / seconds[best], 1.05, f"{chosen}; {best}")
-        )
-        detail = f"{case['predicted'][chosen]:.3f} against {seconds[chosen]:.3f} s"
-        figures.append(
-            figure("    predicted / measured", case["predicted"][chosen] / seconds[chosen], 1.15, detail, 0.85)
-        )
+        predicted, measured = case["predicted"][chosen], seconds[chosen]
+        figures.append(figure(f"{case['name']}: chosen / best", measured / seconds[best], 1.05, f"{chosen}; {best}"))
+        detail = f"{predicted:.3f} against {measured:.3f} s"
+        figures.append(figure("    predicted / measured", predicted / measured, 1.15, detail, 0.85))
     figures.append(figure("different winners", len({case["best"] for case in cases}), at_least=3))
     return {"job": f"At most: {workload}", "figures": figures, "absent": absent, "cases": cases}
 
@@ -64,25 +58,12 @@ def compare(fields: dict[str, Any], devices: Sequence[str], rounds: int, file: s
             splits = allowed(automatic[len(devices)], 1, batch, everyone=False)
             contenders = {str(split): contender(split, workload, batch) for split in splits}
             times = time_steps(contenders, rounds, f"{workload.tokens} tokens x {batch}")[0]
+            work = Work(batch, {"video": workload.tokens, "text": workload.text_tokens})
             for count, plan in automatic.items():
-                options = (
-                    pools[count]
-                    .advise(model, plan, Work(batch, {"video": workload.tokens, "text": workload.text_tokens}))
-                    .options
-                )
+                options = pools[count].advise(model, plan, work).options
                 predicted = {str(each.split): each.seconds for each in options}
                 seconds = {name: statistics.median(times[name]) * batch for name in predicted}
-                name, best = (
-                    f"{count} workers, {batch} x {workload.tokens:,} tokens",
-                    min(seconds, key=seconds.__getitem__),
-                )
-                cases.append(
-                    {
-                        "name": name,
-                        "chosen": str(options[0].split),
-                        "best": best,
-                        "seconds": seconds,
-                        "predicted": predicted,
-                    }
-                )
+                name = f"{count} workers, {batch} x {workload.tokens:,} tokens"
+                chosen, best = str(options[0].split), min(seconds, key=seconds.__getitem__)
+                cases.append({"name": name, "chosen": chosen, "best": best, "seconds": seconds, "predicted": predicted})
     return cases

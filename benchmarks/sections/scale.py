@@ -18,9 +18,8 @@ def simulate_scale(*unused: Any) -> dict[str, Any]:
     for report in REPORTS:
         model_shape, work = WORKLOADS[report.workload]
         for split, published in report.speed_ups.items():
-            predicted = speed_up_without_overlap(
-                Cluster(report.gpu, report.fabric, split.workers), split, work, model_shape
-            )
+            cluster = Cluster(report.gpu, report.fabric, split.workers)
+            predicted = speed_up_without_overlap(cluster, split, work, model_shape)
             errors.append(predicted / published - 1)
             detail = f"published {published:.2f}, {errors[-1]:+.0%}"
             figures.append(figure(f"{report.name}, {split}: simulated speed-up", predicted, detail=detail))

@@ -10,6 +10,7 @@ from tqdm import tqdm
 from ...dist_backend.planning.plan import Plan
 from ...dist_backend.pool import Pool
 from ..contenders import Contender, Independent, NotInstalled, Ours, Rival, Step
+from ..figures import difference
 from ..turns import ratio, time_steps
 from ..workloads import Workload
 
@@ -30,7 +31,6 @@ def measure_speed(workload: Workload, devices: tuple[str, ...], rounds: int, fol
                 absent.append(name)
         seconds, last = time_steps({name: contenders[name] for name in last}, rounds, "timing")
 
-    reference = last[ONE].output.float()
     rows = {
         name: {
             "seconds": statistics.median(times),
@@ -38,7 +38,7 @@ def measure_speed(workload: Workload, devices: tuple[str, ...], rounds: int, fol
             "speed_up": ratio(seconds[ONE], times),
             "sent_bytes": last[name].sent_bytes,
             "peak_bytes": last[name].peak_bytes,
-            "difference": float((last[name].output.float() - reference).abs().max() / reference.abs().max()),
+            "difference": difference(last[name].output, last[ONE].output),
         }
         for name, times in seconds.items()
     }

@@ -9,13 +9,13 @@ import torch
 
 from ...dist_backend.planning.plan import Plan
 from ...dist_backend.pool import ModelSpec, Pool
-from ..contenders import Contender, NotInstalled, Step, start_rival
-from ..figures import sized, timed
+from ..contenders import NotInstalled, Step, start_rival
+from ..figures import difference, sized, timed
 from ..turns import time_steps
 from ..watch import returning_freed_tensors
 from ..workloads import Workload
 
-# A latent for each VAE. Of these jobs, only the grid and the dtype count.
+# A latent for each VAE. Only the grid and the dtype of these workloads are used.
 VAE_WORKLOADS = {
     # Tall, because with few rows torch's CPU convolution takes a path several times slower.
     "reference": {"Wan": Workload(0, 0, 0, (3, 41, 8)), "Flux": Workload(0, 0, 0, (1, 63, 25))},
@@ -48,9 +48,7 @@ class _Ours:
 
 
 def measure_vae(workloads: dict[str, Workload], devices: tuple[str, ...], rounds: int, folder: Path) -> dict[str, Any]:
-    title = "; ".join(
-        "{}: {} frame(s), {} high, {} wide".format(kind, *_pixels(workload)) for kind, workload in workloads.items()
-    )
+    title = "; ".join("{}: {} frame(s), {} high, {} wide".format(kind, *_pixels(workloads[kind])) for kind in workloads)
     figures, plan = [], Plan(devices[:2], len(devices[:2]))
     try:
         times = _compare(workloads, plan, rounds, folder)
@@ -62,9 +60,7 @@ def measure_vae(workloads: dict[str, Workload], devices: tuple[str, ...], rounds
         ours, stock = sizes[name][1]["ours"], sizes[name][1]["stock"]
         figures.append(timed(f"{name}: speed / stock's", seconds["stock"], seconds["ours"], at_least=1.6))
         figures.append(sized(f"{name}: activations / stock's", ours.activation_bytes, stock.activation_bytes, 0.65))
-        figures[-1]["detail"] += (
-            f", difference {(ours.output - stock.output).abs().max() / stock.output.abs().max():.0e}"
-        )
+        figures[-1]["detail"] += f", difference {difference(ours.output, stock.output):.0e}"
     return {"job": title, "figures": figures, "absent": []}
 
 
@@ -72,17 +68,12 @@ def _compare(workloads: dict[str, Workload], plan: Plan, rounds: int, folder: Pa
     results = {}
     with Pool() as pool:
         for kind, entry in itertools.product(workloads, ("decode", "encode")):
-            workload, path, name = (
-                workloads[kind],
-                folder / f"{kind}.safetensors",
-                f"{kind} {entry} on {len(plan.devices)}",
-            )
+            workload, path = workloads[kind], folder / f"{kind}.safetensors"
+            name = f"{kind} {entry} on {len(plan.devices)}"
             with contextlib.ExitStack() as stack:
                 stock = start_rival(stack, f"comfyui.stock_vae {kind} {entry}", plan.devices[:1], workload, path)
-                ours = _Ours(
-                    pool, plan, ModelSpec.of_vae(path, workload.torch_dtype), entry, vae_input(workload, kind, entry)
-                )
+                vae = ModelSpec.of_vae(path, workload.torch_dtype)
+                ours = _Ours(pool, plan, vae, entry, vae_input(workload, kind, entry))
                 ours.step()
-                contenders: dict[str, Contender] = {"ours": ours, "stock": stock}
-                results[name] = time_steps(contenders, rounds, name)
+                results[name] = time_steps({"ours": ours, "stock": stock}, rounds, name)
     return results

@@ -19,29 +19,26 @@ _LORA_RANK = 64
 
 
 def few_tokens(workload: Workload) -> Workload:
-    """So few that a step's memory is nearly all weights."""
+    """The workload with so few tokens that a step's memory is nearly all weights."""
     return replace(workload, grid=(1, 8, 8), text_tokens=8)
 
 
 def device_sets(devices: tuple[str, ...]) -> list[tuple[str, ...]]:
-    """Two workers and four. The CPU can have more than it has cores."""
+    """The devices for two workers and for four, if there are enough. CPU workers may outnumber the cores."""
     available = ("cpu",) * 4 if devices[0] == "cpu" else devices
     return [available[:count] for count in (2, 4) if count <= len(available)]
 
 
 def measure_weights(workload: Workload, devices: tuple[str, ...], rounds: int, folder: Path) -> dict[str, Any]:
-    path, sets, absent = workload.write_model(folder / "weights.safetensors"), device_sets(devices), []
+    path, sets, absent = workload.write_model(folder / "weights.safetensors"), device_sets(devices), list[str]()
     figures = [_sharding(workload, devices, rounds, path) for devices in sets]
     try:
         figures += _quantised(workload, devices[:1], rounds, folder)
     except NotInstalled:
         absent.append("stock ComfyUI")
-    if devices[0] != "cpu":
-        figures += [against_offload(asdict(workload), devices, rounds, str(path)) for devices in sets[:1]]
-    elif slow_link.is_available():
-        figures.append(slow_link.on_slow_link(against_offload, asdict(workload), sets[0], rounds, str(path)))
-    else:
-        absent.append("a network namespace for the slow link")
+    if sets:
+        arguments = asdict(workload), sets[0], rounds, str(path)
+        figures += slow_link.on_gpus_or_slow_link(devices[0], absent, against_offload, *arguments)
     return {"job": str(workload), "file_bytes": path.stat().st_size, "figures": figures, "absent": absent}
 
 
@@ -61,13 +58,13 @@ def _sharding(workload: Workload, devices: tuple[str, ...], rounds: int, path: P
     return timed(f"{len(devices)} workers: sharded step / whole", seconds["sharded"], seconds["whole"], 1.1)
 
 
-def against_offload(workload: dict[str, Any], devices: Sequence[str], rounds: int, path: str) -> Figure:
+def against_offload(workload: dict[str, Any], devices: Sequence[str], rounds: int, path: str) -> list[Figure]:
     plan = Plan(tuple(devices), len(devices))
     plans = {"sharded": replace(plan, fsdp=len(devices)), "offloaded": replace(plan, offload="sequential")}
     with Pool() as pool:
         seconds = _in_turn(pool, plans, Workload(**workload), rounds, Path(path))
     link = ", slow link" if devices[0] == "cpu" else ""
-    return timed(f"{len(devices)} workers{link}: sharded step / sequential", seconds["sharded"], seconds["offloaded"])
+    return [timed(f"{len(devices)} workers{link}: sharded step / sequential", seconds["sharded"], seconds["offloaded"])]
 
 
 def _quantised(workload: Workload, devices: tuple[str, ...], rounds: int, folder: Path) -> list[Figure]:
@@ -103,12 +100,5 @@ def _with_a_lora(workload: Workload, devices: tuple[str, ...], rounds: int, path
             contenders[name].step()
         contenders["stock"] = start_rival(stack, f"comfyui.stock {_LORA_RANK}", devices, workload, path)
         seconds = time_steps(contenders, rounds, "LoRA")[0]
-    return [
-        timed(
-            f"one worker, fp8, a {name} LoRA of rank {_LORA_RANK}: step / stock's",
-            seconds[name],
-            seconds["stock"],
-            most,
-        )
-        for name, most in targets.items()
-    ]
+    title = f"one worker, fp8, a {{}} LoRA of rank {_LORA_RANK}: step / stock's"
+    return [timed(title.format(name), seconds[name], seconds["stock"], most) for name, most in targets.items()]
