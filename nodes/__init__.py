@@ -1,4 +1,4 @@
-"""The nodes, and their bridge to the workers. All but `workflows` import ComfyUI, and nothing outside does."""
+"""The nodes, and their bridge to the workers. They import ComfyUI, which `workflows` and the backend never do."""
 
 import importlib
 from typing import Any

@@ -4,7 +4,6 @@ import folder_paths
 from comfy_api.latest import io
 
 from ..dist_backend.planning.config import ParallelConfig
-from ..dist_backend.weights.files import file_stamp
 from .bridge import compat
 from .bridge.replaced_files import LOADED
 from .config import CATEGORY, Config
@@ -35,10 +34,7 @@ class ParallelDiTCheckpointLoader(io.ComfyNode):
     @classmethod
     def fingerprint_inputs(cls, ckpt_name: str | None = None, **others: Any) -> str | None:
         """Runs the node again when the file is replaced."""
-        if not isinstance(ckpt_name, str):
-            return LOADED.fingerprint()
-        path = folder_paths.get_full_path(_FOLDER, ckpt_name)
-        return path and file_stamp(path)
+        return LOADED.fingerprint(ckpt_name, lambda name: folder_paths.get_full_path(_FOLDER, name))
 
     @classmethod
     def execute(cls, ckpt_name: str, config: ParallelConfig | None = None) -> io.NodeOutput:
@@ -49,12 +45,11 @@ class ParallelDiTCheckpointLoader(io.ComfyNode):
         from .bridge.vae_choice import parallel_vae
 
         path = LOADED.add(folder_paths.get_full_path_or_raise(_FOLDER, ckpt_name))
-        # First, so that a pickle is refused before ComfyUI opens it.
+        # The model comes first, so that a pickle is refused before ComfyUI opens it.
         model = load_weightless(path, config)
         # ComfyUI maps the file, and reads only the parts that it is asked for.
         _, clip, vae, _ = comfy.sd.load_checkpoint_guess_config(
             path, output_model=False, embedding_directory=folder_paths.get_folder_paths("embeddings")
         )
-        return io.NodeOutput(
-            model, clip, vae and parallel_vae(vae, path, model.model.model_config.vae_key_prefix, config)
-        )
+        vae = vae and parallel_vae(vae, path, model.model.model_config.vae_key_prefix, config)
+        return io.NodeOutput(model, clip, vae)

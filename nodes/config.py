@@ -48,19 +48,19 @@ class ParallelDiTConfig(io.ComfyNode):
                 ),
                 _whole_number(
                     "ulysses_degree",
-                    "Workers that split the tokens and exchange heads. "
-                    "0 lets the planner use the devices that the other settings leave, in the fastest exact way.",
+                    "How many workers split the tokens and exchange attention heads. "
+                    "0 uses the devices that the other settings leave free, in the fastest way that is exact.",
                 ),
                 _whole_number(
                     "ring_degree",
-                    "Workers that split the tokens and pass keys and values round. Multiplies with ulysses_degree.",
+                    "How many workers split the tokens and pass keys and values round. Multiplies with ulysses_degree.",
                 ),
                 io.Boolean.Input(
                     "use_cfg_parallel",
                     default=default.use_cfg_parallel,
                     optional=True,
                     tooltip="Runs the prompt and the negative prompt on two groups of workers. "
-                    "At CFG 1 both share the tokens.",
+                    "At CFG 1 there is no negative prompt, and the groups split the tokens instead.",
                 ),
                 io.Combo.Input(
                     "attention_kernel",
@@ -69,7 +69,7 @@ class ParallelDiTConfig(io.ComfyNode):
                     optional=True,
                     advanced=True,
                     tooltip="auto times the exact kernels and takes the fastest, or sage if ComfyUI was started with "
-                    "it. The sage ones are faster, but lossy.",
+                    "sage attention. The sage kernels are faster, but lossy.",
                 ),
                 io.Float.Input(
                     "watchdog_seconds",
@@ -84,7 +84,7 @@ class ParallelDiTConfig(io.ComfyNode):
                 ),
                 _whole_number(
                     "fsdp_degree",
-                    "Workers that each weight is spread over. It must divide the number of workers. "
+                    "How many workers share each weight, to save memory. It must divide the number of workers. "
                     "At 1, weights are sharded only if they do not fit.",
                 ),
                 io.Combo.Input(
@@ -96,22 +96,23 @@ class ParallelDiTConfig(io.ComfyNode):
                     "it is needed. none: only what does not fit is offloaded.",
                 ),
                 _whole_number(
-                    "data_parallel_degree", "Groups of workers that take different batch items, variations or prompts."
+                    "data_parallel_degree",
+                    "How many groups of workers take different batch items, variations or prompts.",
                 ),
                 _whole_number(
                     "tensor_parallel_degree",
-                    "Workers that split each layer's matrices. It saves memory, and needs a fast link.",
+                    "How many workers split each layer's matrices. It saves memory, and needs a fast link.",
                     advanced=True,
                 ),
                 _whole_number(
                     "pipefusion_parallel_degree",
-                    "Pipeline stages, each with some of the blocks. It saves memory and hardly uses the link. "
+                    "How many pipeline stages share the model's blocks. It saves memory, and works on a slow link. "
                     "LOSSY: after warmup_steps, attention reads keys that are one step old.",
                     advanced=True,
                 ),
                 _whole_number(
                     "num_pipeline_patch",
-                    "PipeFusion: patches that flow through the stages. 0 means one for each stage. "
+                    "PipeFusion: how many chunks the picture is cut into for the stages. 0 means one for each stage. "
                     "Stock samplers are faster with more.",
                     advanced=True,
                 ),
@@ -120,18 +121,18 @@ class ParallelDiTConfig(io.ComfyNode):
                     default=default.attn_layer_num_for_pp,
                     optional=True,
                     advanced=True,
-                    tooltip="PipeFusion: the blocks in each stage, such as 20,20. Empty balances them.",
+                    tooltip="PipeFusion: the number of blocks in each stage, such as 20,20. Empty balances them.",
                 ),
                 _whole_number(
                     "warmup_steps",
-                    "PipeFusion: first steps that run exactly. More are slower, and nearer to the exact picture.",
+                    "PipeFusion: how many steps run exactly at the start. More is slower, and closer to exact.",
                     advanced=True,
                 ),
                 _switch(
                     "share_by_speed",
-                    "A faster GPU gets more of the tokens and heads. Off, the shares are even and never change.",
+                    "A faster GPU gets more of the tokens and heads. When off, every GPU gets an equal share.",
                 ),
-                _switch("exchange_8bit", "LOSSY: attention's tensors travel in 8 bits. For very slow links."),
+                _switch("exchange_8bit", "LOSSY: the workers exchange attention data in 8 bits. For very slow links."),
                 _switch(
                     "use_profiler", "Writes a Chrome trace of each run's first four model calls to output/parallel_dit."
                 ),
@@ -140,12 +141,12 @@ class ParallelDiTConfig(io.ComfyNode):
                     default=default.pool,
                     optional=True,
                     advanced=True,
-                    tooltip=f"Other machines, by their pool's name in {POOLS_VARIABLE}. Empty is this machine.",
+                    tooltip=f"To run on other machines, a pool's name from {POOLS_VARIABLE}. Empty uses this machine.",
                 ),
                 _switch(
                     "merge_lora",
                     "Merges LoRAs into quantised weights and rounds them again, as the stock loader does. "
-                    "A step is a little faster. Off, they are kept apart and lose nothing.",
+                    "A step is a little faster. When off, LoRAs stay separate and lose no precision.",
                 ),
             ],
             outputs=[Config.Output(display_name="config")],

@@ -15,8 +15,9 @@ class ParallelDiTFastAttention(io.ComfyNode):
             node_id="ParallelDiTFastAttention",
             display_name="Fast Attention (Parallel DiT)",
             category=CATEGORY,
-            description="LOSSY: DiTFastAttn. Attends in a window, or reuses the last step's or the prompt's attention, "
-            "where a calibration found that it changes little. The first run samples n_calib more times.",
+            description="LOSSY: faster attention, by DiTFastAttn. Where a calibration finds that it changes little, "
+            "attention is limited to a window, or reused from the last step or the positive prompt. "
+            "The first run calibrates, which takes n_calib extra samplings.",
             inputs=[
                 io.Model.Input("model", tooltip="From a Parallel DiT loader."),
                 io.Int.Input(
@@ -25,7 +26,7 @@ class ParallelDiTFastAttention(io.ComfyNode):
                     min=1,
                     max=MAX_STEPS,
                     optional=True,
-                    tooltip="Exact samplings of this workflow, with other noise, that the calibration is made from.",
+                    tooltip="How many times the calibration samples this workflow exactly, each with different noise.",
                 ),
                 io.Float.Input(
                     "threshold",
@@ -34,7 +35,7 @@ class ParallelDiTFastAttention(io.ComfyNode):
                     max=10,
                     step=0.01,
                     optional=True,
-                    tooltip="The share by which the last layer's attention may be wrong. Earlier layers get less. "
+                    tooltip="The relative error allowed in the last layer's attention. Earlier layers get less. "
                     "0 is exact. Changing it needs no new calibration.",
                 ),
                 io.Int.Input(
@@ -43,7 +44,7 @@ class ParallelDiTFastAttention(io.ComfyNode):
                     min=1,
                     max=MAX_STEPS,
                     optional=True,
-                    tooltip="A token attends to at least this many around it.",
+                    tooltip="In windowed attention, each token attends to at least this many nearby tokens.",
                 ),
             ],
             outputs=[io.Model.Output()],

@@ -3,7 +3,6 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..dist_backend.planning.config import ParallelConfig
-from ..dist_backend.weights.files import file_stamp
 from .bridge import compat
 from .bridge.listing import diffusion_models, find_diffusion_model
 from .bridge.replaced_files import LOADED
@@ -39,11 +38,11 @@ class ParallelDiTLoader(io.ComfyNode):
     @classmethod
     def fingerprint_inputs(cls, unet_name: str | None = None, **others: Any) -> str | None:
         """Runs the node again when the file is replaced."""
-        return file_stamp(find_diffusion_model(unet_name)) if isinstance(unet_name, str) else LOADED.fingerprint()
+        return LOADED.fingerprint(unet_name, find_diffusion_model)
 
     @classmethod
     def execute(cls, unet_name: str, weight_dtype: str, config: ParallelConfig | None = None) -> io.NodeOutput:
-        # Only now, so that a ComfyUI whose internals have moved still starts, and the message names what moved.
+        # Checked and imported late, so that a ComfyUI whose internals have moved still starts and says what moved.
         compat.require_supported()
         from .bridge.model import load_weightless
 

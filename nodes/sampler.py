@@ -67,10 +67,9 @@ class ParallelDiTSampler(io.ComfyNode):
         length = max(map(len, lists.values())) if all(lists.values()) else 0
         items = [{name: each[min(at, len(each) - 1)] for name, each in lists.items()} for at in range(length)]
         counts = [item.pop("variations", 1) for item in items]
-        seeded = zip(items, counts, strict=True)
-        results = iter(
-            sample_each([item | {"seed": (item["seed"] + i) % _SEEDS} for item, n in seeded for i in range(n)])
-        )
+        pairs = zip(items, counts, strict=True)
+        samplings = [item | {"seed": (item["seed"] + i) % _SEEDS} for item, count in pairs for i in range(count)]
+        results = iter(sample_each(samplings))
         return io.NodeOutput([_batched(list(itertools.islice(results, count))) for count in counts])
 
 

@@ -9,13 +9,12 @@ from .config import CATEGORY
 
 
 def _percent(name: str, tooltip: str) -> io.Float.Input:
-    return io.Float.Input(
-        name, default=getattr(StepCache, name), min=0, max=1, step=0.01, optional=True, tooltip=tooltip
-    )
+    default = getattr(StepCache, name)
+    return io.Float.Input(name, default=default, min=0, max=1, step=0.01, optional=True, tooltip=tooltip)
 
 
 def _every(name: str, what: str) -> io.Int.Input:
-    tooltip = f"attention_broadcast: {what} is computed at one step in this many."
+    tooltip = f"attention_broadcast: {what} is computed once every this many steps, and reused between."
     default = getattr(StepCache, name)
     return io.Int.Input(name, default=default, min=1, max=MAX_STEPS, optional=True, advanced=True, tooltip=tooltip)
 
@@ -27,7 +26,7 @@ class ParallelDiTStepCache(io.ComfyNode):
             node_id="ParallelDiTStepCache",
             display_name="Step Cache (Parallel DiT)",
             category=CATEGORY,
-            description="LOSSY: reuses earlier steps' work. All the workers decide together, as one would.",
+            description="LOSSY: saves time by reusing earlier steps' work. The workers skip what a single GPU would.",
             inputs=[
                 io.Model.Input("model", tooltip="From a Parallel DiT loader."),
                 io.Float.Input(
@@ -37,8 +36,8 @@ class ParallelDiTStepCache(io.ComfyNode):
                     max=10,
                     step=0.01,
                     optional=True,
-                    tooltip="first_block: the other blocks are skipped while the first one's effect has changed by "
-                    "less than this share. 0 is exact, and higher is faster.",
+                    tooltip="first_block: the other blocks are skipped while the first block's effect has changed by "
+                    "less than this fraction. 0 is exact, and higher is faster.",
                 ),
                 io.Combo.Input(
                     "method",
@@ -48,8 +47,8 @@ class ParallelDiTStepCache(io.ComfyNode):
                     tooltip="first_block skips steps that change little. "
                     "attention_broadcast (PAB) reuses each attention's output for a fixed number of steps.",
                 ),
-                _percent("start_percent", "The share of the steps that run exactly first."),
-                _percent("end_percent", "From this share of the steps on, they run exactly again."),
+                _percent("start_percent", "The fraction of the steps that run exactly before the cache starts."),
+                _percent("end_percent", "The cache stops after this fraction of the steps, and the rest run exactly."),
                 _every("self_attention_every", "self-attention"),
                 _every("cross_attention_every", "attention to the prompt, or between video and audio,"),
             ],

@@ -5,7 +5,6 @@ import nodes as comfy_nodes
 from comfy_api.latest import io
 
 from ..dist_backend.planning.config import ParallelConfig
-from ..dist_backend.weights.files import file_stamp
 from .bridge import compat
 from .bridge.replaced_files import LOADED
 from .config import CATEGORY, Config
@@ -25,9 +24,9 @@ class ParallelDiTVAELoader(io.ComfyNode):
                 io.Combo.Input(
                     "vae_name",
                     options=comfy_nodes.VAELoader.INPUT_TYPES()["required"]["vae_name"][0],
-                    tooltip="One that cannot be split runs as stock, and the log says so.",
+                    tooltip="The VAE's file. A VAE that cannot be split runs on one device, and the log says so.",
                 ),
-                Config.Input("config", optional=True, tooltip="Which GPUs to use. Without it, those of the model."),
+                Config.Input("config", optional=True, tooltip="Which GPUs to use. Without it, the model's GPUs."),
             ],
             outputs=[io.Vae.Output()],
         )
@@ -35,10 +34,7 @@ class ParallelDiTVAELoader(io.ComfyNode):
     @classmethod
     def fingerprint_inputs(cls, vae_name: str | None = None, **others: Any) -> str | None:
         """Runs the node again when the file is replaced."""
-        if not isinstance(vae_name, str):
-            return LOADED.fingerprint()
-        path = folder_paths.get_full_path(_FOLDER, vae_name)
-        return path and file_stamp(path)
+        return LOADED.fingerprint(vae_name, lambda name: folder_paths.get_full_path(_FOLDER, name))
 
     @classmethod
     def execute(cls, vae_name: str, config: ParallelConfig | None = None) -> io.NodeOutput:

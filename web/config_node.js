@@ -1,4 +1,4 @@
-// The config node's picture of which device does what. The server's own validation is behind it.
+// The config node's picture of which device does what. The server validates the config and supplies the data.
 import { element, fill, muted } from "./dom.js";
 import { ask } from "./server.js";
 
@@ -54,7 +54,7 @@ export function explainConfig(node) {
   const content = element("div.pdit-part", {}, toggle, view);
   let height = 110;
   const root = element("div.pdit.pdit-config", {}, content);
-  // It is last and holds no value, so the positions of the saved values are the inputs' own.
+  // This widget comes last and saves no value, so it does not shift the inputs' saved values.
   node.addDOMWidget("plan", "parallel_dit_plan", root, { serialize: false, getMinHeight: () => height }).serialize = false;
   foldAdvanced(node, widgets, isLinked);
   node.setSize([320, node.computeSize()[1]]);

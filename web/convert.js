@@ -1,4 +1,4 @@
-// The two commands. The server decides what is swapped, since it can read the models' files.
+// The commands that swap a workflow's loaders for ours, and back. The server decides what is swapped, since it can read the models' files.
 import { app } from "../../scripts/app.js";
 import { element, muted, section } from "./dom.js";
 import { toast, toastError } from "./errors.js";
@@ -46,7 +46,7 @@ async function swap(to) {
     throw new Error("The workflow changed while it was being converted, so it was left as it is. Try again.");
   }
   if (data.changed.length) {
-    // Going forward to it is one step in the history, and keeps the tab, the view and the open subgraph.
+    // Applying the result as a redo makes it one undo step, and keeps the tab, the view and the open subgraph.
     history.redoQueue = [workflow];
     await history.redo();
   }

@@ -33,7 +33,7 @@ export function lastError(ofThePool) {
   return lastOfARun?.ofThePool === (ofThePool ?? "") ? lastOfARun.text : ofThePool;
 }
 
-/** The editor itself says only that a node failed, and keeps the message in its log. */
+/** Shows our errors as toasts. The editor itself says only that a node failed, and keeps the message in its log. */
 export function watchErrors() {
   api.addEventListener("execution_error", ({ detail }) => {
     if (!detail.exception_type?.startsWith("parallel_dit.")) return;

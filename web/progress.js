@@ -1,4 +1,4 @@
-// Starting, loading and compiling happen inside a sampler's first step, where its own bar stands still.
+// A progress bar for starting, loading and compiling. They happen in a sampler's first step, while its bar stands still.
 import { api } from "../../scripts/api.js";
 import { element, part } from "./dom.js";
 

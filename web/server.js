@@ -1,7 +1,7 @@
-// The pack's routes.
+// Requests to the pack's routes on ComfyUI's server.
 import { api } from "../../scripts/api.js";
 
-/** A GET, or with a `body` a POST. It throws the server's own message, or one that says that the server is away. */
+/** A GET, or with a `body` a POST. It throws the server's own message, or says that the server does not answer. */
 export async function ask(route, body, options = {}) {
   const post = body && { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
   const response = await api.fetchApi(`/parallel_dit/${route}`, { ...post, ...options }).catch(() => {

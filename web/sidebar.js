@@ -20,7 +20,7 @@ class Panel {
   };
   report = part(reportView);
   outcome = element("div.pdit-part");
-  // Tells the loop that is polling from one that has been stopped.
+  // The number of the current polling loop. A loop ends when this changes.
   turn = 0;
 
   constructor(commands) {

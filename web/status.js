@@ -19,7 +19,7 @@ function bar(label, ...pieces) {
   return element("div.pdit-bar", { role: "img", "aria-label": label }, spans);
 }
 
-/** The pool is idle between a run's steps too. */
+/** The state to show. The pool reports "idle" between a run's steps too, which is shown as running. */
 export function stateOf(status) {
   if (!status) return "unreachable";
   if (status.failed) return "failed";

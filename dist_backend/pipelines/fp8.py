@@ -10,7 +10,7 @@ _FP8 = torch.float8_e4m3fn
 
 
 class Fp8Linear(nn.Module):
-    """With a scale for each row, which diffusers' layerwise casting lacks: T5's weights reach past fp8's range."""
+    """An fp8 layer with a scale for each row. T5's weights exceed fp8's range, and diffusers' casting has no scales."""
 
     packed: Tensor
     scale: Tensor

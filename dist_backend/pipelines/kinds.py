@@ -1,4 +1,4 @@
-"""The pipelines that are supported, and how each one's call of its transformer becomes its family's."""
+"""The supported pipelines, and how each one's transformer call is translated into its model family's inputs."""
 
 import enum
 import inspect
@@ -111,7 +111,7 @@ class Kind:
     # The names of diffusers' classes.
     pipelines: tuple[str, ...]
     translate: Callable[..., Forward]
-    # From the arguments of the pipeline's call.
+    # Reads the kind of guidance from the arguments of the pipeline's call.
     guidance: Callable[[Mapping[str, Any]], Guidance]
 
     def forward(self, config: Any, *args: Any, **kwargs: Any) -> Forward:
@@ -138,7 +138,7 @@ def kind_called(name: object) -> Kind:
 
 
 def kind_of(pipeline: Any) -> Kind:
-    """A subclass will do, if it keeps the sampling loop."""
+    """A pipeline's `Kind`. A subclass is accepted if it does not override `__call__`, the sampling loop."""
     owner = next((each for each in type(pipeline).__mro__ if "__call__" in vars(each)), type(pipeline))
     is_stock = getattr(diffusers, owner.__name__, None) is owner
     return kind_called(owner.__name__ if is_stock else f"{owner.__module__}.{owner.__name__}")

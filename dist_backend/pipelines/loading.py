@@ -31,7 +31,7 @@ class Source:
     trust_remote_code: bool = False
 
     def index(self) -> dict[str, Any]:
-        """Of a hub's model, only this small file is fetched."""
+        """Read and check model_index.json. For a hub model, only that small file is downloaded."""
         folder = Path(self.model).expanduser()
         if not folder.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+", self.model):
             path = Path(self._from_hub(huggingface_hub.hf_hub_download, self.model, _INDEX))
@@ -76,7 +76,7 @@ def parameters_of(pipeline: Any) -> set[str]:
 
 
 def pipeline_class(index: dict[str, Any], with_image: bool) -> Any:
-    """Flux's folders serve for pictures from pictures too. Wan has other weights for that."""
+    """The class to load. Flux's folders serve for image-to-image too, while Wan has separate weights for it."""
     name = index["_class_name"]
     return getattr(diffusers, "FluxImg2ImgPipeline" if with_image and name == "FluxPipeline" else name)
 
@@ -91,13 +91,13 @@ def load(source: Source, index: dict[str, Any], kind: Any, dtype: torch.dtype) -
             raise InputError(f"{folder / name} has no safetensors weights. Download the model again, with those.")
         model = getattr(diffusers, class_name)
         with torch.device("meta"):
-            hollow = model.from_config(model.load_config(folder / name))
-        # Wan's makers advise fp32 for its VAE.
+            on_meta = model.from_config(model.load_config(folder / name))
+        # Wan's authors advise fp32 for its VAE.
         own_dtype = torch.float32 if class_name == "AutoencoderKLWan" else dtype
-        if runs_on_workers(hollow, name, warn=False):
-            hollow.register_to_config(_name_or_path=str(folder / name))
+        if runs_on_workers(on_meta, name, warn=False):
+            on_meta.register_to_config(_name_or_path=str(folder / name))
             # Not diffusers' own `to`, which warns of weights that are not here.
-            parts[name] = torch.nn.Module.to(hollow, own_dtype)
+            parts[name] = torch.nn.Module.to(on_meta, own_dtype)
         else:
             parts[name] = _from_pretrained(source, model, folder / name, dtype=own_dtype)
     return _from_pretrained(source, kind, folder, dtype=dtype, trust_remote_code=source.trust_remote_code, **parts)

@@ -31,7 +31,7 @@ TRANSFORMERS = ("transformer", "transformer_2")
 _PROMPT_HALF = {Guidance.NONE: None, Guidance.ONE_BATCH: 1, Guidance.TWO_CALLS: 0}
 # An estimate of what a VAE holds at its peak, by which the workers make room for it.
 _CELL_PIXELS, _VALUES_A_PIXEL = 64, 2000
-# The arguments of a call that a calibration belongs to.
+# A calibration is valid only for the same values of these arguments.
 _CALIBRATED_FOR = (
     "height",
     "width",
@@ -88,7 +88,7 @@ class ParallelPipeline(contextlib.AbstractContextManager["ParallelPipeline"]):
             for name, model in models.items()
             if runs_on_workers(model, name)
         }
-        # Only now, so that a refusal leaves the pipeline as it was.
+        # The pipeline is changed only after every check, so that a refusal leaves it as it was.
         if "vae" in specs:
             vae.send_to_workers(pipeline.vae, functools.partial(self._transcode, specs.pop("vae")))
         self._transformers = {name: RemoteTransformer(models[name], self._kind, spec) for name, spec in specs.items()}
@@ -96,7 +96,7 @@ class ParallelPipeline(contextlib.AbstractContextManager["ParallelPipeline"]):
             setattr(pipeline, name, remote)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        arguments = self._bound(*args, **kwargs)
+        arguments = self._with_defaults(*args, **kwargs)
         if self._fast and self._fast[2] != self._settings(arguments):
             raise InputError(
                 "Fast attention was calibrated for another size, guidance or number of steps. Do it again."
@@ -118,7 +118,7 @@ class ParallelPipeline(contextlib.AbstractContextManager["ParallelPipeline"]):
         """
         if not self._transformers:
             raise InputError("Fast attention needs the transformer on the workers, which cannot run it. Leave it out.")
-        arguments, sums = self._bound(**kwargs), dict[int, Tensor]()
+        arguments, sums = self._with_defaults(**kwargs), dict[int, Tensor]()
 
         def measure_step(half: int | None, model: ModelSpec, job: Job) -> Tensor:
             job = replace(job, shortcuts=Approximations(window=settings.window_size, prompt_half=half))
@@ -144,8 +144,7 @@ class ParallelPipeline(contextlib.AbstractContextManager["ParallelPipeline"]):
         errors = calibration.saved_or_measured(key, " ".join(spec.stamp for spec in specs), measure, reuse)
         self._fast = settings.window_size, calibration.choose_methods(errors, settings.threshold), sizes
 
-    def _bound(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """With the defaults."""
+    def _with_defaults(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         parameters = inspect.signature(self.pipeline.__call__).parameters
         defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
         return defaults | dict(zip(parameters, args, strict=False)) | kwargs
@@ -166,24 +165,23 @@ class ParallelPipeline(contextlib.AbstractContextManager["ParallelPipeline"]):
             self.pool.rest()
 
     def _compute(self, half: int | None, model: ModelSpec, job: Job) -> Tensor:
-        shortcuts = None
+        approximations = None
         if self._fast:
-            shortcuts = Approximations(window=self._fast[0], methods=self._fast[1][job.step], prompt_half=half)
+            approximations = Approximations(window=self._fast[0], methods=self._fast[1][job.step], prompt_half=half)
         if self._step_cache:
             steps = getattr(self.pipeline, "num_timesteps", None) or len(self.pipeline.scheduler.timesteps)
-            shortcuts = self._step_cache.at(job.step, steps, shortcuts)
-        return self.pool.call_each(model, self.plan, [replace(job, shortcuts=shortcuts)])[0]
+            approximations = self._step_cache.at(job.step, steps, approximations)
+        return self.pool.call_each(model, self.plan, [replace(job, shortcuts=approximations)])[0]
 
     def _transcode(self, spec: ModelSpec, entry: str, tensor: Tensor) -> Tensor:
         cells = math.prod(tensor.shape[-2:]) * (_CELL_PIXELS if entry == "decode" else 1)
         sharers = len(self.plan.devices) if self._split_vae else 1
         room = cells * _VALUES_A_PIXEL * spec.compute_dtype.itemsize // sharers
-        return self.pool.transcode(spec, self.plan, entry, [tensor.to(spec.compute_dtype)], not self._split_vae, room)[
-            0
-        ]
+        tensors = [tensor.to(spec.compute_dtype)]
+        return self.pool.transcode(spec, self.plan, entry, tensors, not self._split_vae, room)[0]
 
     def _new_folder(self) -> Path:
-        """Not the system's temporary folder, which may be in RAM."""
+        """A scratch folder in the cache folder, because the system's temporary folder may be in RAM."""
         cache_folder().mkdir(parents=True, exist_ok=True)
         self._scratch.append(tempfile.TemporaryDirectory(prefix="changed-weights-", dir=cache_folder()))
         return Path(self._scratch[-1].name)

@@ -25,11 +25,8 @@ def require_unpatched(module: Any, name: str) -> None:
     if getattr(module, "is_quantized", False):
         raise InputError(f"The {name} was quantised by diffusers, which the workers cannot read. Load it unquantised.")
     for path, part in module.named_modules():
-        if (
-            part._forward_hooks
-            or part._forward_pre_hooks
-            or getattr(getattr(part, "_diffusers_hook", None), "hooks", None)
-        ):
+        diffusers_hooks = getattr(getattr(part, "_diffusers_hook", None), "hooks", None)
+        if part._forward_hooks or part._forward_pre_hooks or diffusers_hooks:
             raise InputError(
                 f"The {name} has a hook on {path or 'itself'}, such as one of diffusers' caches, which would not run "
                 "on the workers. Remove it."
@@ -46,7 +43,7 @@ def spec_of(module: Any, name: str, scratch: Callable[[], Path]) -> ModelSpec:
 
 
 def _folder_of(module: Any, name: str, scratch: Callable[[], Path]) -> Path:
-    """The one that it came from, if its weights are still those. Otherwise they are saved under `scratch`."""
+    """The folder that the module came from, if its weights are unchanged. Otherwise they are saved under `scratch`."""
     weights, origin = module.state_dict(), module.config.get("_name_or_path")
     for folder in (Path(origin), Path(origin, name)) if origin else ():
         if is_model_folder(folder) and _holds(folder, weights):

@@ -18,7 +18,7 @@ _FIXED = {"act_fn": "silu", "norm_num_groups": 32}
 
 
 def runs_on_workers(model: Any, name: str, warn: bool = True) -> bool:
-    """`name` is the pipeline's for it. Only its config and its weights' shapes are read."""
+    """`name` is the model's attribute in the pipeline. Only its config and its weights' shapes are read."""
     entries = {key: Weight.plain(Stored(each.dtype, tuple(each.shape))) for key, each in model.state_dict().items()}
     header = Header(f"The {name}", "", entries, {"config": json.dumps({"folder": dict(model.config)}, default=str)})
     try:

@@ -1,4 +1,4 @@
-"""What takes a transformer's place in a pipeline."""
+"""The module that replaces a pipeline's transformer, and sends its forwards to the workers."""
 
 import contextlib
 import math
@@ -16,7 +16,7 @@ from .kinds import Forward, Guidance, Kind
 
 
 class Weightless(nn.Module):
-    """Its one empty parameter is how diffusers reads and moves a module's device and dtype."""
+    """A module with one empty parameter, through which diffusers reads and changes its device and dtype."""
 
     def __init__(self, like: Any) -> None:
         super().__init__()
@@ -37,7 +37,7 @@ class Run:
     """One call of a pipeline."""
 
     guidance: Guidance
-    # (the model, a forward with no shortcuts) -> its result
+    # (the model, a forward with no approximations) -> its result
     compute: Callable[[ModelSpec, Job], Tensor]
     step: int = 0
     # The prompt's forward, and the tensor that the pipeline was given for it.
@@ -52,7 +52,7 @@ class RemoteTransformer(Weightless):
 
     @contextlib.contextmanager
     def cache_context(self, *names: Any, **facts: Any) -> Iterator[None]:
-        """For diffusers' own caches, which a model on the workers does not have."""
+        """Does nothing. Pipelines call it for diffusers' own caches, which a model on the workers does not have."""
         yield
 
     def forward(self, hidden_states: Tensor, return_dict: bool = False, **arguments: Any) -> tuple[Tensor]:

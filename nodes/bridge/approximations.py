@@ -55,9 +55,8 @@ def _sample(
 ) -> Tensor:
     options = extra_args["model_options"].setdefault("transformer_options", {})
     if "easycache" in options:
-        raise refusal(
-            ["EasyCache or LazyCache under ParallelDiTFastAttention, whose calibration would fill that cache,"]
-        )
+        cache = "EasyCache or LazyCache under ParallelDiTFastAttention, whose calibration would fill that cache,"
+        raise refusal([cache])
 
     def sample(noise: Tensor, callback: Any = None) -> Tensor:
         return executor(guider, sigmas, extra_args, callback, noise, *rest)

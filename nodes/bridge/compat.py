@@ -1,4 +1,4 @@
-"""What the bridge relies on inside ComfyUI, checked so that an update that moves it gives a clear message."""
+"""Checks for the ComfyUI internals that the bridge uses, so that an update that moves one gives a clear message."""
 
 import importlib
 import logging

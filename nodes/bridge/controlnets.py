@@ -52,7 +52,7 @@ def _is_unchanged(path: str, stamp: str) -> bool:
 
 
 def _names_in(header: Header, name: str) -> list[str]:
-    """The tensors that make up one of ComfyUI's. The Fun ControlNet's files have diffusers' names."""
+    """The file's names for the parts of ComfyUI's tensor `name`. The Fun ControlNet's files have diffusers' names."""
     for own, theirs in _FUN_NAMES.items():
         if own in name and name not in header.entries:
             return [name.replace(own, each) for each in theirs]
@@ -60,8 +60,8 @@ def _names_in(header: Header, name: str) -> list[str]:
 
 
 def _find(model: torch.nn.Module) -> tuple[str, str]:
-    """ComfyUI does not keep a model patch's path. Its file is the one that has the same weights."""
-    # Small ones first, since they rule out most files.
+    """The path and stamp of a model patch's file. ComfyUI keeps no path, so the file is found by its weights."""
+    # Small weights first, since they rule out most files.
     weights = sorted(model.state_dict().items(), key=lambda each: each[1].numel())
 
     def has(header: Header, name: str, own: torch.Tensor) -> bool:
@@ -86,7 +86,7 @@ def _find(model: torch.nn.Module) -> tuple[str, str]:
 
 
 def _hint(patch: Any, sides: Sequence[int]) -> Fields:
-    """The patch's own methods encode its pictures, for a latent of that height and width."""
+    """The ControlNet's inputs for a latent of that height and width. The patch's own methods encode its pictures."""
     height, width = (side * patch.vae.spacial_compression_encode() for side in sides)
 
     def fitted(image: torch.Tensor | None) -> torch.Tensor | None:

@@ -1,4 +1,4 @@
-"""The editor's two conversions, with what this ComfyUI knows of its files and nodes."""
+"""Converting a workflow to our loaders or back, using this ComfyUI's installed files and nodes."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -30,7 +30,7 @@ def convert(workflow: Mapping[str, Any], to: str, prompt: Mapping[str, Any]) -> 
 
 
 def _family(loader: str, name: str) -> Family:
-    """A file that is installed gets the loader's own checks."""
+    """A file's family: from the loader's own checks if the file is installed, or else from its name."""
     path = folder_paths.get_full_path("diffusion_models" if loader == "UNETLoader" else "checkpoints", name)
     if path is None:
         return family_by_name(loader, name)

@@ -1,6 +1,6 @@
 """Handing a whole sampling to the workers, which is how PipeFusion's stages stay full between steps.
 
-No sampler is rewritten. ComfyUI's own is run on unit vectors, which shows what sum it takes at each step.
+No sampler is rewritten. ComfyUI's own is run on unit vectors, which reveals the weighted sum of each step.
 """
 
 import copy
@@ -18,11 +18,11 @@ from .jobs import step_of
 from .patcher import RemotePatcher
 from .remote import RemoteModel
 
-# The functions that take a fixed sum of earlier latents and predictions, and add no noise.
+# The samplers whose steps are fixed weighted sums of earlier latents and predictions, with no added noise.
 _LINEAR = ("euler", "heun", "dpm_2", "lms", "dpmpp_2m", "ipndm", "deis", "res_multistep", "unipc", "unipc_bh2")
-# What makes a prompt count for only some cells or steps, or needs this process at every step.
+# Conditioning keys that limit a prompt to some cells or steps, or that need this process at every step.
 _PARTIAL = ("area", "mask", "start_percent", "end_percent", "control")
-# The workers keep every step's latent, and the table grows with the square of the steps.
+# The workers keep every step's latent, and the table of sums grows with the square of the steps.
 _HISTORY_BYTES = 2**30
 _MOST_STEPS = 200
 
@@ -100,15 +100,14 @@ def _probe(
 def _record(
     remote: RemoteModel, guider: Any, predict: Callable[[Tensor], Any], asked: list[Tensor]
 ) -> list[LoopForward] | None:
-    """The forwards that ComfyUI would make at each noise level, or None if a course cannot stand for them."""
+    """The forwards that ComfyUI would make at each noise level, or None if a `DenoiseLoop` cannot replace them."""
     channels, seen = guider.inner_model.latent_format.latent_channels, list[SimpleNamespace]()
 
     def note(job: Job, options: dict[str, Any]) -> Any:
         x = job.inputs["x"]
         weights = [1 - guider.cfg if negative else guider.cfg for negative in options["cond_or_uncond"]]
-        seen.append(
-            SimpleNamespace(job=job if len(seen) < 2 else None, timestep=job.inputs["timestep"], weights=weights)
-        )
+        kept = job if len(seen) < 2 else None
+        seen.append(SimpleNamespace(job=kept, timestep=job.inputs["timestep"], weights=weights))
         return x[:, :channels] if isinstance(x, Tensor) else x[0]
 
     remote.override = note

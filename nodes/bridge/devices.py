@@ -30,9 +30,9 @@ def plan_in_comfyui(config: ParallelConfig) -> Plan:
 
 
 def hides_gpus_unasked(main: Mapping[str, Any], flags: Mapping[str, Any], environment: Mapping[str, str]) -> bool:
-    """On Windows, ComfyUI shows itself only GPU 0 unless told otherwise. That choice is not meant for the workers.
+    """Whether ComfyUI hid all but GPU 0 by itself, as it does on Windows. The workers should then still see them all.
 
-    Its main.py keeps what CUDA_VISIBLE_DEVICES was before in `cuda_visibility`.
+    ComfyUI's main.py keeps the earlier value of CUDA_VISIBLE_DEVICES in `cuda_visibility`.
     """
     told = main.get("cuda_visibility", ""), flags.get("cuda_device"), flags.get("default_device")
     return told == (None, None, None) and environment.get("CUDA_VISIBLE_DEVICES") == "0"

@@ -1,4 +1,4 @@
-"""What may cross from ComfyUI's call to the workers. Anything not listed is refused by name."""
+"""Which arguments and options of ComfyUI's model call are sent to the workers. Any other is refused by name."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -22,7 +22,7 @@ _BOOKKEEPING = (
     "uuids",
     "wrappers",
 )
-# What users know these by.
+# The node or feature behind each input or option, to name in a refusal.
 _SOURCES = {
     "attention_mask": "StyleModelApply's attn_bias",
     "control": "ControlNet",
@@ -43,32 +43,29 @@ def _unchanged(model: Any, fields: Fields, options: Fields) -> Fields:
 class ForwardSpec:
     # Arguments of the model's `_forward` to send, besides x, timestep and context.
     fields: tuple[str, ...]
-    # Arguments that ComfyUI has already turned into something else.
+    # Arguments to drop, because ComfyUI has already used them or its model ignores them.
     spent: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
-    # The stock nodes that may reach inside it.
+    # Functions that turn the supported stock nodes' changes to the model into plain inputs.
     extractors: tuple[Extractor, ...] = ()
-    # Entries of ComfyUI's config that mark another model of the same class, with its name.
+    # Keys of ComfyUI's config that mark an unsupported model of the same class, each with that model's name.
     not_with: Mapping[str, str] = field(default_factory=dict)
     # (ComfyUI's weightless model, fields, options) -> the arguments of the family's `pack`.
     translate: Callable[[Any, Fields, Fields], Fields] = _unchanged
     # Other methods of the model that need weights.
     entry_points: tuple[str, ...] = ()
-    # What `translate` uses of the model.
+    # The model's attributes that `translate` uses. The loader checks that they exist.
     helpers: tuple[str, ...] = ()
     # The oldest ComfyUI that is known to compute this model as the workers do, if some older one does not.
     since: tuple[int, int] | None = None
 
     def prepare(self, model: Any, arguments: Fields) -> tuple[Fields, Fields]:
-        """The inputs that change at each step, and those that do not."""
+        """Split a call into the inputs that change at each step and those that do not. Refuses anything unknown."""
         given = {name: value for name, value in arguments.items() if value is not None and name not in self.spent}
         options = dict(given.pop("transformer_options", {}))
         taken = {name: value for take in self.extractors for name, value in take(given, options).items()}
-        unknown = [
-            _describe("the input", name, None)
-            for name in given
-            if name not in ("x", "timestep", "context", *self.fields)
-        ]
+        known = ("x", "timestep", "context", *self.fields)
+        unknown = [_describe("the input", name, None) for name in given if name not in known]
         unknown += [
             _describe("the option", name, value)
             for name, value in options.items()
@@ -77,10 +74,8 @@ class ForwardSpec:
         if unknown:
             raise refusal(unknown)
         inputs = self.translate(model, {"context": None} | given, options) | taken
-        return (
-            {name: value for name, value in inputs.items() if name in PER_STEP_INPUTS},
-            {name: value for name, value in inputs.items() if name not in PER_STEP_INPUTS},
-        )
+        per_step = {name: value for name, value in inputs.items() if name in PER_STEP_INPUTS}
+        return per_step, {name: value for name, value in inputs.items() if name not in PER_STEP_INPUTS}
 
 
 def _is_empty(value: Any) -> bool:
@@ -95,12 +90,12 @@ def _describe(kind: str, name: str, value: Any) -> str:
 
 
 def forward_name(model: Any) -> str:
-    """Stock wrappers such as EasyCache run round `_forward`, in the models that have one."""
+    """The method to replace: `_forward` if the model has one, so that stock wrappers such as EasyCache still run."""
     return "_forward" if hasattr(model, "_forward") else "forward"
 
 
 def named_arguments(function: Callable[..., Any]) -> Callable[..., Fields]:
-    """A function from the arguments of a call of `function` to all of them by name."""
+    """Make a function that takes the same arguments as `function`, and returns them as a dict by name."""
     signature = inspect.signature(function)
     rest = [name for name, each in signature.parameters.items() if each.kind is each.VAR_KEYWORD]
 

@@ -1,4 +1,4 @@
-"""What crosses to the workers for each of ComfyUI's models."""
+"""The `ForwardSpec` of each of ComfyUI's models: which parts of a call are sent to the workers."""
 
 from dataclasses import replace
 from typing import Any
@@ -58,15 +58,15 @@ def _minimax_inputs(model: Any, fields: Fields, options: Fields) -> Fields:
 
 
 def _ltx_video_inputs(model: Any, fields: Fields, options: Fields) -> Fields:
-    """A guide's tokens follow the video's. A negative mask marks those of a sparse guide that are only filling."""
-    mask, places, guides = (fields.pop(name, None) for name in _LTX_GUIDES)
-    if places is None or not places.shape[2]:
+    """Translate LTX's guides, whose tokens follow the video's. A negative mask marks a sparse guide's padding."""
+    mask, positions, guides = (fields.pop(name, None) for name in _LTX_GUIDES)
+    if positions is None or not positions.shape[2]:
         return fields
-    count, each_frame = places.shape[2], None if mask is None else mask.shape[-2:].numel()
+    count, each_frame = positions.shape[2], None if mask is None else mask.shape[-2:].numel()
     if not each_frame or count % each_frame or (guides and sum(each["pre_filter_count"] for each in guides) != count):
         raise InputError("The guides were added to another latent than this one. Use LTXVCropGuides before upscaling.")
     is_kept = ~(mask[0] < 0).any(dim=0).flatten()
-    fields |= {"kept": is_kept.nonzero()[:, 0], "guide_places": places[:, :, is_kept[-count:]].float()}
+    fields |= {"kept": is_kept.nonzero()[:, 0], "guide_places": positions[:, :, is_kept[-count:]].float()}
     weights, parts = [], is_kept[-count:].split([each["pre_filter_count"] for each in guides]) if guides else ()
     for guide, part in zip(guides or (), parts, strict=True):
         weight = torch.ones(1, int(part.sum()), device=mask.device)
@@ -104,7 +104,7 @@ _WAN = ForwardSpec(
     spent=("denoise_mask",),
     extractors=(skipped_blocks, scaled_rope),
 )
-# ComfyUI hands these a reference, which they do not read.
+# ComfyUI passes these Wan variants a reference latent, which they do not read.
 _WAN_VARIANT = replace(_WAN, spent=(*_WAN.spent, "reference_latent"))
 _WAN_CAMERA = replace(_WAN_VARIANT, fields=("clip_fea", "camera_conditions"))
 _FLUX = ForwardSpec(

@@ -1,4 +1,4 @@
-"""Which conditioning and step one of ComfyUI's forwards belongs to, and so which shortcuts it takes."""
+"""Which conditioning and step one of ComfyUI's forwards belongs to, and so which approximations it uses."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from ...dist_backend.planning.approximations import Approximations
 from ...dist_backend.planning.plan import Plan
 from ...dist_backend.pool import Job
 
-# Our keys in `transformer_options`: each `StepCache` by its method; and the window, with each step's methods.
+# Our keys in `transformer_options`: each `StepCache` by its method, and fast attention's (window, methods by step).
 STEP_CACHES = "parallel_dit_step_caches"
 FAST_ATTENTION = "parallel_dit_fast_attention"
 
@@ -34,18 +34,15 @@ def job_for(plan: Plan, inputs: dict[str, Any], constants: dict[str, Any], optio
                 "This sampler does not say which step it is at, which a step cache needs. Remove the cache."
             )
         return Job(inputs, constants)
-    step, steps, shortcuts = (
-        step_of(options["sigmas"], options["sample_sigmas"]),
-        len(options["sample_sigmas"]) - 1,
-        None,
-    )
+    step, steps = step_of(options["sigmas"], options["sample_sigmas"]), len(options["sample_sigmas"]) - 1
+    approximations = None
     if FAST_ATTENTION in options:
         window, methods = options[FAST_ATTENTION]
         rows = list(options.get("cond_or_uncond", ()))
         half = rows.index(0) if sorted(rows) == [0, 1] else None
-        shortcuts = Approximations(window=window, methods=methods[step] if methods else methods, prompt_half=half)
+        approximations = Approximations(window=window, methods=methods[step] if methods else methods, prompt_half=half)
     for cache in options.get(STEP_CACHES, {}).values():
-        shortcuts = cache.at(step, steps, shortcuts)
+        approximations = cache.at(step, steps, approximations)
     # ComfyUI gives each conditioning a new uuid for each run. Some guidance runs one again, with a part left out.
     name = repr((options["uuids"], sorted(constants), constants.get("skipped")))
-    return Job(inputs, constants, name, step, shortcuts)
+    return Job(inputs, constants, name, step, approximations)

@@ -23,7 +23,7 @@ def find_diffusion_model(name: str) -> str:
 
 
 def _others() -> dict[str, str]:
-    """Names and paths. Of two with one name, the earlier root's wins, as in ComfyUI."""
+    """The paths of GGUF files and diffusers folders by name. On a clash the earlier root wins, as in ComfyUI."""
     found: dict[str, str] = {}
     for root in (*folder_paths.get_folder_paths(_FOLDER), *folder_paths.get_folder_paths("diffusers")):
         files = folder_paths.recursive_search(root, excluded_dir_names=[".git"])[0]

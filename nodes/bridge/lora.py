@@ -11,12 +11,12 @@ import torch
 from ...dist_backend.weights.patches import Patch, misfit
 
 _PREFIX = "diffusion_model."
-# A MiniMax H3 LoRA may bring several of these, one for each step. The rest of it is wrong without them.
+# A MiniMax H3 LoRA may bring one output head for each step. The rest of that LoRA is wrong without them.
 _HEAD_BANKS = ("final_layer.video_out.", "final_layer.audio_out.")
 
 
 class Unsupported(Exception):
-    """Says what kind of patch it was."""
+    """A patch that the workers cannot apply. The message names its kind, for use in a refusal."""
 
 
 def _patch(kind: str, scale: float, **tensors: Any) -> Patch:
@@ -72,7 +72,7 @@ _ADAPTERS: dict[str, Callable[..., Patch]] = {
 
 
 def patchable(model: torch.nn.Module) -> dict[str, tuple[int, ...]]:
-    """The shapes of the weights that ComfyUI patches. It passes over a block's own tables, and any buffer."""
+    """The shapes of the weights that ComfyUI patches. It skips buffers, and parameters of modules with sublayers."""
     shapes: dict[str, tuple[int, ...]] = {}
     for prefix, module in model.named_modules():
         own = dict(module.named_parameters(prefix, recurse=False))
@@ -82,7 +82,7 @@ def patchable(model: torch.nn.Module) -> dict[str, tuple[int, ...]]:
 
 
 def as_data(patches: Mapping[str, Sequence[Any]], shapes: Mapping[str, Sequence[int]]) -> dict[str, list[Patch]]:
-    """A patch that does not fit its weight is logged and left out, as in ComfyUI."""
+    """Convert ComfyUI's patches to `Patch` lists. One that does not fit is logged and left out, as in ComfyUI."""
     plain: dict[str, list[Patch]] = {}
     for key, listed in patches.items():
         name = key.removeprefix(_PREFIX)

@@ -30,13 +30,13 @@ class Weightless(ModelPatcher):
 
 
 class WorkersMemory(torch.nn.Module):
-    """What ComfyUI's log calls a tenant."""
+    """The empty model inside a `DeviceMemory`. ComfyUI's log shows this class's name."""
 
 
 class DeviceMemory(Weightless):
     """Stands in ComfyUI's list of loaded models for all the weights that the workers have on one device.
 
-    So whichever of our models ComfyUI would have picked, it is the least recently used that leaves.
+    When ComfyUI asks it for memory, the pool evicts its least recently used model.
     """
 
     pool: Pool
@@ -55,11 +55,11 @@ class DeviceMemory(Weightless):
 class WorkerDevices:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        # ComfyUI holds them only weakly.
+        # Kept here, because ComfyUI holds them only weakly.
         self._entries: dict[str, DeviceMemory] = {}
 
     def announce(self, devices: Sequence[str]) -> None:
-        """Not through `load_models_gpu`, which would open a CUDA context in this process on every device."""
+        """Add each device's `DeviceMemory` to ComfyUI's list. `load_models_gpu` would open a CUDA context on each."""
         for device in devices:
             if device not in self._entries:
                 self._entries[device] = DeviceMemory(WorkersMemory(), torch.device(device), torch.device("cpu"))
@@ -76,9 +76,8 @@ def make_room(devices: Sequence[str], wanted: int) -> None:
     loaded = management.current_loaded_models
     ours = [entry for entry in loaded if isinstance(entry.model, Weightless)]
     # The list is newest first. What was loaded after the model being sampled belongs to the same run.
-    running = next(
-        (at for at, entry in enumerate(loaded) if entry in ours and type(entry.model) is not DeviceMemory), 0
-    )
+    models = (at for at, entry in enumerate(loaded) if entry in ours and type(entry.model) is not DeviceMemory)
+    running = next(models, 0)
     keep = [*ours, *loaded[:running]]
     for device in {entry.device for entry in loaded if entry not in keep and str(entry.device) in devices}:
         management.free_memory(wanted + management.minimum_inference_memory(), device, keep_loaded=keep)

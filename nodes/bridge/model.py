@@ -33,14 +33,14 @@ _READ_TO_DETECT = "layers.*.ffn_norm1.weight"
 
 class DetectedModel(NamedTuple):
     header: Header
-    # The weights as meta tensors, and what ComfyUI makes of them.
+    # The weights as meta tensors, and the config that ComfyUI detects from them.
     meta_weights: dict[str, torch.Tensor]
     model_config: Any
     forward_spec: ForwardSpec
 
 
 def identify(path: str) -> DetectedModel:
-    """Refuses a model that is not supported, by name."""
+    """Detect a file's model from its header. One that is not supported is refused by name."""
     header = in_original_layout(read_header(path))
     meta_weights = {name: _as_meta(weight) for name, weight in header.entries.items()}
     model_config = _detect(header, meta_weights)
@@ -83,7 +83,7 @@ def load_weightless(path: str, config: ParallelConfig | None, weight_dtype: str 
 
 
 def _give_shapes(model: Any, header: Header, meta_weights: dict[str, torch.Tensor]) -> None:
-    """LoRA loaders match their keys against the model's state dict, which may be empty until something is loaded."""
+    """Load the meta weights. LoRA loaders match their keys against the state dict, which may be empty until then."""
     layers = dict(model.diffusion_model.named_modules())
     for name, weight in header.entries.items():
         if weight.padding > 1 and isinstance(layer := layers.get(name.removesuffix(".weight")), torch.nn.Linear):
@@ -91,7 +91,7 @@ def _give_shapes(model: Any, header: Header, meta_weights: dict[str, torch.Tenso
     try:
         model.load_model_weights(meta_weights, "", assign=True)
     except RuntimeError as error:
-        # Packed weights with no mark have other shapes too.
+        # Packed weights with no quantisation record also have the wrong shapes, and that has a better message.
         require_known(header)
         names = re.findall(r"size mismatch for (\S+):", str(error)) or [repr(error)]
         raise header.error(
@@ -113,19 +113,17 @@ def _detect(header: Header, meta_weights: dict[str, torch.Tensor]) -> Any:
     try:
         model_config = comfy.model_detection.model_config_from_unet(meta_weights, "", metadata=header.metadata)
     except Exception:
-        # Some other families are detected from weights' values, which an outline lacks.
+        # Some other families are detected from weights' values, which meta tensors lack.
         logging.debug("ComfyUI could not detect %s from its header.", header.path, exc_info=True)
         model_config = None
-    name = type(model_config).__name__
-    if name in FORWARD_SPECS:
-        name = next(
-            (other for key, other in FORWARD_SPECS[name].not_with.items() if model_config.unet_config.get(key)), name
-        )
-    if model_config is not None and name not in FORWARD_SPECS:
-        raise header.error(f"is a {name} model, which Parallel DiT does not support. Use the stock loader.")
     if model_config is None:
         require_known(header)
         # An unreadable config in the header also stops detection, and has a better message.
         header.settings()
         raise header.error("is not a diffusion model that Parallel DiT knows. Check the file, or use the stock loader.")
+    name = type(model_config).__name__
+    variants = FORWARD_SPECS[name].not_with if name in FORWARD_SPECS else {}
+    name = next((variant for key, variant in variants.items() if model_config.unet_config.get(key)), name)
+    if name not in FORWARD_SPECS:
+        raise header.error(f"is a {name} model, which Parallel DiT does not support. Use the stock loader.")
     return model_config

@@ -21,7 +21,7 @@ class _AsLoaded(NamedTuple):
 
 class ModuleChanges:
     def __init__(self, model: Any) -> None:
-        """`model` may be a weak proxy. Its own hooks, and a `forward` that wraps its own, do run."""
+        """`model` may be a weak proxy. Hooks on the top module and wrappers of its `forward` do run, so are allowed."""
         modules = [(f"{name}.", module) for name, module in model.named_modules() if name]
         self._loaded = [
             _AsLoaded(prefix, each, each.__class__, frozenset(vars(each)), dict(each._modules))
@@ -36,7 +36,7 @@ class ModuleChanges:
             )
 
     def _find(self) -> Iterator[str]:
-        """Quick enough for every step, since some packs patch the model only for the length of a call."""
+        """Describe each change. It runs at every step, since some packs change the model only during a call."""
         for prefix, module, kind, attributes, children in self._loaded:
             if prefix and (module._forward_hooks or module._forward_pre_hooks):
                 yield f"a forward hook on {prefix[:-1]}"
@@ -50,11 +50,11 @@ class ModuleChanges:
 
 
 def _is_own(module: Any, name: str) -> bool:
-    """A pack undoes its patch by assigning the original method."""
+    """Whether the attribute is the class's own method, which a pack assigns to undo its change."""
     return getattr(vars(module)[name], "__func__", None) is getattr(module.__class__, name)
 
 
 def _replaced(module: Any, children: dict[str, Any]) -> list[str]:
-    """A module that was only added is never called, unless it was added to a list."""
+    """The names of the replaced children. An added child counts only in a list, since elsewhere it is never called."""
     names = module._modules | children if isinstance(module, nn.ModuleList | nn.Sequential) else children
     return [name for name in names if module._modules.get(name) is not children.get(name)]

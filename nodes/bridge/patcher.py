@@ -19,7 +19,7 @@ COMPILE_SETTINGS = "torch_compile_kwargs"
 
 
 class RemotePatcher(Weightless):
-    """It has no size: `memory.Tenant` accounts for the workers."""
+    """The MODEL that our loaders return. Its size is 0, because `memory.DeviceMemory` reports the workers' weights."""
 
     @property
     def remote(self) -> RemoteModel:
@@ -34,21 +34,20 @@ class RemotePatcher(Weightless):
         return []
 
     def add_wrapper_with_key(self, wrapper_type: str, key: str | None, wrapper: Any) -> None:
-        # That one would compile this process's weightless model. The workers compile their blocks instead.
+        # TorchCompileModel's wrapper would compile the weightless model. The workers compile their blocks instead.
         if key != "torch.compile":
             super().add_wrapper_with_key(wrapper_type, key, wrapper)
 
     def partially_load(self, device_to: torch.device, *args: Any, **kwargs: Any) -> int:
-        """How ComfyUI makes this clone the one in use."""
+        """ComfyUI calls this to make this clone the one in use, so its LoRAs and settings are taken over here."""
         super().unpatch_model(unpatch_weights=False)
         self.remote.unsupported = self._unsupported() or self._take_patches()
         if not self.remote.unsupported:
             self.patch_model(load_weights=False)
             addon = addon_of(self.model_options.get("transformer_options", {}))
             self.remote.use(self.model.get_dtype_inference(), self.force_cast_weights, addon)
-            self.remote.plan = replace(
-                self.remote.plan, compile=self.model_options.get(COMPILE_SETTINGS, {}).get("backend")
-            )
+            backend = self.model_options.get(COMPILE_SETTINGS, {}).get("backend")
+            self.remote.plan = replace(self.remote.plan, compile=backend)
         self.model.device = device_to
         return 0
 
@@ -78,7 +77,7 @@ class RemotePatcher(Weightless):
         super().pre_run()
 
     def cleanup(self) -> None:
-        # The others in a company are still sampling.
+        # Within a `SamplingGroup`, the other members are still sampling.
         if self.remote.group is None:
             super().cleanup()
             POOL.rest()
@@ -90,7 +89,7 @@ class RemotePatcher(Weightless):
         raise refusal(["saving the model's weights"])
 
     def _unsupported(self) -> list[str]:
-        """Whatever would change the weights or the modules, which exist only on the workers."""
+        """Describe this clone's unsupported changes, such as to weights or modules that exist only on the workers."""
         inside = [name for name in self.object_patches if name.partition(".")[0] == "diffusion_model"]
         found = {
             "a hook LoRA, on": [key for patches in self.hook_patches.values() for key in patches],

@@ -49,7 +49,7 @@ class RemoteModel:
         self.unsupported: list[str] = []
         # The samplings that are running in step, if several are.
         self.group: SamplingGroup | None = None
-        # Answers forwards in place of the workers, while `course` finds out what they would be, or in a calibration.
+        # Answers forwards in place of the workers, while `denoise_loop` records them, or during a calibration.
         self.override: Callable[[Job, dict[str, Any]], Any] | None = None
         _OPEN.add(self)
 
@@ -100,7 +100,7 @@ class RemoteModel:
         _DEVICES.announce(self.plan.local_devices)
 
     def use(self, dtype: torch.dtype, force_cast: bool, addon: tuple[str, str] | None) -> None:
-        """With `force_cast`, as after `ModelComputeDtype`, ComfyUI unpacks quantised weights to multiply by them."""
+        """Set the dtype and ControlNet. `force_cast` (`ModelComputeDtype`) turns quantised kernels off, as in stock."""
         fast = () if force_cast else self._as_loaded.fast
         wanted = replace(self._as_loaded, compute_dtype=dtype, fast=fast, addon=addon)
         if wanted != self.spec:
@@ -123,7 +123,7 @@ def release_if_unused() -> None:
 
 
 def _unload_closed() -> None:
-    """A changed config makes ComfyUI drop a loader's output before it runs the loader again. Such a model stays."""
+    """Unload closed models, except one that the running prompt is about to load again, as after a changed config."""
     in_use = [model.spec for model in _OPEN.copy()]
     for spec in _CLOSED.copy():
         reopened = any((each.path, each.vae) == (spec.path, spec.vae) for each in in_use)

@@ -1,6 +1,6 @@
-"""Running a loader again when its file is replaced, where a link supplies the name and ComfyUI does not pass it."""
+"""The loaders' fingerprints, which make ComfyUI run a loader again when its file is replaced."""
 
-import contextlib
+from collections.abc import Callable
 
 from ...dist_backend.weights.files import file_stamp
 
@@ -14,8 +14,11 @@ class LoadedFiles:
         self._stamps[path] = _stamp(path)
         return path
 
-    def fingerprint(self) -> str:
-        """Changes when any of the files has."""
+    def fingerprint(self, name: str | None, find: Callable[[str], str | None]) -> str | None:
+        """The named file's stamp. A name from a link is not passed, and then a change to any loaded file counts."""
+        if isinstance(name, str):
+            path = find(name)
+            return path and file_stamp(path)
         stamps = {path: _stamp(path) for path in self._stamps}
         self._replacements += stamps != self._stamps
         self._stamps = stamps
@@ -23,9 +26,10 @@ class LoadedFiles:
 
 
 def _stamp(path: str) -> str | None:
-    with contextlib.suppress(OSError):
+    try:
         return file_stamp(path)
-    return None
+    except OSError:
+        return None
 
 
 LOADED = LoadedFiles()

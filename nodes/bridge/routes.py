@@ -28,7 +28,7 @@ def _release(body: Json) -> Json:
 
 
 def _plan(body: Json) -> Json:
-    """Degrees that do not fit are an answer like any other, because the editor asks while they are being typed."""
+    """Describe a config's plan. A bad config is no HTTP error, because the editor asks while it is being typed."""
     try:
         plan = plan_in_comfyui(from_inputs(body))
     except ParallelDiTError as error:
@@ -55,7 +55,7 @@ def _doctor(body: Json) -> Json:
 
 
 def _convert(body: Json) -> Json:
-    # It loads diffusers, which ComfyUI's start should not wait for.
+    # Imported late because it loads diffusers, which ComfyUI's start should not wait for.
     conversion = importlib.import_module(".conversion", __package__)
     return asdict(conversion.convert(body.get("workflow"), str(body.get("to")), body.get("prompt") or {}))
 
@@ -94,13 +94,10 @@ async def _answer(action: Callable[[Json], Awaitable[Json]], request: web.Reques
 
 @web.middleware
 async def _follow_free(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """Workers whose last model has already gone have no finalizer left to end them on "Free model and node cache"."""
+    """End idle workers on "Free model and node cache". If their last model has gone, no finalizer is left to do so."""
     response = await handler(request)
-    if (
-        request.method == "POST"
-        and request.path in ("/free", "/api/free")
-        and (await request.json()).get("free_memory")
-    ):
+    is_free = request.method == "POST" and request.path in ("/free", "/api/free")
+    if is_free and (await request.json()).get("free_memory"):
         release_if_unused()
     return response
 

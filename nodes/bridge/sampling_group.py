@@ -16,16 +16,16 @@ import torch
 class _Sampling:
     def __init__(self, task: Callable[[], Any], device: torch.device) -> None:
         self._task, self._device = task, device
-        # (a result, or None; an error, or None) one way, and (whether it has ended; a value; an error) the other.
+        # The thread receives (result, error), and sends (whether it has ended, value, error).
         self._inbox: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
         self._outbox: queue.SimpleQueue[tuple[bool, Any, BaseException | None]] = queue.SimpleQueue()
-        arguments = self._live, torch.is_inference_mode_enabled()
+        arguments = self._run_task, torch.is_inference_mode_enabled()
         self.thread = threading.Thread(target=contextvars.copy_context().run, args=arguments, daemon=True)
         self.has_ended = False
-        # What it is waiting to have done, and in the end its result.
+        # The request that it is waiting on, or its result once it has ended.
         self.value: Any = None
 
-    def _live(self, inference: bool) -> None:
+    def _run_task(self, inference: bool) -> None:
         try:
             with torch.inference_mode(inference), torch.no_grad():
                 self._outbox.put((True, self._task(), None))
@@ -56,7 +56,7 @@ class SamplingGroup:
         self._members = [_Sampling(task, device) for task in tasks]
 
     def ask(self, request: Any) -> Any:
-        """Called by a task."""
+        """Called on a task's thread. Blocks until `run` has served the request, and returns the answer."""
         return next(each for each in self._members if each.thread is threading.current_thread()).ask(request)
 
     def run(self, serve: Callable[[list[Any]], list[Any]]) -> list[Any]:

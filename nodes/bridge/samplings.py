@@ -17,7 +17,7 @@ Inputs = dict[str, Any]
 
 
 def sample_each(samplings: list[Inputs]) -> list[Inputs]:
-    """`KSampler`'s latent for each."""
+    """The latent that `KSampler` gives for each set of inputs."""
     results = []
     # ComfyUI keeps the latent's shape on the model while it samples.
     for _, alike in itertools.groupby(samplings, lambda each: (id(each["model"]), _shapes(each["latent_image"]))):
@@ -79,13 +79,11 @@ def _own_controls(inputs: Inputs) -> Inputs:
 
 
 def _hooks(model: RemotePatcher) -> list[str]:
-    """Other nodes' code that runs at each step. It may keep state, as APG's momentum does, or read the whole latent."""
+    """Name other nodes' per-step hooks. These may keep state, as APG's momentum does, or read the whole latent."""
     options = model.model_options
     inner = options.get("transformer_options", {})
     found = [name for name in options if name not in ("transformer_options", COMPILE_SETTINGS)]
     for table in (model.wrappers, model.callbacks, inner.get("wrappers", {}), inner.get("callbacks", {})):
-        hooked = (
-            name for name, keyed in table.items() for key, each in keyed.items() if each and key != FAST_ATTENTION
-        )
-        found += [f"a {name} hook" for name in hooked]
+        for name, keyed in table.items():
+            found += [f"a {name} hook" for key, each in keyed.items() if each and key != FAST_ATTENTION]
     return found

@@ -1,4 +1,4 @@
-"""Stock nodes that reach inside the model, as plain data for the workers.
+"""Turning what stock nodes change inside the model into plain data for the workers.
 
 Each function takes what it understands out of the call's arguments or options. What is left over is refused.
 """
@@ -16,13 +16,13 @@ _NAG = "NAGuidance.execute.<locals>.nag_attention_output_patch"
 
 
 def is_stock(thing: Any, module: str, *names: str) -> bool:
-    """For a function or a class. ComfyUI names the modules of its own nodes after their paths."""
+    """Whether a function or class is one of these in `comfy_extras`, whose modules ComfyUI names after their paths."""
     home = str(getattr(thing, "__module__", "")).replace("\\", "/").replace(".", "/")
     return getattr(thing, "__qualname__", None) in names and home.endswith(f"comfy_extras/{module}")
 
 
 def take_patches(options: Fields, kind: str, is_known: Callable[[Any], bool]) -> list[Any]:
-    """The one patch of that kind, if there is only one and it is known."""
+    """Remove the patches of that kind from `options` and return them, if there is exactly one and it is known."""
     patches = dict(options.get("patches", {}))
     if len(found := patches.pop(kind, [])) != 1 or not is_known(found[0]):
         return []
@@ -45,8 +45,8 @@ def nag(fields: Fields, options: Fields) -> Fields:
     for patch in take_patches(options, "attn1_output_patch", lambda each: is_stock(each, "nodes_nag", _NAG)):
         if 0 in rows and 1 in rows:
             settings = inspect.getclosurevars(patch).nonlocals
-            places = {"parts": len(rows), "positive": rows.index(0), "negative": rows.index(1)}
-            return {"nag": {name: float(settings[f"nag_{name}"]) for name in ("scale", "alpha", "tau")} | places}
+            indices = {"parts": len(rows), "positive": rows.index(0), "negative": rows.index(1)}
+            return {"nag": {name: float(settings[f"nag_{name}"]) for name in ("scale", "alpha", "tau")} | indices}
     return {}
 
 
@@ -62,5 +62,5 @@ def control_residuals(fields: Fields, options: Fields) -> Fields:
         return {}
     distinct = {id(each): each for listed in control.values() for each in listed if each is not None}
     numbers = {key: number for number, key in enumerate(distinct)}
-    places = {kind: [numbers.get(id(each)) for each in listed] for kind, listed in control.items()}
-    return {"control": places | {"tensors": list(distinct.values())}}
+    indices = {kind: [numbers.get(id(each)) for each in listed] for kind, listed in control.items()}
+    return {"control": indices | {"tensors": list(distinct.values())}}

@@ -47,7 +47,7 @@ class _Remote(torch.nn.Module):
         return len(self._remote.plan.devices)
 
     def needs(self, entry: str, shape: Sequence[int], dtype: torch.dtype) -> float:
-        """Bytes on each worker, when they share one picture."""
+        """The estimated bytes that each worker needs when all of them share one picture."""
         return self._estimates[entry](shape, dtype) / self.workers
 
     def encode(self, pixels: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ class _Remote(torch.nn.Module):
         return self.decode(latent)
 
     def each_tile(self, entry: str, tiles: list[Tensor]) -> Iterator[Tensor]:
-        """The results, asked for a few at a time. `tiles` is used up."""
+        """Yield each tile's result, sending the workers a few tiles at a time. This empties `tiles`."""
         while tiles:
             # Fewer tiles than workers are each split into bands.
             whole = len(tiles) >= self.workers or not self._has_bands

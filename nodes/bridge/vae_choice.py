@@ -22,14 +22,14 @@ _KINDS: dict[str, Any] = {
     "comfy.ldm.minimax.vae.ViT3DDecoder": MiniMaxVAE,
     "comfy.ldm.lightricks.vae.causal_video_autoencoder.Decoder": LtxVAE,
 }
-_QUANTISED = (".comfy_quant", ".weight_scale", ".scale_weight")
+_QUANTISED_SUFFIXES = (".comfy_quant", ".weight_scale", ".scale_weight")
 _PARTS = ("encoder.", "decoder.", "quant_conv.", "post_quant_conv.")
 
 
 def parallel_vae(
     stock: comfy.sd.VAE, path: str, prefixes: Sequence[str], config: ParallelConfig | None
 ) -> comfy.sd.VAE:
-    """`stock`, which was read from `path`, on the workers. One that they cannot run is returned as it is."""
+    """Move `stock`, which was read from `path`, to the workers. A VAE that they cannot run is returned as it is."""
     inner = stock.first_stage_model
     if inner is None:
         # A checkpoint with no VAE. Stock reports that when it is used.
@@ -40,7 +40,7 @@ def parallel_vae(
         try:
             header = read_part(path, prefix)
         except InputError:
-            # Stock has read it, so it is a pickle.
+            # Stock could read this file and we cannot, so it is a pickle.
             break
         if kind and _suits(kind, inner, header):
             if kind is LtxVAE:
@@ -58,7 +58,7 @@ def parallel_vae(
 
 def _suits(kind: type, inner: Any, header: Header) -> bool:
     # A checkpoint's list of quantised layers may name only its transformer's, so the VAE's own tensors decide.
-    if any(name.endswith(_QUANTISED) for name in header.entries):
+    if any(name.endswith(_QUANTISED_SUFFIXES) for name in header.entries):
         return False
     if kind is LtxVAE and not _is_plain_ltx(header.settings("vae")):
         return False
@@ -75,10 +75,9 @@ def _has_own_names(inner: Any, header: Header) -> bool:
 
 
 def _is_plain_ltx(config: dict[str, Any]) -> bool:
-    """LTX-Video's decoders add random noise, or have blocks of other kinds."""
+    """Whether the workers can run this decoder. LTX-Video's add random noise, or have blocks of other kinds."""
     known = ("res_x", "compress_time", "compress_space", "compress_all")
-    is_plain = all(
-        kind in known and not (isinstance(sizes, dict) and sizes.get("inject_noise"))
-        for kind, sizes in config.get("decoder_blocks", [("none", 0)])
-    )
-    return is_plain and config.get("norm_layer") == "pixel_norm" and not config.get("timestep_conditioning")
+    for kind, sizes in config.get("decoder_blocks", [("none", 0)]):
+        if kind not in known or (isinstance(sizes, dict) and sizes.get("inject_noise")):
+            return False
+    return config.get("norm_layer") == "pixel_norm" and not config.get("timestep_conditioning")

@@ -27,7 +27,7 @@ class LtxVAE(_SharingTiles):
 
 
 class MiniMaxVAE(_SharingTiles):
-    """It always decodes in tiles of its own, a clip at a time."""
+    """MiniMax H3's VAE always decodes a clip at a time in its own tiles, which the workers share."""
 
     def __init__(self, stock: comfy.sd.VAE, spec: ModelSpec, config: ParallelConfig | None) -> None:
         super().__init__(stock, spec, config)

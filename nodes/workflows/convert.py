@@ -7,7 +7,7 @@ from typing import Any
 
 from ...dist_backend.errors import InputError, name_some
 from ...dist_backend.models.families.record import Family
-from .coverage import family_of, file_name, in_the_way
+from .coverage import family_of, file_name, unsupported_nodes
 from .formats import open_workflow
 from .graph import Node, downstream
 
@@ -35,7 +35,7 @@ class Host:
 
     # (a stock loader's kind, its file) -> the family, or an `InputError` that says why it is not supported.
     family: Callable[[str, str], Family] = family_by_name
-    # The kinds of nodes that come from other packs. Nothing is known against those.
+    # The kinds of nodes that come from other packs. They get a caution, and do not stop a conversion.
     third_party: Collection[str] = ()
     # The workflow in the API's format, which has the values that a subgraph's instance sets from outside.
     prompt: Mapping[str, Any] = field(default_factory=dict)
@@ -68,7 +68,7 @@ def parallelise(workflow: Mapping[str, Any], host: Host | None = None) -> Conver
         if name is None:
             raise InputError("Another node chooses its file, so the model is not known yet.")
         family = host.family(nodes[at].kind, name)
-        others = [nodes[each] for each in in_the_way(nodes, at, family)]
+        others = [nodes[each] for each in unsupported_nodes(nodes, at, family)]
         refused = sorted({each.kind for each in others if each.is_active and each.kind not in host.third_party})
         if refused:
             raise InputError(f"Parallel DiT does not support {name_some(refused)} with {family.name}.")
@@ -81,10 +81,8 @@ def parallelise(workflow: Mapping[str, Any], host: Host | None = None) -> Conver
             raise InputError("No model of this workflow runs on the workers.")
         return ""
 
-    for kinds, check in (
-        (("UNETLoader", "CheckpointLoaderSimple", *_OTHER_LOADERS), check_model),
-        (["VAELoader"], check_vae),
-    ):
+    model_loaders = ("UNETLoader", "CheckpointLoaderSimple", *_OTHER_LOADERS)
+    for kinds, check in ((model_loaders, check_model), (["VAELoader"], check_vae)):
         for node in _passing(nodes, kinds, check, prompt, result):
             opened.to_parallel(node, PARALLEL[node.kind])
     return result
@@ -124,11 +122,11 @@ def _passing(
     for at, node in nodes.items():
         if node.kind in kinds:
             instances.setdefault(id(node.saved), []).append(at)
-    for places in instances.values():
-        node, remarks = nodes[places[0]], []
+    for node_ids in instances.values():
+        node, remarks = nodes[node_ids[0]], []
         title = node.title or node.kind
         try:
-            for at in places:
+            for at in node_ids:
                 name = _file_of(node, prompt.get(at, {}).get("inputs", {}))
                 remarks.append(Remark(at, title, name or "", check(at, name)))
         except InputError as error:

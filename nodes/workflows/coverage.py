@@ -21,7 +21,7 @@ LOADERS = ("UNETLoader", "CheckpointLoaderSimple", "ImageOnlyCheckpointLoader", 
 _HELPERS = r"^(sam3|lotus|sdpose|rt_detr)"
 _CONTAINERS = (".safetensors", ".sft", ".gguf")
 _FORMATS = r"int8_convrot|int8-convrot|int8|nvfp4|mxfp8|fp8_scaled|fp8mixed|fp8|bf16|fp16|fp32|gguf"
-# These act round the model, or only on its weights, and so work with every family.
+# These nodes act outside the model, or only on its weights, and so work with every family.
 _AROUND = (
     *("KSampler*", "SamplerCustom*", "*Guider", "*Scheduler", "ModelSampling*", "LoraLoader", "LoraLoaderModelOnly"),
     *("CFGNorm", "CFGZeroStar", "CFGOverride", "APG", "EasyCache", "LazyCache", "*ContextWindowsManual"),
@@ -56,7 +56,7 @@ def templates() -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
 
 
 def verdicts() -> list[Verdict]:
-    """Of the templates that load a model of their own, most used first."""
+    """A verdict for each template that loads a model of its own, most used first."""
     found = (judge(entry["name"], entry.get("usage", 0), workflow) for entry, workflow in templates())
     return sorted(filter(None, found), key=lambda each: (-each.usage, each.name))
 
@@ -69,7 +69,7 @@ def file_name(name: str) -> str:
     return re.split(r"[/\\]", name)[-1]
 
 
-def in_the_way(nodes: Mapping[str, Node], loader: str, family: Family) -> list[str]:
+def unsupported_nodes(nodes: Mapping[str, Node], loader: str, family: Family) -> list[str]:
     """The nodes that act on a loader's model, and are not known to work with its family."""
     allowed = (*_AROUND, *(f"{each}*" for each in family.nodes))
     controls = [at for at, node in nodes.items() if fnmatchcase(node.kind, "ControlNet*Apply*")]
@@ -79,7 +79,7 @@ def in_the_way(nodes: Mapping[str, Node], loader: str, family: Family) -> list[s
 
 
 def judge(name: str, usage: int, workflow: dict[str, Any]) -> Verdict | None:
-    """Bypassed nodes count too, since they are there to be switched on."""
+    """A template's verdict, or None if it loads no model. Bypassed nodes count, since users switch them on."""
     nodes = flatten(workflow)
     files = {at: file_name(node.widgets[0]) for at, node in nodes.items() if node.kind in LOADERS and node.widgets}
     if not files:
@@ -92,6 +92,6 @@ def judge(name: str, usage: int, workflow: dict[str, Any]) -> Verdict | None:
             continue
         families.append(family.name)
         reasons += [] if file.endswith(_CONTAINERS) else [f"the format of {file}"]
-        reasons += [f"the node {nodes[each].kind}" for each in in_the_way(nodes, at, family)]
+        reasons += [f"the node {nodes[each].kind}" for each in unsupported_nodes(nodes, at, family)]
     formats = (match[0] if (match := re.search(_FORMATS, file)) else "not named" for file in files.values())
     return Verdict(name, usage, sorted({*families}), sorted({*formats}), sorted({*reasons}))

@@ -9,7 +9,7 @@ from .graph import Node, flatten, too_large
 from .wiring import Wiring
 
 _CONFIG = "ParallelDiTConfig"
-# The editor's properties that say which pack a node is from, and ours that keeps what they were.
+# The editor's properties that say which pack a node is from, and our property that keeps their stock values.
 _ORIGIN, _WAS, _SEARCH_NAME = ("cnr_id", "aux_id", "ver"), "parallel_dit_stock", "Node name for S&R"
 _PACK = "comfyui-parallel-dit"
 
@@ -58,7 +58,7 @@ def open_workflow(workflow: dict[str, Any]) -> EditorWorkflow | ApiWorkflow:
 
 def _api_node(saved: dict[str, Any], workflow: dict[str, Any]) -> Node:
     inputs = saved.get("inputs", {})
-    # This format has no types. A link out of a model's node is taken for the model if its input's name says so.
+    # This format has no types. A link is taken to carry a MODEL if its input's name suggests so.
     links = {
         name: ("MODEL" if "model" in name or name.startswith("on_") else "*", (str(value[0]), value[1]))
         for name, value in inputs.items()
@@ -81,7 +81,7 @@ def _take_origin(properties: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_ours(properties: dict[str, Any]) -> None:
-    """By this the editor offers to install the pack, on a machine that lacks it."""
+    """Label the node with our pack's id, so that the editor offers to install the pack where it is missing."""
     properties |= {_WAS: _take_origin(properties), "cnr_id": _PACK}
 
 

@@ -37,13 +37,13 @@ def downstream(nodes: Mapping[str, Node], start: str) -> list[str]:
     """The nodes that a loader's MODEL reaches."""
     found = [start]
     for each in found:
-        takers = (
+        consumers = (
             at
             for at, node in nodes.items()
             for kind, (source, _) in node.inputs.values()
             if (kind, source) == ("MODEL", each)
         )
-        found += [at for at in dict.fromkeys(takers) if at not in found]
+        found += [at for at in dict.fromkeys(consumers) if at not in found]
     return found[1:]
 
 
@@ -55,7 +55,7 @@ def too_large() -> InputError:
 
 
 def flatten(workflow: dict[str, Any]) -> dict[str, Node]:
-    """The id of a node inside a subgraph is its instance's, a colon, and its own."""
+    """Every node by its id. Inside a subgraph, that is the instance's id, a colon, and the node's own id."""
     subgraphs = {each["id"]: each for each in workflow.get("definitions", {}).get("subgraphs", [])}
 
     @functools.cache
@@ -65,8 +65,7 @@ def flatten(workflow: dict[str, Any]) -> dict[str, Node]:
 
     if size(None) > MAX_WORKFLOW_NODES:
         raise too_large()
-    root = _Scope(workflow, subgraphs, "", lambda name: None)
-    return root.nodes(is_active=True)
+    return _Scope(workflow, subgraphs, "", lambda name: None).nodes(is_active=True)
 
 
 class _Scope:
@@ -102,9 +101,8 @@ class _Scope:
     def _inside(self, instance: Mapping[str, Any]) -> "_Scope":
         links = {each["name"]: each.get("link") for each in instance.get("inputs", [])}
         prefix = f"{self._prefix}{instance['id']}:"
-        return _Scope(
-            self._subgraphs[instance["type"]], self._subgraphs, prefix, lambda name: self._source(links.get(name))
-        )
+        subgraph = self._subgraphs[instance["type"]]
+        return _Scope(subgraph, self._subgraphs, prefix, lambda name: self._source(links.get(name)))
 
     def _source(self, number: int | None) -> Source | None:
         if (link := self._links.get(number)) is None:
@@ -119,9 +117,6 @@ class _Scope:
         if node["type"] not in self._subgraphs:
             return f"{self._prefix}{node['id']}", slot
         inside = self._inside(node)
-        ends = (
-            each["id"]
-            for each in inside._links.values()
-            if (each["target_id"], each["target_slot"]) == (_OUTPUTS, slot)
-        )
+        links = inside._links.values()
+        ends = (each["id"] for each in links if (each["target_id"], each["target_slot"]) == (_OUTPUTS, slot))
         return inside._source(next(ends, None))

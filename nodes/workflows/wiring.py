@@ -15,7 +15,7 @@ class Wiring:
         self._as_lists = graph is workflow and "last_link_id" in workflow
 
     def connect(self, source: Saved, target: Saved, name: str) -> None:
-        """From the source's first output to a new input of the target."""
+        """Link the source's first output to a new input of the target."""
         output, inputs, number = source["outputs"][0], target.setdefault("inputs", []), self._new_id()
         ends = (number, source["id"], 0, target["id"], len(inputs), output["type"])
         self._write([*self._read(), dict(zip(LINK_FIELDS, ends, strict=True))])
@@ -33,11 +33,8 @@ class Wiring:
         self._write(links)
         extra = self._graph.get("extra") or {}
         outputs = (output for node in self._graph["nodes"] for output in node.get("outputs", []))
-        for end in (
-            *outputs,
-            *self._graph.get("inputs", []),
-            *(self._graph.get("reroutes") or extra.get("reroutes", [])),
-        ):
+        reroutes = self._graph.get("reroutes") or extra.get("reroutes", [])
+        for end in (*outputs, *self._graph.get("inputs", []), *reroutes):
             for numbers in filter(None, (end.get("links"), end.get("linkIds"))):
                 numbers[:] = [each for each in numbers if each != number]
         if "linkExtensions" in extra:
@@ -50,7 +47,7 @@ class Wiring:
         self._graph["links"] = [[link[name] for name in LINK_FIELDS] if self._as_lists else link for link in links]
 
     def _new_id(self) -> int:
-        """A workflow and its subgraphs number their links together."""
+        """The next link id. A workflow and its subgraphs share one sequence of ids."""
         graphs = [self._workflow, *self._workflow.get("definitions", {}).get("subgraphs", [])]
         counters = [(each["state"], "lastLinkId") if "state" in each else (each, "last_link_id") for each in graphs]
         number = 1 + max(owner.get(name, 0) for owner, name in counters)
