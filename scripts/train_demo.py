@@ -72,7 +72,7 @@ def train(steps: int) -> WanTransformer3DModel:
     model = WanTransformer3DModel(
         num_attention_heads=HEADS,
         attention_head_dim=32,
-        in_channels=channels + scene.PLACE_CHANNELS,
+        in_channels=channels + scene.POSITION_CHANNELS,
         out_channels=channels,
         text_dim=len(scene.WORDS),
         ffn_dim=384,
@@ -96,7 +96,7 @@ def train(steps: int) -> WanTransformer3DModel:
         sigma = torch.sigmoid(torch.randn(BATCH) * 1.4 + 0.7)
         noisy = torch.lerp(clean, noise, sigma.view(-1, 1, 1, 1, 1))
         with torch.autocast("cpu", torch.bfloat16):
-            velocity = model(scene.with_places(noisy), sigma * 1000, text).sample
+            velocity = model(scene.with_positions(noisy), sigma * 1000, text).sample
         loss = (velocity.float() - (noise - clean)).square().mean()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

@@ -30,7 +30,7 @@ class _Sampling:
     approximations: Callable[[int], Approximations | None] = lambda step: None
 
     def pictures(self, seeds: int) -> torch.Tensor:
-        draw = functools.partial(sample, self.pool, self.plan, steps=self.steps, shortcuts=self.approximations)
+        draw = functools.partial(sample, self.pool, self.plan, steps=self.steps, approximations=self.approximations)
         return torch.cat([draw(seed) for seed in range(seeds)])
 
     def step(self) -> Step:
@@ -62,7 +62,7 @@ def _fast_attentions(exact: _Sampling, seeds: int) -> dict[str, Callable[[int], 
     measuring = Approximations(window=default.window_size, prompt_half=0)
     # Calibrate on other seeds than those of the pictures that are judged.
     for seed in range(seeds, seeds + default.n_calib):
-        sample(exact.pool, exact.plan, seed, exact.steps, shortcuts=lambda step: measuring, sums=sums)
+        sample(exact.pool, exact.plan, seed, exact.steps, approximations=lambda step: measuring, sums=sums)
     errors = calibration.relative_errors(sums, exact.steps)
 
     def by_step(threshold: float) -> Callable[[int], Approximations]:

@@ -47,7 +47,7 @@ class AttentionCache:
     def __init__(self) -> None:
         self._kept: dict[str, tuple[Any, int]] = {}
 
-    def through(self, name: str, most_uses: float, keep: bool, compute: Callable[[], Any]) -> Any:
+    def get_or_compute(self, name: str, most_uses: float, keep: bool, compute: Callable[[], Any]) -> Any:
         out, uses = self._kept.pop(name, (None, 0))
         if out is None or uses >= most_uses:
             del out

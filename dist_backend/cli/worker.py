@@ -41,7 +41,7 @@ def run(arguments: Namespace) -> int:
         port, device = listener.getsockname()[1], devices[env.local_rank]
         entry = {"host": address, "port": port, "device": device, "machine": len(devices), "torch": torch.__version__}
         roster = Roster(env, secret, entry)
-        print(f"Rank {env.rank} of {env.size} keeps {device}, at {address}:{port}.", flush=True)
+        print(f"Rank {env.rank} of {env.size} serves {device}, at {address}:{port}.", flush=True)
         Agent(env.rank, secret, roster, environment).serve(listener)
 
 

@@ -28,7 +28,7 @@ def sample(
     steps: int,
     prompts: Sequence[Sequence[str]] = PROMPTS,
     on_step: Callable[[], object] = lambda: None,
-    shortcuts: Callable[[int], Approximations | None] = lambda step: None,
+    approximations: Callable[[int], Approximations | None] = lambda step: None,
     sums: dict[int, torch.Tensor] | None = None,
 ) -> torch.Tensor:
     """One `[3, height, width]` picture in 0..1 for each prompt, by Euler steps with CFG.
@@ -41,8 +41,8 @@ def sample(
     even = torch.linspace(1, 0, steps + 1)
     sigmas = _SHIFT * even / (1 + (_SHIFT - 1) * even)
     for step, (sigma, change) in enumerate(zip(sigmas, sigmas.diff(), strict=False)):
-        inputs = {"x": scene.with_places(torch.cat([latent, latent])), "timestep": (sigma * 1000).expand(len(text))}
-        job = Job(inputs, {"context": text}, "prompts", step, shortcuts(step))
+        inputs = {"x": scene.with_positions(torch.cat([latent, latent])), "timestep": (sigma * 1000).expand(len(text))}
+        job = Job(inputs, {"context": text}, "prompts", step, approximations(step))
         if sums is None:
             (velocity,) = pool.call_each(model, plan, [job])
         else:

@@ -19,7 +19,7 @@ NO_PROMPT = (BLANK,) * 3
 
 PIXELS = 64
 LATENT_SHAPE = (12, 1, PIXELS // 2, PIXELS // 2)
-PLACE_CHANNELS = 12
+POSITION_CHANNELS = 12
 
 
 def encode_prompt(words: Sequence[str]) -> torch.Tensor:
@@ -36,7 +36,7 @@ def to_pictures(latent: torch.Tensor) -> torch.Tensor:
     return ((F.pixel_shuffle(latent.squeeze(2), 2) + 2) / 4).clamp(0, 1)
 
 
-def with_places(latent: torch.Tensor) -> torch.Tensor:
+def with_positions(latent: torch.Tensor) -> torch.Tensor:
     """Append channels that say where each pixel is.
 
     Rope gives only relative positions, from which half an hour of training is too short to learn where the sky is.

@@ -59,7 +59,7 @@ class Group:
         """Sizes for an exchange that involves one other rank."""
         return [count if other == rank % self.size else 0 for other in range(self.size)]
 
-    def meet(self, device: torch.device) -> None:
+    def barrier(self, device: torch.device) -> None:
         """A barrier: hold this rank's device until every rank has got here."""
         if self.size > 1:
             sizes = [1] * self.size
@@ -70,7 +70,7 @@ class Group:
         sizes = [tensor.numel()] * self.size
         return self.exchange(tensor.flatten().repeat(self.size), sizes, sizes).wait().view(self.size, *tensor.shape)
 
-    def total(self, part: Tensor) -> Tensor:
+    def all_reduce(self, part: Tensor) -> Tensor:
         """The sum of every rank's `part`, which it may overwrite."""
         communicator, part = self._communicator, part.contiguous()
         assert communicator is not None

@@ -31,7 +31,7 @@ def fastest(action: Callable[[], torch.Tensor], world: Group, device: torch.devi
     """The least seconds that `action` takes while every worker does it too."""
     times = []
     for _ in range(_PROBE_ROUNDS):
-        world.meet(device)
+        world.barrier(device)
         # Reading one byte back waits for the GPU.
         torch.zeros(1, device=device).cpu()
         started = time.perf_counter()

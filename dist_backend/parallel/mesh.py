@@ -84,7 +84,7 @@ class Mesh:
         is_leader = not stage and not any(others)
         return ParallelGroups(job, number, rows, ring, ulysses, across_rows, job_and_tensor, is_leader)
 
-    def neighbours(self, count: int) -> Group:
+    def consecutive(self, count: int) -> Group:
         """This worker's group, when the ranks are divided into consecutive runs of `count`."""
         return self._along(torch.arange(self.world.size).view(-1, count), 1)
 

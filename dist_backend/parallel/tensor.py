@@ -114,5 +114,5 @@ def share_gates(model: nn.Module) -> None:
 def _norm_across(norm: nn.RMSNorm, columns: slice, counts: bool, group: Group, x: Tensor) -> Tensor:
     """An RMS norm over all the heads, of which this worker has some."""
     squares = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32).square_() * counts
-    scale = (group.total(squares) / norm.normalized_shape[0] + (norm.eps or 0)).rsqrt_()
+    scale = (group.all_reduce(squares) / norm.normalized_shape[0] + (norm.eps or 0)).rsqrt_()
     return (x * scale).mul_(norm.weight[columns]).to(x.dtype)

@@ -82,7 +82,7 @@ class AttentionHook(nn.Module):
         every = (context.approximations.broadcast or (1, 1))[is_cross]
         most_uses = math.inf if AttentionMethod.SHARE in method else every
         keep = every > 1 or AttentionMethod.KEEP_OUTPUT in method
-        return context.state.broadcast.through(self.name, most_uses, keep, lambda: self._compute(args, kwargs))
+        return context.state.broadcast.get_or_compute(self.name, most_uses, keep, lambda: self._compute(args, kwargs))
 
     # torch's `__call__` would only look for forward hooks, of which it has none.
     __call__ = forward

@@ -137,7 +137,7 @@ def _layer(
     here = replace(stored, shape=cut.shape(stored.shape)) if cut else stored
     quant = QuantMethod(here, kept, precision.fast, device) if stored.format or kept in FP8 else None
     arguments = name, stored, through, kept, precision.compute, quant, precision.storage
-    return ParallelLinear(cut, tensor.total, *arguments) if cut and tensor else StoredLinear(*arguments)
+    return ParallelLinear(cut, tensor.all_reduce, *arguments) if cut and tensor else StoredLinear(*arguments)
 
 
 def _install(

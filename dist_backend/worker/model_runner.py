@@ -160,7 +160,7 @@ class ModelRunner:
         # Groups of rows need nothing from each other until the end. But a cancel lets the slowest rank catch up with
         # the fastest, so none may get far ahead. The step takes as long as the slowest group anyway.
         if is_own:
-            request.groups.across_rows.meet(self._kernels.device)
+            request.groups.across_rows.barrier(self._kernels.device)
         if not (stage := self._stage):
             return self._checkpoint(activity, slice(None))
         size = request.mesh.world.size // stage.count

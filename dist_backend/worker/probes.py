@@ -24,7 +24,7 @@ def measure_rates(world: Group, device: Device, kernel: Kernel, dtype: torch.dty
 
     def timed(action: Callable[[], object], together: bool) -> float:
         if together:
-            world.meet(here)
+            world.barrier(here)
         times = []
         for _ in range(_ROUNDS + 1):
             device.finish()
@@ -63,7 +63,7 @@ def measure_rates(world: Group, device: Device, kernel: Kernel, dtype: torch.dty
         return size * max(1, count - 1) / max(seconds - latency, seconds / 2), latency
 
     together = compute(together=True)
-    world.meet(here)
+    world.barrier(here)
     alone = compute(together=False) if world.rank == 0 else together
     first, across = world.rank // machine * machine, range(world.rank % machine, world.size, machine)
     near = link(range(first, first + machine), machine)

@@ -77,7 +77,7 @@ class ModelRegistry:
 
     def _load(self, message: m.Load) -> m.ModelInfo:
         # First, because these are collectives and the rest may fail.
-        tensor, stage = self._mesh.neighbours(message.tensor), self._mesh.stage(message.stages)
+        tensor, stage = self._mesh.consecutive(message.tensor), self._mesh.stage(message.stages)
         spec: ModelSpec = message.spec
         if MODELS_VARIABLE in os.environ:
             path, stamp = self._copies[spec.path]
@@ -118,7 +118,7 @@ class ModelRegistry:
         return self._progress.checkpoint(activity, peers)
 
     def _store_patch_tensors(self, message: m.StorePatchTensors) -> None:
-        self[message.model].store.held.update(message.tensors)
+        self[message.model].store.patch_tensors.update(message.tensors)
 
     def _set_patches(self, message: m.SetPatches) -> None:
         self[message.model].set_patches(message.patches, message.slots, message.merge)

@@ -46,7 +46,7 @@ def footprint_of(store: WeightStore, compute: torch.dtype) -> Footprint:
     inputs = Counter(layer.in_features for layer in layers) or Counter([0])
     unpacked = max((layer.in_features * layer.out_features for layer in layers if layer.quant), default=0)
     return Footprint(
-        fixed=sum(fixed) + sum(each.size for each in store.small.values()),
+        fixed=sum(fixed) + sum(each.size for each in store.replicated.values()),
         movable=sum(movable),
         largest_unit=max(movable, default=0),
         unpacking=2 * unpacked * compute.itemsize,

@@ -186,7 +186,7 @@ def test_merge_lora_gives_an_integer_layer_the_very_output_that_stock_does(serve
     stock = server.ask("TestPatchedLayer", file=file, lora=server.lora_file(tensors), layer=QKV)
     cpu, header = torch.device("cpu"), read_header(str(server.models / file))
     store = build_model(header, Dtypes(torch.float32, torch.float32, INTEGER_FORMATS), cpu).store
-    store.held, name = stock["factors"], f"{QKV}.weight"
+    store.patch_tensors, name = stock["factors"], f"{QKV}.weight"
     patch, outputs = Patch("lora", {role: TensorRef(role) for role in ("up", "down")}, scale=stock["scale"]), []
     for seeds in ({name: seed_of(name)}, {}):
         store.set_patches({name: [patch]}, ["up", "down"], seeds)

@@ -120,7 +120,7 @@ if __name__ == "__main__":
     mixed = [mesh.arranged(Split(ring=ring, ulysses=size // ring)) for ring in (2, 3)]
     errors["unequal"] = worst_error(mixed[0], [3, 1, 0.2, 2, 1, 1])
     findings = {
-        "staged sum": staged.total(torch.tensor([1.0, rank])).tolist(),
+        "staged sum": staged.all_reduce(torch.tensor([1.0, rank])).tolist(),
         "errors": errors,
         "8 bits": [worst_error(groups, wire=WireFormat(in_8_bits=True)) for groups in mixed],
         "heads": [watch_heads(mesh.arranged(Split(rows=3, **{name: 2}))) for name in ("ulysses", "ring")],

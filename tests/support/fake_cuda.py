@@ -79,7 +79,8 @@ class Watch(TorchDispatchMode):
         if func is torch.ops.prim.device.default:
             return func(*args, **kwargs)
         if not on_gpu and "cuda" not in targets:
-            if self.is_in_blocks and any(each.is_floating_point() for each in on_cpu) and not func.is_view:
+            computes = not func.is_view and func is not aten.detach_.default
+            if self.is_in_blocks and computes and any(each.is_floating_point() for each in on_cpu):
                 raise GpuMistake(f"{func} computes on a tensor that was left on the CPU")
             with unset_fake_temporarily():
                 return func(*args, **kwargs)

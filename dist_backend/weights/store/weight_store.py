@@ -20,15 +20,15 @@ class WeightStore:
         self,
         blocks: Sequence[tuple[nn.Module, FetchUnit]],
         others: Sequence[FetchUnit],
-        small: Mapping[str, ReplicatedWeight],
+        replicated: Mapping[str, ReplicatedWeight],
         device: torch.device,
     ) -> None:
-        """`blocks` are in the order that they run. `small` is by the names in the file."""
+        """`blocks` are in the order that they run. `replicated` is by the names in the file."""
         self.units = [*(unit for _, unit in blocks), *others]
-        self.small, self._device = small, device
+        self.replicated, self._device = replicated, device
         self.layers: dict[str, StoredLinear] = {layer.name: layer for unit in self.units for layer in unit.layers}
         # The patches' tensors, in host memory, by slot.
-        self.held: dict[str, Tensor] = {}
+        self.patch_tensors: dict[str, Tensor] = {}
         self._shards = 1
         self._requested: list[FetchUnit] = []
         self._side = torch.cuda.Stream(device) if device.type == "cuda" else None
@@ -40,17 +40,17 @@ class WeightStore:
 
     @property
     def held_bytes(self) -> int:
-        return sum(each.held_bytes for each in self.units) + sum(each.held_bytes for each in self.small.values())
+        return sum(each.held_bytes for each in self.units) + sum(each.held_bytes for each in self.replicated.values())
 
     def set_patches(self, patches: Patches, slots: Sequence[str], seeds: Mapping[str, int]) -> None:
         """The patches take effect at the next `place`. Held tensors that are not in `slots` are dropped.
 
         A quantised weight that has one of the `seeds` is merged with its patches, and rounded again.
         """
-        everything: dict[str, StoredLinear | ReplicatedWeight] = {**self.layers, **self.small}
+        everything: dict[str, StoredLinear | ReplicatedWeight] = {**self.layers, **self.replicated}
         for name, each in everything.items():
             each.set_patches(tuple(patches.get(name, ())), seeds.get(name))
-        self.held = {slot: self.held[slot] for slot in slots}
+        self.patch_tensors = {slot: self.patch_tensors[slot] for slot in slots}
 
     def place(
         self, shards: int, make_shard: MakeBuffer | None, kept_share: float, checkpoint: Callable[[str], object]
@@ -67,22 +67,24 @@ class WeightStore:
             streamed = unit.is_movable and kept_share < 1 and credit < unit.size
             credit -= unit.size * (unit.is_movable and not streamed)
             if make_shard and unit.is_movable:
-                unit.arrange(make_shard, self.held, streamed, sharded=True)
+                unit.arrange(make_shard, self.patch_tensors, streamed, sharded=True)
             else:
-                unit.arrange(functools.partial(LocalBuffer, device=self._device), self.held, streamed, sharded=False)
+                unit.arrange(
+                    functools.partial(LocalBuffer, device=self._device), self.patch_tensors, streamed, sharded=False
+                )
         self._install_hooks()
         for unit in self.units:
             checkpoint(f"loading {unit.name}")
             unit.fill()
         checkpoint("loading biases and norms")
-        for each in self.small.values():
-            each.fill(self._device, self.held)
+        for each in self.replicated.values():
+            each.fill(self._device, self.patch_tensors)
 
     def discard(self) -> None:
         self.reset()
         for unit in self.units:
             unit.discard()
-        for each in self.small.values():
+        for each in self.replicated.values():
             each.discard()
 
     def reset(self) -> None:

@@ -91,7 +91,7 @@ def test_nothing_is_kept_for_another_prompt_shape_split_or_lora(pool, wan):
 @pytest.mark.parametrize("plan", [ULYSSES, RING], ids=str)
 @pytest.mark.parametrize("case", ONE_OF_EACH_FAMILY)
 def test_unequal_shares_match_the_stock_model(pool, model_file, monkeypatch, case, plan):
-    monkeypatch.setattr(split_selector.Balance, "speeds", lambda *unused: [0.4, 1.6])
+    monkeypatch.setattr(split_selector.LoadBalancer, "speeds", lambda *unused: [0.4, 1.6])
     recording = recordings.load(case)
     ours = recordings.replay(pool, ModelSpec.of(model_file(CASES[case].model)), plan, recording)
     assert pool.status()["split"]["speeds"] == [0.4, 1.6]

@@ -80,7 +80,7 @@ def written_out(path, case, patches, warmup):
     return euler(case, forward)
 
 
-def course(case, on_step=lambda step, denoised: None, repeat=1):
+def denoise_loop(case, on_step=lambda step, denoised: None, repeat=1):
     """The same Euler steps as a table. Each latent is a mix of the start and the denoised latents so far."""
     inputs, sigmas, mix = recordings.load(case)["inputs"], SIGMAS[:-1] * repeat, [[1.0]]
     for sigma, following in zip(sigmas, SIGMAS[1:] * repeat, strict=True):
@@ -110,7 +110,7 @@ def test_it_is_the_algorithm_whether_or_not_the_pipeline_stays_full(pool, model_
     expected = written_out(path, case, plan.patches or plan.stages, plan.warmup)
     assert distance(expected, written_out(path, case, 1, 1)) > 20 * TOLERANCE, "exact attention would pass"
     assert distance(on_workers(pool, path, case, plan), expected) < TOLERANCE
-    (full,) = pool.call_each(ModelSpec.of(path), plan, [course(case, lambda step, denoised: steps.append(step))])
+    (full,) = pool.call_each(ModelSpec.of(path), plan, [denoise_loop(case, lambda step, denoised: steps.append(step))])
     assert distance(full, expected) < TOLERANCE
     assert steps == [0, 1, 2]
     pool.rest()
@@ -150,12 +150,12 @@ def test_a_cancel_at_any_moment_stops_a_full_pipeline_and_keeps_the_workers(mode
         pool.load(model, FOUR)
         pids = [worker["pid"] for worker in pool.status()["workers"]]
         for plan in (replace(FOUR, patches=3, fsdp=2), Plan(FOUR.devices, stages=4)):
-            (right,) = pool.call_each(model, plan, [course("flux_dev")])
+            (right,) = pool.call_each(model, plan, [denoise_loop("flux_dev")])
             for seconds in (0.05, 0.13, 0.34, 0.55):
-                endless = course("flux_dev", repeat=100)
+                endless = denoise_loop("flux_dev", repeat=100)
                 deadline.append(time.monotonic() + seconds)
                 with pytest.raises(Cancel):
                     pool.call_each(model, plan, [endless])
                 deadline.clear()
-                assert torch.equal(pool.call_each(model, plan, [course("flux_dev")])[0], right)
+                assert torch.equal(pool.call_each(model, plan, [denoise_loop("flux_dev")])[0], right)
         assert [worker["pid"] for worker in pool.status()["workers"]] == pids

@@ -100,17 +100,15 @@ def test_a_worker_that_dies_idle_is_reported_and_replaced(rig):
 
 
 @pytest.mark.parametrize(
-    ("do", "at", "whereabouts"),
+    ("do", "at", "activity"),
     [("freeze", "block", r"rank 1 \(cpu\) is frozen"), ("hang", "exchange", r"rank 1 \(cpu\) was in block 1 of 4\.")],
 )
-def test_the_watchdog_ends_a_stall_and_says_who_was_where(rig, do, at, whereabouts):
+def test_the_watchdog_ends_a_stall_and_says_who_was_where(rig, do, at, activity):
     # Rank 0 polls its ring buffers while it waits, which must not pass for work.
     for plan in (replace(TWO, ulysses=1, ring=2), replace(TWO, ulysses=1, cfg=2), TWO):
         workers = rig.works(plan)
     rig.faults.set(do, at)
-    with pytest.raises(
-        StallError, match=rf"rank 0 \(cpu\) was in block 1 of 4, waiting.*{whereabouts}.*watchdog_seconds"
-    ):
+    with pytest.raises(StallError, match=rf"rank 0 \(cpu\) was in block 1 of 4, waiting.*{activity}.*watchdog_seconds"):
         rig.call(IMPATIENT)
     wait_for_exit(workers)
     rig.works()

@@ -143,7 +143,7 @@ def test_no_tensor_is_left_unloaded(model_file, name):
     parts = build_model(header, Dtypes(torch.bfloat16, torch.bfloat16), torch.device("cpu"))
     module, store = parts.module, parts.store
     store.place(1, None, 1.0, lambda place: None)
-    small = [getattr(each.owner, each.attribute) for each in store.small.values()]
+    small = [getattr(each.owner, each.attribute) for each in store.replicated.values()]
     tensors = [*small, *(layer.tensors["data"] for layer in store.layers.values())]
     assert not any(tensor.is_meta for tensor in (*tensors, *module.parameters(), *module.buffers()))
     assert sum(tensor.numel() for tensor in tensors) == sum(tensor.numel() for tensor in weights(name).values())
