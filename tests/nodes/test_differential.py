@@ -21,6 +21,7 @@ pytestmark = pytest.mark.comfyui
 TWO = {"ulysses_degree": 2}
 
 
+@pytest.mark.slow
 def test_random_draws_give_stocks_result(server):
     outcomes, differences = search(server, random.Random(commit_seed()).sample(range(2000), 36))
     assert differences == []

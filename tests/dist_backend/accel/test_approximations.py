@@ -58,7 +58,7 @@ def wan(model_file):
 @pytest.mark.sampled
 @pytest.mark.parametrize("case", ONE_OF_EACH_FAMILY)
 @pytest.mark.parametrize("method", ["first_block", "broadcast", "fast"])
-def test_every_split_takes_the_shortcuts_that_one_worker_does(alone, pool, model_file, case, method):
+def test_every_split_approximates_as_one_worker_does(alone, pool, model_file, case, method):
     model = ModelSpec.of(model_file(CASES[case].model))
     inputs = recordings.inputs_of(alone, model, ONE, recordings.load(case))
     shortcuts = {
@@ -91,10 +91,10 @@ def test_a_change_on_one_worker_alone_is_weighed_against_all_the_tokens(alone, p
         assert distance(ours, expected) < TOLERANCE
 
 
-def test_teams_that_share_weights_skip_different_steps(alone, pool, wan):
+def test_jobs_that_share_weights_skip_different_steps(alone, pool, wan):
     drifts, plan, together = (DRIFT, (0, 0.6, 0.601, 0.602, 0, 0.001)), Plan(FOUR, 2, data=2, fsdp=4), []
     for step, amounts in enumerate(zip(*drifts, strict=True)):
-        jobs = [job(drifted(WAN, amount), step, FIRST_BLOCK, str(job)) for job, amount in enumerate(amounts)]
+        jobs = [job(drifted(WAN, amount), step, FIRST_BLOCK, str(at)) for at, amount in enumerate(amounts)]
         together.append(pool.call_each(wan, plan, jobs))
     pool.rest()
     for ours, drift in zip(zip(*together, strict=True), drifts, strict=True):

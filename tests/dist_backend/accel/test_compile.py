@@ -121,6 +121,7 @@ def test_a_cache_folder_that_cannot_be_used_is_passed_over_with_a_warning(tmp_pa
     assert caplog.text.count(f"set {CACHE_VARIABLE} to another folder") == 1
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_a_disk_that_fills_during_a_compile_leaves_the_blocks_uncompiled(model_file, tmp_path, monkeypatch, caplog):
     compiler = tmp_path / "compiler"

@@ -72,7 +72,7 @@ def test_free_memory_leaves_out_what_nvml_sees_other_programs_use(monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device, uuid=uuid: SimpleNamespace(uuid=uuid))
         with stand_ins():
             device = Device("cuda:1")
-            assert device.describe()["free_bytes"] == free
+            assert device.describe().free_bytes == free
             assert free - 2**30 < device.free_bytes(2) < free
 
 

@@ -150,6 +150,7 @@ def a_gpu_with_every_format(monkeypatch):
     monkeypatch.setattr(comfy_kitchen.tensor.int8, "get_cuda_capability", lambda: (10, 0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_every_recorded_call(model_file, case):
     path = model_file(CASES[case].model)
@@ -180,6 +181,7 @@ def test_every_other_axis(model_file, case, way):
         Worker(watch, path, MORE_WAYS[way][0], **MORE_WAYS[way][1]).sample(case)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [*SAFETENSORS, *GGUF])
 def test_every_format_with_a_lora_in_every_placement(quantised, kind):
     path = quantised(kind)
