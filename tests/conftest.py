@@ -13,7 +13,7 @@ from support.comfy import Server
 from support.editor import CHROMIUM
 from support.machine import GPU_TESTS_ON_CPU, WINE_HOME
 from support.models import write_model
-from support.sampling import commit_seed, covering
+from support.sampling import commit_seed, covering, rotating
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -29,16 +29,25 @@ NO_COMFYUI = "no ComfyUI checkout: set COMFYUI_PATH"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--exhaustive", action="store_true", help="run every combination of the sampled tests")
+    parser.addoption("--exhaustive", action="store_true", help="run every case of the sampled and rotating tests")
+
+
+def cases_to_run(cases):
+    """The indices of those cases of one test that this run takes."""
+    seed = f"{SEED} {cases[0].function.__name__}"
+    if marker := cases[0].get_closest_marker("rotating"):
+        return rotating(cases, *marker.args, seed)
+    if cases[0].get_closest_marker("sampled"):
+        return covering([each.callspec.params for each in cases], seed)
+    return range(len(cases))
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     left_out = set()
-    for function, cases in itertools.groupby(items, lambda each: each.function):
-        cases = list(cases)
-        if cases[0].get_closest_marker("sampled") and not config.getoption("exhaustive"):
-            chosen = covering([each.callspec.params for each in cases], f"{SEED} {function.__name__}")
+    if not config.getoption("exhaustive"):
+        for _, cases in itertools.groupby(items, lambda each: each.function):
+            chosen = cases_to_run(cases := list(cases))
             left_out |= {each for at, each in enumerate(cases) if at not in chosen}
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [each for each in items if each not in left_out]

@@ -1,6 +1,6 @@
 """Many prompts through a real server, with random cancels, kills, pauses, frees and replaced files.
 
-    python tests/soak.py --prompts 500
+    python tests/soak.py --prompts 2000
 
 It fails if a prompt hangs, a result differs from the stock loader's, a prompt fails without having been disturbed,
 or memory, file descriptors, threads or processes pile up.
@@ -73,8 +73,25 @@ def _block_wise_control(flow):
     model_patch(flow, loader(flow, "qwen", {"num_layers": 2, "dim": 256}), "wan21")
 
 
-def put_in_place(server, version):
-    write_model("flux_dev", server.folder / "draft", weights("flux_dev", version)).replace(server.models / REPLACED)
+def put_in_place(server, version, name=REPLACED):
+    write_model("flux_dev", server.folder / "draft", weights("flux_dev", version)).replace(server.models / name)
+
+
+def stock_results(server, jobs, versions):
+    """By job, seed and version of the replaced file.
+
+    Stock's loader keeps the weights that it first read under a name, so here each version has a name of its own.
+    """
+    results = {}
+    for version in versions:
+        put_in_place(server, version, name := f"{version}.safetensors")
+        for (index, job), seed in itertools.product(enumerate(jobs), SEEDS):
+            if job.file == REPLACED:
+                results[index, seed, version] = replace(job, file=name).queue(server, STOCK, seed).result()
+            else:
+                known = results.get((index, seed, versions[0]))
+                results[index, seed, version] = known or job.queue(server, STOCK, seed).result()
+    return results
 
 
 SEEDS = (1, 2, 3)
@@ -120,12 +137,9 @@ def usage(server):
 def soak(server, prompts, seed, events=None):
     """Counts of the outcomes, and the usage near the start and at the end. `events` replaces the random ones."""
     rng, outcomes, usages = random.Random(seed), Counter(), []
-    jobs, versions, right = make_jobs(server), ["first", "second"], {}
-    for version in reversed(versions):
-        put_in_place(server, version)
-        for (index, job), seed in itertools.product(enumerate(jobs), SEEDS):
-            known = None if job.file == REPLACED else right.get((index, seed, versions[1]))
-            right[index, seed, version] = known or job.queue(server, STOCK, seed).result()
+    jobs, versions = make_jobs(server), ["first", "second"]
+    right = stock_results(server, jobs, versions)
+    put_in_place(server, versions[0])
 
     def prompt(index, split, event):
         seed, index = rng.choice(SEEDS), len(jobs) - 1 if event == "replace" else index

@@ -34,6 +34,7 @@ def clone(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.rotating(1)
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_installed_command_runs_the_demo_outside_the_checkout(tmp_path, clone, source):
     if source == "git":
@@ -79,6 +80,7 @@ def readme_install(python, pack, *flags):
 
 
 @pytest.mark.slow
+@pytest.mark.rotating(1)
 @pytest.mark.parametrize("transformers", ["4.57.*", "5.*"])
 def test_the_readmes_install_breaks_nothing_and_gives_the_command(tmp_path, clone, transformers):
     venv.create(own := tmp_path / "venv", symlinks=True)

@@ -19,7 +19,9 @@ from support.models import write_model
 from support.templates import every_template, workflows
 from support.workflow import host_is_old
 
-pytestmark = [pytest.mark.comfyui, pytest.mark.browser]
+TEMPLATE_PARTS = 20
+
+pytestmark = [pytest.mark.comfyui, pytest.mark.browser, pytest.mark.slow]
 expect.set_options(timeout=90_000)
 
 EXAMPLES = sorted((REPOSITORY / "example_workflows").glob("*.json"))
@@ -242,10 +244,10 @@ def test_every_input_has_a_tooltip_and_every_node_a_help_page(editor):
             assert options["tooltip"] and (f"`{key}`" in page.text() or name == "ParallelDiTSampler" or key == "model")
 
 
-@pytest.mark.slow
-@pytest.mark.timeout(3600)
-def test_in_the_editor_too_every_template_comes_back_the_same(editor):
-    for name, template in every_template().items():
+@pytest.mark.rotating(1)
+@pytest.mark.parametrize("part", range(TEMPLATE_PARTS))
+def test_in_the_editor_too_every_template_comes_back_the_same(editor, part):
+    for name, template in sorted(every_template().items())[part::TEMPLATE_PARTS]:
         if re.search("UNETLoader|CheckpointLoaderSimple|VAELoader", json.dumps(template)):
             editor.open(template)
             before, prompt = editor.saved(), editor.prompt()

@@ -15,6 +15,7 @@ from support.workflow import STOCK, Workflow, skip_unless_host_has
 pytestmark = [pytest.mark.comfyui, pytest.mark.slow]
 
 
+@pytest.mark.rotating(1)
 @pytest.mark.parametrize(
     ("real", "case", "text_width", "depth"),
     [

@@ -80,7 +80,6 @@ def test_another_sequence_split_reloads_nothing(server):
     assert [model["family"] for model in server.status()["models"]] == ["Wan"]
 
 
-@pytest.mark.slow
 def test_a_vae_that_runs_out_of_memory_falls_back_to_stocks_tiles(server, faults):
     def decode(config):
         return vaes.queue(server, vaes.write(server, "wan21"), config, "VAEDecode", (1, 16, 2, 5, 3))
@@ -121,10 +120,8 @@ def test_cancel_stops_inside_a_step_and_keeps_the_weights(server, faults):
     ("do", "config", "message"),
     [
         ("raise", TWO, r"rank 1 \(cpu\) failed.*a bug in a block.*Traceback"),
-        pytest.param("kill", TWO, r"rank 1 \(cpu\) was killed", marks=pytest.mark.slow),
-        pytest.param(
-            "freeze", TWO | {"watchdog_seconds": 2}, r"for 2 s.*rank 1 \(cpu\) is frozen", marks=pytest.mark.slow
-        ),
+        ("kill", TWO, r"rank 1 \(cpu\) was killed"),
+        ("freeze", TWO | {"watchdog_seconds": 2}, r"for 2 s.*rank 1 \(cpu\) is frozen"),
     ],
 )
 def test_a_workers_failure_reaches_the_user_and_the_queue_goes_on(server, faults, do, config, message):
@@ -240,7 +237,6 @@ def test_nothing_outlives_comfyui(tmp_path, server, faults, ending, fault):
         assert [path for path in (tmp_path / "tmp").rglob("*") if not path.is_dir()] == []
 
 
-@pytest.mark.slow
 def test_moved_internals_are_named_and_comfyui_still_starts(tmp_path):
     with (
         Server(tmp_path, environment={"TEST_REMOVE_FROM_COMFY": "model_config_from_unet"}) as server,
@@ -249,7 +245,6 @@ def test_moved_internals_are_named_and_comfyui_still_starts(tmp_path):
         Workflow(server, "flux_dev", TWO).sample().run()
 
 
-@pytest.mark.slow
 def test_comfyuis_dtype_flag_holds(tmp_path):
     with Server(tmp_path, "--bf16-unet") as server:
         # An fp32 file, so that rounding it to bf16 shows.

@@ -171,7 +171,6 @@ def test_a_lost_host_is_an_error_in_time_and_the_next_prompt_works_once_it_is_ba
     assert is_right(lab)
 
 
-@pytest.mark.slow
 def test_after_a_release_the_command_line_can_attach(lab, tmp_path):
     lab.server.request("/parallel_dit/release", {})
     model = pipelines.write("pixart", tmp_path / "pixart")

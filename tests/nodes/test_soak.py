@@ -3,7 +3,7 @@ from soak import EVENTS, soak
 
 from support.workflow import skip_unless_host_has
 
-pytestmark = pytest.mark.comfyui
+pytestmark = [pytest.mark.comfyui, pytest.mark.slow]
 
 
 def test_a_short_soak_with_every_kind_of_disturbance(server):

@@ -11,9 +11,7 @@ def commit_seed():
     if seed := os.environ.get("PARALLEL_DIT_TEST_SEED"):
         return seed
     try:
-        return subprocess.check_output(["git", "rev-parse", "--short=8", "HEAD"], cwd=Path(__file__).parent).decode()[
-            :8
-        ]
+        return subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=Path(__file__).parent, text=True)[:8]
     except (OSError, subprocess.CalledProcessError):
         return "0"
 
@@ -27,3 +25,8 @@ def covering(combinations, seed):
         chosen.add(best)
         missing -= values[best]
     return chosen
+
+
+def rotating(cases, count, seed):
+    """The indices of `count` of these cases."""
+    return set(random.Random(seed).sample(range(len(cases)), min(count, len(cases))))

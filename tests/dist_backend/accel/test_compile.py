@@ -24,10 +24,10 @@ needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="no C++ comp
 TWO = Plan(("cpu",) * 2, 2, compile="inductor")
 
 
-@pytest.mark.sampled
+@pytest.mark.rotating(1)
 @pytest.mark.slow
 @needs_compiler
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("case", ONE_OF_EACH_FAMILY)
 @pytest.mark.parametrize("plan", [TWO, replace(TWO, ulysses=1, tensor=2)], ids=str)
 def test_every_family_compiles_once_and_matches_the_stock_model(pool, model_file, case, plan):

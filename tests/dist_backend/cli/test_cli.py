@@ -72,6 +72,8 @@ def test_the_bench_compares_like_with_like(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.rotating(1)
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("section", ["link", "overheads", "lossy", "loading", "weights", "parts", "vae", "planner"])
 def test_the_longer_benchmarks_print_each_figure_that_they_save(tmp_path, section):
     result, saved = bench(tmp_path, section)

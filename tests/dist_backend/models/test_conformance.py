@@ -62,23 +62,25 @@ def test_the_lossy_methods_lose_nothing_where_nothing_changes(pool, model_file, 
         assert distance(ours, expected * 2) < TOLERANCE
 
 
-COMPILED = [(family, backend) for backend in ("cudagraphs", "inductor") for family in FAMILIES]
-
-
-@pytest.mark.parametrize(
-    ("family", "backend"),
-    [
-        pytest.param(*each, marks=() if each[1] == "cudagraphs" or each[0] == "Wan" else pytest.mark.slow)
-        for each in COMPILED
-    ],
-)
-def test_compiled_blocks_match_the_stock_model(pool, model_file, family, backend):
+def compiled_distance(pool, model_file, family, backend):
     """The second step is the first that a graph's buffers serve."""
-    if backend == "inductor" and not shutil.which("g++"):
-        pytest.skip("no C++ compiler")
     model, inputs, expected = recorded(pool, model_file, CONFORMANCE[family], PLANS["ulysses"])
     expected = [expected] if torch.is_tensor(expected) else expected
-    assert distance(run(pool, model, Plan(TWO, 2, compile=backend), inputs, drift=[0, 0]), expected * 2) < TOLERANCE
+    return distance(run(pool, model, Plan(TWO, 2, compile=backend), inputs, drift=[0, 0]), expected * 2)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_blocks_under_cudagraphs_match_the_stock_model(pool, model_file, family):
+    assert compiled_distance(pool, model_file, family, "cudagraphs") < TOLERANCE
+
+
+@pytest.mark.slow
+@pytest.mark.rotating(1)
+@pytest.mark.timeout(900)
+@pytest.mark.skipif(not shutil.which("g++"), reason="no C++ compiler")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_blocks_under_inductor_match_the_stock_model(pool, model_file, family):
+    assert compiled_distance(pool, model_file, family, "inductor") < TOLERANCE
 
 
 def test_an_entry_point_takes_nothing_from_what_a_forward_kept(pool, model_file):

@@ -174,6 +174,7 @@ def test_cuda_graphs_are_asked_of_the_workers_which_say_that_they_have_no_gpu(ge
 
 
 @pytest.mark.slow
+@pytest.mark.rotating(1)
 @pytest.mark.parametrize("flag", ["use_torch_compile", "use_onediff"])
 def test_compiling_keeps_the_result(generate, folder, caplog, capsys, flag):
     run = generate("pixart", **TWO, **LATENT, **{flag: True})

@@ -153,7 +153,6 @@ def test_a_cancel_under_a_lossy_method_leaves_nothing_for_the_next_call(rig, sho
     assert rig.pids() == workers
 
 
-@pytest.mark.slow
 def test_a_cancel_during_a_compile_ends_the_wait(rig):
     rig.works()
     rig.cancel = lambda: any(worker["place"] == "compiling" for worker in rig.pool.status()["workers"])
@@ -222,7 +221,7 @@ def over_gloo(rig, monkeypatch):
         yield lambda plan=TWO: (recordings.replay(pool, rig.model, plan, rig.recording), pool.status())
 
 
-@pytest.mark.parametrize("do", [pytest.param("hang", marks=pytest.mark.slow), "corrupt"])
+@pytest.mark.parametrize("do", ["hang", "corrupt"])
 def test_a_failed_link_test_is_retried_without_peer_to_peer(rig, over_gloo, caplog, do):
     rig.faults.set(do, "exchange", unless="NCCL_P2P_DISABLE")
     assert distance(over_gloo(replace(TWO, patience=12))[0], rig.recording["output"]) < TOLERANCE
@@ -283,7 +282,6 @@ def test_a_missing_library_says_what_to_install(rig, tmp_path, monkeypatch):
         pool.load(rig.model, Plan(("cpu",)))
 
 
-@pytest.mark.slow
 def test_links_that_never_work_give_an_error(rig):
     rig.faults.set("corrupt", "exchange")
     with Pool() as pool, pytest.raises(WorkerError, match=r"(?s)cannot exchange data.*from rank 1 arrived changed"):

@@ -1,0 +1,23 @@
+"""What a run leaves out must change from commit to commit, and must never be a whole format, family or axis."""
+
+import itertools
+
+from support.sampling import covering, rotating
+
+FAMILIES, AXES = "abcdefg", range(4)
+COMBINATIONS = [{"family": family, "axis": axis} for family, axis in itertools.product(FAMILIES, AXES)]
+SEEDS = [f"{each:08x}" for each in range(200)]
+
+
+def test_every_sample_is_small_and_has_every_value():
+    for seed in SEEDS:
+        chosen = [COMBINATIONS[at] for at in covering(COMBINATIONS, seed)]
+        assert len(chosen) == len(FAMILIES)
+        assert {each["family"] for each in chosen} == set(FAMILIES)
+        assert {each["axis"] for each in chosen} == set(AXES)
+
+
+def test_a_seed_repeats_its_choice_and_no_case_is_always_left_out():
+    for choose in (lambda seed: covering(COMBINATIONS, seed), lambda seed: rotating(COMBINATIONS, 2, seed)):
+        assert choose(SEEDS[0]) == choose(SEEDS[0])
+        assert set().union(*map(choose, SEEDS)) == set(range(len(COMBINATIONS)))
