@@ -20,6 +20,8 @@ class WorkerHealth:
 
     heard_at: float
     last: Heartbeat = field(default_factory=lambda: Heartbeat("starting", -1, 0.0))
+    # The last request that it answered.
+    answered: int | None = None
 
 
 class BrokenLinkError(WorkerError):

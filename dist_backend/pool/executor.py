@@ -8,7 +8,7 @@ import tempfile
 import time
 import uuid
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..errors import WorkerError
 from ..protocol import messages as m
@@ -186,12 +186,15 @@ class Executor:
             name = self._kernels.agree(message.question, message.proposal, message.rejected)
             self.workers[rank].send(pack_message(m.NO_REPLY, m.UseKernel(name)))
             return
-        if not isinstance(message, m.Heartbeat):
-            self._inbox.put((rank, request, message))
+        if isinstance(message, m.Heartbeat):
+            if message.progress != health.last.progress:
+                self._progressed_at = health.heard_at
+            # A heartbeat may have been written before the answer, and sent after it.
+            health.last = replace(message, activity="idle") if request == health.answered else message
             return
-        if message.progress != health.last.progress:
-            self._progressed_at = health.heard_at
-        health.last = message
+        if isinstance(message, m.Answer):
+            health.answered, health.last = request, replace(health.last, activity="idle")
+        self._inbox.put((rank, request, message))
 
     def _on_exit(self, rank: int, how: str, output: str) -> None:
         if self.alive:

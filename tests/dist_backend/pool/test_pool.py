@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import time
 
 import psutil
 import pytest
@@ -15,6 +16,7 @@ from comfyui_parallel_dit.dist_backend.pool.environment import worker_environmen
 from comfyui_parallel_dit.dist_backend.pool.logs import WorkerLog
 from comfyui_parallel_dit.dist_backend.protocol import messages, precision
 from comfyui_parallel_dit.dist_backend.protocol.codec import TensorRef
+from comfyui_parallel_dit.dist_backend.worker.channel import HEARTBEAT_SECONDS
 from support import recordings
 from support.cases import TOLERANCE, distance
 from support.models import seeded, weights, write_model
@@ -97,6 +99,13 @@ def test_ulysses_sends_half_of_q_k_v_and_the_output_for_each_block(pool, wan):
     pool.call(wan, ULYSSES, wan_inputs())
     blocks, local_tokens, width = 2, 8, 256
     assert column(pool, "sent_bytes")[0] == blocks * 4 * local_tokens * width * 4 // 2
+
+
+def test_a_worker_is_shown_as_idle_as_soon_as_it_has_answered(pool, wan):
+    until = time.monotonic() + 4 * HEARTBEAT_SECONDS
+    while time.monotonic() < until:
+        pool.call(wan, ULYSSES, wan_inputs(side=32))
+        assert column(pool, "place") == ["idle", "idle"]
 
 
 def test_a_constant_is_sent_once_a_run(pool, wan, sent):
