@@ -1,3 +1,4 @@
+import collections
 import functools
 import itertools
 import os
@@ -13,7 +14,7 @@ from support.comfy import Server
 from support.editor import CHROMIUM
 from support.machine import GPU_TESTS_ON_CPU, WINE_HOME
 from support.models import write_model
-from support.sampling import commit_seed, covering, rotating
+from support.sampling import CASES_A_RUN, commit_seed, covering, rotating
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -32,23 +33,25 @@ def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="run every case of the sampled and rotating tests")
 
 
-def cases_to_run(cases):
-    """The indices of those cases of one test that this run takes."""
-    seed = f"{SEED} {cases[0].function.__name__}"
-    if marker := cases[0].get_closest_marker("rotating"):
-        return rotating(cases, *marker.args, seed)
-    if cases[0].get_closest_marker("sampled"):
-        return covering([each.callspec.params for each in cases], seed)
-    return range(len(cases))
+def cases_left_out(items):
+    groups, left_out = collections.defaultdict(list), set()
+    for item in items:
+        if marker := item.get_closest_marker("rotating"):
+            groups[marker.args[0]].append(item)
+        elif item.get_closest_marker("sampled"):
+            groups[item.nodeid.partition("[")[0]].append(item)
+    for name, cases in groups.items():
+        if cases[0].get_closest_marker("rotating"):
+            chosen = rotating(cases, CASES_A_RUN[name], f"{SEED} {name}")
+        else:
+            chosen = covering([each.callspec.params for each in cases], f"{SEED} {name}")
+        left_out |= {each for at, each in enumerate(cases) if at not in chosen}
+    return left_out
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    left_out = set()
-    if not config.getoption("exhaustive"):
-        for _, cases in itertools.groupby(items, lambda each: each.function):
-            chosen = cases_to_run(cases := list(cases))
-            left_out |= {each for at, each in enumerate(cases) if at not in chosen}
+    left_out = set() if config.getoption("exhaustive") else cases_left_out(items)
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [each for each in items if each not in left_out]
     missing = {
@@ -68,7 +71,7 @@ def pytest_runtest_setup(item):
 
 
 def pytest_terminal_summary(terminalreporter):
-    terminalreporter.write_line(f"Combinations were sampled with PARALLEL_DIT_TEST_SEED={SEED}")
+    terminalreporter.write_line(f"Cases were sampled with PARALLEL_DIT_TEST_SEED={SEED}")
     if count := sum(NO_COMFYUI in str(each.longrepr) for each in terminalreporter.stats.get("skipped", ())):
         terminalreporter.write_line(f"{count} test(s) were skipped because there is {NO_COMFYUI}", yellow=True)
 

@@ -95,8 +95,8 @@ def stock_results(server, jobs, versions):
 
 
 SEEDS = (1, 2, 3)
-# Out of a hundred prompts.
-EVENTS = {"nothing": 65, "pause": 1, "replace": 4, "cancel": 16, "kill": 3, "unload": 7, "free": 2, "release": 2}
+# Out of two hundred prompts. Those that end the workers are rare, so that workers live long enough to show a leak.
+EVENTS = {"nothing": 140, "pause": 2, "replace": 8, "cancel": 32, "kill": 2, "unload": 14, "free": 1, "release": 1}
 # The error that each may give the prompt that it hits.
 EXCUSES = {"cancel": "execution_interrupted", "kill": "was killed by SIGKILL", "release": "released during this run"}
 EXCUSES["replace"] = "changed on disk"

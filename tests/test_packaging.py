@@ -33,8 +33,8 @@ def clone(tmp_path):
     return folder
 
 
+@pytest.mark.rotating("commands")
 @pytest.mark.slow
-@pytest.mark.rotating(1)
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_installed_command_runs_the_demo_outside_the_checkout(tmp_path, clone, source):
     if source == "git":
@@ -79,8 +79,8 @@ def readme_install(python, pack, *flags):
     return run(python, *arguments, "--quiet", *flags)
 
 
+@pytest.mark.rotating("commands")
 @pytest.mark.slow
-@pytest.mark.rotating(1)
 @pytest.mark.parametrize("transformers", ["4.57.*", "5.*"])
 def test_the_readmes_install_breaks_nothing_and_gives_the_command(tmp_path, clone, transformers):
     venv.create(own := tmp_path / "venv", symlinks=True)
@@ -111,6 +111,7 @@ def test_the_folder_runs_as_the_command_with_nothing_installed(tmp_path, clone):
     assert "--devices" in output
 
 
+@pytest.mark.rotating("more processes")
 @pytest.mark.comfyui
 @pytest.mark.slow
 def test_a_plain_clone_gives_working_nodes_where_the_package_is_not_installed(tmp_path, clone):

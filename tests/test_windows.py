@@ -13,7 +13,7 @@ from comfyui_parallel_dit.dist_backend.planning.plan import Plan
 from support.comfy import REPOSITORY, wait_until
 from support.faults import is_running, wait_for_exit
 
-pytestmark = [pytest.mark.wine, pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.wine, pytest.mark.slow]
 
 PYTHON = REPOSITORY / "scripts" / "windows-python"
 # Wine's Python cannot write to a file that it inherits.

@@ -9,7 +9,7 @@ import pytest
 
 from support.comfy import REPOSITORY
 
-pytestmark = [pytest.mark.comfyui, pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.comfyui, pytest.mark.slow]
 
 
 def report(folder, *flags, **variables):

@@ -23,6 +23,7 @@ def sampled(server, config, node=None, case="wan_t2v", sampling=STEPS, **inputs)
     return (flow.patch(node, **inputs) if node else flow).sample(**sampling).run()
 
 
+@pytest.mark.rotating("Inductor")
 @pytest.mark.skipif(not shutil.which("g++"), reason="no C++ compiler")
 @pytest.mark.slow
 def test_compiled_sharded_blocks_match_stock_and_compile_once_for_any_seed_prompt_and_lora(server):

@@ -10,7 +10,7 @@ from support.comfy import PromptError, wait_until
 from support.models import seeded
 from support.workflow import STOCK, Workflow, skip_unless_host_has
 
-pytestmark = pytest.mark.comfyui
+pytestmark = [pytest.mark.comfyui, pytest.mark.slow]
 
 DATA, STAGES = AXES["data"], AXES["pipefusion"] | {"num_pipeline_patch": 3}
 OURS = "ParallelDiTSampler"
@@ -125,7 +125,7 @@ def test_pipefusion_keeps_area_prompts_apart_and_repeats_itself(server):
     assert distance(run(OURS), first) == 0
 
 
-@pytest.mark.slow
+@pytest.mark.rotating("more processes")
 def test_full_pipelines_side_by_side(server):
     alone = one_by_one(lambda seed: Workflow(server, "flux_schnell", STAGES).sample(seed=seed), (8, 9))
     ours = Workflow(server, "flux_schnell", STAGES | DATA).sample(OURS, seed=8, variations=2).run()

@@ -111,4 +111,7 @@ def test_in_bf16_qwen_image_and_pixart_have_stocks_very_positions(server, model_
     for dtype, is_same in ((torch.bfloat16, True), (torch.float32, False)):
         assert torch.equal(positions("qwen", dtype, 1, 16, 1, 2, 700), qwen) == is_same
         ours = positions("pixart_sigma", dtype, 1, 4, 6, 260)[0]
-        assert torch.equal(torch.cat([pixart._sinusoids(ours[:, at], 96) for at in (1, 0)], 1).bfloat16(), table) == is_same
+        assert (
+            torch.equal(torch.cat([pixart._sinusoids(ours[:, at], 96) for at in (1, 0)], 1).bfloat16(), table)
+            == is_same
+        )

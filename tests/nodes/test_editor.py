@@ -244,7 +244,7 @@ def test_every_input_has_a_tooltip_and_every_node_a_help_page(editor):
             assert options["tooltip"] and (f"`{key}`" in page.text() or name == "ParallelDiTSampler" or key == "model")
 
 
-@pytest.mark.rotating(1)
+@pytest.mark.rotating("templates in the editor")
 @pytest.mark.parametrize("part", range(TEMPLATE_PARTS))
 def test_in_the_editor_too_every_template_comes_back_the_same(editor, part):
     for name, template in sorted(every_template().items())[part::TEMPLATE_PARTS]:

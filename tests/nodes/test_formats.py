@@ -18,7 +18,7 @@ from support.models import write_model
 from support.quantised import GGUF, MARKED, PLAIN, ROUNDS_INPUTS, SAFETENSORS, quantise, write_quantised
 from support.workflow import STOCK, Workflow, host_is_old, skip_unless_host_has
 
-pytestmark = pytest.mark.comfyui
+pytestmark = [pytest.mark.comfyui, pytest.mark.slow]
 
 WHOLE, SHARDED = {"ulysses_degree": 2}, {"ulysses_degree": 2, "fsdp_degree": 2}
 FAMILIES = ["wan21_i2v", "minimax_keyframes", "ltx23_i2v"]
@@ -159,7 +159,6 @@ def test_weight_dtype_on_a_file_that_is_quantised_already(server, files):
     assert distance(ours, stock) < TOLERANCE
 
 
-@pytest.mark.slow
 def test_fp8_kernels_are_used_where_stock_uses_them(tmp_path):
     """With this flag stock multiplies in fp8 on the CPU too, through the calls that it makes on a GPU."""
     with Server(tmp_path, "--supports-fp8-compute") as server:

@@ -15,7 +15,7 @@ from support.workflow import STOCK, Workflow, skip_unless_host_has
 pytestmark = [pytest.mark.comfyui, pytest.mark.slow]
 
 
-@pytest.mark.rotating(1)
+@pytest.mark.rotating("more processes")
 @pytest.mark.parametrize(
     ("real", "case", "text_width", "depth"),
     [
@@ -44,6 +44,7 @@ def test_the_latent_is_the_stock_loaders(server, real, case, text_width, depth):
     assert distance(ours, theirs) < TOLERANCE
 
 
+@pytest.mark.rotating("more processes")
 def test_pixart_under_diffusers_names_is_read_as_stock_reads_it(server):
     with torch.device("meta"):
         layout = PixArtTransformer2DModel(num_layers=2, caption_channels=4096, sample_size=64).state_dict()

@@ -104,12 +104,15 @@ def test_a_model_patch_is_told_from_one_with_the_same_biases_and_may_be_touched(
     assert distance(flow_for(TWO).sample(seed=2).run(), flow_for(STOCK).sample(seed=2).run()) < TOLERANCE
 
 
+LONG = pytest.mark.slow, pytest.mark.rotating("more processes")
+
+
 @pytest.mark.parametrize(
     ("version", "configs"),
     [
-        pytest.param({}, [TWO, STAGES], marks=pytest.mark.slow),
+        pytest.param({}, [TWO, STAGES], marks=LONG),
         ({"refiner_control": True, "additional_in_dim": 17}, [TWO]),
-        pytest.param({"refiner_control": True, "additional_in_dim": 17}, [TENSOR, STAGES], marks=pytest.mark.slow),
+        pytest.param({"refiner_control": True, "additional_in_dim": 17}, [TENSOR, STAGES], marks=LONG),
     ],
     ids=["1", "2.1", "2.1 in parts"],
 )

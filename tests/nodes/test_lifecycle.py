@@ -80,6 +80,7 @@ def test_another_sequence_split_reloads_nothing(server):
     assert [model["family"] for model in server.status()["models"]] == ["Wan"]
 
 
+@pytest.mark.rotating("restarts")
 def test_a_vae_that_runs_out_of_memory_falls_back_to_stocks_tiles(server, faults):
     def decode(config):
         return vaes.queue(server, vaes.write(server, "wan21"), config, "VAEDecode", (1, 16, 2, 5, 3))
@@ -116,6 +117,7 @@ def test_cancel_stops_inside_a_step_and_keeps_the_weights(server, faults):
     assert server.pids() == workers
 
 
+@pytest.mark.rotating("restarts")
 @pytest.mark.parametrize(
     ("do", "config", "message"),
     [
@@ -171,6 +173,7 @@ def test_many_doctors_block_no_route_and_a_cancel_ends_them_and_the_prompt(serve
         server.finish(prompt)
 
 
+@pytest.mark.rotating("restarts")
 @pytest.mark.parametrize(
     ("route", "body"), [("/free", {"unload_models": True, "free_memory": True}), ("/parallel_dit/release", {})]
 )
@@ -213,6 +216,7 @@ def test_a_replaced_file_is_used_by_the_very_same_prompt(server, is_linked):
     assert distance(after, Workflow(server, "flux_dev", STOCK, "mine.safetensors").sample().run()) < TOLERANCE
 
 
+@pytest.mark.rotating("restarts")
 @pytest.mark.parametrize(
     ("ending", "fault"), [("SIGINT", None), ("SIGKILL", "hang"), ("SIGKILL", "freeze"), ("exec", "hang")]
 )
@@ -237,6 +241,7 @@ def test_nothing_outlives_comfyui(tmp_path, server, faults, ending, fault):
         assert [path for path in (tmp_path / "tmp").rglob("*") if not path.is_dir()] == []
 
 
+@pytest.mark.rotating("restarts")
 def test_moved_internals_are_named_and_comfyui_still_starts(tmp_path):
     with (
         Server(tmp_path, environment={"TEST_REMOVE_FROM_COMFY": "model_config_from_unet"}) as server,
@@ -245,6 +250,7 @@ def test_moved_internals_are_named_and_comfyui_still_starts(tmp_path):
         Workflow(server, "flux_dev", TWO).sample().run()
 
 
+@pytest.mark.rotating("restarts")
 def test_comfyuis_dtype_flag_holds(tmp_path):
     with Server(tmp_path, "--bf16-unet") as server:
         # An fp32 file, so that rounding it to bf16 shows.

@@ -18,7 +18,7 @@ from support.models import seeded, write_model
 from support.quantised import write_quantised
 from support.workflow import STOCK, Workflow, skip_unless_host_has
 
-pytestmark = pytest.mark.comfyui
+pytestmark = [pytest.mark.comfyui, pytest.mark.slow]
 
 WHOLE, SHARDED = {"ulysses_degree": 2}, {"ulysses_degree": 2, "fsdp_degree": 2}
 QKV = "double_blocks.0.img_attn.qkv"

@@ -141,6 +141,7 @@ def stuck_run(lab):
     return flow, time.monotonic()
 
 
+@pytest.mark.rotating("restarts")
 def test_a_lost_link_is_an_error_in_time_and_the_next_prompt_works_once_it_is_back(lab):
     if not lab.apart:
         pytest.skip("network namespaces are not permitted here")
@@ -156,6 +157,7 @@ def test_a_lost_link_is_an_error_in_time_and_the_next_prompt_works_once_it_is_ba
     assert is_right(lab)
 
 
+@pytest.mark.rotating("restarts")
 def test_a_lost_host_is_an_error_in_time_and_the_next_prompt_works_once_it_is_back(lab):
     flow, started = stuck_run(lab)
     workers = lab.server.pids()
@@ -171,6 +173,7 @@ def test_a_lost_host_is_an_error_in_time_and_the_next_prompt_works_once_it_is_ba
     assert is_right(lab)
 
 
+@pytest.mark.rotating("restarts")
 def test_after_a_release_the_command_line_can_attach(lab, tmp_path):
     lab.server.request("/parallel_dit/release", {})
     model = pipelines.write("pixart", tmp_path / "pixart")

@@ -11,7 +11,7 @@ from support.cases import CASES, CONFORMANCE, SPLITS, TOLERANCE, distance
 from support.models import MODELS, RECORDED, description, weights, write_model
 from support.workflow import STOCK, Workflow, record, skip_unless_host_has
 
-pytestmark = pytest.mark.comfyui
+pytestmark = [pytest.mark.comfyui, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")

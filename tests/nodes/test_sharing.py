@@ -40,6 +40,7 @@ def test_each_makes_room_for_the_other_and_the_oldest_goes_first(server, action,
     assert distance(result, three_models(server, STOCK)[0]) < TOLERANCE
 
 
+@pytest.mark.rotating("more processes")
 @pytest.mark.slow
 def test_with_no_config_a_model_that_does_not_fit_still_runs_and_the_log_says_how(tmp_path):
     with Server(tmp_path, environment={"PARALLEL_DIT_MEMORY_GB": "0.027"}) as server:

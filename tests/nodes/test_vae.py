@@ -9,7 +9,7 @@ from support.cases import TOLERANCE, distance
 from support.comfy import PromptError
 from support.workflow import STOCK, skip_unless_host_has
 
-pytestmark = pytest.mark.comfyui
+pytestmark = [pytest.mark.comfyui, pytest.mark.slow]
 
 THREE = {"ulysses_degree": 3}
 TILES = {"tile_size": 64, "overlap": 32, "temporal_size": 8, "temporal_overlap": 4}

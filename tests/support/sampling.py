@@ -1,9 +1,20 @@
-"""Choosing which combinations of a test's parameters to run."""
+"""Choosing which cases a run takes."""
 
 import os
 import random
 import subprocess
 from pathlib import Path
+
+# How many cases a run takes from each group of `rotating` tests.
+CASES_A_RUN = {
+    "families under Inductor": 1,
+    "Inductor": 1,
+    "commands": 2,
+    "more processes": 3,
+    "restarts": 7,
+    "templates in the editor": 1,
+    "recordings on a fake GPU": 8,
+}
 
 
 def commit_seed():

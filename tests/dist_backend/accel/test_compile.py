@@ -24,10 +24,9 @@ needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="no C++ comp
 TWO = Plan(("cpu",) * 2, 2, compile="inductor")
 
 
-@pytest.mark.rotating(1)
+@pytest.mark.rotating("families under Inductor")
 @pytest.mark.slow
 @needs_compiler
-@pytest.mark.timeout(900)
 @pytest.mark.parametrize("case", ONE_OF_EACH_FAMILY)
 @pytest.mark.parametrize("plan", [TWO, replace(TWO, ulysses=1, tensor=2)], ids=str)
 def test_every_family_compiles_once_and_matches_the_stock_model(pool, model_file, case, plan):
@@ -38,6 +37,7 @@ def test_every_family_compiles_once_and_matches_the_stock_model(pool, model_file
     assert graphs[0] == graphs[1] > 0
 
 
+@pytest.mark.rotating("Inductor")
 @pytest.mark.slow
 @needs_compiler
 def test_compiled_blocks_with_quantised_weights_a_step_cache_and_pipefusion(pool, tmp_path):
@@ -50,6 +50,7 @@ def test_compiled_blocks_with_quantised_weights_a_step_cache_and_pipefusion(pool
         assert distance(ours, plain) < TOLERANCE
 
 
+@pytest.mark.rotating("Inductor")
 @pytest.mark.slow
 @needs_compiler
 def test_new_workers_take_the_code_from_the_disk_unless_it_is_damaged(model_file, tmp_path, monkeypatch, caplog):
@@ -73,6 +74,7 @@ def test_new_workers_take_the_code_from_the_disk_unless_it_is_damaged(model_file
     assert "Rebuilding" in caplog.text
 
 
+@pytest.mark.rotating("Inductor")
 @pytest.mark.slow
 def test_without_a_compiler_the_error_says_what_to_install(model_file, tmp_path, monkeypatch):
     monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path))
@@ -121,6 +123,7 @@ def test_a_cache_folder_that_cannot_be_used_is_passed_over_with_a_warning(tmp_pa
     assert caplog.text.count(f"set {CACHE_VARIABLE} to another folder") == 1
 
 
+@pytest.mark.rotating("Inductor")
 @pytest.mark.slow
 @needs_compiler
 def test_a_disk_that_fills_during_a_compile_leaves_the_blocks_uncompiled(model_file, tmp_path, monkeypatch, caplog):

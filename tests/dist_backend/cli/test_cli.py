@@ -50,6 +50,7 @@ def bench(folder, *sections):
     return result, json.loads((folder / "out").read_text())
 
 
+@pytest.mark.rotating("commands")
 @pytest.mark.slow
 def test_the_bench_compares_like_with_like(tmp_path):
     result, figures = bench(tmp_path, "speed", "memory")
@@ -71,9 +72,8 @@ def test_the_bench_compares_like_with_like(tmp_path):
     assert "Ulysses / limit" in result.stdout and "ring 4" in result.stdout
 
 
+@pytest.mark.rotating("commands")
 @pytest.mark.slow
-@pytest.mark.rotating(1)
-@pytest.mark.timeout(900)
 @pytest.mark.parametrize("section", ["link", "overheads", "lossy", "loading", "weights", "parts", "vae", "planner"])
 def test_the_longer_benchmarks_print_each_figure_that_they_save(tmp_path, section):
     result, saved = bench(tmp_path, section)

@@ -122,6 +122,7 @@ def test_simulated_figures_say_so_and_come_with_their_error(tmp_path, capsys, mo
     assert "SIMULATED" in capsys.readouterr().out and math.isfinite(figures["mean size of the error"])
 
 
+@pytest.mark.rotating("more processes")
 @pytest.mark.slow
 def test_two_hosts_of_two_workers_run_ulysses_or_tensor_parallel_inside_and_a_ring_across(
     tmp_path, monkeypatch, model_file

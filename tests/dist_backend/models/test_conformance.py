@@ -74,9 +74,8 @@ def test_blocks_under_cudagraphs_match_the_stock_model(pool, model_file, family)
     assert compiled_distance(pool, model_file, family, "cudagraphs") < TOLERANCE
 
 
+@pytest.mark.rotating("families under Inductor")
 @pytest.mark.slow
-@pytest.mark.rotating(1)
-@pytest.mark.timeout(900)
 @pytest.mark.skipif(not shutil.which("g++"), reason="no C++ compiler")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_blocks_under_inductor_match_the_stock_model(pool, model_file, family):

@@ -119,6 +119,7 @@ def test_each_worker_holds_only_its_part(pool, model_file, axis):
     assert held[1] / held[0] == pytest.approx(0.53 if axis == "tensor" else 0.67, abs=0.02)
 
 
+@pytest.mark.rotating("more processes")
 @pytest.mark.parametrize("case", ["wan21_i2v", "flux_kontext"])
 @pytest.mark.slow
 def test_three_axes_and_sharding_on_eight_workers(pool, model_file, case):

@@ -15,6 +15,8 @@ from comfyui_parallel_dit.dist_backend.worker.loader import Dtypes, build_model
 from support import recordings
 from support.cases import TOLERANCE, distance
 
+pytestmark = pytest.mark.slow
+
 TWO = Plan(("cpu",) * 2, stages=2)
 FOUR = Plan(("cpu",) * 4, ulysses=2, stages=2)
 SIGMAS = [0.9, 0.6, 0.3, 0.0]

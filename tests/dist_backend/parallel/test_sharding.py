@@ -15,6 +15,8 @@ from support.cases import CASES, ONE_OF_EACH_FAMILY, SPLITS, TOLERANCE, distance
 from support.models import write_model
 from support.quantised import write_quantised
 
+pytestmark = pytest.mark.slow
+
 TWO = Plan(("cpu",) * 2, ulysses=2)
 
 

@@ -20,6 +20,8 @@ from support import pipelines
 from support.cases import TOLERANCE, distance
 from support.pipelines import plain
 
+pytestmark = pytest.mark.slow
+
 TWO = {"ulysses_degree": 2}
 LATENT = {"output_type": "latent"}
 LONG = LATENT | {"num_inference_steps": 6}
@@ -173,8 +175,7 @@ def test_cuda_graphs_are_asked_of_the_workers_which_say_that_they_have_no_gpu(ge
     assert "CUDA graphs cannot be used" in caplog.text
 
 
-@pytest.mark.slow
-@pytest.mark.rotating(1)
+@pytest.mark.rotating("Inductor")
 @pytest.mark.parametrize("flag", ["use_torch_compile", "use_onediff"])
 def test_compiling_keeps_the_result(generate, folder, caplog, capsys, flag):
     run = generate("pixart", **TWO, **LATENT, **{flag: True})

@@ -153,6 +153,7 @@ def test_a_cancel_under_a_lossy_method_leaves_nothing_for_the_next_call(rig, sho
     assert rig.pids() == workers
 
 
+@pytest.mark.rotating("restarts")
 def test_a_cancel_during_a_compile_ends_the_wait(rig):
     rig.works()
     rig.cancel = lambda: any(worker["place"] == "compiling" for worker in rig.pool.status()["workers"])
@@ -221,6 +222,7 @@ def over_gloo(rig, monkeypatch):
         yield lambda plan=TWO: (recordings.replay(pool, rig.model, plan, rig.recording), pool.status())
 
 
+@pytest.mark.rotating("restarts")
 @pytest.mark.parametrize("do", ["hang", "corrupt"])
 def test_a_failed_link_test_is_retried_without_peer_to_peer(rig, over_gloo, caplog, do):
     rig.faults.set(do, "exchange", unless="NCCL_P2P_DISABLE")
@@ -228,6 +230,7 @@ def test_a_failed_link_test_is_retried_without_peer_to_peer(rig, over_gloo, capl
     assert "without peer-to-peer" in caplog.text and "--shm-size" not in caplog.text
 
 
+@pytest.mark.rotating("restarts")
 def test_a_failed_link_test_in_a_small_container_is_retried_without_dev_shm(rig, over_gloo, caplog, monkeypatch):
     monkeypatch.setenv("TEST_FREE_SHM", str(64 * 2**20))
     rig.faults.set("corrupt", "exchange", unless="NCCL_SHM_DISABLE")
@@ -237,6 +240,7 @@ def test_a_failed_link_test_in_a_small_container_is_retried_without_dev_shm(rig,
     assert "NCCL_P2P_DISABLE" not in psutil.Process(status["workers"][0]["pid"]).environ()
 
 
+@pytest.mark.rotating("restarts")
 def test_a_link_lost_later_in_a_small_container_is_next_started_without_dev_shm(rig, over_gloo, caplog, monkeypatch):
     monkeypatch.setenv("TEST_FREE_SHM", str(64 * 2**20))
     rig.faults.clear()
@@ -249,6 +253,7 @@ def test_a_link_lost_later_in_a_small_container_is_next_started_without_dev_shm(
     assert "failed their link test" not in caplog.text
 
 
+@pytest.mark.rotating("restarts")
 def test_shared_memory_that_fails_its_test_gives_way_to_gloo(rig, caplog):
     rig.faults.set("corrupt", "shared exchange")
     with Pool() as pool:
@@ -258,6 +263,7 @@ def test_shared_memory_that_fails_its_test_gives_way_to_gloo(rig, caplog):
     assert "with gloo, which is much slower" in caplog.text
 
 
+@pytest.mark.rotating("restarts")
 def test_the_rendezvous_ends_at_the_configs_deadline_and_has_none_of_its_own(rig, over_gloo):
     assert open_rendezvous().timeout.total_seconds() > 86400, "the most that the config node takes"
     rig.faults.set("hang", "rendezvous")
@@ -282,6 +288,7 @@ def test_a_missing_library_says_what_to_install(rig, tmp_path, monkeypatch):
         pool.load(rig.model, Plan(("cpu",)))
 
 
+@pytest.mark.rotating("restarts")
 def test_links_that_never_work_give_an_error(rig):
     rig.faults.set("corrupt", "exchange")
     with Pool() as pool, pytest.raises(WorkerError, match=r"(?s)cannot exchange data.*from rank 1 arrived changed"):

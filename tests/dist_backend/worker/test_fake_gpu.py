@@ -150,6 +150,7 @@ def a_gpu_with_every_format(monkeypatch):
     monkeypatch.setattr(comfy_kitchen.tensor.int8, "get_cuda_capability", lambda: (10, 0))
 
 
+@pytest.mark.rotating("recordings on a fake GPU")
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_every_recorded_call(model_file, case):
@@ -182,19 +183,20 @@ def test_every_other_axis(model_file, case, way):
 
 
 @pytest.mark.slow
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", [*SAFETENSORS, *GGUF])
-def test_every_format_with_a_lora_in_every_placement(quantised, kind):
+@pytest.mark.parametrize(
+    ("fast", "merge", "placement"),
+    [((), False, {"kept": 0.0}), ((*FORMATS, PLAIN_FP8), False, {"shards": 2}), ((), True, {})],
+    ids=["offloaded", "sharded with fast kernels", "merged"],
+)
+def test_every_format_with_a_lora_in_every_placement(quantised, kind, fast, merge, placement):
     path = quantised(kind)
-    for fast, merge, placement in (
-        ((), False, {"kept": 0.0}),
-        ((*FORMATS, PLAIN_FP8), False, {"shards": 2}),
-        ((), True, {}),
-    ):
-        with fake_cuda() as watch:
-            worker = Worker(watch, path, 2, fast, lora=lora(merge), split=Split(ulysses=2), **placement)
-            # comfy-kitchen copies a format's rotation to the GPU once, at its first use.
-            for worker.is_warm in (False, True)[kind not in ("int8_convrot", "w4a4", "w4a8") :]:
-                worker.sample("flux_dev", [None])
+    with fake_cuda() as watch:
+        worker = Worker(watch, path, 2, fast, lora=lora(merge), split=Split(ulysses=2), **placement)
+        # comfy-kitchen copies a format's rotation to the GPU once, at its first use.
+        for worker.is_warm in (False, True)[kind not in ("int8_convrot", "w4a4", "w4a8") :]:
+            worker.sample("flux_dev", [None])
 
 
 def test_a_patch_that_rebuilds_its_matrix_at_each_step(quantised):

@@ -31,6 +31,8 @@ from support import recordings
 from support.cases import TOLERANCE, distance
 from support.faults import wait_for_exit
 
+pytestmark = pytest.mark.slow
+
 TWO, GPUS = ("cpu",) * 2, Plan(("cuda:0", "cuda:1"), 2)
 PLANS = {
     "ulysses": Plan(TWO, 2),
