@@ -28,6 +28,8 @@ time.sleep(600)
 """
 
 
+@pytest.mark.rotating("commands")
+@pytest.mark.timeout(1800)
 def test_the_demo_on_two_windows_workers_draws_the_picture_of_one_and_of_linux(tmp_path, pool):
     result = subprocess.run([PYTHON, REPOSITORY, "demo", "--steps", "3", "--verbose"], cwd=tmp_path, text=True, **PIPES)
     assert result.returncode == 0, result.stdout
