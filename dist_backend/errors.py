@@ -1,5 +1,7 @@
 """The errors that users read. Each message names the cause and what to do about it."""
 
+from collections.abc import Sequence
+
 
 class ParallelDiTError(RuntimeError):
     """Base of every error that this package raises on purpose.
@@ -14,6 +16,14 @@ class ParallelDiTError(RuntimeError):
 
 class InputError(ParallelDiTError):
     """A setting, file or input that cannot be used. The workers are unharmed."""
+
+
+class UnsupportedError(InputError):
+    """Input that stock ComfyUI accepts, and that one way of running a model does not. `things` name the reasons."""
+
+    def __init__(self, message: str, things: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.things = list(things) or [message]
 
 
 class WorkerError(ParallelDiTError):

@@ -5,7 +5,7 @@ import logging
 import pkgutil
 import re
 
-from ...dist_backend.errors import InputError
+from ...dist_backend.errors import InputError, UnsupportedError
 from ...dist_backend.utils.requirements import require_all
 
 SUPPORTED = "0.27 to 0.33"
@@ -42,7 +42,7 @@ def moved(names: list[str]) -> InputError:
 def require_version(least: tuple[int, int], model: str) -> None:
     version = importlib.import_module("comfyui_version").__version__
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < least:
-        raise InputError(
+        raise UnsupportedError(
             f"ComfyUI {version} may compute {model} differently from Parallel DiT, which follows ComfyUI "
             f"{least[0]}.{least[1]}. Update ComfyUI, or use the stock loader."
         )
@@ -68,8 +68,9 @@ def warn_if_unsupported() -> None:
         logging.warning("%s", error)
 
 
-def refusal(things: list[str]) -> InputError:
-    return InputError(
+def refusal(things: list[str]) -> UnsupportedError:
+    return UnsupportedError(
         f"Parallel DiT does not support {'; '.join(things)} yet. "
-        "Remove what adds it, or load this model with the stock loader."
+        "Remove what adds it, or load this model with the stock loader.",
+        things,
     )
