@@ -19,6 +19,7 @@ from comfy.cli_args import args
 from server import PromptServer
 
 from . import controls as controls
+from . import patches as patches
 from . import text_encoders as text_encoders
 from . import vaes as vaes
 from .registry import NODE_CLASS_MAPPINGS as NODE_CLASS_MAPPINGS

@@ -1,0 +1,9 @@
+"""Nodes that change a model in each of the ways that other packs do. They are for Wan, unless they say Flux."""
+
+from . import caches as caches
+from . import modules as modules
+from . import objects as objects
+from . import options as options
+from . import temporary as temporary
+from . import unsendable as unsendable
+from . import weights as weights
