@@ -1,0 +1,47 @@
+"""A tiny model and a sampling job for each transformer class in ComfyUI's `supported_models`, and for one U-Net.
+
+Each has two or more blocks of each kind and, where the class allows, six heads. A class that has a family record
+keeps its real head width, which the record assumes, so that either engine can run its file.
+"""
+
+import json
+
+from ..workflow import Workflow
+from .audio import AUDIO
+from .flux import FLUX_LIKE
+from .image import IMAGE
+from .pixel import PIXEL
+from .record import Architecture
+from .three_d import THREE_D
+from .unet import UNET
+from .video import VIDEO
+from .wan import WAN
+
+ARCHITECTURES: dict[str, Architecture] = IMAGE | FLUX_LIKE | PIXEL | VIDEO | WAN | AUDIO | THREE_D | UNET
+
+
+def architecture_file(server, name):
+    """The name of a checkpoint that ComfyUI loads as the class `name`. It is written at first use."""
+    architecture, file = ARCHITECTURES[name], f"architecture_{name}.safetensors"
+    if not (server.models / file).exists():
+        model = {"class": name, "config": architecture.config, "blocks_kept": architecture.blocks_kept}
+        metadata = {
+            "shapes": {},
+            "header": {"config": json.dumps({"transformer": architecture.config})},
+            "narrowed": {"architecture": json.dumps(model)},
+        }[architecture.source]
+        description = model | {"prefix": architecture.prefix, "extra_weights": architecture.extra_weights}
+        server.ask(
+            "TestWriteArchitecture", description=json.dumps(description), metadata=json.dumps(metadata), file=file
+        )
+    return file
+
+
+class ArchitectureWorkflow(Workflow):
+    def sample(self, class_type="KSampler", **changes):
+        return super().sample(class_type, **({"steps": 2} | changes))
+
+
+def flow(server, name, config, **options):
+    """A `Workflow` that has loaded this architecture and its inputs. It samples two steps unless told otherwise."""
+    return ArchitectureWorkflow(server, ARCHITECTURES[name], config, architecture_file(server, name), **options)
