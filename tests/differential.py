@@ -23,7 +23,7 @@ from support.comfy import PromptError, Server
 from support.loras import lora
 from support.models import weights, write_model
 from support.nodes import NODES
-from support.workflow import STOCK, Workflow, host_is_old
+from support.workflow import STOCK, Workflow, host_is_old, host_lacks
 
 EXACT_STAGES = {"pipefusion_parallel_degree": 2, "warmup_steps": 9}
 # By the number of workers.
@@ -65,7 +65,7 @@ def draw(number):
     rng = random.Random(number)
     torch.manual_seed(number)
     # Encoding one face takes as long as ten draws.
-    name = rng.choice([name for name, case in CASES.items() if case.has_bf16])
+    name = rng.choice([name for name, case in CASES.items() if case.has_bf16 and not host_lacks(name)])
     workers = rng.choices(list(CONFIGS), (2, 6, 1, 2))[0]
     # CogVideoX starts at a sigma of thousands. Euler's step subtracts two latents of that size, so the last bit of
     # either is 3e-4 of the result, in stock too. This sampler takes no such difference.

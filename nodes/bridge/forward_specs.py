@@ -9,6 +9,7 @@ from ...dist_backend.errors import InputError
 from .compat import refusal
 from .controlnets import qwen_control, z_image_control
 from .forward_spec import ForwardSpec
+from .jobs import FAST_ATTENTION
 from .stock_options import Fields, control_residuals, nag, scaled_rope, skipped_blocks
 
 _MINIMAX_SHIFTS = ("minimax_h3_sigma_shift_video", "minimax_h3_sigma_shift_audio")
@@ -96,6 +97,16 @@ def _hunyuan_inputs(model: Any, fields: Fields, options: Fields) -> Fields:
     return fields
 
 
+def _qwen_image21_inputs(model: Any, fields: Fields, options: Fields) -> Fields:
+    """The workers cache the prefix in their own way, which is exact, as stock's is unless it is asked to round."""
+    if (dtype := options.get(_QWEN_CACHE, {}).get("dtype", "default")) != "default":
+        raise refusal([f"a cache in {dtype} (from QwenImage21Cache)"])
+    if options.get(FAST_ATTENTION):
+        raise refusal(["fast attention on Qwen-Image 2.1"])
+    return fields
+
+
+_QWEN_CACHE = "qwen_image21_cache"
 _REFERENCES = ("ref_latents", "ref_latents_method")
 _LTX_GUIDES = ("denoise_mask", "keyframe_idxs", "guide_attention_entries")
 _IN_FLUX_BLOCKS = (skipped_blocks, control_residuals, nag)
@@ -165,6 +176,14 @@ FORWARD_SPECS = {
     "WAN22_Animate": replace(_WAN_VARIANT, fields=("clip_fea", "pose_latents", "face_pixel_values")),
     "QwenImage": ForwardSpec(
         fields=("attention_mask", *_REFERENCES), extractors=(skipped_blocks, control_residuals, qwen_control)
+    ),
+    "QwenImage21": ForwardSpec(
+        fields=("ref_latents", "image_slots"),
+        # ComfyUI's model reads neither of the first two.
+        spent=("attention_mask", "ref_latents_method", "prefix_cache"),
+        options=(_QWEN_CACHE,),
+        extractors=(skipped_blocks,),
+        translate=_qwen_image21_inputs,
     ),
     "Krea2": ForwardSpec(fields=_REFERENCES, extractors=(nag,), since=(0, 33)),
     "Flux2": replace(_FLUX, fields=("guidance", *_REFERENCES), spent=("y",)),

@@ -136,6 +136,7 @@ CHROMA = {name: value for name, value in FLUX.items() if name != "guidance_embed
     "n_layers": 2,
 }
 QWEN = {"image_model": "qwen_image", "num_layers": 2, "num_attention_heads": 2, "joint_attention_dim": 64}
+QWEN_21 = {"image_model": "qwen_image21", "num_layers": 3, "num_attention_heads": 2, "context_in_dim": 64}
 KREA = {"image_model": "krea2", "features": 768, "heads": 6, "kvheads": 3, "layers": 2, "multiplier": 1}
 KREA |= {"txtlayers": 3, "txtdim": 64, "txtheads": 2, "txtkvheads": 2}
 Z_IMAGE = {
@@ -247,6 +248,8 @@ MODELS = {
     "qwen_layered": Model(
         QWEN | {"use_additional_t_cond": True, "default_ref_method": "negative_index"}, narrowed="QwenImage"
     ),
+    "qwen21": Model(QWEN_21, torch.bfloat16),
+    "qwen21_unfused": Model(QWEN_21 | {"num_layers": 2, "num_attention_heads": 3, "mlp_ratio": 1, "fused_mlp": False}),
     "krea2": Model(KREA, torch.bfloat16, narrowed="Krea2"),
     "z_image": Model(Z_IMAGE, torch.bfloat16, narrowed="ZImage"),
     "z_image_deep": Model(Z_IMAGE | {"n_layers": 16}, torch.bfloat16, narrowed="ZImage"),
@@ -303,6 +306,7 @@ REAL = {
     "ltx_video": (Model({"image_model": "ltxv"}), "LTX-Video", 32),
     "qwen": (Model({"image_model": "qwen_image"}), "Qwen-Image", 24),
     "qwen_2511": (Model({"image_model": "qwen_image", "default_ref_method": "index_timestep_zero"}), "Qwen-Image", 24),
+    "qwen21": (Model({"image_model": "qwen_image21"}), "Qwen-Image 2.1", 32),
     "krea2": (Model({"image_model": "krea2"}), "Krea 2", 12),
     "z_image": (
         Model(

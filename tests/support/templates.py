@@ -28,7 +28,7 @@ RUNS = {
     "LTX-Video": ("ltxv_image_to_video", "ltx_video_guides"),
     "CogVideoX": ("utility_void_video_inpainting", "cogvideox"),
 }
-WITHOUT_A_TEMPLATE = ("Wan Animate", "PixArt")
+WITHOUT_A_TEMPLATE = ("Wan Animate", "PixArt", "Qwen-Image 2.1")
 SAMPLERS = ("KSampler", "KSamplerAdvanced", "SamplerCustom", "SamplerCustomAdvanced")
 # The links that are followed. Any other input keeps the value that its widget shows.
 FOLLOWED = ("MODEL", "GUIDER", "SAMPLER", "SIGMAS", "NOISE")

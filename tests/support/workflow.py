@@ -79,6 +79,15 @@ def host_is_old():
     return (int(version[1]), int(version[2])) < (0, 33)
 
 
-def skip_unless_host_has(model):
+def host_lacks(model):
+    """Why the checkout cannot run this model or case, or None if it can."""
     if model.startswith(("minimax", "ltx", "krea")) and host_is_old():
-        pytest.skip("MiniMax H3, LTX and Krea 2 need ComfyUI 0.33")
+        return "MiniMax H3, LTX and Krea 2 need ComfyUI 0.33"
+    if model.startswith("qwen21") and not (find_comfyui() / "comfy" / "ldm" / "qwen_image21").exists():
+        return "this ComfyUI lacks Qwen-Image 2.1"
+    return None
+
+
+def skip_unless_host_has(model):
+    if reason := host_lacks(model):
+        pytest.skip(reason)

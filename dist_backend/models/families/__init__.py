@@ -25,6 +25,7 @@ _MODULES = (
     "wan_animate",
     "wan",
     "qwen_image",
+    "qwen_image21",
     "krea2",
     "flux2",
     "flux",
@@ -37,7 +38,7 @@ _MODULES = (
 )
 # A file with diffusers' names has one of these. A file with original names that does so has one of `_ORIGINAL` too.
 _LAST_LAYERS = ("proj_out.weight", "all_final_layer.2-1.linear.weight")
-_ORIGINAL = ("patchify_proj.weight", "txt_norm.weight", "blocks.0.norm1.linear.weight")
+_ORIGINAL = ("patchify_proj.weight", "txt_norm.weight", "txt_in.text_norm.weight", "blocks.0.norm1.linear.weight")
 
 
 def all_families() -> list[Family]:

@@ -122,8 +122,9 @@ class Family:
     # and "output" when it adds a ControlNet's residuals after them. A block that also runs a side chain, as in VACE,
     # can define `without_own_layers`, which is called instead when the block is skipped.
     comfy_stacks: Mapping[str, str] = field(default_factory=dict)
-    # Modules whose output is the same at every step, and so is cached, each with its stream. Each must be a linear
-    # layer or contain none, and may depend on the sizes of the arguments in `PER_STEP_INPUTS` but not on their values.
+    # Modules whose output is the same at every step, and so is cached, each with its stream. Each takes one tensor,
+    # and may depend on the sizes of the arguments in `PER_STEP_INPUTS` but not on their values. Outside a block, each
+    # must be a linear layer or contain none.
     run_cache: Mapping[str, str] = field(default_factory=dict)
     # Arguments of `pack` that stay on the CPU, because their values decide the sizes of other tensors.
     on_host: tuple[str, ...] = ()

@@ -4,7 +4,7 @@ import json
 
 from comfyui_parallel_dit.dist_backend.cli.main import main
 from comfyui_parallel_dit.dist_backend.models.families import all_families
-from comfyui_parallel_dit.nodes.workflows.coverage import judge, verdicts
+from comfyui_parallel_dit.nodes.workflows.coverage import family_of, judge, verdicts
 from comfyui_parallel_dit.nodes.workflows.graph import flatten
 from comfyui_parallel_dit.scripts.support_table import table
 from support.comfy import REPOSITORY
@@ -55,6 +55,11 @@ def test_a_verdict_names_the_model_the_format_or_the_node_that_is_not_supported(
     assert reasons("z_image_bf16.safetensors", "NAGuidance") == ["the node NAGuidance"]
     assert reasons("flux1-dev.ckpt", "CFGNorm") == ["the format of flux1-dev.ckpt"]
     assert reasons("wan2.1_14B_SCAIL_2.safetensors", "CFGNorm") == ["the model wan2.1_14B_SCAIL_2.safetensors"]
+
+
+def test_qwen_image_21_is_told_from_the_older_model_by_its_files_name():
+    files = ("qwen_image_2.1_int8_convrot", "Qwen-Image-2.1", "qwen_image_2512_bf16", "qwen_image_edit_2511")
+    assert [family_of(f"{file}.safetensors").name for file in files] == ["Qwen-Image 2.1"] * 2 + ["Qwen-Image"] * 2
 
 
 def test_supported_templates_are_nine_tenths_of_the_usage(tmp_path, capsys):
