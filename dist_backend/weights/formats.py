@@ -148,9 +148,10 @@ def _header_marks(header: Header, prefix: str) -> dict[str, Any]:
 def _quantised(header: Header, layer: str, mark: Any, entries: dict[str, Weight]) -> Weight:
     name = mark.get("format") if isinstance(mark, dict) else mark
     if not isinstance(mark, dict) or not isinstance(name, str) or name not in FORMATS:
-        raise header.error(
+        raise header.unsupported(
             f"quantises {layer} as {name!r:.40}, which Parallel DiT does not know. It knows {', '.join(FORMATS)}. "
-            "Update it, or use another file."
+            "Update it, or use another file.",
+            f"weights in the format {name!s:.40}",
         )
     kind, shape = FORMATS[name], header.shape(f"{layer}.weight")
     data = entries[f"{layer}.weight"].data
@@ -160,6 +161,12 @@ def _quantised(header: Header, layer: str, mark: Any, entries: dict[str, Weight]
         raise header.error(f"marks {layer} as {name}, but its weight is {data.dtype} of shape {list(shape)}. {AGAIN}")
     rows, columns = shape[0], math.prod(shape[1:]) * kind.values_per_byte
     options = _options(header, layer, mark)
+    if name == "asym_w4a8_int8" and (groups := entries.get(f"{layer}.weight_s_rel")):
+        # Newer comfy-kitchens also pack other numbers of bits under this name. Only the rows' length says how many.
+        bits = 8 * data.size / max(1, math.prod(groups.shape) * options["group_size"])
+        if bits in (3, 5, 6):
+            thing = f"{name} weights of {bits:.0f} bits"
+            raise header.unsupported(f"has {thing}, and Parallel DiT reads only those of 4. {_OTHER}", thing)
     if (kind.always_rotated or options["convrot"]) and columns % options["convrot_groupsize"]:
         raise header.error(f"rotates {layer}'s {columns} columns in groups of {options['convrot_groupsize']}. {AGAIN}")
     scales = {}

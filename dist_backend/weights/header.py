@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..errors import InputError
+from ..errors import InputError, UnsupportedError
 
 AGAIN = "Download the file again."
 # By safetensors' names.
@@ -105,6 +105,10 @@ class Header:
 
     def error(self, problem: str) -> InputError:
         return file_error(self.path, problem)
+
+    def unsupported(self, problem: str, thing: str) -> UnsupportedError:
+        """For a file that may be sound, and that ComfyUI may read. `thing` is what stops us, as a noun phrase."""
+        return UnsupportedError(str(self.error(problem)), [thing])
 
     @property
     def is_quantised(self) -> bool:

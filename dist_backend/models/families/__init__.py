@@ -54,9 +54,10 @@ def in_original_layout(header: Header) -> Header:
     for family, layout in families:
         if all(marker in header.entries for marker in layout.markers):
             return relayout(header, layout, {**family.keys, **family.more_keys(header)})
-    raise header.error(
+    raise header.unsupported(
         f"has diffusers' names for its weights, which Parallel DiT reads only for "
-        f"{', '.join(family.name for family, _ in families)}. Use the model's single file, or the stock loader."
+        f"{', '.join(family.name for family, _ in families)}. Use the model's single file, or the stock loader.",
+        "a model under diffusers' names",
     )
 
 
@@ -78,7 +79,9 @@ def detect(header: Header) -> Family:
         if all(marker in header.entries for marker in family.markers):
             return family
     names = ", ".join(family.name for family in families)
-    raise header.error(f"is not a model that Parallel DiT supports ({names}). Use the stock loader.")
+    raise header.unsupported(
+        f"is not a model that Parallel DiT supports ({names}). Use the stock loader.", "a model that has no family"
+    )
 
 
 def build_on_meta(header: Header) -> tuple[Family, nn.Module, dict[str, tuple[Rows, ...]]]:

@@ -9,13 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save
 
-from comfyui_parallel_dit.dist_backend.errors import InputError
+from comfyui_parallel_dit.dist_backend.errors import InputError, UnsupportedError
 from comfyui_parallel_dit.dist_backend.models.families import build_on_meta
 from comfyui_parallel_dit.dist_backend.weights.files import read_header
 from comfyui_parallel_dit.dist_backend.weights.keymap import Rows, Swapped, map_rows, under
 from comfyui_parallel_dit.dist_backend.worker.loader import Dtypes, build_model
 from support.catalogue import TINY_LTX, Model
 from support.models import header_of, metadata, weights
+from support.quantised import mark
 
 GOOD = save({"a.weight": torch.ones(2, 3), "b": torch.ones(4, dtype=torch.bfloat16)}, {"config": "{}"})
 
@@ -147,3 +148,19 @@ def test_no_tensor_is_left_unloaded(model_file, name):
     tensors = [*small, *(layer.tensors["data"] for layer in store.layers.values())]
     assert not any(tensor.is_meta for tensor in (*tensors, *module.parameters(), *module.buffers()))
     assert sum(tensor.numel() for tensor in tensors) == sum(tensor.numel() for tensor in weights(name).values())
+
+
+@pytest.mark.parametrize(
+    ("name", "thing"),
+    [("w6a8_int8", "weights in the format w6a8_int8"), ("asym_w4a8_int8", "asym_w4a8_int8 weights of 6 bits")],
+)
+def test_weights_of_six_bits_are_left_to_comfyui(read, name, thing):
+    layer = {
+        "a.weight": torch.zeros(4, 192, dtype=torch.int8),
+        "a.weight_s_rel": torch.ones(4, 16),
+        "a.weight_s_channel": torch.ones(4),
+        "a.comfy_quant": mark({"format": name}),
+    }
+    with pytest.raises(UnsupportedError) as caught:
+        read(save(layer))
+    assert caught.value.things == [thing]
