@@ -1,5 +1,6 @@
 """The dtypes and the quantised kernels that ComfyUI would choose for a file."""
 
+import inspect
 import sys
 from typing import Any
 
@@ -21,6 +22,12 @@ WEIGHT_DTYPES = {
 }
 
 
+def stock_options(weight_dtype: str) -> dict[str, Any]:
+    """The `model_options` that the stock loader makes of this choice."""
+    options: dict[str, Any] = {"fp8_optimizations": True} if weight_dtype.endswith("_fast") else {}
+    return options | {"dtype": dtype} if (dtype := WEIGHT_DTYPES[weight_dtype]) else options
+
+
 def set_dtypes(
     model_config: Any, header: Header, meta_weights: dict[str, torch.Tensor], weight_dtype: str
 ) -> torch.dtype:
@@ -33,8 +40,11 @@ def set_dtypes(
     )
     if storage not in (*COMPUTE_DTYPES, *FP8):
         raise refusal([f"weights in {storage}, which one of ComfyUI's --*-unet flags asks for,"])
-    cast = management.unet_manual_cast(None if header.is_quantised else storage, management.get_torch_device(), allowed)
-    model_config.set_inference_dtype(storage, cast)
+    device = management.get_torch_device()
+    cast = management.unet_manual_cast(None if header.is_quantised else storage, device, allowed)
+    # Some configs choose their dtype by the device. ComfyUI 0.27 does not take one.
+    takes_device = len(inspect.signature(model_config.set_inference_dtype).parameters) > 2
+    model_config.set_inference_dtype(storage, cast, **{"device": device} if takes_device else {})
     return storage
 
 

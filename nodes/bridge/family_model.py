@@ -1,0 +1,86 @@
+"""A model on the family engine: whether that is exact for a clone and a call, and the call as its plain data."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...dist_backend.errors import UnsupportedError, name_some
+from ...dist_backend.pool import Job
+from . import lora
+from .compat import refusal
+from .controlnets import addon_of
+from .forward_spec import ForwardSpec, forward_name, named_arguments
+from .jobs import job_for
+from .mapped_weights import MappedWeights
+from .model_code import ModelCode
+from .module_changes import ModuleChanges
+from .precision import COMPUTE_DTYPES
+from .remote import RemoteModel
+
+# Where TorchCompileModel leaves its settings.
+COMPILE_SETTINGS = "torch_compile_kwargs"
+
+
+class FamilyModel:
+    def __init__(
+        self, model: nn.Module, code: ModelCode, weights: MappedWeights, remote: RemoteModel, forward_spec: ForwardSpec
+    ) -> None:
+        self.remote, self._model, self._code, self._weights, self._spec = remote, model, code, weights, forward_spec
+        self._bind = named_arguments(getattr(model, forward_name(model)))
+        self._changes = ModuleChanges(model, code)
+
+    def take(self, patcher: Any) -> list[str]:
+        """Have the next calls use this clone's LoRAs and settings, or say what it has that they cannot."""
+        if things := _unsupported(patcher) or list(self._weights.changed(values_too=True))[:2]:
+            return things
+        remote = self.remote
+        try:
+            if remote.patches_uuid != patcher.patches_uuid:
+                remote.patches, remote.patches_uuid = lora.as_data(patcher.patches, remote.shapes), patcher.patches_uuid
+            addon = addon_of(patcher.model_options.get("transformer_options", {}))
+        except lora.Unsupported as error:
+            return [str(error)]
+        except UnsupportedError as error:
+            return error.things
+        remote.use(patcher.model.get_dtype_inference(), patcher.force_cast_weights, addon)
+        remote.plan = replace(remote.plan, compile=patcher.model_options.get(COMPILE_SETTINGS, {}).get("backend"))
+        return []
+
+    def changes(self) -> list[str]:
+        """What nodes have done to the modules themselves."""
+        return [*self._changes.find(), *self._weights.changed(values_too=False)]
+
+    def job(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Job, dict[str, Any], torch.device]:
+        """A call's job, its options, and the device for its result. Raises `UnsupportedError` if it is not exact."""
+        if changes := self.changes():
+            raise refusal([name_some(changes, 2)])
+        arguments = self._bind(*args, **kwargs)
+        options = arguments.get("transformer_options", {})
+        inputs, constants = self._spec.prepare(self._model, arguments, self._code.may_read)
+        return job_for(self.remote.plan, inputs, constants, options), options, arguments["timestep"].device
+
+    def entry_points(self) -> dict[str, Callable[..., torch.Tensor]]:
+        """The model's other methods that need weights, as calls to the workers."""
+
+        def call(name: str, text: torch.Tensor, **options: Any) -> torch.Tensor:
+            return self.remote.entry_point(name, {"text": text, **options}).to(text.device)
+
+        return {name: functools.partial(call, name) for name in self._spec.entry_points}
+
+
+def _unsupported(patcher: Any) -> list[str]:
+    found = {
+        "a hook LoRA, on": [key for patches in patcher.hook_patches.values() for key in patches],
+        "a weight wrapper, on": list(patcher.weight_wrapper_patches),
+        "an injection such as a bypass LoRA:": list(patcher.injections),
+    }
+    things = [f"{what} {name_some(names, 2)}" for what, names in found.items() if names]
+    if (mode := patcher.model_options.get(COMPILE_SETTINGS, {}).get("mode")) not in (None, "default"):
+        things.append(f"compiling in the mode {mode}")
+    if patcher.object_patches.get("manual_cast_dtype") not in (None, *COMPUTE_DTYPES):
+        things.append(f"computing in {patcher.object_patches['manual_cast_dtype']}")
+    return things
