@@ -1,3 +1,4 @@
+import functools
 from typing import Any
 
 import folder_paths
@@ -24,7 +25,7 @@ class ParallelDiTCheckpointLoader(io.ComfyNode):
                 io.Combo.Input(
                     "ckpt_name",
                     options=folder_paths.get_filename_list(_FOLDER),
-                    tooltip="A safetensors checkpoint of a supported family, such as LTX-2, Flux or SD3.5.",
+                    tooltip="Any file that Load Checkpoint takes.",
                 ),
                 Config.Input("config", optional=True, tooltip="Which GPUs to use, and how. Without it, all of them."),
             ],
@@ -41,15 +42,18 @@ class ParallelDiTCheckpointLoader(io.ComfyNode):
         compat.require_supported()
         import comfy.sd
 
-        from .bridge.model import load_weightless
+        from .bridge.model import load_model
         from .bridge.vae_choice import parallel_vae
 
         path = LOADED.add(folder_paths.get_full_path_or_raise(_FOLDER, ckpt_name))
-        # The model comes first, so that a pickle is refused before ComfyUI opens it.
-        model = load_weightless(path, config)
+        embeddings = folder_paths.get_folder_paths("embeddings")
+        load = functools.partial(comfy.sd.load_checkpoint_guess_config, path, embedding_directory=embeddings)
+        whole = functools.cache(load)
+        # The model comes first, so that a bad file is named before ComfyUI opens it.
+        model = load_model(path, config, as_stock=lambda: whole()[0])
+        if whole.cache_info().currsize:
+            return io.NodeOutput(model, *whole()[1:3])
         # ComfyUI maps the file, and reads only the parts that it is asked for.
-        _, clip, vae, _ = comfy.sd.load_checkpoint_guess_config(
-            path, output_model=False, embedding_directory=folder_paths.get_folder_paths("embeddings")
-        )
+        _, clip, vae, _ = load(output_model=False)
         vae = vae and parallel_vae(vae, path, model.model.model_config.vae_key_prefix, config)
         return io.NodeOutput(model, clip, vae)

@@ -148,6 +148,11 @@ class ParallelDiTConfig(io.ComfyNode):
                     "Merges LoRAs into quantised weights and rounds them again, as the stock loader does. "
                     "A step is a little faster. When off, LoRAs stay separate and lose no precision.",
                 ),
+                _switch(
+                    "strict",
+                    "Makes it an error if the model cannot run on the workers. When off, it then runs as with the stock "
+                    "loader, on one GPU, with a warning.",
+                ),
             ],
             outputs=[Config.Output(display_name="config")],
             # Otherwise ComfyUI drops an input that it does not know, and the user never learns of it.

@@ -2,6 +2,7 @@
 
 from comfy_api.latest import ComfyExtension, io
 
+from .apply import ParallelDiTApply
 from .bridge import compat, routes
 from .checkpoint_loader import ParallelDiTCheckpointLoader
 from .config import ParallelDiTConfig
@@ -26,4 +27,5 @@ class ParallelDiTExtension(ComfyExtension):
             ParallelDiTSampler,
             ParallelDiTStepCache,
             ParallelDiTFastAttention,
+            ParallelDiTApply,
         ]

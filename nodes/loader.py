@@ -22,7 +22,7 @@ class ParallelDiTLoader(io.ComfyNode):
                 io.Combo.Input(
                     "unet_name",
                     options=diffusion_models(),
-                    tooltip="A model of a supported family: safetensors, GGUF or a diffusers folder.",
+                    tooltip="Any file that Load Diffusion Model takes. For some families, also GGUF or a diffusers folder.",
                 ),
                 io.Combo.Input(
                     "weight_dtype",
@@ -44,6 +44,6 @@ class ParallelDiTLoader(io.ComfyNode):
     def execute(cls, unet_name: str, weight_dtype: str, config: ParallelConfig | None = None) -> io.NodeOutput:
         # Checked and imported late, so that a ComfyUI whose internals have moved still starts and says what moved.
         compat.require_supported()
-        from .bridge.model import load_weightless
+        from .bridge.model import load_model
 
-        return io.NodeOutput(load_weightless(LOADED.add(find_diffusion_model(unet_name)), config, weight_dtype))
+        return io.NodeOutput(load_model(LOADED.add(find_diffusion_model(unet_name)), config, weight_dtype))

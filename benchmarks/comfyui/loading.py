@@ -31,10 +31,10 @@ def load(setup: Setup) -> Forward:
     def open_model(path: str) -> Any:
         if not workers:
             return comfy.sd.load_diffusion_model(path)
-        from ...nodes.bridge.model import load_weightless
+        from ...nodes.bridge.model import load_model
 
         devices = "cpu" if setup.device == "cpu" else f"0-{workers - 1}"
-        return load_weightless(path, ParallelConfig(devices, workers, fsdp_degree=shards))
+        return load_model(path, ParallelConfig(devices, workers, fsdp_degree=shards))
 
     def step(patcher: Any, inputs: tuple[torch.Tensor, ...]) -> None:
         management.load_models_gpu([patcher], force_full_load=True)

@@ -37,6 +37,8 @@ class ParallelGroups:
     job_and_tensor: Group
     # Whether this worker returns its job's result.
     is_leader: bool
+    # The ring and Ulysses together.
+    sequence: Group
 
     @property
     def sequence_size(self) -> int:
@@ -75,14 +77,14 @@ class Mesh:
     def _arrange(self, split: Split, stages: int, tensor: int) -> ParallelGroups | None:
         shape = (stages, split.jobs, split.rows, split.ring, split.ulysses, tensor)
         ranks = torch.arange(math.prod(shape)).view(shape)
-        job, rows, ring, ulysses, across_rows, job_and_tensor = (
-            self._along(ranks, *dims) for dims in ((2, 3, 4), (2,), (3,), (4,), (1, 2), (2, 3, 4, 5))
+        job, rows, ring, ulysses, across_rows, job_and_tensor, sequence = (
+            self._along(ranks, *dims) for dims in ((2, 3, 4), (2,), (3,), (4,), (1, 2), (2, 3, 4, 5), (3, 4))
         )
         if self.world.rank >= ranks.numel():
             return None
         stage, number, *others = (ranks == self.world.rank).nonzero()[0].tolist()
         is_leader = not stage and not any(others)
-        return ParallelGroups(job, number, rows, ring, ulysses, across_rows, job_and_tensor, is_leader)
+        return ParallelGroups(job, number, rows, ring, ulysses, across_rows, job_and_tensor, is_leader, sequence)
 
     def consecutive(self, count: int) -> Group:
         """This worker's group, when the ranks are divided into consecutive runs of `count`."""

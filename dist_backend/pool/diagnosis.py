@@ -24,6 +24,10 @@ class WorkerHealth:
     answered: int | None = None
 
 
+class EngineError(ParallelDiTError):
+    """The ComfyUI engine cannot make a call that stock ComfyUI might. The first line names what it has met."""
+
+
 class BrokenLinkError(WorkerError):
     """An exchange failed and no worker had a better reason."""
 
@@ -43,6 +47,8 @@ def first_cause(failures: Mapping[int, Failed], died: WorkerError | None, names:
     who, details = names[rank], f"\n\n{failure.traceback}"
     if failure.kind == "input":
         return InputError(failure.text)
+    if failure.kind == "engine":
+        return EngineError(" ".join(failure.text.split()) + details)
     if failure.kind == "memory":
         return OutOfMemoryError(
             f"{who} ran out of memory while {failure.activity}. {_memory_advice(failure.activity)}{details}"

@@ -32,6 +32,8 @@ _LONGEST_GAP = 0.5
 _FAILURE_GRACE = 2.5
 # How long workers have to stop after a cancel, unless their blocks are known to take longer.
 _CANCEL_GRACE = 10.0
+# The kinds of failure that leave a worker fit for the next request.
+_HARMLESS = ("input", "engine", "other")
 
 
 @dataclass
@@ -160,7 +162,7 @@ class Executor:
                 self._collect(this)
             all_answered = len(this.answers) == len(self.workers)
             same_exchanges = len({answer.exchanges for answer in this.answers.values()} - {None}) <= 1
-            harmless = (f.kind in ("input", "other") and f.exchanges is not None for f in this.failures().values())
+            harmless = (f.kind in _HARMLESS and f.exchanges is not None for f in this.failures().values())
             in_step = all_answered and same_exchanges and all(harmless)
         finally:
             if not in_step:

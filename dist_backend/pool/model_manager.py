@@ -72,15 +72,30 @@ class ModelManager:
         """Have the workers build the model, divided as the plan says. It becomes the most recently used."""
         model, parts = self.loaded.get(spec), (plan.tensor, plan.stages, list(plan.stage_blocks))
         if model is None or model.parts != parts:
-            with self._loading(spec):
+            with self.loading_of(spec):
                 model = self._load(spec, plan, parts)
         self.loaded = {other: each for other, each in self.loaded.items() if other != spec} | {spec: model}
         return model
 
+    def open_engine(self, spec: ModelSpec, name: str, message: m.OpenEngine, plan: Plan) -> LoadedModel:
+        """As `open`, for a model that an engine runs. `name` stands where a family's would."""
+        if (model := self.loaded.get(spec)) is None:
+            with self.loading_of(spec):
+                self.finish(message, plan)
+            model = LoadedModel(spec, (), name, Footprint(0, 0, 0, 0, 0), None, SentPatches(spec.key))
+        self.loaded = {other: each for other, each in self.loaded.items() if other != spec} | {spec: model}
+        return model
+
+    def room_for(self, model: LoadedModel, plan: Plan, weights: int) -> int:
+        """Free what can be freed for that many bytes of weights, and return how many fit beside the activations."""
+        self._make_room(plan.local_devices, weights + model.activations - model.weight_bytes)
+        room = self.free_bytes(plan) + model.weight_bytes - model.activations
+        return room + self.vacate(weights - room, plan.patience, spare=model.spec)
+
     def patch(self, model: LoadedModel, plan: Plan, patches: Patches) -> None:
         if not model.patches.has(patches, plan.merge_lora):
             model.placement = None
-            with self._loading(model.spec):
+            with self.loading_of(model.spec):
                 for message in model.patches.change_to(patches, plan.merge_lora):
                     self.ask(message, plan)
 
@@ -94,7 +109,7 @@ class ModelManager:
             return
         placement = self._fit(model, plan)
         if placement != model.placement:
-            with self._loading(model.spec):
+            with self.loading_of(model.spec):
                 self._place(model, plan, placement)
         model.plan = plan
         if placement != model.announced:
@@ -131,8 +146,12 @@ class ModelManager:
     def ask(self, message: m.Request[m.Result], plan: Plan) -> list[m.Result]:
         return self._executor.call(message, plan.patience, self._poll)
 
+    def finish(self, message: m.Request[m.Result], plan: Plan) -> list[m.Result]:
+        """As `ask`, for a short request that cannot be cancelled."""
+        return self._executor.call(message, plan.patience, lambda: None)
+
     @contextmanager
-    def _loading(self, spec: ModelSpec) -> Iterator[None]:
+    def loading_of(self, spec: ModelSpec) -> Iterator[None]:
         self.loading = short_name(spec.path)
         try:
             yield

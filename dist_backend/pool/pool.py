@@ -20,6 +20,7 @@ from ..protocol import precision
 from ..weights.model_spec import ModelSpec
 from ..weights.patches import Patches
 from .diagnosis import BrokenLinkError
+from .engine_session import EngineSession
 from .executor import Executor, Poll
 from .jobs import DenoiseLoop, Job
 from .link_settings import LinkSettings
@@ -134,6 +135,14 @@ class Pool:
         plan = replace(plan.undivided(), offload=offload)
         with self._working(plan, "running", is_main=False) as current:
             return current.scheduler.transcode(vae, plan, entry, tensors, whole, room)
+
+    @contextmanager
+    def engine(self, model: ModelSpec, name: str, opening: m.OpenEngine, plan: Plan) -> Iterator[EngineSession]:
+        """Hold the workers for a model that the ComfyUI engine runs. They must be on this machine."""
+        assert plan.machines is None
+        with self._working(plan, "running") as current:
+            loaded = current.models.open_engine(model, name, opening, plan)
+            yield EngineSession(current.models, current.scheduler, loaded, plan)
 
     def load(self, model: ModelSpec, plan: Plan, patches: Patches | None = None) -> None:
         with self._working(plan) as current:

@@ -107,15 +107,16 @@ class Scheduler:
         self.last_step = [replace(answer.stats, trace=None) for answer in answers]
         return answers
 
-    def _sample(
-        self, call: m.Execute, plan: Plan, steps: Collection[int] | None, on_step: OnStep | None = None
+    def sample(
+        self, call: m.Execute | m.CallEngine, plan: Plan, steps: Collection[int] | None, on_step: OnStep | None = None
     ) -> list[Any]:
         started, busy = time.perf_counter(), call.split.busy(plan)
         answers = self._send(call, plan, on_step)[:busy]
         stats, idle = [answer.stats for answer in answers], self.last_step[busy:]
         self.last_step = self.last_step[:busy] + [replace(each, compute_seconds=0.0, wait_seconds=0.0) for each in idle]
         self.profile.add(steps, time.perf_counter() - started, stats)
-        self.selector.balance.observe(plan, call.split, call.speeds, [each.compute_seconds for each in stats])
+        if isinstance(call, m.Execute):
+            self.selector.balance.observe(plan, call.split, call.speeds, [each.compute_seconds for each in stats])
         return [answer.value for answer in answers if answer.value is not None]
 
     def _forwards(
@@ -136,16 +137,14 @@ class Scheduler:
                     self._states[name], known = (layout, next(self._epochs)), False
             exact = call.chunks == 1 or not known or any(job.step < plan.warmup for job in jobs)
             call = replace(call, states=[(name, self._states[name][1]) for name in names], exact=int(exact))
-        return self._sample(call, plan, [job.step for job in jobs] if names else None)
+        return self.sample(call, plan, [job.step for job in jobs] if names else None)
 
     def _loops(self, call: m.Execute, plan: Plan, loops: list[DenoiseLoop]) -> list[Any]:
         first = loops[0]
         jobs = [m.Loop(each.start, each.sigmas, each.mix, each.calls) for each in loops]
         exact = max(1, sum(step < plan.warmup for step in first.steps))
         call = replace(call, jobs=jobs, keep=self._constants.replace({})[1], exact=exact)
-        return self._sample(
-            call, plan, first.steps, lambda done: first.on_step(first.steps[done.number], done.denoised)
-        )
+        return self.sample(call, plan, first.steps, lambda done: first.on_step(first.steps[done.number], done.denoised))
 
 
 def _require_possible(approximations: Approximations, plan: Plan) -> None:

@@ -116,9 +116,9 @@ class SplitSelector:
     def _options(self, model: LoadedModel, plan: Plan, work: Work, splits: list[Split], room: int) -> list[Option]:
         assert model.model_shape is not None
         needs = functools.partial(_needed, model, plan, work)
-        return planner.ranked(plan, splits, work, model.model_shape, self._measured(model.spec, plan), needs, room)
+        return planner.ranked(plan, splits, work, model.model_shape, self.rates(model.spec, plan), needs, room)
 
-    def _measured(self, spec: ModelSpec, plan: Plan) -> Rates:
+    def rates(self, spec: ModelSpec, plan: Plan) -> Rates:
         key = spec.compute_dtype, plan.kernel
         if key not in self._rates:
             ranks = self._models.ask(m.MeasureRates(spec.compute_dtype, plan.kernel, plan.machine_size), plan)

@@ -1,4 +1,4 @@
-"""Messages as bytes: JSON, followed by the raw bytes of any tensors. Nothing is pickled.
+"""Messages as bytes: JSON, followed by the raw bytes of any tensors. Reading one unpickles nothing.
 
 A frame is a 4-byte length, a JSON header of that length, and then the blobs whose sizes the header lists.
 """

@@ -239,6 +239,86 @@ class RunVae(Request[Sequence["Tensor | None"]]):
     owners: Sequence[int] | None
 
 
+class OpenEngine(Request[None]):
+    """Import ComfyUI from this `sys.path` with these pickled flags, and make an empty engine for a model."""
+
+    model: str
+    path: Sequence[str]
+    flags: Tensor
+
+
+class StoreBlobs(Request[None]):
+    """Keep these for the next `UpdateEngine`, after the first `start` that you have."""
+
+    start: int
+    blobs: Sequence[Tensor]
+
+
+class EngineWeights(Struct):
+    total_bytes: int
+    is_placed: bool
+
+
+class UpdateEngine(Request[EngineWeights]):
+    """What has changed in the model and its patches, and the arguments of the next calls."""
+
+    model: str
+    pickled: Tensor
+    # The tensors' bytes: so many from `StoreBlobs`, and then these.
+    stored: int
+    blobs: Sequence[Tensor]
+    # Objects to forget, the number of the next that you make, and whether your last answer was used.
+    dropped: Sequence[int]
+    first_number: int
+    was_answered: bool
+
+
+class PlaceEngine(Request[int]):
+    """Put at most `budget` bytes of weights on the device. The result is the bytes that they take."""
+
+    model: str
+    budget: float
+
+
+class EngineTrace(Struct):
+    """What a call computed, for the planner, and what it had to gather."""
+
+    shape: ModelShape
+    work: Work
+    is_split: bool
+    gathers_in_a_block: int
+    gathered_bytes: int
+    # The operations that gathered most often.
+    reasons: Sequence[str]
+
+
+class EngineAnswer(Struct):
+    next_number: int
+    # Whether the call changed anything that a later one could read.
+    keeps_state: bool
+    # From each job's first worker: an update with the result, and with those changes.
+    pickled: Tensor | None = None
+    blobs: Sequence[Tensor] = ()
+    trace: EngineTrace | None = None
+
+
+class CallEngine(Request[EngineAnswer]):
+    """Make the calls of the last `UpdateEngine`, side by side."""
+
+    model: str
+    split: Split
+    kernel: str
+    in_8_bits: bool
+    is_traced: bool
+
+
+class FetchFromEngine(Request["Tensor | None"]):
+    """The bytes of a tensor that a call has left with you. Rank 0 answers with them."""
+
+    model: str
+    number: int
+
+
 class EndRun(Request[None]):
     """A sampling has ended: drop what was kept for it, and give back cached memory."""
 
@@ -332,7 +412,7 @@ class Stopped(Message):
 
 class Failed(Message):
     exchanges: int | None
-    kind: Literal["input", "memory", "device", "link", "other"]
+    kind: Literal["input", "memory", "device", "link", "engine", "other"]
     text: str
     traceback: str
     activity: str

@@ -29,6 +29,8 @@ class ModelSpec(Struct):
     addon: tuple[str, str] | None = None
     # Tensors of the file that the model is known not to use. The workers refuse any other that it has no parameter for.
     spare: Collection[str] = field(default=(), repr=False, compare=False)
+    # Set for a model that the ComfyUI engine runs: what tells it from any other.
+    engine: str | None = None
 
     @classmethod
     def of(

@@ -23,5 +23,5 @@ def load_package(name: str, folder: Path, hidden: Path) -> None:
 
 if __name__ == "__main__":
     here = Path(__file__).resolve().parent
-    load_package(PACKAGE, here.parent, hidden=here)
-    importlib.import_module(f"{PACKAGE}.worker.main").main(int(sys.argv[1]))
+    load_package(PACKAGE, here.parents[1], hidden=here)
+    importlib.import_module(f"{PACKAGE}.dist_backend.worker.main").main(int(sys.argv[1]))

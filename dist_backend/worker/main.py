@@ -9,9 +9,9 @@ from ..utils import system
 from .channel import Channel
 from .progress import Progress
 
-# diffusers imports these if it finds them. A worker needs none, they add seconds to its start, and an old one
+# diffusers imports these if it finds them. The family engine needs none, they add seconds to its start, and an old one
 # that some other node pack installed can make diffusers fail to import.
-_HIDDEN = ("peft", "scipy", "torchvision", "transformers")
+HIDDEN = ("peft", "scipy", "torchvision", "transformers")
 
 
 def main(rank: int) -> None:
@@ -19,11 +19,11 @@ def main(rank: int) -> None:
     # The other threads' stacks would push the cause out of the last lines that the parent keeps.
     faulthandler.enable(all_threads=False)
     logging.basicConfig(format="%(levelname)s %(message)s", level=logging.WARNING)
-    logging.getLogger(__name__.rsplit(".", 2)[0]).setLevel(logging.INFO)
+    logging.getLogger(__name__.partition(".")[0]).setLevel(logging.INFO)
     progress = Progress()
     channel = Channel(*system.take_standard_streams(), progress)
 
-    sys.modules.update(dict.fromkeys(_HIDDEN))  # type: ignore[arg-type]
+    sys.modules.update(dict.fromkeys(HIDDEN))  # type: ignore[arg-type]
     # The libraries make many objects that last for good. Searching them for garbage only slows the start.
     gc.disable()
     try:

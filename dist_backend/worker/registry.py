@@ -23,6 +23,7 @@ from ..weights.header import Header, short_name
 from ..weights.model_spec import ModelSpec
 from ..weights.reader import read_tensor
 from .device import Device
+from .engines import EngineRegistry
 from .loader import Dtypes, build_model
 from .model_runner import ModelRunner
 from .progress import Progress
@@ -42,6 +43,7 @@ class ModelRegistry:
         # On another machine than the client's: for each of its paths, the copy here and that copy's stamp.
         self._copies: dict[str, tuple[str, str]] = {}
         self.compiler: Compiler | None = None
+        self.others = EngineRegistry(device, kernels, mesh, progress)
         # Its kernels are chosen before the first model uses any.
         quantisation.kitchen()
 
@@ -49,7 +51,7 @@ class ModelRegistry:
         return self._models[key]
 
     def handlers(self) -> dict[type, tuple[Any, str]]:
-        return {
+        return self.others.handlers() | {
             m.FindCopy: (self._find_copy, "looking for its copy of a model"),
             m.Load: (self._load, "opening a model"),
             m.StorePatchTensors: (self._store_patch_tensors, "loading a LoRA"),
@@ -64,6 +66,8 @@ class ModelRegistry:
     def end_run(self) -> None:
         for model in self._models.values():
             model.end_run()
+        for engine in self.others.engines.values():
+            engine.end_run()
 
     def _find_copy(self, message: m.FindCopy) -> None:
         folders, activity = os.environ[MODELS_VARIABLE].split(os.pathsep), f"checking its copy of {message.name}"
@@ -127,6 +131,7 @@ class ModelRegistry:
         for model in self._models.values():
             model.reset()
         held = sum(model.store.held_bytes for model in self._models.values())
+        held += sum(engine.held_bytes for engine in self.others.engines.values())
         return int(min(self._device.free_bytes(self._mesh.world.size), memory_limit() - held))
 
     def _measure_transfers(self, message: m.MeasureTransfers) -> TransferSpeeds:
@@ -148,11 +153,15 @@ class ModelRegistry:
         return model.store.held_bytes
 
     def _evict(self, message: m.Evict) -> None:
-        self[message.model].forget_weights()
-        self[message.model].store.discard()
+        if message.model in self.others.engines:
+            self.others.engines[message.model].evict()
+        else:
+            self[message.model].forget_weights()
+            self[message.model].store.discard()
         self._device.give_back()
 
     def _unload(self, message: m.Unload) -> None:
+        self.others.engines.pop(message.model, None)
         if model := self._models.pop(message.model, None):
             model.store.discard()
             del model

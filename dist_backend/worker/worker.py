@@ -59,6 +59,7 @@ class Worker:
             m.CountTokens: (self._count_tokens, "reading the inputs"),
             m.MeasureRates: (self._measure_rates, "measuring its speed"),
             m.Execute: (self._execute, "starting a step"),
+            m.CallEngine: (self._call_engine, "starting a step"),
             m.RunVae: (self._run_vae, "starting the VAE"),
             m.EndRun: (self._end_run, "freeing memory"),
         }
@@ -84,14 +85,16 @@ class Worker:
             except Stop:
                 channel.send(request, m.Stopped(self._exchanges()))
             except Exception as error:
-                channel.send(request, self._failure(error))
+                channel.send(
+                    request, self._failure(error, isinstance(message, m.UpdateEngine | m.PlaceEngine | m.CallEngine))
+                )
         self._stats.is_waiting = False
         self._progress.activity = "idle"
 
     def _exchanges(self) -> int | None:
         return self._stats.exchanges if self._stats.is_comparable else None
 
-    def _failure(self, error: Exception) -> m.Failed:
+    def _failure(self, error: Exception, is_engine: bool) -> m.Failed:
         text = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
         kind: Any = "device" if re.search("(?i)cuda error|hip error|cublas|cudnn", text) else "other"
         if isinstance(error, InputError):
@@ -100,6 +103,8 @@ class Worker:
             kind = "memory"
         elif self._stats.is_waiting or isinstance(error, _LINK_ERRORS):
             kind = "link"
+        if is_engine and kind in ("input", "other"):
+            kind, text = "engine", text if kind == "input" else f"code that fails in the workers ({text[:300]})"
         return m.Failed(self._exchanges(), kind, text, traceback.format_exc(), self._progress.activity)
 
     def _start(self, message: m.Start) -> m.Started:
@@ -160,6 +165,13 @@ class Worker:
         if compiler := self._models.compiler:
             compiler.finish()
         self._step = replace(self._step, trace=trace, measured=model.measured)
+        return result
+
+    def _call_engine(self, message: m.CallEngine) -> m.EngineAnswer:
+        self._kernels.used.clear()
+        self._stats.is_traced, run = message.is_traced, functools.partial(self._models.others.call, message)
+        result, trace = self._with_trace(run) if message.is_traced else (self._with_stats(run), None)
+        self._step = replace(self._step, trace=trace)
         return result
 
     def _run_vae(self, message: m.RunVae) -> Any:

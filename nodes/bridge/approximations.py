@@ -14,31 +14,33 @@ from ...dist_backend.planning import calibration
 from ...dist_backend.planning.approximations import Approximations, FastAttention, StepCache
 from ...dist_backend.pool import Job
 from ...dist_backend.weights.patches import Patches
-from .compat import refusal
 from .jobs import FAST_ATTENTION, STEP_CACHES
-from .patcher import RemotePatcher
+from .patcher import ParallelPatcher
 from .remote import RemoteModel
 
 _SAMPLED_VALUES = 1024
 
 
-def _clone(model: Any, node: str) -> RemotePatcher:
-    if not isinstance(model, RemotePatcher):
+def _clone(model: Any, node: str) -> Any:
+    if not isinstance(model, ParallelPatcher):
         raise InputError(f"{node} works on the workers. Load its model with a Parallel DiT loader, or remove it.")
+    if model.router.family is None:
+        raise InputError(f"{node} needs the family engine, which cannot run {model.router.engines.family}. Remove it.")
     return model.clone()
 
 
-def with_step_cache(model: Any, cache: StepCache) -> RemotePatcher:
+def with_step_cache(model: Any, cache: StepCache) -> ParallelPatcher:
     model = _clone(model, "ParallelDiTStepCache")
     options = model.model_options.setdefault("transformer_options", {})
     options[STEP_CACHES] = options.get(STEP_CACHES, {}) | {cache.method: cache}
     return model
 
 
-def with_fast_attention(model: Any, settings: FastAttention) -> RemotePatcher:
+def with_fast_attention(model: Any, settings: FastAttention) -> ParallelPatcher:
     model = _clone(model, "ParallelDiTFastAttention")
     model.remove_wrappers_with_key("sampler_sample", FAST_ATTENTION)
-    model.add_wrapper_with_key("sampler_sample", FAST_ATTENTION, functools.partial(_sample, model.remote, settings))
+    wrapper = functools.partial(_sample, model.router.family.remote, settings)
+    model.add_wrapper_with_key("sampler_sample", FAST_ATTENTION, wrapper)
     return model
 
 
@@ -55,8 +57,10 @@ def _sample(
 ) -> Tensor:
     options = extra_args["model_options"].setdefault("transformer_options", {})
     if "easycache" in options:
-        cache = "EasyCache or LazyCache under ParallelDiTFastAttention, whose calibration would fill that cache,"
-        raise refusal([cache])
+        raise InputError(
+            "EasyCache or LazyCache cannot be used under ParallelDiTFastAttention, whose calibration would fill that "
+            "cache. Remove one of the two."
+        )
 
     def sample(noise: Tensor, callback: Any = None) -> Tensor:
         return executor(guider, sigmas, extra_args, callback, noise, *rest)

@@ -70,7 +70,7 @@ def warn_if_unsupported() -> None:
 
 def refusal(things: list[str]) -> UnsupportedError:
     return UnsupportedError(
-        f"Parallel DiT does not support {'; '.join(things)} yet. "
-        "Remove what adds it, or load this model with the stock loader.",
+        f"Only the family engine can read this model's file, and it does not support {'; '.join(things)}. "
+        "Remove what adds it, or load the model with another loader and add Apply Parallel DiT.",
         things,
     )

@@ -79,10 +79,7 @@ def _find(model: torch.nn.Module) -> tuple[str, str]:
             continue
         if all(has(header, *each) for each in weights):
             return header.path, header.stamp
-    raise InputError(
-        f"The workers read a ControlNet from its file, and no safetensors file in models/{_FOLDER} has this one's "
-        "weights. Put it there, or use the stock loader. If the file was replaced, use Free model and node cache."
-    )
+    raise refusal([f"a ControlNet whose weights are in no safetensors file of models/{_FOLDER}"])
 
 
 def _hint(patch: Any, sides: Sequence[int]) -> Fields:

@@ -35,6 +35,6 @@ def _family(loader: str, name: str) -> Family:
     if path is None:
         return family_by_name(loader, name)
     compat.require_supported()
-    from .model import identify
+    from .weightless import identify
 
     return detect(identify(path).header)

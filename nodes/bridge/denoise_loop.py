@@ -13,10 +13,12 @@ import comfy.model_sampling
 import torch
 from torch import Tensor
 
+from ...dist_backend.errors import UnsupportedError
 from ...dist_backend.pool import DenoiseLoop, Job, LoopForward
 from .jobs import step_of
-from .patcher import RemotePatcher
+from .patcher import ParallelPatcher
 from .remote import RemoteModel
+from .router import Router
 
 # The samplers whose steps are fixed weighted sums of earlier latents and predictions, with no added noise.
 _LINEAR = ("euler", "heun", "dpm_2", "lms", "dpmpp_2m", "ipndm", "deis", "res_multistep", "unipc", "unipc_bh2")
@@ -27,20 +29,20 @@ _HISTORY_BYTES = 2**30
 _MOST_STEPS = 200
 
 
-def with_full_pipeline(model: RemotePatcher) -> RemotePatcher:
+def with_full_pipeline(model: ParallelPatcher) -> ParallelPatcher:
     model = model.clone()
-    model.add_wrapper("sampler_sample", functools.partial(_sample, model.remote))
+    model.add_wrapper("sampler_sample", functools.partial(_sample, model.router))
     return model
 
 
-def _sample(remote: RemoteModel, executor: Any, guider: Any, *arguments: Any) -> Tensor:
+def _sample(router: Router, executor: Any, guider: Any, *arguments: Any) -> Tensor:
     sampler = copy.copy(executor.class_obj)
-    sampler.sampler_function = functools.partial(_on_workers, remote, guider, sampler.sampler_function)
+    sampler.sampler_function = functools.partial(_on_workers, router, guider, sampler.sampler_function)
     return sampler.sample(guider, *arguments)
 
 
 def _on_workers(
-    remote: RemoteModel,
+    router: Router,
     guider: Any,
     stock: Callable[..., Tensor],
     model: Any,
@@ -49,7 +51,8 @@ def _on_workers(
     **options: Any,
 ) -> Tensor:
     calls = None
-    if _suits(guider, stock, x, sigmas, options["extra_args"]):
+    if router.family and _suits(guider, stock, x, sigmas, options["extra_args"]):
+        remote = router.family.remote
         asked, mix = _probe(stock, model, sigmas, options)
         calls = _record(remote, guider, lambda sigma: model(x, sigma.expand(len(x)), **options["extra_args"]), asked)
     if calls is None:
@@ -60,7 +63,7 @@ def _on_workers(
         options["callback"]({"i": step, "denoised": denoised, "x": denoised})
 
     steps = [step_of(sigma, sigmas) for sigma in asked]
-    return remote.run(DenoiseLoop(x, [float(sigma) for sigma in asked], steps, mix, calls, on_step)).to(x.device)
+    return router.run(DenoiseLoop(x, [float(sigma) for sigma in asked], steps, mix, calls, on_step)).to(x.device)
 
 
 def _suits(guider: Any, stock: Callable[..., Tensor], x: Tensor, sigmas: Tensor, extra_args: dict[str, Any]) -> bool:
@@ -114,6 +117,8 @@ def _record(
     try:
         for sigma in asked:
             predict(sigma)
+    except UnsupportedError:
+        return None
     finally:
         remote.override = None
     count = len(seen) // len(asked)

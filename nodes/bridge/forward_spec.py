@@ -59,17 +59,23 @@ class ForwardSpec:
     # The oldest ComfyUI that is known to compute this model as the workers do, if some older one does not.
     since: tuple[int, int] | None = None
 
-    def prepare(self, model: Any, arguments: Fields) -> tuple[Fields, Fields]:
-        """Split a call into the inputs that change at each step and those that do not. Refuses anything unknown."""
+    def prepare(self, model: Any, arguments: Fields, may_read: Callable[[str], bool] = bool) -> tuple[Fields, Fields]:
+        """Split a call into the inputs that change at each step and those that do not.
+
+        Raises `UnsupportedError` for anything unknown that the model's code `may_read`.
+        """
         given = {name: value for name, value in arguments.items() if value is not None and name not in self.spent}
         options = dict(given.pop("transformer_options", {}))
         taken = {name: value for take in self.extractors for name, value in take(given, options).items()}
         known = ("x", "timestep", "context", *self.fields)
-        unknown = [_describe("the input", name, None) for name in given if name not in known]
+        unknown = [_describe("the input", name, None) for name in given if name not in known and may_read(name)]
+        given = {name: value for name, value in given.items() if name in known}
         unknown += [
             _describe("the option", name, value)
             for name, value in options.items()
-            if name not in (*_BOOKKEEPING, STEP_CACHES, FAST_ATTENTION, *self.options) and not _is_empty(value)
+            if name not in (*_BOOKKEEPING, STEP_CACHES, FAST_ATTENTION, *self.options)
+            and may_read(name)
+            and not _is_empty(value)
         ]
         if unknown:
             raise refusal(unknown)

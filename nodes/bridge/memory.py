@@ -10,36 +10,24 @@ from comfy.model_patcher import ModelPatcher
 from ...dist_backend.pool import Pool
 
 
-class Weightless(ModelPatcher):
-    """A model with nothing in this process for ComfyUI to move."""
-
-    def model_size(self) -> int:
-        return 0
-
-    def loaded_size(self) -> int:
-        return self.model_size()
-
-    def load(self, device_to: torch.device | None = None, *args: Any, **kwargs: Any) -> None:
-        """There is nothing to move."""
-
-    def partially_load(self, device_to: torch.device, *args: Any, **kwargs: Any) -> int:
-        return 0
-
-    def partially_unload(self, device_to: torch.device, memory_to_free: float = 0, *args: Any, **kwargs: Any) -> int:
-        return 0
-
-
 class WorkersMemory(torch.nn.Module):
     """The empty model inside a `DeviceMemory`. ComfyUI's log shows this class's name."""
 
 
-class DeviceMemory(Weightless):
+class DeviceMemory(ModelPatcher):
     """Stands in ComfyUI's list of loaded models for all the weights that the workers have on one device.
 
     When ComfyUI asks it for memory, the pool evicts its least recently used model.
     """
 
     pool: Pool
+    is_weightless = True
+
+    def loaded_size(self) -> int:
+        return self.model_size()
+
+    def partially_load(self, device_to: torch.device, *args: Any, **kwargs: Any) -> int:
+        return 0
 
     def model_size(self) -> int:
         return self.pool.weight_bytes(str(self.load_device))
@@ -74,7 +62,7 @@ class WorkerDevices:
 def make_room(devices: Sequence[str], wanted: int) -> None:
     """Unload ComfyUI's own models from these devices, until each has `wanted` bytes free."""
     loaded = management.current_loaded_models
-    ours = [entry for entry in loaded if isinstance(entry.model, Weightless)]
+    ours = [entry for entry in loaded if getattr(entry.model, "is_weightless", False)]
     # The list is newest first. What was loaded after the model being sampled belongs to the same run.
     models = (at for at, entry in enumerate(loaded) if entry in ours and type(entry.model) is not DeviceMemory)
     running = next(models, 0)

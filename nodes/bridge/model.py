@@ -1,129 +1,140 @@
-"""Building ComfyUI's own model from a file's header alone, with its forward sent to the workers."""
+"""Making a parallel MODEL, from a file or from another loader's MODEL."""
 
-import fnmatch
 import logging
-import re
 import weakref
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
-import comfy.model_detection
 import comfy.model_management as management
+import comfy.sd
 import torch
+from comfy.model_patcher import ModelPatcher
 
-from ...dist_backend.errors import name_some
-from ...dist_backend.models.families import in_original_layout
+from ...dist_backend.errors import InputError
 from ...dist_backend.planning.config import ParallelConfig
 from ...dist_backend.planning.config_json import default_config
+from ...dist_backend.planning.plan import Plan
 from ...dist_backend.pool import ModelSpec
-from ...dist_backend.weights.files import read_header
-from ...dist_backend.weights.formats import require_known
-from ...dist_backend.weights.header import Header, Weight
-from ...dist_backend.weights.reader import read_tensor
-from . import compat, lora, precision
+from ...dist_backend.weights.files import file_stamp
+from ..native.client import EngineClient
+from . import precision
 from .devices import plan_in_comfyui
-from .forward_spec import ForwardSpec
-from .forward_specs import FORWARD_SPECS
-from .patcher import RemotePatcher
-from .remote import RemoteModel
+from .engine_model import EngineModel
+from .fallback import always_stock
+from .family_model import FamilyModel
+from .mapped_weights import MappedWeights, load_mapped
+from .model_code import ModelCode
+from .patcher import ParallelPatcher, make_parallel
+from .remote import POOL, RemoteModel
+from .router import Engines, Router
+from .weightless import Weightless, build_weightless
 
-# By these weights' values ComfyUI decides whether Z-Image is safe in fp16.
-_READ_TO_DETECT = "layers.*.ffn_norm1.weight"
-
-
-class DetectedModel(NamedTuple):
-    header: Header
-    # The weights as meta tensors, and the config that ComfyUI detects from them.
-    meta_weights: dict[str, torch.Tensor]
-    model_config: Any
-    forward_spec: ForwardSpec
+_PICKLES = (".ckpt", ".pt", ".pt2", ".pth", ".bin", ".pkl")
+_UNET = "a U-Net, whose convolutions cannot be shared out by token"
 
 
-def identify(path: str) -> DetectedModel:
-    """Detect a file's model from its header. One that is not supported is refused by name."""
-    header = in_original_layout(read_header(path))
-    meta_weights = {name: _as_meta(weight) for name, weight in header.entries.items()}
-    model_config = _detect(header, meta_weights)
-    forward_spec = FORWARD_SPECS[type(model_config).__name__]
-    if forward_spec.since:
-        compat.require_version(forward_spec.since, type(model_config).__name__)
-    return DetectedModel(header, meta_weights, model_config, forward_spec)
-
-
-def _as_meta(weight: Weight) -> torch.Tensor:
-    """ComfyUI is shown a quantised weight as the matrix that it stands for."""
-    is_plain = weight.format is None and weight.data.dtype.is_floating_point
-    return torch.empty(weight.shape, dtype=weight.data.dtype if is_plain else torch.bfloat16, device="meta")
-
-
-def load_weightless(path: str, config: ParallelConfig | None, weight_dtype: str = "default") -> RemotePatcher:
-    config = config or default_config()
+def _plan(config: ParallelConfig) -> Plan:
     if config.attention_kernel == "auto" and management.sage_attention_enabled():
         config = replace(config, attention_kernel="sage")
-    plan = plan_in_comfyui(config)
-    header, meta_weights, model_config, forward_spec = identify(path)
-    storage = precision.set_dtypes(model_config, header, meta_weights, weight_dtype)
-    model = model_config.get_model(meta_weights, "", device=torch.device("meta"))
-    _give_shapes(model, header, dict(meta_weights))
-    require_known(header.without(spare := _spare(model, meta_weights)))
-    model.device = management.unet_offload_device()
-    # The activations are on the workers, and the pool makes room for them.
-    model.memory_usage_factor = 0
-
-    inner = model.diffusion_model
-    if missing := [name for name in (*forward_spec.entry_points, *forward_spec.helpers) if not hasattr(inner, name)]:
-        raise compat.moved([f"{type(inner).__name__}.{name}" for name in missing])
-    fast = precision.fast_formats(header, weight_dtype)
-    triton = header.is_quantised and precision.uses_triton()
-    spec = ModelSpec(path, header.stamp, storage, model.get_dtype_inference(), fast, triton, spare=spare)
-    model.parallel_dit = remote = RemoteModel(spec, plan, lora.patchable(inner))
-    weakref.finalize(model, remote.close).atexit = False
-    remote.take_over(inner, forward_spec)
-    return RemotePatcher(model, management.get_torch_device(), management.unet_offload_device())
+    return plan_in_comfyui(config)
 
 
-def _give_shapes(model: Any, header: Header, meta_weights: dict[str, torch.Tensor]) -> None:
-    """Load the meta weights. LoRA loaders match their keys against the state dict, which may be empty until then."""
-    layers = dict(model.diffusion_model.named_modules())
-    for name, weight in header.entries.items():
-        if weight.padding > 1 and isinstance(layer := layers.get(name.removesuffix(".weight")), torch.nn.Linear):
-            meta_weights[name] = meta_weights[name][: layer.out_features, : layer.in_features]
+def load_model(
+    path: str, config: ParallelConfig | None, weight_dtype: str = "default", as_stock: Callable[[], Any] | None = None
+) -> Any:
+    """`as_stock` loads the MODEL as the node's stock counterpart does, for a model that will never leave this process."""
+    config = config or default_config()
+    plan, options = _plan(config), precision.stock_options(weight_dtype)
+    as_stock = as_stock or (lambda: comfy.sd.load_diffusion_model(path, model_options=options))
+    if path.lower().endswith(_PICKLES):
+        return always_stock(as_stock(), "a pickled file, which the workers never open", plan, config.strict)
+    weightless: Weightless | InputError
     try:
-        model.load_model_weights(meta_weights, "", assign=True)
-    except RuntimeError as error:
-        # Packed weights with no quantisation record also have the wrong shapes, and that has a better message.
-        require_known(header)
-        names = re.findall(r"size mismatch for (\S+):", str(error)) or [repr(error)]
-        raise header.error(
-            f"has weights of the wrong shape for its model: {name_some(names)}. Use a complete file of it."
-        ) from None
-
-
-def _spare(model: Any, meta_weights: dict[str, torch.Tensor]) -> list[str]:
-    """The file's tensors that ComfyUI's class has no use for. It has logged them, as it does for the stock loader."""
-    own, renamed = model.diffusion_model.state_dict(), model.model_config.process_unet_state_dict(dict(meta_weights))
-    used = {id(tensor) for name, tensor in renamed.items() if name in own}
-    return [name for name, tensor in meta_weights.items() if id(tensor) not in used]
-
-
-def _detect(header: Header, meta_weights: dict[str, torch.Tensor]) -> Any:
-    meta_weights = meta_weights | {
-        name: read_tensor(header.entries[name].data) for name in fnmatch.filter(meta_weights, _READ_TO_DETECT)
-    }
+        weightless = build_weightless(path, weight_dtype)
+    except InputError as error:
+        weightless = error
     try:
-        model_config = comfy.model_detection.model_config_from_unet(meta_weights, "", metadata=header.metadata)
+        model = load_mapped(path, options)
     except Exception:
-        # Some other families are detected from weights' values, which meta tensors lack.
-        logging.debug("ComfyUI could not detect %s from its header.", header.path, exc_info=True)
-        model_config = None
-    if model_config is None:
-        require_known(header)
-        # An unreadable config in the header also stops detection, and has a better message.
-        header.settings()
-        raise header.error("is not a diffusion model that Parallel DiT knows. Check the file, or use the stock loader.")
-    name = type(model_config).__name__
-    variants = FORWARD_SPECS[name].not_with if name in FORWARD_SPECS else {}
-    name = next((variant for key, variant in variants.items() if model_config.unet_config.get(key)), name)
-    if name not in FORWARD_SPECS:
-        raise header.error(f"is a {name} model, which Parallel DiT does not support. Use the stock loader.")
-    return model_config
+        # Stock cannot load it either. If the family engine has refused it too, its message is the clearer.
+        logging.debug("ComfyUI cannot load %s.", path, exc_info=True)
+        model = None
+    if model is not None and _is_unet(model):
+        return always_stock(as_stock(), _UNET, plan, config.strict)
+    has_values = model is not None
+    if model is None:
+        if isinstance(weightless, InputError):
+            raise weightless
+        model = weightless.model
+    inner, model.device = model.diffusion_model, management.unet_offload_device()
+    code, weights = ModelCode(inner), MappedWeights(inner)
+    family: FamilyModel | str
+    if isinstance(weightless, InputError):
+        family = getattr(weightless, "things", [f"a file that the family engine cannot read ({weightless})"])[0]
+    else:
+        family = FamilyModel(
+            inner, code, weights, _remote(model, weightless.spec, plan, weightless.shapes), weightless.forward_spec
+        )
+    engine = (
+        _engine(model, code, path, file_stamp(path), plan, config)
+        if has_values
+        else "weights that only the workers have"
+    )
+    patcher = ModelPatcher(model, management.get_torch_device(), management.unet_offload_device())
+    if has_values:
+        patcher.cached_patcher_init = comfy.sd.load_diffusion_model, (path, options)
+    return make_parallel(patcher, Router(inner, Engines(plan, config.strict, family, engine, weights, has_values)))
+
+
+def apply(patcher: Any, config: ParallelConfig | None) -> Any:
+    """Another loader's MODEL, on the ComfyUI engine. A MODEL that is already ours is left as it is."""
+    if isinstance(patcher, ParallelPatcher):
+        if config is not None and _plan(config) != patcher.router.engines.plan:
+            raise InputError("This MODEL is already parallel, with another config. Give the config to its loader.")
+        return patcher
+    config = config or default_config()
+    plan, model = _plan(config), patcher.model
+    if not isinstance(getattr(model, "diffusion_model", None), torch.nn.Module):
+        return always_stock(patcher, "a MODEL with no diffusion model of the usual kind", plan, config.strict)
+    if _is_unet(model):
+        return always_stock(patcher, _UNET, plan, config.strict)
+    # ComfyUI's dynamic loading keeps weights in memory that only its own process can reach.
+    patcher = patcher.clone(disable_dynamic=True) if patcher.is_dynamic() else patcher.clone()
+    model = patcher.model
+    inner = model.diffusion_model
+    engine = _engine(model, ModelCode(inner), type(model).__name__, "", plan, config)
+    router = Router(inner, Engines(plan, config.strict, "a model from another loader", engine, None))
+    return make_parallel(patcher, router)
+
+
+def _remote(owner: object, spec: ModelSpec, plan: Plan, shapes: dict[str, tuple[int, ...]]) -> RemoteModel:
+    remote = RemoteModel(spec, plan, shapes)
+    weakref.finalize(owner, remote.close).atexit = False
+    return remote
+
+
+def _engine(
+    model: Any, code: ModelCode, path: str, stamp: str, plan: Plan, config: ParallelConfig
+) -> EngineModel | str:
+    if plan.machines:
+        return "which only the ComfyUI engine runs, and that never crosses to other machines"
+    if management.get_torch_device().type != torch.device(plan.devices[0]).type:
+        return "which only the ComfyUI engine runs, and that needs ComfyUI and the workers on the same kind of device"
+    spec = ModelSpec(path, stamp, model.get_dtype(), model.get_dtype_inference())
+    client = EngineClient(POOL, spec, type(model).__name__, plan, may_decline=not config.strict)
+    engine = EngineModel(model.diffusion_model, code, client)
+    _remote(engine, client.spec, plan, {})
+    return engine
+
+
+def _is_unet(model: Any) -> bool:
+    sizes = [
+        (type(each).__name__, each.weight.numel()) for each in model.diffusion_model.modules() if _has_weight(each)
+    ]
+    convolutions = sum(size for name, size in sizes if name == "Conv2d")
+    return type(model.diffusion_model).__name__ == "UNetModel" or convolutions > 0.3 * sum(size for _, size in sizes)
+
+
+def _has_weight(module: torch.nn.Module) -> bool:
+    return module._parameters.get("weight") is not None

@@ -1,57 +1,66 @@
-"""Noticing what a node has changed on the diffusion model's own modules, bypassing ComfyUI's `ModelPatcher`.
+"""Noticing what a node has changed on the diffusion model's own modules. The family engine would not see it."""
 
-Those modules never run, so such a change would be ignored.
-"""
-
+import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from ...dist_backend.errors import InputError, name_some
+from ..native.mirror.classify import LOAD_STATE
+from .model_code import ModelCode
+
+_PLAIN = (bool, int, float, str, tuple, type(None))
 
 
 class _AsLoaded(NamedTuple):
     prefix: str
-    module: Any
+    module: nn.Module
     kind: type
-    attributes: frozenset[str]
+    attributes: dict[str, Any]
     children: dict[str, Any]
 
 
 class ModuleChanges:
-    def __init__(self, model: Any) -> None:
-        """`model` may be a weak proxy. Hooks on the top module and wrappers of its `forward` do run, so are allowed."""
-        modules = [(f"{name}.", module) for name, module in model.named_modules() if name]
+    def __init__(self, model: nn.Module, code: ModelCode) -> None:
+        """Hooks on the top module and a replaced `forward` there run in this process, so they do not count."""
+        self._code = code
         self._loaded = [
-            _AsLoaded(prefix, each, each.__class__, frozenset(vars(each)), dict(each._modules))
-            for prefix, each in [("", model), *modules]
+            _AsLoaded(f"{name}." * bool(name), each, type(each), dict(vars(each)), dict(each._modules))
+            for name, each in model.named_modules()
         ]
 
-    def require_none(self) -> None:
-        if found := list(self._find()):
-            raise InputError(
-                f"A node has changed the diffusion model itself: {name_some(found, 2)}. Parallel DiT does not support "
-                "that yet. Load this model with the stock loader, or remove the node and use Free model and node cache."
-            )
-
-    def _find(self) -> Iterator[str]:
+    def find(self) -> Iterator[str]:
         """Describe each change. It runs at every step, since some packs change the model only during a call."""
+        for owner, name, _ in self._code.overrides():
+            yield f"a replaced {owner.__name__}.{name}"
         for prefix, module, kind, attributes, children in self._loaded:
             if prefix and (module._forward_hooks or module._forward_pre_hooks):
                 yield f"a forward hook on {prefix[:-1]}"
-            if module.__class__ is not kind:
+            if type(module) is not kind:
                 yield f"a replaced {prefix}__class__"
-            for name in vars(module).keys() - attributes:
-                if callable(getattr(kind, name, None)) and prefix + name != "forward" and not _is_own(module, name):
-                    yield f"a replaced {prefix}{name}"
             if module._modules != children:
                 yield from (f"a replaced {prefix}{name}" for name in _replaced(module, children))
+            now = vars(module)
+            if len(now) == len(attributes) and all(map(operator.is_, now.values(), attributes.values())):
+                continue
+            found = [name for name in {*now, *attributes} if self._differs(module, name, attributes)]
+            yield from (f"a replaced {prefix}{name}" for name in sorted(found) if prefix + name != "forward")
+            if not found:
+                attributes.clear()
+                attributes.update(now)
+
+    def _differs(self, module: nn.Module, name: str, attributes: dict[str, Any]) -> bool:
+        old, new = (each.get(name, getattr(type(module), name, None)) for each in (attributes, vars(module)))
+        if name in LOAD_STATE or name in ("training", "_modules") or _function(old, module) is _function(new, module):
+            return False
+        if type(old) in _PLAIN and type(old) is type(new) and repr(old) == repr(new):
+            return False
+        return hasattr(type(module), name) or self._code.may_read(name)
 
 
-def _is_own(module: Any, name: str) -> bool:
-    """Whether the attribute is the class's own method, which a pack assigns to undo its change."""
-    return getattr(vars(module)[name], "__func__", None) is getattr(module.__class__, name)
+def _function(value: Any, module: nn.Module) -> Any:
+    """A pack undoes its change by assigning the method that it found, which is the class's own, bound."""
+    return value.__func__ if getattr(value, "__self__", None) is module else value
 
 
 def _replaced(module: Any, children: dict[str, Any]) -> list[str]:

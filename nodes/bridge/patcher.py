@@ -1,105 +1,194 @@
-"""A `ModelPatcher` for a model whose weights are on the workers."""
+"""The MODEL that our nodes return. It loads nothing in this process, unless it has had to fall back to stock."""
 
+import functools
 import math
-from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
+import comfy.sampler_helpers
 import torch
+from comfy.model_patcher import ModelPatcher
 
-from ...dist_backend.errors import name_some
-from . import lora
 from .compat import refusal
-from .controlnets import addon_of
-from .memory import Weightless
-from .precision import COMPUTE_DTYPES
-from .remote import POOL, RemoteModel
+from .fallback import WRAPPER, vacate_workers
+from .mapped_weights import stock_dtype
+from .router import Router
+from .ways import WAYS, Way, running_node
 
-# Where TorchCompileModel leaves its settings.
-COMPILE_SETTINGS = "torch_compile_kwargs"
+_COMPILE = "torch.compile"
 
 
-class RemotePatcher(Weightless):
-    """The MODEL that our loaders return. Its size is 0, because `memory.DeviceMemory` reports the workers' weights."""
+class ParallelPatcher(ModelPatcher):
+    """Its size is 0 while the model is on the workers, because `memory.DeviceMemory` reports their weights."""
+
+    stock_class: type = ModelPatcher
+    router: Router
+    # The node that made this clone.
+    made_by: str | None = None
+    # Set once this clone has fallen back, and kept unless stock has failed too.
+    stock_way: Way | None = None
+    retries_workers = False
+    activation_bytes = 0
 
     @property
-    def remote(self) -> RemoteModel:
-        return self.model.parallel_dit
+    def is_weightless(self) -> bool:
+        return self.stock_way is None
+
+    @property
+    def _is_running(self) -> bool:
+        return self.model.current_patcher is self
+
+    def clone(self, *args: Any, **kwargs: Any) -> Any:
+        cls, other = type(self), super().clone(*args, **kwargs)
+        if other.model is not self.model:
+            # A deep copy, which is a stock model of its own.
+            other.__class__, other.size = self.stock_class, 0
+            other.remove_wrappers_with_key("prepare_sampling", WRAPPER)
+            return other
+        other.__class__, other.router, other.made_by = cls, self.router, running_node()
+        return other
+
+    def model_size(self) -> int:
+        return 0 if self.is_weightless else super().model_size()
+
+    def loaded_size(self) -> int:
+        return 0 if self.is_weightless else super().loaded_size()
 
     def get_free_memory(self, device: torch.device) -> float:
         """ComfyUI batches the prompt with the negative prompt only if this is large. CFG parallel needs that batch."""
-        return math.inf
+        return math.inf if self.is_weightless else super().get_free_memory(device)
 
     def model_patches_models(self) -> list[Any]:
-        """A patch's own model runs on the workers, or is refused."""
-        return []
+        """A patch's own model runs where the patch does."""
+        return [] if self.is_weightless else super().model_patches_models()
 
     def add_wrapper_with_key(self, wrapper_type: str, key: str | None, wrapper: Any) -> None:
-        # TorchCompileModel's wrapper would compile the weightless model. The workers compile their blocks instead.
-        if key != "torch.compile":
-            super().add_wrapper_with_key(wrapper_type, key, wrapper)
+        # TorchCompileModel's wrapper would compile the call to the workers. They compile their blocks instead.
+        super().add_wrapper_with_key(
+            wrapper_type, key, functools.partial(_if_stock, wrapper) if key == _COMPILE else wrapper
+        )
+
+    def load(self, *args: Any, **kwargs: Any) -> None:
+        if not self.is_weightless:
+            super().load(*args, **kwargs)
 
     def partially_load(self, device_to: torch.device, *args: Any, **kwargs: Any) -> int:
-        """ComfyUI calls this to make this clone the one in use, so its LoRAs and settings are taken over here."""
-        super().unpatch_model(unpatch_weights=False)
-        self.remote.unsupported = self._unsupported() or self._take_patches()
-        if not self.remote.unsupported:
-            self.patch_model(load_weights=False)
-            addon = addon_of(self.model_options.get("transformer_options", {}))
-            self.remote.use(self.model.get_dtype_inference(), self.force_cast_weights, addon)
-            backend = self.model_options.get(COMPILE_SETTINGS, {}).get("backend")
-            self.remote.plan = replace(self.remote.plan, compile=backend)
+        """ComfyUI calls this to make this clone the one in use."""
+        if not self.is_weightless:
+            self.router.hand_over(self)
+            return super().partially_load(device_to, *args, **kwargs)
+        if self._is_running:
+            self.inject_model()
+            return 0
+        self._unload_here()
+        weights = self.router.engines.weights
+        if self.injections and weights:
+            # A bypass LoRA takes its dtype from the weight that it is on.
+            weights.convert()
+        self.patch_model(load_weights=False)
+        if weights:
+            weights.restore()
+        self.router.activate(self)
         self.model.device = device_to
         return 0
 
+    def _unload_here(self) -> None:
+        """Undo what another clone has loaded in this process."""
+        is_loaded = self.model.current_weight_patches_uuid is not None or self.model.model_loaded_weight_memory > 0
+        super().unpatch_model(self.offload_device, unpatch_weights=is_loaded)
+
+    def partially_unload(self, *args: Any, **kwargs: Any) -> int:
+        return 0 if self.is_weightless else super().partially_unload(*args, **kwargs)
+
     def unpatch_model(self, device_to: torch.device | None = None, unpatch_weights: bool = True) -> None:
-        # ComfyUI may "unload" this model to make room in the middle of its own run, which needs its object patches.
-        if self.model.current_patcher is not self:
+        if not self.is_weightless:
+            super().unpatch_model(device_to, unpatch_weights)
+        elif not self._is_running:
+            # ComfyUI may "unload" this model to make room in the middle of its own run, which needs its object patches.
             super().unpatch_model(unpatch_weights=False)
 
-    def _take_patches(self) -> list[str]:
-        """Have the next call carry this clone's LoRAs, or say why it cannot."""
-        remote = self.remote
-        if remote.patches_uuid != self.patches_uuid:
-            try:
-                patches = lora.as_data(self.patches, remote.shapes)
-            except lora.Unsupported as error:
-                return [str(error)]
-            grown = {name: each.grows_to for name, listed in patches.items() for each in listed if each.grows_to}
-            # ComfyUI reads a layer's shape to decide what to feed it, as for Flux's Canny and Depth LoRAs.
-            for name in {*grown, *(name for name, listed in remote.patches.items() if any(e.grows_to for e in listed))}:
-                weight = self.model.diffusion_model.get_parameter(name)
-                weight.data = weight.new_empty(grown.get(name, remote.shapes[name]))
-            remote.patches, remote.patches_uuid = patches, self.patches_uuid
-        return []
+    def detach(self, unpatch_all: bool = True) -> Any:
+        if not hasattr(self, "router") or (self.is_weightless and self._is_running):
+            return self.model
+        self.router.deactivate(self)
+        return super().detach(unpatch_all)
+
+    def patch_hooks(self, hooks: Any) -> None:
+        if self.is_weightless:
+            self.current_hooks = hooks
+        else:
+            super().patch_hooks(hooks)
 
     def pre_run(self) -> None:
-        self.remote.check()
         super().pre_run()
+        if self.is_weightless:
+            self.router.begin_run(self, self.activation_bytes)
 
     def cleanup(self) -> None:
         # Within a `SamplingGroup`, the other members are still sampling.
-        if self.remote.group is None:
+        if self.router.group is None:
             super().cleanup()
-            POOL.rest()
+            self.router.end_run()
 
-    def get_key_patches(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise refusal(["reading the model's weights (a model merge)"])
+    def get_key_patches(self, *args: Any, **kwargs: Any) -> dict[str, list[Any]]:
+        self._require_values("reading the model's weights (a model merge)")
+        found = super().get_key_patches(*args, **kwargs)
+        for listed in found.values():
+            weight, convert = listed[0]
+            if stock_dtype(weight) != weight.dtype:
+                listed[0] = weight, functools.partial(_rounded, stock_dtype(weight), convert)
+        return found
 
-    def state_dict_for_saving(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise refusal(["saving the model's weights"])
+    def state_dict_for_saving(self, *args: Any, **kwargs: Any) -> Any:
+        self._require_values("saving the model's weights")
+        if weights := self.router.engines.weights:
+            weights.convert()
+        return super().state_dict_for_saving(*args, **kwargs)
 
-    def _unsupported(self) -> list[str]:
-        """Describe this clone's unsupported changes, such as to weights or modules that exist only on the workers."""
-        inside = [name for name in self.object_patches if name.partition(".")[0] == "diffusion_model"]
-        found = {
-            "a hook LoRA, on": [key for patches in self.hook_patches.values() for key in patches],
-            "a weight wrapper, on": list(self.weight_wrapper_patches),
-            "an injection such as a bypass LoRA:": list(self.injections),
-            "an object patch, on": inside,
-        }
-        things = [f"{what} {name_some(names, 2)}" for what, names in found.items() if names]
-        if (mode := self.model_options.get(COMPILE_SETTINGS, {}).get("mode")) not in (None, "default"):
-            things.append(f"compiling in the mode {mode}")
-        if self.object_patches.get("manual_cast_dtype") not in (None, *COMPUTE_DTYPES):
-            things.append(f"computing in {self.object_patches['manual_cast_dtype']}")
-        return things
+    def _require_values(self, purpose: str) -> None:
+        if not self.router.engines.has_values:
+            raise refusal([purpose])
+
+
+def _rounded(dtype: torch.dtype, convert: Any, weight: torch.Tensor, **options: Any) -> torch.Tensor:
+    return convert(weight.to(dtype).to(weight.dtype), **options)
+
+
+def _if_stock(wrapper: Any, executor: Any, *args: Any, **kwargs: Any) -> Any:
+    is_stock = not getattr(executor.class_obj.current_patcher, "is_weightless", False)
+    return wrapper(executor, *args, **kwargs) if is_stock else executor(*args, **kwargs)
+
+
+def _prepare_sampling(executor: Any, patcher: Any, noise_shape: Any, conds: Any, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(patcher, ParallelPatcher):
+        return executor(patcher, noise_shape, conds, *args, **kwargs)
+    if not patcher._is_running:
+        WAYS.begin_run()
+    if patcher.retries_workers:
+        patcher.stock_way, patcher.retries_workers = None, False
+    if patcher.stock_way:
+        vacate_workers(patcher.stock_way)
+        return executor(patcher, noise_shape, conds, *args, **kwargs)
+    if patcher.load_device.type != "cpu":
+        patcher.activation_bytes = int(comfy.sampler_helpers.estimate_memory(patcher, noise_shape, conds)[0])
+    # The activations are on the workers, and the pool makes room for them.
+    factor, patcher.model.memory_usage_factor = patcher.model.memory_usage_factor, 0
+    try:
+        return executor(patcher, noise_shape, conds, *args, **kwargs)
+    finally:
+        patcher.model.memory_usage_factor = factor
+
+
+@functools.cache
+def _class_over(stock_class: type) -> type:
+    if stock_class is ModelPatcher:
+        return ParallelPatcher
+    return type(ParallelPatcher.__name__, (ParallelPatcher, stock_class), {"stock_class": stock_class})
+
+
+def make_parallel(patcher: Any, router: Router) -> ParallelPatcher:
+    """Turn a MODEL that no other node has seen into ours. Another pack's class keeps its own ways of loading."""
+    patcher.__class__ = _class_over(getattr(patcher, "stock_class", type(patcher)))
+    patcher.router, patcher.made_by, patcher.size = router, running_node(), 0
+    patcher.remove_wrappers_with_key("prepare_sampling", WRAPPER)
+    patcher.add_wrapper_with_key("prepare_sampling", WRAPPER, _prepare_sampling)
+    return patcher

@@ -1,8 +1,6 @@
 """The one pool that a ComfyUI process has, and a loader's handle on a model in it."""
 
-import functools
 import threading
-import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -16,14 +14,8 @@ from server import PromptServer
 from ...dist_backend.planning.plan import Plan
 from ...dist_backend.pool import DenoiseLoop, Job, ModelSpec, Pool
 from ...dist_backend.pool.status import describe_phase
-from ...dist_backend.protocol.codec import map_leaves
 from ...dist_backend.weights.patches import Patches
-from .compat import refusal
-from .forward_spec import ForwardSpec, forward_name, named_arguments
-from .jobs import job_for
 from .memory import WorkerDevices, make_room
-from .module_changes import ModuleChanges
-from .sampling_group import SamplingGroup
 
 POOL = Pool(
     lambda: comfy.model_management.throw_exception_if_processing_interrupted(),
@@ -43,61 +35,28 @@ class RemoteModel:
     def __init__(self, spec: ModelSpec, plan: Plan, shapes: dict[str, tuple[int, ...]]) -> None:
         self.spec, self.plan, self.shapes = spec, plan, shapes
         self._as_loaded = spec
-        # The clone in use: its patches, its `patches_uuid`, and what it asks for that cannot be done.
+        # The patches of the clone in use, and its `patches_uuid`.
         self.patches: Patches = {}
         self.patches_uuid: object = None
-        self.unsupported: list[str] = []
-        # The samplings that are running in step, if several are.
-        self.group: SamplingGroup | None = None
         # Answers forwards in place of the workers, while `denoise_loop` records them, or during a calibration.
         self.override: Callable[[Job, dict[str, Any]], Any] | None = None
         _OPEN.add(self)
 
-    def check(self) -> None:
-        if self.unsupported:
-            raise refusal(self.unsupported)
-
-    def take_over(self, model: Any, forward_spec: ForwardSpec) -> None:
-        """Replace the forward and the entry points of ComfyUI's diffusion model with calls to the workers."""
-        bind, weak_model = named_arguments(getattr(model, forward_name(model))), weakref.proxy(model)
-
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            changes.require_none()
-            arguments = bind(*args, **kwargs)
-            options = arguments.get("transformer_options", {})
-            job = job_for(self.plan, *forward_spec.prepare(weak_model, arguments), options)
-            result = self.override(job, options) if self.override else self.run(job)
-            return map_leaves(lambda tensor: tensor.to(arguments["timestep"].device), result)
-
-        def entry_point(name: str, text: torch.Tensor, **options: Any) -> torch.Tensor:
-            self._prepare()
-            result = POOL.call(self.spec, self.plan, {"text": text, **options}, entry=name, patches=self.patches)
-            return result.to(text.device)
-
-        setattr(model, forward_name(model), forward)
-        for name in forward_spec.entry_points:
-            setattr(model, name, functools.partial(entry_point, name))
-        changes = ModuleChanges(weak_model)
-
-    def run(self, job: Job | DenoiseLoop) -> Any:
-        return self.group.ask(job) if self.group else self.run_each([job])[0]
+    def entry_point(self, name: str, inputs: dict[str, Any]) -> torch.Tensor:
+        prepare_workers(self.plan)
+        return POOL.call(self.spec, self.plan, inputs, entry=name, patches=self.patches)
 
     def run_each(self, jobs: list[Job | DenoiseLoop]) -> list[Any]:
-        self._prepare()
+        prepare_workers(self.plan)
         return POOL.call_each(self.spec, self.plan, jobs, self.patches)
 
     def measure(self, job: Job) -> tuple[Any, torch.Tensor]:
-        self._prepare()
+        prepare_workers(self.plan)
         return POOL.measure(self.spec, self.plan, job, self.patches)
 
     def transcode(self, entry: str, tensors: list[torch.Tensor], whole: bool, room: int) -> list[torch.Tensor]:
-        self._prepare()
+        prepare_workers(self.plan)
         return POOL.transcode(self.spec, self.plan, entry, tensors, whole, room)
-
-    def _prepare(self) -> None:
-        self.check()
-        _unload_closed()
-        _DEVICES.announce(self.plan.local_devices)
 
     def use(self, dtype: torch.dtype, force_cast: bool, addon: tuple[str, str] | None) -> None:
         """Set the dtype and ControlNet. `force_cast` (`ModelComputeDtype`) turns quantised kernels off, as in stock."""
@@ -117,6 +76,11 @@ class RemoteModel:
             release_if_unused()
 
 
+def prepare_workers(plan: Plan) -> None:
+    _unload_closed()
+    _DEVICES.announce(plan.local_devices)
+
+
 def release_if_unused() -> None:
     _unload_closed()
     threading.Thread(target=POOL.release_if_unused, daemon=True).start()
@@ -126,8 +90,8 @@ def _unload_closed() -> None:
     """Unload closed models, except one that the running prompt is about to load again, as after a changed config."""
     in_use = [model.spec for model in _OPEN.copy()]
     for spec in _CLOSED.copy():
-        reopened = any((each.path, each.vae) == (spec.path, spec.vae) for each in in_use)
-        if reopened or not _prompt_loads(spec.path):
+        reopened = any((each.path, each.vae, each.engine) == (spec.path, spec.vae, None) for each in in_use)
+        if reopened or spec.engine or not _prompt_loads(spec.path):
             _CLOSED.discard(spec)
             if spec not in in_use:
                 POOL.unload(spec)

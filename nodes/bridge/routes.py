@@ -18,13 +18,18 @@ from ...dist_backend.planning.describe import remarks, roles
 from ...dist_backend.pool.doctor import run_doctor, versions
 from .devices import plan_in_comfyui
 from .remote import POOL, release_if_unused
+from .ways import WAYS
 
 Json = dict[str, Any]
 
 
+def _described() -> Json:
+    return POOL.status() | {"way": WAYS.describe()}
+
+
 def _release(body: Json) -> Json:
     POOL.release()
-    return POOL.status()
+    return _described()
 
 
 def _plan(body: Json) -> Json:
@@ -61,7 +66,7 @@ def _convert(body: Json) -> Json:
 
 
 async def _status(request: web.Request) -> web.Response:
-    return web.json_response(POOL.status())
+    return web.json_response(_described())
 
 
 class _SharedCall:

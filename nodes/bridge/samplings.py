@@ -8,12 +8,16 @@ from typing import Any
 
 import nodes as comfy_nodes
 
+from ..native.mirror.origins import home_of, is_foreign
 from .denoise_loop import with_full_pipeline
+from .fallback import WRAPPER
+from .family_model import COMPILE_SETTINGS
 from .jobs import FAST_ATTENTION
-from .patcher import COMPILE_SETTINGS, RemotePatcher
+from .patcher import ParallelPatcher
 from .sampling_group import SamplingGroup
 
 Inputs = dict[str, Any]
+_OUR_KEYS = (FAST_ATTENTION, WRAPPER, "torch.compile")
 
 
 def sample_each(samplings: list[Inputs]) -> list[Inputs]:
@@ -36,26 +40,26 @@ def _sample(inputs: Inputs) -> Inputs:
 
 def _sample_alike(samplings: list[Inputs]) -> list[Inputs]:
     model = samplings[0]["model"]
-    if not isinstance(model, RemotePatcher):
+    if not isinstance(model, ParallelPatcher) or model.stock_way:
         return list(map(_sample, samplings))
-    remote, results = model.remote, []
+    router, plan, results = model.router, model.router.engines.plan, []
     if hooks := _hooks(model):
-        if remote.plan.stages > 1 or min(len(samplings), remote.plan.most_at_once) > 1:
+        if plan.stages > 1 or min(len(samplings), plan.most_at_once) > 1:
             logging.info("Parallel DiT: the model has %s, so it takes one sampling and one step at a time.", hooks[0])
         return list(map(_sample, samplings))
-    if remote.plan.stages > 1:
+    if plan.stages > 1:
         model = with_full_pipeline(model)
     tasks = [functools.partial(_sample, each | _own_controls(each) | {"model": model}) for each in samplings]
-    size = remote.plan.most_at_once
+    size = plan.most_at_once
     for wave in (tasks[at : at + size] for at in range(0, len(tasks), size)):
         if len(wave) == 1:
             results.append(wave[0]())
             continue
-        remote.group = SamplingGroup(wave, model.load_device)
+        router.group = SamplingGroup(wave, model.load_device)
         try:
-            results += remote.group.run(remote.run_each)
+            results += router.group.run(router.run_each)
         finally:
-            remote.group = None
+            router.group = None
             model.cleanup()
     return results
 
@@ -78,12 +82,20 @@ def _own_controls(inputs: Inputs) -> Inputs:
     }
 
 
-def _hooks(model: RemotePatcher) -> list[str]:
+def _hooks(model: ParallelPatcher) -> list[str]:
     """Name other nodes' per-step hooks. These may keep state, as APG's momentum does, or read the whole latent."""
     options = model.model_options
     inner = options.get("transformer_options", {})
     found = [name for name in options if name not in ("transformer_options", COMPILE_SETTINGS)]
     for table in (model.wrappers, model.callbacks, inner.get("wrappers", {}), inner.get("callbacks", {})):
         for name, keyed in table.items():
-            found += [f"a {name} hook" for key, each in keyed.items() if each and key != FAST_ATTENTION]
-    return found
+            found += [f"a {name} hook" for key, each in keyed.items() if each and key not in _OUR_KEYS]
+    found += [f"a patch under {name}" for name, each in inner.items() if _has_pack_code(each)]
+    found += [f"an object patch on {name}" for name in model.object_patches if name.startswith("diffusion_model")]
+    return found + (model.router.family.changes() if model.router.family else [])
+
+
+def _has_pack_code(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_has_pack_code, value.values() if isinstance(value, dict) else value))
+    return is_foreign(value) and "comfy_extras" not in str(home_of(value))

@@ -14,6 +14,7 @@ CASES_A_RUN = {
     "restarts": 7,
     "templates in the editor": 1,
     "recordings on a fake GPU": 8,
+    "stock model nodes": 12,
 }
 
 

@@ -141,7 +141,7 @@ def TestDetect(layouts, name):
     """The names and shapes of the weights of the model that our loader makes ComfyUI detect in these ones."""
     bridge = next(module for module in list(sys.modules) if module.endswith(".nodes.bridge"))
     path = os.path.join(folder_paths.get_input_directory(), layouts)
-    model = importlib.import_module(f"{bridge}.model").load_weightless(path, None).model.diffusion_model
+    model = importlib.import_module(f"{bridge}.weightless").build_weightless(path).model.diffusion_model
     return put(name, {key: list(value.shape) for key, value in model.state_dict().items()})
 
 

@@ -22,13 +22,23 @@ def stock_module():
     return next(module for name, module in list(sys.modules.items()) if name.endswith("nodes_model_patch"))
 
 
+def supir_without_adapters(**parts):
+    """SUPIR's own network fits only SDXL at full size. No transformer calls it."""
+    return torch.nn.ModuleDict({"project_modules": torch.nn.Linear(2, 2)})
+
+
 def network(kind, config):
+    # Each is looked up when it is asked for, because an older ComfyUI lacks some.
     kinds = {
-        "flux": comfy.ldm.flux.controlnet.ControlNetFlux,
-        "qwen": stock_module().QwenImageBlockWiseControlNet,
-        "z_image": comfy.ldm.lumina.controlnet.ZImage_Control,
+        "flux": lambda: comfy.ldm.flux.controlnet.ControlNetFlux,
+        "qwen": lambda: stock_module().QwenImageBlockWiseControlNet,
+        "z_image": lambda: comfy.ldm.lumina.controlnet.ZImage_Control,
+        "uni3c": lambda: comfy.ldm.wan.uni3c.WanUni3CControlnet,
+        "uso": lambda: stock_module().SigLIPMultiFeatProjModel,
+        "multitalk": lambda: stock_module().MultiTalkModelPatch,
+        "supir": lambda: supir_without_adapters,
     }
-    return kinds[kind](**json.loads(config), **PARTS)
+    return kinds[kind]()(**json.loads(config), **PARTS)
 
 
 @node({"kind": "STRING", "config": "STRING", "name": "STRING"}, is_output=True)

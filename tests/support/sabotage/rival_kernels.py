@@ -8,7 +8,7 @@ import time
 def install(rank):
     def once_the_backend_is_imported(freeze=gc.freeze):
         candidates, choice, kernels = (
-            sys.modules[f"parallel_dit.attention.{name}"] for name in ("candidates", "choice", "kernels")
+            sys.modules[f"parallel_dit.dist_backend.attention.{name}"] for name in ("candidates", "choice", "kernels")
         )
         names = ["torch_flash", "torch_cudnn"]
         for number, name in enumerate(names):

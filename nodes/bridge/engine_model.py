@@ -1,0 +1,108 @@
+"""A model on the ComfyUI engine: a clone's weights and a call's arguments, as the workers need them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from comfy.model_patcher import ModelPatcher
+from torch import nn
+
+from ..native.calls import Call, Randomness, Tree, Weights
+from ..native.client import EngineClient
+from .jobs import step_of
+from .model_code import ModelCode
+from .remote import prepare_workers
+
+# These have been run by the time that the model is called, or are run after it.
+_OUTER_WRAPPERS = (
+    "outer_sample",
+    "prepare_sampling",
+    "sampler_sample",
+    "predict_noise",
+    "calc_cond_batch",
+    "apply_model",
+)
+_PLAIN = (bool, int, float, str)
+
+
+class EngineJob(NamedTuple):
+    call: Call
+    # The caller's own `transformer_options`, which get what the model writes into its copy.
+    options: dict[str, Any]
+
+
+class EngineModel:
+    def __init__(self, model: nn.Module, code: ModelCode, client: EngineClient) -> None:
+        self.client, self._model, self._code = client, model, code
+        self._weights: Weights | None = None
+        self._made_from: tuple[Any, ...] = ()
+        self._hook_patches: dict[tuple[Any, ...], dict[str, list[Any]]] = {}
+        # ComfyUI's estimate for this run, on one device.
+        self.activation_bytes = 0
+
+    def take(self, patcher: Any, tree: Tree) -> None:
+        """Have the next calls use this clone's weights. `tree` is its modules as it was loaded."""
+        others = tuple(each.model for each in patcher.stock_class.model_patches_models(patcher))
+        tree += tuple((each, tuple(each._modules.items())) for other in others for each in other.modules())
+        usual = vars(ModelPatcher(nn.Module(), patcher.load_device, patcher.offload_device))
+        own = {name: each for name, each in vars(patcher).items() if name not in usual and type(each) in _PLAIN}
+        settings = (
+            *(each for each in own.items() if each[0] != "made_by"),
+            ("force_cast_weights", patcher.force_cast_weights),
+        )
+        dtype, wrappers = patcher.model.manual_cast_dtype, patcher.weight_wrapper_patches
+        made_from = patcher.patches_uuid, tree, dtype, patcher.stock_class, settings, dict(wrappers)
+        if self._weights is None or made_from != self._made_from:
+            patches = {key: list(each) for key, each in patcher.patches.items() if key.startswith("diffusion_model.")}
+            self._weights = Weights(
+                self._model, others, tree, patches, dict(wrappers), dtype, patcher.stock_class, settings
+            )
+            self._made_from = made_from
+
+    def job(self, patcher: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> EngineJob:
+        options = options_in(args, kwargs)
+        outer = (*_OUTER_WRAPPERS, *["diffusion_model"] * (method != "forward"))
+        sent = {name: each for name, each in options.items() if name != "easycache" or method == "forward"}
+        sent["wrappers"] = {name: each for name, each in options.get("wrappers", {}).items() if name not in outer}
+        sent["callbacks"] = {name: each for name, each in options.get("callbacks", {}).items() if name[:3] != "on_"}
+        args = tuple(sent if each is options else each for each in args)
+        named = tuple((name, sent if each is options else each) for name, each in kwargs.items())
+        x = args[0] if args else kwargs["x"]
+        batch, randomness = len(x if isinstance(x, torch.Tensor) else x[0]), Randomness.read(patcher.load_device)
+        call = Call(method, args, named, sent, batch, self._hooks(patcher), self._code.overrides(), randomness)
+        return EngineJob(call, options)
+
+    def _hooks(self, patcher: Any) -> dict[str, list[Any]] | None:
+        if (hooks := patcher.current_hooks) is None:
+            return None
+        if (key := tuple((each.hook_ref, each.strength) for each in hooks.hooks)) not in self._hook_patches:
+            self._hook_patches[key] = patcher.get_combined_hook_patches(hooks)
+        return self._hook_patches[key] or None
+
+    def run_each(self, jobs: Sequence[EngineJob]) -> list[Any]:
+        assert self._weights is not None
+        prepare_workers(self.client.plan)
+        options = jobs[0].options
+        steps = (
+            [step_of(options["sigmas"], options["sample_sigmas"])]
+            if {"sigmas", "sample_sigmas"} <= {*options}
+            else None
+        )
+        results = self.client.call_each(self._weights, [job.call for job in jobs], self.activation_bytes, steps)
+        for call, options in jobs:
+            options.update({name: each for name, each in call.options.items() if name not in ("wrappers", "callbacks")})
+        return results
+
+    def end_run(self) -> None:
+        self._hook_patches = {}
+        self.client.end_run()
+
+
+def options_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's `transformer_options`, which each model takes in another place."""
+    given = (each for each in args if isinstance(each, dict) and "prefetch_dynamic_vbars" in each or _has_step(each))
+    return kwargs["transformer_options"] if "transformer_options" in kwargs else next(given, {})
+
+
+def _has_step(value: Any) -> bool:
+    return isinstance(value, dict) and "sigmas" in value

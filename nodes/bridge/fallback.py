@@ -1,0 +1,51 @@
+"""Running a model as stock ComfyUI does, in this process, when no engine can."""
+
+import functools
+import math
+from typing import Any
+
+import comfy.model_management as management
+
+from ...dist_backend.errors import InputError
+from ...dist_backend.planning.config import memory_limit
+from ...dist_backend.planning.plan import Plan
+from .remote import POOL
+from .ways import STOCK, WAYS, Way, explain, running_node
+
+# The key of our wrapper of `prepare_sampling`.
+WRAPPER = "parallel_dit"
+
+
+def require_stock_allowed(way: Way, plan: Plan, is_strict: bool, model_bytes: int) -> None:
+    room = min(management.get_total_memory(management.get_torch_device()), memory_limit())
+    if is_strict:
+        remedy = "Remove that, or turn off strict on the config to run the model as stock, on one device."
+    elif plan.fsdp * plan.tensor * plan.stages > 1 and model_bytes > room:
+        remedy = (
+            f"It cannot run as stock, since it takes {model_bytes / 1e9:.2f} GB and one device has {room / 1e9:.2f} GB. "
+            "Remove that, or use the stock loader, which offloads the model."
+        )
+    else:
+        return
+    raise InputError(f"The model cannot run on the workers. {explain(way)} {remedy}")
+
+
+def vacate_workers(way: Way) -> None:
+    WAYS.report(way)
+    POOL.vacate(math.inf)
+
+
+def always_stock(patcher: Any, reason: str, plan: Plan, is_strict: bool) -> Any:
+    """The stock MODEL, which says at each sampling why it is one."""
+    way = Way(STOCK, reason, running_node())
+    require_stock_allowed(way, plan, is_strict, patcher.model_size())
+    patcher = patcher.clone()
+    patcher.remove_wrappers_with_key("prepare_sampling", WRAPPER)
+    patcher.add_wrapper_with_key("prepare_sampling", WRAPPER, functools.partial(_prepare_sampling, way))
+    return patcher
+
+
+def _prepare_sampling(way: Way, executor: Any, *args: Any, **kwargs: Any) -> Any:
+    WAYS.begin_run()
+    vacate_workers(way)
+    return executor(*args, **kwargs)

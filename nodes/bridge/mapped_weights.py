@@ -1,0 +1,112 @@
+"""A MODEL whose weights are the file's own pages, so that they take no memory until something reads them."""
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import comfy.model_patcher
+import comfy.sd
+import torch
+from torch import Tensor, nn
+
+from ...dist_backend.weights.safetensors_file import read_safetensors
+from ..native.mapped_file import MappedFile
+from ..native.mirror.tensors import fingerprint
+
+
+class _Assigning(comfy.model_patcher.ModelPatcher):
+    """ComfyUI's loader keeps the file's tensors, and copies none, if its patcher says this."""
+
+    def is_dynamic(self) -> bool:
+        return True
+
+
+@contextmanager
+def _assigning() -> Iterator[None]:
+    usual, comfy.model_patcher.CoreModelPatcher = comfy.model_patcher.CoreModelPatcher, _Assigning
+    try:
+        yield
+    finally:
+        comfy.model_patcher.CoreModelPatcher = usual
+
+
+def load_mapped(path: str, options: dict[str, Any]) -> Any:
+    """The model that the stock loader builds from this safetensors file, or None if it knows none."""
+    header = read_safetensors(path)
+    tensors = MappedFile.of(path, header.stamp).tensors(header)
+    with _assigning():
+        patcher = comfy.sd.load_diffusion_model_state_dict(tensors, options, metadata=dict(header.metadata) or None)
+    return patcher and patcher.model
+
+
+def stock_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype that the stock loader would have given this weight."""
+    file = MappedFile.holding(tensor)
+    return file.dtypes.get(tensor.data_ptr() - file.address, tensor.dtype) if file else tensor.dtype
+
+
+class _Weight(NamedTuple):
+    name: str
+    table: dict[str, Any]
+    key: str
+    tensor: Tensor
+    # None for a quantised tensor, which is replaced and never changed.
+    data: Tensor | None
+    fingerprint: Hashable
+
+
+class MappedWeights:
+    """The weights as they were loaded. They keep the file's dtype until this process has to compute with them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._weights: list[_Weight] = []
+        self._is_converted = False
+        for prefix, module in model.named_modules():
+            for table in (module._parameters, module._buffers):
+                for key, tensor in table.items():
+                    if tensor is not None:
+                        self._add(f"{prefix}.{key}".lstrip("."), module, table, key, tensor)
+
+    def _add(self, name: str, module: nn.Module, table: Any, key: str, tensor: Tensor) -> None:
+        dtype = getattr(module, f"{key}_comfy_model_dtype", None)
+        # A quantised layer takes each of its tensors as the file has it.
+        if (file := MappedFile.holding(tensor)) and dtype and not getattr(module, "quant_format", None):
+            file.dtypes[tensor.data_ptr() - file.address] = dtype
+        data = None if hasattr(tensor, "__tensor_flatten__") else tensor.data
+        self._weights.append(_Weight(name, table, key, tensor, data, fingerprint(tensor, is_weight=True)))
+
+    def changed(self, values_too: bool) -> Iterator[str]:
+        for each in self._weights:
+            is_same = each.table.get(each.key) is each.tensor
+            if not is_same or (values_too and fingerprint(each.tensor, is_weight=True) != each.fingerprint):
+                yield f"a change to the weight {each.name}"
+
+    def convert(self) -> None:
+        """Make the weights what the stock loader's would be."""
+        self._is_converted = True
+        for each in self._weights:
+            if each.data is not None and (dtype := stock_dtype(each.tensor)) != each.tensor.dtype:
+                each.tensor.data = each.tensor.to(dtype)
+
+    def restore(self) -> None:
+        """Go back to the file's pages, except for weights that a node has changed meanwhile."""
+        if self._is_converted:
+            self._is_converted = False
+            for each in self._weights:
+                now = each.table.get(each.key)
+                if now is not None and _is_equal(now, each.tensor if each.data is None else each.data):
+                    each.table[each.key] = each.tensor
+                    if each.data is not None:
+                        each.tensor.data = each.data
+
+
+def _is_equal(now: Any, stored: Any) -> bool:
+    if hasattr(stored, "__tensor_flatten__"):
+        names = stored.__tensor_flatten__()[0]
+        return type(now) is type(stored) and all(_is_equal(getattr(now, name), getattr(stored, name)) for name in names)
+    if now.shape != stored.shape or now.dtype != stock_dtype(stored) or now.is_meta:
+        return False
+    if now.data_ptr() == stored.data_ptr():
+        return True
+    one, other = (each.reshape(-1).view(torch.uint8) for each in (now.cpu(), stored.to(now.dtype)))
+    return torch.equal(one, other)

@@ -1,0 +1,216 @@
+"""Choosing the way for each call of a model: the family engine if it is exact, else the ComfyUI engine, else stock."""
+
+import functools
+import logging
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import comfy.model_management as management
+from torch import nn
+
+from ...dist_backend.errors import InputError, UnsupportedError
+from ...dist_backend.planning.plan import Plan
+from ...dist_backend.protocol.codec import map_leaves
+from ..native.calls import Tree, arranged_as, tree_of
+from ..native.mirror.origins import is_foreign
+from .compat import refusal
+from .engine_model import EngineJob, EngineModel, options_in
+from .fallback import require_stock_allowed, vacate_workers
+from .family_model import FamilyModel
+from .forward_spec import forward_name
+from .jobs import FAST_ATTENTION, STEP_CACHES
+from .local_layers import LocalLayers
+from .mapped_weights import MappedWeights
+from .remote import POOL
+from .sampling_group import SamplingGroup
+from .stand_ins import StandIns, grown_weights
+from .ways import COMFYUI, FAMILY, STOCK, WAYS, Way, patching_nodes
+
+
+@dataclass
+class Engines:
+    """What a loader has made of a model. In place of an engine that cannot run it at all, there is the reason."""
+
+    plan: Plan
+    is_strict: bool
+    family: FamilyModel | str
+    engine: EngineModel | str
+    # None if the model came from another loader.
+    weights: MappedWeights | None
+    # False for a file that only the workers can read, whose model here has shapes and no values.
+    has_values: bool = True
+
+
+class Router:
+    """Shared by a MODEL and its clones. The model refers to it only weakly, so both go when the last clone does."""
+
+    def __init__(self, model: nn.Module, engines: Engines) -> None:
+        self._model, self.engines, self._layers = model, engines, LocalLayers(model, self._before_layer)
+        self.family = engines.family if isinstance(engines.family, FamilyModel) else None
+        self._engine = engines.engine if isinstance(engines.engine, EngineModel) else None
+        # The samplings that are running in step, if several are.
+        self.group: SamplingGroup | None = None
+        self._active: Any = lambda: None
+        self._tree: Tree = ()
+        self._stand_ins = StandIns()
+        # Why this run has left the family engine, and the layers that it has called in this process.
+        self._not_family: list[str] = []
+        self._called: set[str] = set()
+        self._is_taken = False
+        self._usual_forward = type(model).forward
+        if engines.weights:
+            self._layers.attach()
+
+    def activate(self, patcher: Any) -> None:
+        """Make this clone the one whose calls go to the workers. Its object patches are already in place."""
+        self._active, self._tree = weakref.ref(patcher), tree_of(self._model)
+        self._layers.attach()
+        vars(self._model)["_compiled_call_impl"] = functools.partial(_call, weakref.ref(self), weakref.ref(self._model))
+        self._not_family = self.family.take(patcher) if self.family else [str(self.engines.family)]
+        self._called, self._is_taken = set(), False
+
+    def deactivate(self, patcher: Any) -> None:
+        if self._active() in (patcher, None):
+            self._active, self._tree = lambda: None, ()
+            vars(self._model).pop("_compiled_call_impl", None)
+            if not self.engines.weights:
+                self._layers.detach()
+
+    def begin_run(self, patcher: Any, activation_bytes: int) -> None:
+        if self._engine:
+            self._engine.activation_bytes = activation_bytes
+        if self._not_family and not self.engines.has_values:
+            raise refusal(self._not_family)
+        self._stand_ins.drop()
+        entry_points = self.family.entry_points() if self.family and not self._not_family else {}
+        methods = ((vars(self._model), *each) for each in entry_points.items())
+        self._stand_ins = StandIns([*methods, *grown_weights(patcher)])
+        self._stand_ins.place(True)
+
+    def end_run(self) -> None:
+        self._stand_ins.drop()
+        if self._engine:
+            self._engine.end_run()
+        POOL.rest()
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Hooks on the model and its wrappers run here, and what they call in the end is sent to the workers."""
+        model, patcher, plan = self._model, self._active(), self.engines.plan
+        if patcher is None:
+            return model._call_impl(*args, **kwargs)
+        # A replaced `forward` may only wrap the usual one, or may never call it.
+        is_replaced = getattr(model.forward, "__func__", None) is not self._usual_forward or is_foreign(model.forward)
+        needs_family = not self._engine or plan.fsdp * plan.tensor * plan.stages > 1
+        name = "forward" if is_replaced and not needs_family else forward_name(model)
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            with stub.placed(False), self._stand_ins.placed(False):
+                if is_replaced and name == "forward":
+                    self._not_family = self._not_family or ["a replaced forward"]
+                return self._forward(patcher, name, args, kwargs)
+
+        stub = StandIns([(vars(model), name, forward)])
+        with stub.placed(True):
+            return model._call_impl(*args, **kwargs)
+
+    def _forward(self, patcher: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if patcher.stock_way is None:
+            try:
+                return self._on_workers(patcher, method, args, kwargs)
+            except _NeedsStockError as error:
+                self._fall_back(patcher, error.reason)
+        try:
+            return getattr(self._model, method)(*args, **kwargs)
+        except BaseException:
+            # The fault was in the input, then, and the next prompt may well run on the workers.
+            patcher.retries_workers = True
+            raise
+
+    def _on_workers(self, patcher: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.family and not self._not_family:
+            try:
+                job, options, device = self.family.job(args, kwargs)
+            except UnsupportedError as error:
+                self._not_family = error.things
+            else:
+                WAYS.report(Way(FAMILY))
+                result = override(job, options) if (override := self.family.remote.override) else self.run(job)
+                return map_leaves(lambda tensor: tensor.to(device), result)
+        reason, options = "; ".join(self._not_family), options_in(args, kwargs)
+        if STEP_CACHES in options or FAST_ATTENTION in options or (self.family and self.family.remote.override):
+            raise UnsupportedError(
+                f"ParallelDiTStepCache and ParallelDiTFastAttention need the family engine, which cannot run {reason}. "
+                "Remove one of the two."
+            )
+        if not self.engines.has_values:
+            raise refusal(self._not_family)
+        if self._engine is None:
+            raise _NeedsStockError(f"{reason}, {self.engines.engine}")
+        if not self._is_taken:
+            self._engine.take(patcher, self._tree)
+            self._is_taken = True
+        if isinstance(result := self.run(self._engine.job(patcher, method, args, kwargs)), _NeedsStockError):
+            raise result
+        trace = self._engine.client.trace
+        WAYS.report(Way(COMFYUI, reason, patching_nodes(patcher), trace and trace.gathers_in_a_block))
+        return result
+
+    def run(self, job: Any) -> Any:
+        return self.group.ask(job) if self.group else self.run_each([job])[0]
+
+    def run_each(self, jobs: list[Any]) -> list[Any]:
+        if not any(isinstance(each, EngineJob) for each in jobs):
+            assert self.family is not None
+            return self.family.remote.run_each(jobs)
+        if not all(isinstance(each, EngineJob) for each in jobs):
+            return [self.run_each([each])[0] for each in jobs]
+        assert self._engine is not None
+        try:
+            with self._stand_ins.placed(False):
+                return self._engine.run_each(jobs)
+        except UnsupportedError as error:
+            logging.info("Parallel DiT: the ComfyUI engine met %s", error)
+            return [_NeedsStockError(error.things[0])] * len(jobs)
+
+    def _fall_back(self, patcher: Any, reason: str) -> None:
+        if patcher.stock_way:
+            return
+        way = Way(STOCK, reason, patching_nodes(patcher))
+        require_stock_allowed(way, self.engines.plan, self.engines.is_strict, management.module_size(self._model))
+        tree = self._tree
+        if self._engine:
+            self._engine.end_run()
+            POOL.unload(self._engine.client.spec)
+        patcher.stock_way = way
+        vacate_workers(way)
+        self._stand_ins.drop()
+        with arranged_as(tree):
+            management.load_models_gpu([patcher], memory_required=self._engine.activation_bytes if self._engine else 0)
+
+    def hand_over(self, patcher: Any) -> None:
+        """Leave the model as the stock loader's would be, for this clone to load it in this process."""
+        self._active, self._tree = lambda: None, ()
+        vars(self._model).pop("_compiled_call_impl", None)
+        self._layers.detach()
+        if self.engines.weights:
+            self.engines.weights.convert()
+
+    def _before_layer(self, name: str) -> Any:
+        if not self.engines.has_values:
+            raise refusal([f"a node that calls the layer {name} itself"])
+        if (patcher := self._active()) is not None and patcher.model.current_patcher is patcher:
+            self._called.add(name)
+            if 2 * len(self._called) > len(self._layers.layers):
+                self._fall_back(patcher, "code that runs the model's layers itself, and never calls the model")
+        return patcher
+
+
+class _NeedsStockError(InputError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+def _call(router: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    return found.call(args, kwargs) if (found := router()) else model()._call_impl(*args, **kwargs)

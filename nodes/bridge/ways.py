@@ -1,0 +1,78 @@
+"""Which of the three ways ran the last sampling, why it was not a faster one, and which of the user's nodes that is."""
+
+import logging
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from comfy_execution.utils import get_executing_context
+from server import PromptServer
+
+FAMILY, COMFYUI, STOCK = "family", "comfyui", "stock"
+
+
+@dataclass(frozen=True)
+class Way:
+    engine: str
+    reason: str | None = None
+    node: str | None = None
+    # Under the ComfyUI engine: how often a typical block needs all the tokens on each worker.
+    gathers_in_a_block: int | None = None
+
+
+class WayLog:
+    def __init__(self) -> None:
+        self._last: Way | None = None
+        self._is_logged = False
+
+    def begin_run(self) -> None:
+        self._is_logged = False
+
+    def report(self, way: Way) -> None:
+        is_news = not self._is_logged or self._last is None or way.engine != self._last.engine
+        self._last, self._is_logged = way, True
+        if is_news and way.engine == STOCK:
+            logging.warning("Parallel DiT: the model runs as stock, on one device. %s", explain(way))
+        elif is_news and way.engine == COMFYUI:
+            logging.info("Parallel DiT: the model runs on the ComfyUI engine. %s", explain(way))
+
+    def describe(self) -> dict[str, Any] | None:
+        return self._last and asdict(self._last)
+
+
+WAYS = WayLog()
+
+
+def explain(way: Way) -> str:
+    return f"{way.node or 'The workflow'} brings {way.reason}."
+
+
+def running_node() -> str | None:
+    """The node that ComfyUI is running now, by its title and its number."""
+    context = get_executing_context()
+    for item in list(PromptServer.instance.prompt_queue.currently_running.values()) if context else ():
+        if node := item[2].get(context.node_id):
+            title = (node.get("_meta") or {}).get("title") or node.get("class_type")
+            return f"{title!s:.100} (node {context.node_id})"
+    return None
+
+
+def _changes(patcher: Any) -> tuple[Any, ...]:
+    """What a clone of a MODEL does inside the model's forward, by identity."""
+
+    def listed(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: listed(each) for key, each in value.items() if each is not None and listed(each) != {}}
+        return list(map(listed, value)) if isinstance(value, list) else id(value)
+
+    inside = {name: each for name, each in patcher.object_patches.items() if name.startswith("diffusion_model")}
+    options, wrappers = patcher.model_options.get("transformer_options", {}), patcher.wrappers.get("diffusion_model")
+    return tuple(map(listed, (options, inside, wrappers or {}, patcher.injections, patcher.weight_wrapper_patches)))
+
+
+def patching_nodes(patcher: Any) -> str | None:
+    """The nodes that have patched this MODEL's forward, or else the last that changed it at all."""
+    chain = [patcher]
+    while getattr(chain[-1].parent, "made_by", None):
+        chain.append(chain[-1].parent)
+    found = [each.made_by for each in chain[:-1] if _changes(each) != _changes(each.parent)]
+    return " or ".join(dict.fromkeys(filter(None, reversed(found)))) or patcher.made_by

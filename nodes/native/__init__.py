@@ -1,0 +1,1 @@
+"""The ComfyUI engine: ComfyUI's own model classes, run in the workers. docs/architecture.md describes it."""

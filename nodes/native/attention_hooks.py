@@ -1,0 +1,111 @@
+"""Sending every attention in a worker to `ShardedAttention`: ComfyUI's functions, torch's, and packs' overrides."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import comfy.ldm.modules.attention as stock
+import comfy.ops
+from torch import Tensor
+
+from .attention import ShardedAttention, is_usual_scale
+from .sharding.rules import aten, whole
+from .sharding.tensor import DISPATCHER, ShardedTensor, ShardingError
+
+# ComfyUI's functions that round nothing, so that our choice of kernel can stand in for them.
+_EXACT = tuple(f"attention_{name}" for name in ("basic", "sub_quad", "split", "xformers", "pytorch", "flash"))
+
+
+class AttentionHooks:
+    """There is one in a process. It leaves attention on plain tensors to the code that was called."""
+
+    def __init__(self) -> None:
+        self.current: ShardedAttention
+        # The overrides that were found to call a kernel of their own, by `id`.
+        self.own_kernels: set[int] = set()
+        DISPATCHER.handlers[aten.scaled_dot_product_attention.default] = self._torch_attention
+        for name, wrapper in vars(stock).items():
+            if name.startswith("attention") and hasattr(wrapper, "__wrapped__"):
+                # The models have imported the wrapper under many names, so it is the function inside that is replaced.
+                cell = next(each for each in wrapper.__closure__ if each.cell_contents is wrapper.__wrapped__)
+                inner = functools.partial(self._comfy_attention, wrapper.__wrapped__, name in _EXACT, True)
+                cell.cell_contents = wrapper.__wrapped__ = functools.wraps(wrapper.__wrapped__)(inner)
+                wrapper.container_function = None
+
+    def around_override(self, override: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """An override is given sharded tensors, which is exact whatever it does. A kernel cannot read those."""
+
+        def refuse_kernels(name: str, size: int) -> None:
+            if "::" in name and not name.startswith("aten::"):
+                raise ShardingError(f"{name} is a kernel with no rule")
+            count(name, size)
+
+        def attend(function: Any, *args: Any, **kwargs: Any) -> Tensor:
+            nonlocal count
+            if id(override) not in self.own_kernels:
+                count, DISPATCHER.on_gather = DISPATCHER.on_gather, refuse_kernels
+                try:
+                    return override(function, *args, **kwargs)
+                except RuntimeError as error:
+                    if not isinstance(error, ShardingError) and "data pointer" not in str(error):
+                        raise
+                    self.own_kernels.add(id(override))
+                finally:
+                    DISPATCHER.on_gather = count
+            return self._comfy_attention(functools.partial(override, function), False, False, *args, **kwargs)
+
+        count = DISPATCHER.on_gather
+        return attend
+
+    def _comfy_attention(
+        self,
+        function: Callable[..., Tensor],
+        is_exact: bool,
+        by_row: bool,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        heads: int,
+        mask: Tensor | None = None,
+        attn_precision: Any = None,
+        skip_reshape: bool = False,
+        skip_output_reshape: bool = False,
+        **options: Any,
+    ) -> Tensor:
+        options["attn_precision"] = attn_precision
+        if ShardedTensor not in (type(q), type(k), type(v)):
+            options |= {"skip_reshape": skip_reshape, "skip_output_reshape": skip_output_reshape}
+            return function(q, k, v, heads, mask=mask if mask is None else whole(mask), **options)
+        if not skip_reshape:
+            dim = q.shape[-1] // heads
+            q, k, v = (each.reshape(len(each), -1, each.shape[-1] // dim, dim).transpose(1, 2) for each in (q, k, v))
+        if mask is not None and mask.ndim < 4:
+            mask = mask[None, None] if mask.ndim == 2 else mask[:, None]
+
+        def local(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+            return function(q, k, v, q.shape[1], mask=mask, skip_reshape=True, skip_output_reshape=True, **options)
+
+        is_upcast = stock.get_attn_precision(attn_precision, q.dtype) not in (None, q.dtype)
+        is_plain = is_exact and not is_upcast and is_usual_scale(options.get("scale"), q.shape[3])
+        out = self.current.attend(q, k, v, mask, local, is_plain, by_row and is_exact)
+        return out if skip_output_reshape else out.transpose(1, 2).flatten(2)
+
+    def _torch_attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        **options: Any,
+    ) -> Tensor:
+        def local(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+            return comfy.ops.scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, **options)
+
+        if dropout_p or not q.ndim == k.ndim == v.ndim == 4:
+            gathered = (each.gathered("attention") if type(each) is ShardedTensor else each for each in (q, k, v))
+            return local(*map(whole, gathered), attn_mask if attn_mask is None else whole(attn_mask))
+        mask = attn_mask if attn_mask is None else attn_mask[(None,) * (4 - attn_mask.ndim)]
+        is_plain = not is_causal and is_usual_scale(options.get("scale"), q.shape[3])
+        return self.current.attend(q, k, v, mask, local, is_plain, not is_causal)

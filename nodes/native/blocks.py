@@ -1,0 +1,163 @@
+"""Where a model's tensors become sharded: as they enter a block, or one of its linear layers.
+
+Nothing here knows any model. A block is a member of a list of modules that has at least two linear layers.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .sharding.partition import Axis, Partition, Sharding
+from .sharding.rules import whole
+from .sharding.tensor import DISPATCHER, Memory, ShardedTensor, dense, geometry_of, local_part, sharding_of
+from .trace import Trace
+
+# A shorter dim is more likely to be a batch, or a few tokens that are not worth an exchange.
+_FEWEST_TOKENS = 16
+_LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+@dataclass
+class Forward:
+    """One call of the model."""
+
+    # None where there is one worker along that axis.
+    rows: Axis | None
+    sequence: Axis | None
+    checkpoint: Callable[[str], object]
+    # Whether another holder of this tensor needs it to stay plain.
+    is_shared: Callable[[Tensor], bool]
+    trace: Trace
+    # How many tokens the latest block's hidden state has, over all its rows.
+    tokens: float = math.inf
+    is_split: bool = False
+
+
+def _is_linear(module: nn.Module) -> bool:
+    return hasattr(module, "in_features") and hasattr(module, "out_features") and not module._modules
+
+
+def _is_stock(module: Any) -> bool:
+    """Whether this linear layer is known to treat each token by itself."""
+    if "forward" in vars(module) or module._forward_hooks or module._forward_pre_hooks:
+        return False
+    # Without a stored scale, this format scales its input by the largest value of all the tokens.
+    if getattr(module, "quant_format", None) == "nvfp4" and getattr(module, "input_scale", None) is None:
+        return False
+    return getattr(type(module).forward, "__globals__", {}).get("__name__") in ("comfy.ops", "torch.nn.modules.linear")
+
+
+def _blocks(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    for name, child in module.named_children():
+        is_member = isinstance(module, _LISTS) and not isinstance(child, _LISTS)
+        if is_member and sum(map(_is_linear, child.modules())) >= 2:
+            yield prefix + name, child
+        else:
+            yield from _blocks(child, f"{prefix}{name}.")
+
+
+class BlockHooks:
+    def __init__(self) -> None:
+        self.forward: Forward
+        self._hooked: list[nn.Module] = []
+        self.count = 0
+        # By a block's class: the further arguments that it writes sharded values into.
+        self._written: dict[type, set[int]] = {}
+
+    def attach(self, model: nn.Module) -> bool:
+        """Returns whether anything had to change. `_compiled_call_impl` goes round a module's own hooks and forward."""
+        if (modules := list(model.modules())) == self._hooked:
+            return False
+        for module in self._hooked:
+            vars(module).pop("_compiled_call_impl", None)
+        blocks = list(_blocks(model))
+        inside = {layer for _, block in blocks for layer in block.modules()}
+        for module in filter(_is_linear, modules):
+            vars(module)["_compiled_call_impl"] = functools.partial(self._linear, module, module in inside)
+        for name, block in blocks:
+            vars(block)["_compiled_call_impl"] = functools.partial(self._block, name, block)
+        self._hooked, self.count = modules, len(blocks)
+        return True
+
+    def _block(self, name: str, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        forward = self.forward
+        forward.checkpoint(f"in the block {name}")
+        given = (*args, *kwargs.values())
+        tensors = [each for value in given for each in (value if type(value) in (list, tuple) else [value])]
+        tensors = [each for each in tensors if isinstance(each, Tensor) and _token_dim(each) is not None]
+        forward.trace.block(tensors[0] if tensors else None)
+        written = self._written.setdefault(type(block), set())
+        if tensors:
+            forward.tokens = math.prod(tensors[0].shape[:-1])
+        for at, tensor in enumerate(tensors):
+            if (at == 0 or at in written) and self._can_swap(tensor) and (sharded := self._shard(tensor)) is not tensor:
+                # The caller's own tensor becomes the sharded one, so it sees what the block writes in place.
+                torch.utils.swap_tensors(tensor, sharded)
+                del sharded
+        DISPATCHER.on_write_to_whole = lambda target: written.update(
+            at for at, each in enumerate(tensors) if each is target
+        )
+        try:
+            return block._call_impl(*args, **kwargs)
+        finally:
+            DISPATCHER.on_write_to_whole = _ignore
+
+    def _can_swap(self, tensor: Tensor) -> bool:
+        if type(tensor) is not Tensor or self.forward.is_shared(tensor) or tensor._use_count() > 1:
+            return False
+        # The tensor and the storage's Python object are two users. A third is a view, which would be left behind.
+        return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) == 2 and 0 not in tensor.stride()
+
+    def _shard(self, tensor: Tensor, as_copy: bool = True) -> Tensor:
+        """Without `as_copy` it shares the tensor's memory, and may only be read."""
+        forward, dim, shardings = self.forward, _token_dim(tensor), []
+        if forward.rows and dim and len(tensor) >= forward.rows.group.size:
+            shardings.append(Sharding(0, Partition.even(forward.rows, len(tensor))))
+        if forward.sequence and dim is not None:
+            shardings.append(Sharding(dim, Partition.even(forward.sequence, tensor.shape[dim])))
+        forward.is_split |= bool(shardings)
+        return _nested(tensor, shardings, as_copy) if shardings else tensor
+
+    def _linear(self, layer: Any, is_in_block: bool, *args: Any, **kwargs: Any) -> Any:
+        if len(args) != 1 or kwargs or not isinstance(x := args[0], Tensor):
+            return layer._call_impl(*args, **kwargs)
+        if is_in_block and type(x) is Tensor and math.prod(x.shape[:-1]) >= self.forward.tokens:
+            x = self._shard(x, as_copy=False)
+        self.forward.trace.linear(x, layer.out_features)
+        return _on_own_tokens(layer._call_impl, x) if _is_stock(layer) else layer._call_impl(x)
+
+
+def _ignore(tensor: Tensor) -> None:
+    pass
+
+
+def _token_dim(tensor: Tensor) -> int | None:
+    """The longest dim but the last, if the tensor is large enough to be worth sharding."""
+    shape = tensor.shape[:-1]
+    if not tensor.is_floating_point() or math.prod(shape[len(shape) > 1 :]) < _FEWEST_TOKENS:
+        return None
+    return max(range(len(shape) > 1, len(shape)), key=shape.__getitem__)
+
+
+def _nested(tensor: Tensor, shardings: list[Sharding], as_copy: bool) -> Tensor:
+    if not shardings:
+        return tensor.clone() if as_copy else tensor
+    local = _nested(shardings[0].partition.cut(tensor, shardings[0].dim), shardings[1:], as_copy)
+    return ShardedTensor(local, shardings[0], geometry_of(tensor), Memory(None if as_copy else Memory()))
+
+
+def _on_own_tokens(layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Quantised layers have kernels of their own, which take only plain tensors."""
+    if (sharding := sharding_of(x)) and sharding.dim < x.ndim - 1:
+        out = _on_own_tokens(layer, local_part(x, sharding, "linear"))
+        return ShardedTensor(out, sharding, dense((*x.shape[:-1], out.shape[-1]), out.dtype), Memory())
+    if type(x) is ShardedTensor:
+        return layer(whole(x.gathered("a linear layer")))
+    if x.numel():
+        return layer(x)
+    return (out := layer(x.new_zeros(1, x.shape[-1]))).new_empty((*x.shape[:-1], out.shape[-1]))

@@ -1,0 +1,85 @@
+"""What ComfyUI's process asks of the engine in a worker. These objects cross in the mirror."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+# For each module, its children.
+Tree = tuple[tuple[nn.Module, tuple[tuple[str, Any], ...]], ...]
+
+
+def tree_of(*models: nn.Module) -> Tree:
+    return tuple((each, tuple(each._modules.items())) for model in models for each in model.modules())
+
+
+@contextmanager
+def arranged_as(tree: Tree) -> Iterator[None]:
+    now = [(module, module._modules) for module, _ in tree]
+    for module, children in tree:
+        vars(module)["_modules"] = dict(children)
+    try:
+        yield
+    finally:
+        for module, table in now:
+            vars(module)["_modules"] = table
+
+
+@dataclass(eq=False)
+class Weights:
+    """What one clone of a MODEL has ComfyUI load. The workers load again when they are given another."""
+
+    model: nn.Module
+    # Other models that its patches run, such as a ControlNet.
+    others: tuple[nn.Module, ...]
+    # The modules as they were at that time. A wrapper may swap some for the length of a call.
+    tree: Tree
+    patches: dict[str, list[Any]]
+    weight_wrappers: dict[str, list[Any]]
+    manual_cast_dtype: torch.dtype | None
+    # The class of the MODEL, which is another pack's if that pack has a format of its own, and its plain settings.
+    patcher: type
+    settings: tuple[tuple[str, Any], ...]
+
+
+class Randomness(NamedTuple):
+    """The state of the global generators, so that a patch draws what it would in ComfyUI's process."""
+
+    python: Any
+    numpy: tuple[Any, ...]
+    torch_cpu: bytes
+    torch_gpu: bytes | None
+
+    @classmethod
+    def read(cls, device: torch.device) -> "Randomness":
+        name, keys, *rest = np.random.get_state()
+        gpu = torch.cuda.get_rng_state(device).numpy().tobytes() if device.type == "cuda" else None
+        return cls(random.getstate(), (name, keys.tobytes(), *rest), torch.get_rng_state().numpy().tobytes(), gpu)  # type: ignore[attr-defined]
+
+    def restore(self, device: torch.device) -> None:
+        random.setstate(self.python)
+        np.random.set_state((self.numpy[0], np.frombuffer(self.numpy[1], np.uint32), *self.numpy[2:]))
+        torch.set_rng_state(torch.frombuffer(bytearray(self.torch_cpu), dtype=torch.uint8))
+        if self.torch_gpu and device.type == "cuda":
+            torch.cuda.set_rng_state(torch.frombuffer(bytearray(self.torch_gpu), dtype=torch.uint8), device)
+
+
+class Call(NamedTuple):
+    """One call of a method of the model."""
+
+    method: str
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
+    # The call's `transformer_options`, which are among its arguments too.
+    options: dict[str, Any]
+    batch: int
+    # The hook LoRAs that are in force, by weight.
+    hook_patches: dict[str, list[Any]] | None
+    # What packs have set on ComfyUI's own classes and modules: (where, the name, the value).
+    overrides: tuple[tuple[Any, str, Any], ...]
+    randomness: Randomness

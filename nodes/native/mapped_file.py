@@ -1,0 +1,91 @@
+"""A safetensors file as tensors that take no memory until they are read. A write to one never reaches the file."""
+
+import mmap
+import weakref
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...dist_backend.utils.system import written_pages
+from ...dist_backend.weights.files import file_stamp
+from ...dist_backend.weights.header import Header, file_error
+
+_SAMPLE_BYTES = 256
+
+
+class Location(NamedTuple):
+    path: str
+    stamp: str
+    start: int
+    # What stock ComfyUI would have converted the tensor to as it loaded it.
+    dtype: torch.dtype
+
+
+class MappedFile(mmap.mmap):
+    """It stays mapped for as long as one of its tensors lives."""
+
+    _open: ClassVar["weakref.WeakSet[MappedFile]"] = weakref.WeakSet()
+    path: str
+    stamp: str
+    address: int
+    # By where a tensor starts, if the model keeps it in another dtype than the file does.
+    dtypes: dict[int, torch.dtype]
+
+    @classmethod
+    def of(cls, path: str, stamp: str) -> "MappedFile":
+        with open(path, "rb") as file:
+            self = cls(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        if file_stamp(path) != stamp:
+            raise file_error(path, "changed on disk after the loader read it. Queue the prompt again.")
+        self.path, self.stamp, self.dtypes = path, stamp, {}
+        self.address = self.read(0, 1, torch.uint8).data_ptr()
+        cls._open.add(self)
+        return self
+
+    @classmethod
+    def holding(cls, tensor: Tensor) -> "MappedFile | None":
+        if not tensor.is_cpu or type(tensor) not in (Tensor, torch.nn.Parameter):
+            return None
+        return next((each for each in cls._open if 0 <= tensor.data_ptr() - each.address < len(each)), None)
+
+    def read(self, start: int, count: int, dtype: torch.dtype) -> Tensor:
+        return torch.frombuffer(self, dtype=dtype, count=count, offset=start) if count else torch.empty(0, dtype=dtype)
+
+    def tensors(self, header: Header) -> dict[str, Tensor]:
+        stored = {name: weight.data for name, weight in header.entries.items()}
+        return {
+            name: self.read(each.extents[0].start, each.size // each.dtype.itemsize, each.dtype).view(each.shape)
+            for name, each in stored.items()
+        }
+
+    def is_as_stored(self, start: int, size: int) -> bool:
+        """Whether nothing has been written there. Only Linux can tell for certain, and elsewhere samples are compared."""
+        if (written := written_pages(self.address + start, size)) is False:
+            return True
+        # A page may have been written for the sake of the next tensor.
+        middle, last = start + size // 2, max(start, start + size - _SAMPLE_BYTES)
+        spans = (
+            [(start, size)]
+            if written
+            else [(at, min(_SAMPLE_BYTES, start + size - at)) for at in (start, middle, last)]
+        )
+        with open(self.path, "rb") as file:
+            return all(file.seek(at) == at and file.read(count) == self[at : at + count] for at, count in spans)
+
+
+def span_of(tensor: Tensor) -> int:
+    """How many elements of its storage lie between a tensor's first and its last."""
+    return tensor.numel() and 1 + sum(
+        (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+
+
+def locate(tensor: Tensor) -> Location | None:
+    """Where another process finds this tensor's values, if they are those of a mapped file."""
+    if (file := MappedFile.holding(tensor)) is None:
+        return None
+    start = tensor.data_ptr() - file.address
+    if not file.is_as_stored(start, span_of(tensor) * tensor.itemsize):
+        return None
+    return Location(file.path, file.stamp, start, file.dtypes.get(start, tensor.dtype))

@@ -1,0 +1,151 @@
+"""Deciding how each object crosses to the other process."""
+
+import collections
+import copyreg
+import enum
+import functools
+import random
+import types
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from comfy.model_patcher import ModelPatcher
+
+from . import code, kinds
+from .kinds import Kind, Recipe
+from .origins import has_importable_name, is_importable, is_own
+from .tensors import Tensors
+from .unavailable import Unavailable, refuse
+
+# Pickled in place, wherever they occur.
+IMMUTABLE = frozenset(
+    {type(None), bool, int, float, complex, str, bytes, tuple, frozenset, slice, range, type(...), type(NotImplemented)}
+    | {torch.dtype, torch.Size, types.CodeType, types.MethodType, types.BuiltinFunctionType}
+    | {classmethod, staticmethod, property}
+)
+CONTAINERS = (dict, list, set, collections.OrderedDict, collections.defaultdict, collections.deque)
+# Objects of these modules and classes belong to ComfyUI's process.
+_STAYING = ("server.", "execution.", "comfy_execution.", "asyncio.", "aiohttp.", "threading.", "queue.", "concurrent.")
+_STAYING += ("comfy.sd.VAE", "comfy.sd.CLIP", "comfy.utils.ProgressBar", "tqdm.", "_io.", "tempfile.", "socket.")
+# What `ModelPatcher` notes on the modules that it loads. Each process has its own, as it has its own call hooks.
+LOAD_STATE = frozenset(
+    "comfy_cast_weights prev_comfy_cast_weights comfy_force_cast_weights comfy_patched_weights weight_function "
+    "bias_function model_loaded_weight_memory model_offload_buffer_memory model_lowvram lowvram_patch_counter "
+    "current_weight_patches_uuid dynamic_vbars dynamic_pins _v _v_signature _v_weight _v_bias _pin _pin_state "
+    "weight_lowvram_function bias_lowvram_function _compiled_call_impl parallel_dit".split()
+)
+_PATCHER_STATE = ("model", "load_device", "offload_device", "object_patches", "object_patches_backup")
+
+
+class MirroredPatcher(ModelPatcher):
+    """What a worker has of a MODEL that a patch refers to: enough to reach its modules."""
+
+    def __getattr__(self, name: str) -> Any:
+        refuse(f"a MODEL's {name}")
+
+    def __del__(self) -> None:
+        pass
+
+
+class Patcher(kinds.Instance):
+    def recipe(self, value: Any) -> Recipe:
+        return object.__new__, (MirroredPatcher,)
+
+    def read(self, value: Any) -> Mapping[Any, Any]:
+        return {name: getattr(value, name) for name in _PATCHER_STATE}
+
+
+class Opaque(Kind):
+    """An object that pickles itself in its own way. A change to it is noticed, and cannot be passed on."""
+
+
+class MadeFrom(Kind):
+    """An object that never changes."""
+
+    def __init__(self, recipe: Callable[[Any], Recipe]) -> None:
+        self._recipe = recipe
+
+    def recipe(self, value: Any) -> Recipe:
+        return self._recipe(value)
+
+
+def _cached(function: Any, size: int | None) -> Any:
+    return functools.lru_cache(size)(function)
+
+
+def _set_array(array: np.ndarray, data: bytes) -> None:
+    array[...] = np.frombuffer(data, array.dtype).reshape(array.shape)
+
+
+TENSORS, OPAQUE = Tensors(), Opaque()
+STAYS = MadeFrom(lambda value: (Unavailable, (f"an object of the class {type(value).__name__}",)))
+_DICT, _ITEMS, _INSTANCE, _PATCHER = kinds.Dict(), kinds.Items(), kinds.Instance(), Patcher()
+_LAYER, _SLOTTED, _SUBCLASSED = kinds.Instance(LOAD_STATE.__contains__), kinds.Slotted(), kinds.Subclassed()
+_ARRAY = kinds.ByValue(lambda value: (np.empty, (value.shape, value.dtype.str)), np.ndarray.tobytes, _set_array)
+_BY_TYPE: dict[type, Kind] = {
+    **{each: _DICT if issubclass(each, dict) else _ITEMS for each in CONTAINERS},
+    types.CellType: kinds.Cell(),
+    functools.partial: kinds.Partial(),
+    weakref.ref: MadeFrom(lambda value: (weakref.ref, (value(),))),
+    type(functools.cache(id)): MadeFrom(lambda value: (_cached, (value.__wrapped__, value.cache_info().maxsize))),
+    torch.Generator: kinds.GENERATOR,
+    random.Random: kinds.ByValue(lambda value: (random.Random, ()), random.Random.getstate, random.Random.setstate),
+}
+_IS_HEAP_TYPE = 1 << 9
+
+
+class Classifier:
+    def __init__(self) -> None:
+        self.namespace = code.Namespace()
+        self._function, self._module = code.Function(self.namespace), code.Module(self.namespace)
+        self._class = code.Class()
+        self._by_type: dict[type, Kind | None] = dict(_BY_TYPE)
+
+    def kind_of(self, value: Any) -> Kind | None:
+        """None for what pickle can send by name or in place."""
+        cls = type(value)
+        if cls is dict and id(value) in self.namespace.tables:
+            return self.namespace
+        if cls is types.FunctionType:
+            return None if has_importable_name(value) else self._function
+        if issubclass(cls, types.ModuleType):
+            return None if is_importable(value.__name__) else self._module
+        if issubclass(cls, type):
+            return None if has_importable_name(value) or not value.__flags__ & _IS_HEAP_TYPE else self._class
+        if cls is np.ndarray and not value.dtype.hasobject:
+            return _ARRAY
+        if cls not in self._by_type:
+            self._by_type[cls] = _kind_of_instances(cls)
+        return self._by_type[cls]
+
+
+def _kind_of_instances(cls: type) -> Kind | None:
+    if issubclass(cls, torch.Tensor):
+        return TENSORS
+    if issubclass(cls, ModelPatcher):
+        return _PATCHER
+    if issubclass(cls, torch.nn.Module):
+        return _LAYER
+    if issubclass(cls, tuple | enum.Enum | np.generic | str | int | float):
+        return None
+    is_bridge = is_own(cls.__module__) and ".nodes.native." not in cls.__module__
+    if is_bridge or any(f"{each.__module__}.{each.__qualname__}".startswith(_STAYING) for each in cls.__mro__):
+        return STAYS
+    if cls in copyreg.dispatch_table or cls.__module__.partition(".")[0] in ("logging", "typing", "weakref"):  # type: ignore[attr-defined]
+        return OPAQUE
+    if issubclass(cls, dict | list) and not issubclass(cls, collections.defaultdict):
+        return _SUBCLASSED
+    if cls is types.SimpleNamespace or _is_plain(cls):
+        return _SLOTTED if kinds.slots_of(cls) or not cls.__dictoffset__ else _INSTANCE
+    return OPAQUE
+
+
+def _is_plain(cls: type) -> bool:
+    """Whether the class is written in Python all the way down, and has no way of its own to be pickled."""
+    own = [vars(each) for each in cls.__mro__[:-1]]
+    is_python = all(each.__flags__ & _IS_HEAP_TYPE for each in cls.__mro__[:-1])
+    is_python &= not any(isinstance(each.get("__new__"), types.BuiltinFunctionType) for each in own)
+    return is_python and not any("__reduce__" in each or "__reduce_ex__" in each for each in own)

@@ -1,0 +1,125 @@
+"""Which worker holds each position along one dimension of a tensor, and moving tensors between such divisions."""
+
+import functools
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ....dist_backend.parallel.group import Group
+from ....dist_backend.utils.shares import shares
+
+# Up to this many runs of positions are copied as slices, and more through an index.
+_MOST_SLICES = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    """A group of workers that share out one dimension. A tensor that is sharded along two has the outer one on top."""
+
+    group: Group
+    is_outer: bool = False
+
+
+class Partition:
+    """`owners[i]` is the rank that holds position i. Equal partitions are one object, so `is` compares them."""
+
+    _known: ClassVar["weakref.WeakValueDictionary[tuple[Axis, bytes], Partition]"] = weakref.WeakValueDictionary()
+
+    def __init__(self, axis: Axis, owners: np.ndarray) -> None:
+        self.axis, self.owners = axis, owners
+        self.counts: list[int] = np.bincount(owners, minlength=axis.group.size).tolist()
+        self.count = self.counts[axis.group.rank]
+        self._indices: dict[tuple[int, torch.device], Tensor] = {}
+
+    @classmethod
+    def of(cls, axis: Axis, owners: np.ndarray) -> "Partition":
+        owners = np.ascontiguousarray(owners, dtype=np.int16).reshape(-1)
+        return cls._known.get(key := (axis, owners.tobytes())) or cls._known.setdefault(key, cls(axis, owners))
+
+    @classmethod
+    def even(cls, axis: Axis, length: int) -> "Partition":
+        return cls.of(axis, np.repeat(np.arange(axis.group.size), shares(length, axis.group.size)))
+
+    def held_before(self, position: int) -> int:
+        """How many of the positions before this one are this worker's."""
+        return int((self.owners[:position] == self.axis.group.rank).sum())
+
+    @functools.cached_property
+    def _runs(self) -> list[list[tuple[int, int]]]:
+        """For each rank, the start and the length of each run of its positions."""
+        runs = []
+        for rank in range(self.axis.group.size):
+            edges = np.flatnonzero(np.diff(self.owners == rank, prepend=False, append=False)).reshape(-1, 2)
+            runs.append([(start, stop - start) for start, stop in edges.tolist()] or [(0, 0)])
+        return runs
+
+    @property
+    def is_one_run(self) -> bool:
+        """Whether `cut` gives a view."""
+        return len(self._runs[self.axis.group.rank]) == 1
+
+    def _index(self, rank: int, device: torch.device) -> Tensor:
+        if (rank, device) not in self._indices:
+            self._indices[rank, device] = torch.from_numpy(np.flatnonzero(self.owners == rank)).to(device)
+        return self._indices[rank, device]
+
+    def cut(self, whole: Tensor, dim: int, rank: int | None = None) -> Tensor:
+        """The part of `whole` that a rank holds, by default this one."""
+        rank = self.axis.group.rank if rank is None else rank
+        if len(runs := self._runs[rank]) == 1:
+            return whole.narrow(dim, *runs[0])
+        if len(runs) <= _MOST_SLICES:
+            return torch.cat([whole.narrow(dim, *run) for run in runs], dim)
+        return whole.index_select(dim, self._index(rank, whole.device))
+
+    def paste(self, parts: Sequence[Tensor], dim: int, whole: Tensor) -> Tensor:
+        """The inverse of `cut`, for every rank's part."""
+        for rank, (part, runs) in enumerate(zip(parts, self._runs, strict=True)):
+            if len(runs) > _MOST_SLICES:
+                whole.index_copy_(dim, self._index(rank, whole.device), part)
+                continue
+            for run, piece in zip(runs, part.split([length for _, length in runs], dim), strict=True):
+                whole.narrow(dim, *run).copy_(piece)
+        return whole
+
+
+class Sharding(NamedTuple):
+    dim: int
+    partition: Partition
+
+    def local_shape(self, shape: Sequence[int], rank: int | None = None) -> list[int]:
+        count = self.partition.count if rank is None else self.partition.counts[rank]
+        return [count if dim == self.dim else size for dim, size in enumerate(shape)]
+
+
+def _exchange(
+    group: Group, outgoing: Sequence[Tensor], shapes: Sequence[Sequence[int]], on: torch.device
+) -> list[Tensor]:
+    """An all-to-all of tensors. They travel as bytes, since the transports lack some dtypes."""
+    like = outgoing[0]
+    sizes = [torch.Size(shape).numel() * like.itemsize for shape in shapes]
+    flat = torch.cat([each.resolve_conj().reshape(-1) for each in outgoing]).to(on)
+    flat = flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+    arrived = group.exchange(flat, [each.nbytes for each in outgoing], sizes).wait().to(like.device)
+    parts = arrived.view(like.dtype).split([size // like.itemsize for size in sizes])
+    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def all_gather(local: Tensor, sharding: Sharding, whole: Tensor, on: torch.device) -> Tensor:
+    """Fill `whole` from every rank's `local`. The group's transport works on the device `on`."""
+    group = sharding.partition.axis.group
+    shapes = [sharding.local_shape(whole.shape, rank) for rank in range(group.size)]
+    return sharding.partition.paste(_exchange(group, [local] * group.size, shapes, on), sharding.dim, whole)
+
+
+def all_to_all(local: Tensor, shape: Sequence[int], old: Sharding, new: Sharding, on: torch.device) -> Tensor:
+    """Shard a tensor along another dimension than before. `shape` is the whole tensor's."""
+    group, wanted = old.partition.axis.group, new.local_shape(shape)
+    outgoing = [new.partition.cut(local, new.dim, rank) for rank in range(group.size)]
+    parts = _exchange(group, outgoing, [old.local_shape(wanted, rank) for rank in range(group.size)], on)
+    return old.partition.paste(parts, old.dim, local.new_empty(wanted))
