@@ -38,10 +38,15 @@ def architecture_file(server, name):
 
 
 class ArchitectureWorkflow(Workflow):
+    def __init__(self, server, name, config, weight_dtype="default"):
+        self.architecture = ARCHITECTURES[name]
+        super().__init__(server, self.architecture, config, architecture_file(server, name), weight_dtype)
+
     def sample(self, class_type="KSampler", **changes):
-        return super().sample(class_type, **({"steps": 2} | changes))
+        own = self.architecture.sampling if class_type == "KSampler" else {}
+        return super().sample(class_type, **({"steps": 2} | own | changes))
 
 
 def flow(server, name, config, **options):
     """A `Workflow` that has loaded this architecture and its inputs. It samples two steps unless told otherwise."""
-    return ArchitectureWorkflow(server, ARCHITECTURES[name], config, architecture_file(server, name), **options)
+    return ArchitectureWorkflow(server, name, config, **options)

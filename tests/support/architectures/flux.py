@@ -32,12 +32,12 @@ FLUX_LIKE = {
         source="shapes",
     ),
     "Chroma": Architecture("image", catalogue.CHROMA | WIDE | {"out_dim": 768}, PICTURE, {"guidance": 2.0}),
-    "LongCatImage": Architecture("image", FLUX | NARROW | LONGCAT, PICTURE, text=(7, 3584)),
+    "LongCatImage": Architecture("image", FLUX | NARROW | LONGCAT, PICTURE, text=(8, 3584)),
     "HunyuanImage21": Architecture(
         "image",
         HUNYUAN_IMAGE | {"patch_size": [1, 1], "axes_dim": [8, 8], "byt5": True},
         (1, 64, *SIDES_UNPATCHED),
-        {"conditioning_byt5small": seeded("glyphs", 1, 3, 1472), "guidance": 2.0},
+        {"conditioning_byt5small": seeded("glyphs", 1, 6, 1472), "guidance": 2.0},
     ),
     "HunyuanImage21Refiner": Architecture(
         "image",

@@ -21,7 +21,7 @@ AURA = {"cond_seq_dim": 2048, "dim": 96, "global_conddim": 96, "n_heads": 6, "n_
 # PixArt divides by zero on a smaller latent.
 PIXART_LATENT = (1, 4, 34, 38)
 HUNYUAN_DIT = {"image_model": "hydit", "hidden_size": 96, "num_heads": 6, "depth": 6, "text_states_dim": 64}
-HUNYUAN_DIT |= {"text_states_dim_t5": 32, "text_len": 7, "text_len_t5": 5}
+HUNYUAN_DIT |= {"text_states_dim_t5": 32, "text_len": 8, "text_len_t5": 5}
 MT5 = {"conditioning_mt5xl": seeded("mt5", 1, 5, 32), "attention_mask_mt5xl": torch.tensor([[1, 1, 1, 0, 0]])}
 LUMINA = {"image_model": "lumina2", "in_channels": 16, "dim": 96, "n_heads": 6, "n_kv_heads": 2, "n_layers": 2}
 LUMINA |= {"cap_feat_dim": 64, "qk_norm": True, "axes_dims": AXES, "multiple_of": 32}
@@ -38,6 +38,8 @@ HIDREAM = {
     "axes_dims_rope": [8, 4, 4],
     "llama_layers": [0, 1, 2, 2],
 }
+# These count the text's tokens by its mask. Stock fails on one with padding when CFG makes a batch of two.
+NO_PADDING = {"attention_mask": torch.ones(1, 8, dtype=torch.long)}
 OMNIGEN_SIZES = {"hidden_size": 96, "num_layers": 2, "num_attention_heads": 6, "num_kv_heads": 2, "multiple_of": 32}
 OMNIGEN_SIZES |= {"axes_dim_rope": AXES, "timestep_scale": 1000.0}
 OMNIGEN = OMNIGEN_SIZES | {"image_model": "omnigen2", "text_feat_dim": 64}
@@ -62,7 +64,7 @@ def image(config, latent=PICTURE, extras=None, **more):
 
 IMAGE = {
     "SD3": image(SD3, PICTURE, pooled(32)),
-    "AuraFlow": image(AURA, FOUR_CHANNELS, text=(7, 2048)),
+    "AuraFlow": image(AURA, FOUR_CHANNELS, text=(6, 2048)),
     "PixArtAlpha": image(
         catalogue.PIXART | catalogue.PIXART_ALPHA,
         PIXART_LATENT,
@@ -79,14 +81,14 @@ IMAGE = {
     "Lumina2": image(LUMINA),
     "ZImage": image(catalogue.Z_IMAGE | {"dim": 768, "n_heads": 6}),
     "HiDream": image(HIDREAM, PICTURE, pooled(32) | {"conditioning_llama3": seeded("llama", 1, 3, 5, 64)}),
-    "Omnigen2": image(OMNIGEN, PICTURE, REFERENCE | TEXT_MASK),
-    "Boogu": image(BOOGU, PICTURE, REFERENCE | TEXT_MASK),
+    "Omnigen2": image(OMNIGEN, PICTURE, REFERENCE | NO_PADDING),
+    "Boogu": image(BOOGU, PICTURE, REFERENCE | NO_PADDING),
     "QwenImage": image(catalogue.QWEN | {"num_attention_heads": 6}, STILL, STILL_REFERENCE),
-    "MageFlow": image(MAGE, PACKED, text=(7, 2560)),
+    "MageFlow": image(MAGE, PACKED, text=(8, 2560)),
     "Lens": image(LENS, PACKED, TEXT_MASK),
-    "JoyImage": image(JOY, STILL, {"reference_latents": [seeded("reference", *STILL)]}),
+    "JoyImage": image(JOY, STILL, {"reference_latents": [seeded("reference", *STILL)]}, text=(7, 64)),
     "Ideogram4": image(IDEOGRAM, PACKED),
-    "Krea2": image(catalogue.KREA, STILL, text=(7, 192)),
+    "Krea2": image(catalogue.KREA, STILL, text=(8, 192)),
     "ErnieImage": image(ERNIE, PACKED),
     "Kandinsky5Image": image(KANDINSKY | {"visual_embed_dim": 64}, PICTURE, pooled(32)),
     "CosmosT2IPredict2": image(PREDICT_2, STILL),

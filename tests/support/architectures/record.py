@@ -11,7 +11,7 @@ FRAMES = (5, 10, 10)
 FRAMES_UNPATCHED = (5, 5, 5)
 SIDES = (22, 26)
 SIDES_UNPATCHED = (11, 13)
-TEXT_MASK = {"attention_mask": torch.tensor([[1, 1, 1, 1, 1, 0, 0]])}
+TEXT_MASK = {"attention_mask": torch.tensor([[1, 1, 1, 1, 1, 1, 0, 0]])}
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,14 @@ class Architecture:
     extras: dict = field(default_factory=dict)
     # Where the negative prompt's extras differ.
     negative: dict = field(default_factory=dict)
-    # The text's shape, without the batch.
-    text: tuple = (7, 64)
+    # The text's shape, without the batch. Joined to the latent's tokens, eight give a sum that does not divide.
+    text: tuple = (8, 64)
     # The noise mask of each stream.
     mask: list | None = None
     # Whether the latent is zeros, as some classes require.
     is_empty: bool = False
+    # The sampler's inputs that differ from the usual ones.
+    sampling: dict = field(default_factory=dict)
     # Where ComfyUI takes the config from. "shapes": its own detection. "header": that, and the header's `config`
     # entry. "narrowed": the tests' nodes, because detection would give a full-size model.
     source: str = "narrowed"

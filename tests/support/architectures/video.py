@@ -12,7 +12,7 @@ WIDE = {"hidden_size": 768, "num_heads": 6}
 HUNYUAN = catalogue.HUNYUAN | WIDE
 HUNYUAN_TEXT = pooled(768) | {"guidance": 2.0}
 HUNYUAN_15_CLIP = (1, 32, *FRAMES_UNPATCHED)
-HUNYUAN_15_TEXT = {"pooled_output": None, "conditioning_byt5small": seeded("glyphs", 1, 3, 1472)}
+HUNYUAN_15_TEXT = {"pooled_output": None, "conditioning_byt5small": seeded("glyphs", 1, 6, 1472)}
 LTX_HEADS = {"num_attention_heads": 6, "cross_attention_dim": 96}
 LTX_AV = catalogue.TINY_LTX | LTX_HEADS | {"image_model": "ltxav", "connector_num_layers": 2}
 LTX_AV |= {"audio_num_attention_heads": 6, "audio_cross_attention_dim": 96}
@@ -20,6 +20,8 @@ LTX_AV |= {"connector_num_attention_heads": 6, "audio_connector_num_attention_he
 LTX_CLIP = (1, 128, *FRAMES_UNPATCHED)
 MINIMAX = catalogue.MINIMAX | {"num_attention_heads": 6, "token_refiner_num_layers": 2}
 COG = catalogue.COG | {"num_attention_heads": 6}
+# Its first noise level is so high that the sampler's own rounding from there would near the tolerance.
+COG_OPTIONS = {"source": "shapes", "sampling": {"denoise": 0.6}}
 MOCHI = {
     "image_model": "mochi_preview",
     "depth": 3,
@@ -92,7 +94,7 @@ VIDEO = {
     "HunyuanVideo15": video(
         catalogue.HUNYUAN_15 | WIDE,
         HUNYUAN_15_CLIP,
-        HUNYUAN_15_TEXT | {"clip_vision_output": seeded("clip", 1, 3, 1152)},
+        HUNYUAN_15_TEXT | {"clip_vision_output": seeded("clip", 1, 6, 1152)},
         source="shapes",
     ),
     "HunyuanVideo15_SR_Distilled": video(
@@ -111,9 +113,9 @@ VIDEO = {
         source="header",
     ),
     "MiniMaxH3": video(MINIMAX, [(1, 24, 7, 10, 10), (1, 32, 2, 11)], source="shapes"),
-    "CogVideoX_T2V": video(COG, source="shapes"),
-    "CogVideoX_I2V": video(COG | {"in_channels": 32}, CLIP, FROM_IMAGE, source="shapes"),
-    "CogVideoX_Inpaint": video(COG | {"in_channels": 48}, CLIP, FROM_IMAGE, source="shapes"),
+    "CogVideoX_T2V": video(COG, **COG_OPTIONS),
+    "CogVideoX_I2V": video(COG | {"in_channels": 32}, CLIP, FROM_IMAGE, **COG_OPTIONS),
+    "CogVideoX_Inpaint": video(COG | {"in_channels": 48}, CLIP, FROM_IMAGE, **COG_OPTIONS),
     "GenmoMochi": video(MOCHI, (1, 12, *FRAMES), TEXT_MASK),
     "CosmosT2V": video(COSMOS),
     "CosmosI2V": video(COSMOS | {"in_channels": 17}, mask=[FIRST_FRAME_GIVEN]),

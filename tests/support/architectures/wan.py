@@ -5,26 +5,28 @@ from ..models import seeded
 from .record import FRAMES, Architecture
 
 SIZES = {"image_model": "wan2.1", "dim": 144, "ffn_dim": 192, "num_heads": 6, "num_layers": 2, "text_dim": 64}
-FRAME = (1, *FRAMES[1:])
 CLIP = {"clip_vision_output": seeded("clip", 1, 5, 1280)}
 FROM_IMAGE = {"concat_latent_image": seeded("image", 1, 16, *FRAMES), "concat_mask": all_but_first_frame(1, 1, *FRAMES)}
-REFERENCE = {"reference_latents": [seeded("reference", 1, 16, *FRAME)]}
 CAMERA = {"camera_conditions": seeded("rays", 1, 24, 5, 80, 80)}
 VACE = {
     "vace_frames": [seeded("frames", 1, 32, *FRAMES)],
     "vace_mask": [seeded("mask", 1, 64, *FRAMES).sign().relu()],
     "vace_strength": [0.8],
 }
+HUMO = {
+    "reference_latents": [seeded("reference", 1, 16, 2, *FRAMES[1:])],
+    "audio_embed": seeded("speech", 1, 5, 8, 5, 1280),
+}
 POSE = {"pose_video_latent": seeded("pose", 1, 16, 4, *FRAMES[1:])}
-# The pose is at half the video's size, so the video's grid of tokens is even.
-SCAIL_FRAMES = (5, 12, 12)
+# The pose is at half the video's size, so the video's grid of tokens is even. With the rest there are 145.
+SCAIL_FRAMES = (5, 4, 20)
 SCAIL = {
-    "reference_latents": [seeded("reference", 1, 16, 1, 12, 12)],
-    "pose_video_latent": seeded("pose", 1, 16, 5, 6, 6),
+    "reference_latents": [seeded("reference", 1, 16, 1, 4, 20)],
+    "pose_video_latent": seeded("pose", 1, 16, 5, 2, 10),
 }
 SCAIL_MASKS = {
-    "driving_mask_28ch": seeded("driving", 1, 5, 28, 6, 6),
-    "ref_mask_28ch": seeded("identities", 1, 6, 28, 12, 12),
+    "driving_mask_28ch": seeded("driving", 1, 5, 28, 2, 10),
+    "ref_mask_28ch": seeded("identities", 1, 6, 28, 4, 20),
 }
 
 
@@ -45,8 +47,8 @@ WAN = {
     "WAN22_Camera": wan("camera_2.2", FROM_IMAGE | CAMERA, in_dim=36),
     "WAN22_S2V": wan(
         "s2v",
-        REFERENCE
-        | {
+        {
+            "reference_latents": [seeded("reference", 1, 16, 1, 10, 14)],
             "audio_embed": seeded("speech", 1, 25, 32, 20),
             "control_video": seeded("control", 1, 16, *FRAMES),
             "reference_motion": seeded("motion", 1, 16, 19, *FRAMES[1:]),
@@ -54,7 +56,7 @@ WAN = {
         audio_dim=32,
         audio_inject_layers=[0, 1],
     ),
-    "WAN21_HuMo": wan("humo", REFERENCE | {"audio_embed": seeded("speech", 1, 5, 8, 5, 1280)}),
+    "WAN21_HuMo": wan("humo", HUMO),
     "WAN22_Animate": wan(
         "animate",
         FROM_IMAGE | CLIP | POSE | {"face_video_pixels": seeded("face", 1, 3, 1, 512, 512)},
