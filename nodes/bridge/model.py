@@ -31,6 +31,7 @@ from .router import Engines, Router
 from .weightless import Weightless, build_weightless
 
 _PICKLES = (".ckpt", ".pt", ".pt2", ".pth", ".bin", ".pkl")
+_UNET_MODULES = ("comfy.ldm.modules.diffusionmodules.openaimodel", "comfy.ldm.cascade.")
 _UNET = "a U-Net, whose convolutions cannot be shared out by token"
 
 
@@ -129,12 +130,4 @@ def _engine(
 
 
 def _is_unet(model: Any) -> bool:
-    sizes = [
-        (type(each).__name__, each.weight.numel()) for each in model.diffusion_model.modules() if _has_weight(each)
-    ]
-    convolutions = sum(size for name, size in sizes if name == "Conv2d")
-    return type(model.diffusion_model).__name__ == "UNetModel" or convolutions > 0.3 * sum(size for _, size in sizes)
-
-
-def _has_weight(module: torch.nn.Module) -> bool:
-    return module._parameters.get("weight") is not None
+    return any(each.__module__.startswith(_UNET_MODULES) for each in type(model.diffusion_model).__mro__)

@@ -10,6 +10,8 @@ from ..native.mirror.classify import LOAD_STATE
 from .model_code import ModelCode
 
 _PLAIN = (bool, int, float, str, tuple, type(None))
+# The last three are what stock sets on Qwen-Image 2.1 as a run starts, for a cache that changes no result.
+_NOT_CHANGES = ("training", "_modules", "current_patcher", "prefix_cache", "prefix_cache_enabled")
 
 
 class _AsLoaded(NamedTuple):
@@ -51,7 +53,7 @@ class ModuleChanges:
 
     def _differs(self, module: nn.Module, name: str, attributes: dict[str, Any]) -> bool:
         old, new = (each.get(name, getattr(type(module), name, None)) for each in (attributes, vars(module)))
-        if name in LOAD_STATE or name in ("training", "_modules") or _function(old, module) is _function(new, module):
+        if name in LOAD_STATE or name in _NOT_CHANGES or _function(old, module) is _function(new, module):
             return False
         if type(old) in _PLAIN and type(old) is type(new) and repr(old) == repr(new):
             return False

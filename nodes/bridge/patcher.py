@@ -123,6 +123,10 @@ class ParallelPatcher(ModelPatcher):
         if self.is_weightless:
             self.router.begin_run(self, self.activation_bytes)
 
+    def prepare_state(self, *args: Any, **kwargs: Any) -> None:
+        super().prepare_state(*args, **kwargs)
+        self.router.begin_step()
+
     def cleanup(self) -> None:
         # Within a `SamplingGroup`, the other members are still sampling.
         if self.router.group is None:

@@ -54,9 +54,9 @@ class Router:
         self._active: Any = lambda: None
         self._tree: Tree = ()
         self._stand_ins = StandIns()
-        # Why this run has left the family engine, and the layers that it has called in this process.
+        # Why this run has left the family engine, and the layers that its steps have called in this process.
         self._not_family: list[str] = []
-        self._called: set[str] = set()
+        self._called: set[str] | None = None
         self._is_taken = False
         self._usual_forward = type(model).forward
         if engines.weights:
@@ -68,7 +68,7 @@ class Router:
         self._layers.attach()
         vars(self._model)["_compiled_call_impl"] = functools.partial(_call, weakref.ref(self), weakref.ref(self._model))
         self._not_family = self.family.take(patcher) if self.family else [str(self.engines.family)]
-        self._called, self._is_taken = set(), False
+        self._called, self._is_taken = None, False
 
     def deactivate(self, patcher: Any) -> None:
         if self._active() in (patcher, None):
@@ -88,7 +88,11 @@ class Router:
         self._stand_ins = StandIns([*methods, *grown_weights(patcher)])
         self._stand_ins.place(True)
 
+    def begin_step(self) -> None:
+        self._called = set()
+
     def end_run(self) -> None:
+        self._called = None
         self._stand_ins.drop()
         if self._engine:
             self._engine.end_run()
@@ -153,7 +157,8 @@ class Router:
         if isinstance(result := self.run(self._engine.job(patcher, method, args, kwargs)), _NeedsStockError):
             raise result
         trace = self._engine.client.trace
-        WAYS.report(Way(COMFYUI, reason, patching_nodes(patcher), trace and trace.gathers_in_a_block))
+        assert trace is not None
+        WAYS.report(Way(COMFYUI, reason, patching_nodes(patcher), trace.gathers_in_a_block, trace.reasons))
         return result
 
     def run(self, job: Any) -> Any:
@@ -199,7 +204,7 @@ class Router:
     def _before_layer(self, name: str) -> Any:
         if not self.engines.has_values:
             raise refusal([f"a node that calls the layer {name} itself"])
-        if (patcher := self._active()) is not None and patcher.model.current_patcher is patcher:
+        if (patcher := self._active()) is not None and self._called is not None:
             self._called.add(name)
             if 2 * len(self._called) > len(self._layers.layers):
                 self._fall_back(patcher, "code that runs the model's layers itself, and never calls the model")

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import comfy.sd
+import torch
 from torch import Tensor
 
 from ...dist_backend.planning.config import ParallelConfig
@@ -33,10 +34,15 @@ class MiniMaxVAE(_SharingTiles):
         super().__init__(stock, spec, config)
         remote, inner = self._parallel.first_stage_model, stock.first_stage_model
 
-        def tiled_decode(clip: Tensor) -> Tensor:
+        def tiled_decode(clip: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             own, results = copy.copy(inner), remote.each_tile("decode", list(_tiles(inner, clip)))
-            own._decode_pixels = lambda tile: next(results).to(tile.device)
-            return own.tiled_decode(clip)
+
+            def decode_pixels(tiles: Tensor) -> Tensor:
+                # Later versions of ComfyUI put several tiles in one batch.
+                return torch.cat([next(results) for _ in range(len(tiles) // len(clip))]).to(tiles.device)
+
+            own._decode_pixels = decode_pixels
+            return own.tiled_decode(clip, *args, **kwargs)
 
         def decode(latent: Tensor) -> Tensor:
             own = copy.copy(inner)

@@ -1,6 +1,7 @@
 """Which of the three ways ran the last sampling, why it was not a faster one, and which of the user's nodes that is."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -15,8 +16,9 @@ class Way:
     engine: str
     reason: str | None = None
     node: str | None = None
-    # Under the ComfyUI engine: how often a typical block needs all the tokens on each worker.
+    # Under the ComfyUI engine: how often a typical block needs all the tokens on each worker, and for what.
     gathers_in_a_block: int | None = None
+    gathered_for: Sequence[str] = ()
 
 
 class WayLog:

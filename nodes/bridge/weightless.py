@@ -22,6 +22,7 @@ from .forward_specs import FORWARD_SPECS
 
 # By these weights' values ComfyUI decides whether Z-Image is safe in fp16.
 _READ_TO_DETECT = "layers.*.ffn_norm1.weight"
+_NOTES = ".comfy_attention.config"
 
 
 class DetectedModel(NamedTuple):
@@ -64,7 +65,8 @@ def build_weightless(path: str, weight_dtype: str = "default") -> Weightless:
     header, meta_weights, model_config, forward_spec = identify(path)
     storage = precision.set_dtypes(model_config, header, meta_weights, weight_dtype)
     model = model_config.get_model(meta_weights, "", device=torch.device("meta"))
-    _give_shapes(model, header, dict(meta_weights))
+    # Later versions of ComfyUI read the values of these notes, which only choose an attention kernel.
+    _give_shapes(model, header, {name: each for name, each in meta_weights.items() if not name.endswith(_NOTES)})
     require_known(header.without(spare := _spare(model, meta_weights)))
     inner = model.diffusion_model
     if missing := [name for name in (*forward_spec.entry_points, *forward_spec.helpers) if not hasattr(inner, name)]:

@@ -13,7 +13,7 @@ from .sharding.rules import aten, whole
 from .sharding.tensor import DISPATCHER, ShardedTensor, ShardingError
 
 # ComfyUI's functions that round nothing, so that our choice of kernel can stand in for them.
-_EXACT = tuple(f"attention_{name}" for name in ("basic", "sub_quad", "split", "xformers", "pytorch", "flash"))
+_EXACT = tuple(f"attention_{name}" for name in ("basic", "sub_quad", "split", "xformers", "pytorch", "flash", "chunked"))
 
 
 class AttentionHooks:
@@ -77,8 +77,13 @@ class AttentionHooks:
             options |= {"skip_reshape": skip_reshape, "skip_output_reshape": skip_output_reshape}
             return function(q, k, v, heads, mask=mask if mask is None else whole(mask), **options)
         if not skip_reshape:
-            dim = q.shape[-1] // heads
-            q, k, v = (each.reshape(len(each), -1, each.shape[-1] // dim, dim).transpose(1, 2) for each in (q, k, v))
+            # Keys and values come in any shape that has their elements in the right order.
+            batch, dim = len(q), q.shape[-1] // heads
+            counts = (each.shape[-1] // dim if options.get("enable_gqa") else heads for each in (q, k, v))
+            q, k, v = (
+                each.reshape(batch, -1, count, dim).transpose(1, 2)
+                for each, count in zip((q, k, v), counts, strict=True)
+            )
         if mask is not None and mask.ndim < 4:
             mask = mask[None, None] if mask.ndim == 2 else mask[:, None]
 

@@ -19,6 +19,7 @@ from .trace import Trace
 
 # A shorter dim is more likely to be a batch, or a few tokens that are not worth an exchange.
 _FEWEST_TOKENS = 16
+_MINOR_STREAM = 4
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
@@ -34,7 +35,10 @@ class Forward:
     is_shared: Callable[[Tensor], bool]
     trace: Trace
     # How many tokens the latest block's hidden state has, over all its rows.
-    tokens: float = math.inf
+    tokens: int = 0
+    # The latest block, and whether it was called as a module and has not returned.
+    block: str | None = None
+    is_in_block: bool = False
     is_split: bool = False
 
 
@@ -65,7 +69,7 @@ class BlockHooks:
     def __init__(self) -> None:
         self.forward: Forward
         self._hooked: list[nn.Module] = []
-        self.count = 0
+        self.count = self._most_tokens = 0
         # By a block's class: the further arguments that it writes sharded values into.
         self._written: dict[type, set[int]] = {}
 
@@ -76,26 +80,32 @@ class BlockHooks:
         for module in self._hooked:
             vars(module).pop("_compiled_call_impl", None)
         blocks = list(_blocks(model))
-        inside = {layer for _, block in blocks for layer in block.modules()}
+        inside = {layer: name for name, block in blocks for layer in block.modules()}
         for module in filter(_is_linear, modules):
-            vars(module)["_compiled_call_impl"] = functools.partial(self._linear, module, module in inside)
+            vars(module)["_compiled_call_impl"] = functools.partial(self._linear, module, inside.get(module))
         for name, block in blocks:
             vars(block)["_compiled_call_impl"] = functools.partial(self._block, name, block)
         self._hooked, self.count = modules, len(blocks)
         return True
 
+    def end_run(self) -> None:
+        self._most_tokens = 0
+
     def _block(self, name: str, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         forward = self.forward
-        forward.checkpoint(f"in the block {name}")
         given = (*args, *kwargs.values())
         tensors = [each for value in given for each in (value if type(value) in (list, tuple) else [value])]
-        tensors = [each for each in tensors if isinstance(each, Tensor) and _token_dim(each) is not None]
-        forward.trace.block(tensors[0] if tensors else None)
+        tensors = [each for each in tensors if isinstance(each, Tensor) and each.is_floating_point() and each.ndim > 1]
+        hidden = next(filter(_is_long, tensors), None)
+        self._enter(name, hidden)
         written = self._written.setdefault(type(block), set())
-        if tensors:
-            forward.tokens = math.prod(tensors[0].shape[:-1])
+        if hidden is not None:
+            self._most_tokens = max(self._most_tokens, tokens := math.prod(hidden.shape[:-1]))
+            # A text refiner's few tokens are not worth an exchange. The first call cannot know that they are few.
+            forward.tokens = max(tokens, self._most_tokens // _MINOR_STREAM)
         for at, tensor in enumerate(tensors):
-            if (at == 0 or at in written) and self._can_swap(tensor) and (sharded := self._shard(tensor)) is not tensor:
+            is_wanted = at in written or (tensor is hidden and math.prod(tensor.shape[:-1]) >= forward.tokens)
+            if is_wanted and self._can_swap(tensor) and (sharded := self._shard(tensor)) is not tensor:
                 # The caller's own tensor becomes the sharded one, so it sees what the block writes in place.
                 torch.utils.swap_tensors(tensor, sharded)
                 del sharded
@@ -103,9 +113,15 @@ class BlockHooks:
             at for at, each in enumerate(tensors) if each is target
         )
         try:
+            forward.is_in_block = True
             return block._call_impl(*args, **kwargs)
         finally:
-            DISPATCHER.on_write_to_whole = _ignore
+            forward.is_in_block, DISPATCHER.on_write_to_whole = False, _ignore
+
+    def _enter(self, name: str, hidden: Tensor | None) -> None:
+        self.forward.checkpoint(f"in the block {name}")
+        self.forward.trace.block(hidden)
+        self.forward.block = name
 
     def _can_swap(self, tensor: Tensor) -> bool:
         if type(tensor) is not Tensor or self.forward.is_shared(tensor) or tensor._use_count() > 1:
@@ -118,17 +134,23 @@ class BlockHooks:
         forward, dim, shardings = self.forward, _token_dim(tensor), []
         if forward.rows and dim and len(tensor) >= forward.rows.group.size:
             shardings.append(Sharding(0, Partition.even(forward.rows, len(tensor))))
-        if forward.sequence and dim is not None:
+        if forward.sequence:
             shardings.append(Sharding(dim, Partition.even(forward.sequence, tensor.shape[dim])))
         forward.is_split |= bool(shardings)
         return _nested(tensor, shardings, as_copy) if shardings else tensor
 
-    def _linear(self, layer: Any, is_in_block: bool, *args: Any, **kwargs: Any) -> Any:
+    def _linear(self, layer: Any, block: str | None, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs or not isinstance(x := args[0], Tensor):
             return layer._call_impl(*args, **kwargs)
-        if is_in_block and type(x) is Tensor and math.prod(x.shape[:-1]) >= self.forward.tokens:
+        forward, tokens = self.forward, math.prod(x.shape[:-1])
+        if block and not forward.is_in_block:
+            # The model, or a patch, runs the block by another method than calling it.
+            forward.tokens = max(forward.tokens, tokens)
+            if block != forward.block:
+                self._enter(block, x)
+        if block and type(x) is Tensor and tokens >= forward.tokens and _is_long(x):
             x = self._shard(x, as_copy=False)
-        self.forward.trace.linear(x, layer.out_features)
+        forward.trace.linear(x, layer.out_features)
         return _on_own_tokens(layer._call_impl, x) if _is_stock(layer) else layer._call_impl(x)
 
 
@@ -136,12 +158,13 @@ def _ignore(tensor: Tensor) -> None:
     pass
 
 
-def _token_dim(tensor: Tensor) -> int | None:
-    """The longest dim but the last, if the tensor is large enough to be worth sharding."""
-    shape = tensor.shape[:-1]
-    if not tensor.is_floating_point() or math.prod(shape[len(shape) > 1 :]) < _FEWEST_TOKENS:
-        return None
-    return max(range(len(shape) > 1, len(shape)), key=shape.__getitem__)
+def _is_long(tensor: Tensor) -> bool:
+    return tensor.ndim > 1 and math.prod(tensor.shape[tensor.ndim > 2 : -1]) >= _FEWEST_TOKENS
+
+
+def _token_dim(tensor: Tensor) -> int:
+    """The longest dim that is neither the batch nor the features."""
+    return max(range(tensor.ndim > 2, tensor.ndim - 1), key=tensor.shape.__getitem__)
 
 
 def _nested(tensor: Tensor, shardings: list[Sharding], as_copy: bool) -> Tensor:

@@ -90,7 +90,7 @@ class EngineClient:
 
     def _choose(self, session: EngineSession, splits: list[Any], trace: m.EngineTrace) -> Choice:
         is_shared_out = splits[0].workers > splits[0].jobs
-        if is_shared_out and not trace.is_split and self._may_decline and not trace.shape.blocks:
+        if is_shared_out and not trace.is_split and not trace.shape.blocks:
             raise EngineError("a model with no list of blocks whose tokens could be shared out")
         weighs_gathers = is_shared_out and self.plan.automatic and self._may_decline and trace.gathers_in_a_block
         if len(splits) == 1 and not weighs_gathers:

@@ -90,6 +90,7 @@ class ComfyEngine:
 
     def end_run(self) -> None:
         self._calls, self._attentions = (), {}
+        self._blocks.end_run()
         self._hooks.own_kernels.clear()
         DISPATCHER.runners.clear()
 

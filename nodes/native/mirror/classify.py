@@ -46,6 +46,10 @@ class MirroredPatcher(ModelPatcher):
     def __getattr__(self, name: str) -> Any:
         refuse(f"a MODEL's {name}")
 
+    def get_free_memory(self, device: torch.device) -> float:
+        """A model asks this to decide whether to keep a cache. Every worker must decide alike, so none does."""
+        return 0
+
     def __del__(self) -> None:
         pass
 

@@ -1,5 +1,6 @@
 """The kinds for code that a worker cannot import: functions, classes, and the globals that they use."""
 
+import builtins
 import dis
 import enum
 import functools
@@ -83,7 +84,7 @@ class Function(Kind):
 
 def new_namespace(name: str, package: str | None, file: str | None) -> dict[str, Any]:
     module = types.ModuleType(name)
-    vars(module).update({_MODULE: module, "__package__": package, "__file__": file})
+    vars(module).update({_MODULE: module, "__package__": package, "__file__": file, "__builtins__": builtins})
     return vars(module)
 
 

@@ -91,7 +91,8 @@ def broadcast(call: Call, tensors: Iterable[Tensor], ndim: int, whole: int = 0) 
     if not candidates:
         return None
     # What is written to stays where it is. Otherwise the largest does.
-    _, chosen = candidates[0] if call.op._schema.is_mutable else max(candidates, key=lambda each: each[0].numel())
+    written = call.arguments.get("out", call.first) if call.op._schema.is_mutable else None
+    _, chosen = max(candidates, key=lambda each: (each[0] is written, each[0].numel()))
     from_end, length = chosen.dim - ndim, len(chosen.partition.owners)
     along = (each for each in tensors if each.ndim >= -from_end and each.shape[from_end] == length)
     return chosen, {id(each): Sharding(each.ndim + from_end, chosen.partition) for each in along}
