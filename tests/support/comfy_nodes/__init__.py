@@ -21,6 +21,7 @@ from server import PromptServer
 from . import architectures as architectures
 from . import controls as controls
 from . import patches as patches
+from . import stand_ins as stand_ins
 from . import text_encoders as text_encoders
 from . import vaes as vaes
 from .registry import NODE_CLASS_MAPPINGS as NODE_CLASS_MAPPINGS
