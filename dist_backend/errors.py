@@ -23,7 +23,7 @@ class UnsupportedError(InputError):
 
     def __init__(self, message: str, things: Sequence[str] = ()) -> None:
         super().__init__(message)
-        self.things = list(things) or [message]
+        self.things = list(things) or [f"what the family engine lacks ({message.partition('. ')[0]})"]
 
 
 class WorkerError(ParallelDiTError):

@@ -25,12 +25,15 @@ def lines_that_use(path, names):
     ("folder", "names", "allowed"),
     [
         # That file takes the HMAC challenge from it, and nothing that unpickles.
-        ("", "pickle multiprocessing eval exec torch.load", ["connection.py: multiprocessing.connection"]),
+        ("", "multiprocessing eval exec torch.load", ["connection.py: multiprocessing.connection"]),
+        # Only the ComfyUI engine does, and a worker that is reached over a socket refuses to open that.
+        ("", "pickle.load pickle.loads pickle.Unpickler", ["host.py: pickle.loads"]),
+        ("dist_backend", "pickle cloudpickle", []),
         # ComfyUI imports the pack under its folder's name, which the user chooses.
         ("", "comfyui_parallel_dit dist_backend", []),
         ("dist_backend/models", "torch.distributed", []),
     ],
-    ids=["nothing is unpickled", "imports are relative", "a model knows of no rank"],
+    ids=["nothing is run", "little is unpickled", "the backend has no pickle", "imports are relative", "a model knows of no rank"],
 )
 def test_a_name_is_not_used(folder, names, allowed):
     paths = [path for path in SOURCES if path.is_relative_to(REPOSITORY / folder)]

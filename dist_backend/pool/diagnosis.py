@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..errors import InputError, OutOfMemoryError, ParallelDiTError, StallError, WorkerError
+from ..errors import InputError, OutOfMemoryError, ParallelDiTError, StallError, UnsupportedError, WorkerError
 from ..planning.config import WATCHDOG_VARIABLE
 from ..protocol.messages import Failed, Heartbeat
 
@@ -47,6 +47,8 @@ def first_cause(failures: Mapping[int, Failed], died: WorkerError | None, names:
     who, details = names[rank], f"\n\n{failure.traceback}"
     if failure.kind == "input":
         return InputError(failure.text)
+    if failure.kind == "unsupported":
+        return UnsupportedError(failure.text)
     if failure.kind == "engine":
         return EngineError(" ".join(failure.text.split()) + details)
     if failure.kind == "memory":

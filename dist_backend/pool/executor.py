@@ -33,7 +33,7 @@ _FAILURE_GRACE = 2.5
 # How long workers have to stop after a cancel, unless their blocks are known to take longer.
 _CANCEL_GRACE = 10.0
 # The kinds of failure that leave a worker fit for the next request.
-_HARMLESS = ("input", "engine", "other")
+_HARMLESS = ("input", "unsupported", "engine", "other")
 
 
 @dataclass

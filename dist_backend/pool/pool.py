@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import InputError, ParallelDiTError, WorkerError
+from ..errors import InputError, ParallelDiTError, UnsupportedError, WorkerError
 from ..planning.cost import Work
 from ..planning.plan import Plan
 from ..protocol import messages as m
 from ..protocol import precision
 from ..weights.model_spec import ModelSpec
 from ..weights.patches import Patches
-from .diagnosis import BrokenLinkError
+from .diagnosis import BrokenLinkError, EngineError
 from .engine_session import EngineSession
 from .executor import Executor, Poll
 from .jobs import DenoiseLoop, Job
@@ -259,6 +259,9 @@ class Pool:
                         current.precision = switches
                     self._activity = activity
                     yield current
+                except (UnsupportedError, EngineError):
+                    # The caller runs the model in another way.
+                    raise
                 except ParallelDiTError as error:
                     self._last_error, self._has_failed = str(error), not self._living()
                     if isinstance(error, BrokenLinkError) and self._current:

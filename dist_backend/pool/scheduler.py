@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import InputError
+from ..errors import InputError, UnsupportedError
 from ..planning.approximations import Approximations
 from ..planning.cost import Split, Work
 from ..planning.plan import Plan
@@ -160,6 +160,6 @@ def _require_possible(approximations: Approximations, plan: Plan) -> None:
 
 def _require_editable(inputs: Collection[str], plan: Plan, approximations: Sequence[Approximations]) -> None:
     if "nag" in inputs and plan.tensor > 1:
-        raise InputError("NAGuidance needs all of a token's heads. Remove it, or set tensor_parallel_degree to 1.")
+        raise UnsupportedError("NAGuidance needs all of a token's heads. Remove it, or set tensor_parallel_degree to 1.")
     if "skipped" in inputs and any(each.window for each in approximations):
         raise InputError("SkipLayerGuidanceDiT cannot be used with ParallelDiTFastAttention. Remove one.")

@@ -412,7 +412,7 @@ class Stopped(Message):
 
 class Failed(Message):
     exchanges: int | None
-    kind: Literal["input", "memory", "device", "link", "engine", "other"]
+    kind: Literal["input", "unsupported", "memory", "device", "link", "engine", "other"]
     text: str
     traceback: str
     activity: str

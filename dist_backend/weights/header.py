@@ -103,6 +103,10 @@ class Header:
     entries: dict[str, Weight]
     metadata: dict[str, str]
 
+    def unsupported(self, problem: str) -> UnsupportedError:
+        """For a file that the family engine cannot run, and ComfyUI's own classes may."""
+        return UnsupportedError(str(self.error(problem)))
+
     def error(self, problem: str) -> InputError:
         return file_error(self.path, problem)
 

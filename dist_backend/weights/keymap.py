@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
-from ..errors import InputError, name_some
+from ..errors import UnsupportedError, name_some
 from .formats import round_up
 from .header import Header, short_name
 
@@ -19,7 +19,7 @@ T = TypeVar("T")
 _NOT_WEIGHTS = ("model_sampling.",)
 
 
-class LeftOverError(InputError):
+class LeftOverError(UnsupportedError):
     def __init__(self, header: Header, names: list[str]) -> None:
         super().__init__(
             f"{short_name(header.path)} has weights that Parallel DiT has no place for: {name_some(names)}. "
@@ -126,7 +126,7 @@ def map_rows(
             continue
         expected = (sum(wanted[target][0] for target in targets), *wanted[targets[0]][1:])
         if entry.shape != tuple(round_up(side, entry.padding) for side in expected):
-            raise header.error(
+            raise header.unsupported(
                 f"has {source} of shape {list(entry.shape)}, where its other weights call for {list(expected)}. "
                 "This variant is not supported: use the stock loader."
             )

@@ -11,7 +11,7 @@ from ..accel.run_cache import RunCache, conditioning_key
 from ..attention.choice import KernelSelector
 from ..attention.intercept import Intercept
 from ..attention.kernels import Kernel
-from ..errors import InputError, name_some
+from ..errors import InputError, UnsupportedError, name_some
 from ..models.families.record import AttentionStreams
 from ..parallel.layout import Layout, batch_size, stream_lengths
 from ..parallel.mesh import Mesh, ParallelGroups
@@ -90,7 +90,7 @@ class ModelRunner:
         keys = self.family.keys
         in_file = {rename(name, keys): name for name in self._names}
         if unknown := [name for name in patches if rename(name, keys) not in in_file]:
-            raise InputError(f"A LoRA patches {name_some(unknown)}, which this {self.family.name} model lacks.")
+            raise UnsupportedError(f"A LoRA patches {name_some(unknown)}, which this {self.family.name} model lacks.")
         named = {in_file[rename(name, keys)]: listed for name, listed in patches.items()}
         seeds = {in_file[rename(name, keys)]: seed_of(name) for name in patches if merge}
         self.store.set_patches(named, slots, seeds)

@@ -15,7 +15,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from ..attention.candidates import suitable
 from ..attention.choice import USUAL_HEAD_DIM, KernelSelector
-from ..errors import InputError
+from ..errors import InputError, UnsupportedError
 from ..models.families import all_families
 from ..parallel import links
 from ..parallel.mesh import Mesh
@@ -98,7 +98,7 @@ class Worker:
         text = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
         kind: Any = "device" if re.search("(?i)cuda error|hip error|cublas|cudnn", text) else "other"
         if isinstance(error, InputError):
-            kind = "input"
+            kind = "unsupported" if isinstance(error, UnsupportedError) else "input"
         elif isinstance(error, _MEMORY_ERRORS) or re.search("(?i)out of memory|allocate memory", text):
             kind = "memory"
         elif self._stats.is_waiting or isinstance(error, _LINK_ERRORS):

@@ -1,7 +1,5 @@
 """A model on the family engine: whether that is exact for a clone and a call, and the call as its plain data."""
 
-import functools
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -31,6 +29,8 @@ class FamilyModel:
     ) -> None:
         self.remote, self._model, self._code, self._weights, self._spec = remote, model, code, weights, forward_spec
         self._bind = named_arguments(getattr(model, forward_name(model)))
+        # The model's other methods that need weights.
+        self.entry_points = forward_spec.entry_points
         self._changes = ModuleChanges(model, code)
 
     def take(self, patcher: Any) -> list[str]:
@@ -63,13 +63,8 @@ class FamilyModel:
         inputs, constants = self._spec.prepare(self._model, arguments, self._code.may_read)
         return job_for(self.remote.plan, inputs, constants, options), options, arguments["timestep"].device
 
-    def entry_points(self) -> dict[str, Callable[..., torch.Tensor]]:
-        """The model's other methods that need weights, as calls to the workers."""
-
-        def call(name: str, text: torch.Tensor, **options: Any) -> torch.Tensor:
-            return self.remote.entry_point(name, {"text": text, **options}).to(text.device)
-
-        return {name: functools.partial(call, name) for name in self._spec.entry_points}
+    def entry_point(self, name: str, text: torch.Tensor, **options: Any) -> torch.Tensor:
+        return self.remote.entry_point(name, {"text": text, **options}).to(text.device)
 
 
 def _unsupported(patcher: Any) -> list[str]:

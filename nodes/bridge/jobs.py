@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...dist_backend.errors import InputError
+from ...dist_backend.errors import InputError, UnsupportedError
 from ...dist_backend.planning.approximations import Approximations
 from ...dist_backend.planning.plan import Plan
 from ...dist_backend.pool import Job
@@ -24,7 +24,7 @@ def job_for(plan: Plan, inputs: dict[str, Any], constants: dict[str, Any], optio
     is_lossy = STEP_CACHES in options or FAST_ATTENTION in options
     if (is_lossy or plan.stages > 1) and options.get("context_window") is not None:
         what = "a step cache or fast attention" if is_lossy else "PipeFusion"
-        raise InputError(
+        raise (InputError if is_lossy else UnsupportedError)(
             f"Parallel DiT does not support context windows under {what}, which would keep its state for every window. "
             "Remove one of the two."
         )

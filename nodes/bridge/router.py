@@ -83,8 +83,8 @@ class Router:
         if self._not_family and not self.engines.has_values:
             raise refusal(self._not_family)
         self._stand_ins.drop()
-        entry_points = self.family.entry_points() if self.family and not self._not_family else {}
-        methods = ((vars(self._model), *each) for each in entry_points.items())
+        names = self.family.entry_points if self.family and not self._not_family else ()
+        methods = ((vars(self._model), name, functools.partial(self._entry_point, name)) for name in names)
         self._stand_ins = StandIns([*methods, *grown_weights(patcher)])
         self._stand_ins.place(True)
 
@@ -135,11 +135,11 @@ class Router:
         if self.family and not self._not_family:
             try:
                 job, options, device = self.family.job(args, kwargs)
+                result = override(job, options) if (override := self.family.remote.override) else self.run(job)
             except UnsupportedError as error:
-                self._not_family = error.things
+                self._leave_family(error)
             else:
                 WAYS.report(Way(FAMILY))
-                result = override(job, options) if (override := self.family.remote.override) else self.run(job)
                 return map_leaves(lambda tensor: tensor.to(device), result)
         reason, options = "; ".join(self._not_family), options_in(args, kwargs)
         if STEP_CACHES in options or FAST_ATTENTION in options or (self.family and self.family.remote.override):
@@ -154,29 +154,45 @@ class Router:
         if not self._is_taken:
             self._engine.take(patcher, self._tree)
             self._is_taken = True
-        if isinstance(result := self.run(self._engine.job(patcher, method, args, kwargs)), _NeedsStockError):
-            raise result
+        try:
+            result = self.run(self._engine.job(patcher, method, args, kwargs))
+        except UnsupportedError as error:
+            logging.info("Parallel DiT: the ComfyUI engine met %s", error)
+            raise _NeedsStockError(error.things[0]) from None
         trace = self._engine.client.trace
         assert trace is not None
         WAYS.report(Way(COMFYUI, reason, patching_nodes(patcher), trace.gathers_in_a_block, trace.reasons))
         return result
 
+    def _leave_family(self, error: UnsupportedError) -> None:
+        if not self.engines.has_values:
+            raise error
+        self._not_family = error.things
+
+    def _entry_point(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        assert self.family is not None
+        try:
+            return self.family.entry_point(name, *args, **kwargs)
+        except UnsupportedError as error:
+            self._leave_family(error)
+        with self._stand_ins.placed(False):
+            return getattr(self._model, name)(*args, **kwargs)
+
     def run(self, job: Any) -> Any:
-        return self.group.ask(job) if self.group else self.run_each([job])[0]
+        if isinstance(result := self.group.ask(job) if self.group else self.run_each([job])[0], UnsupportedError):
+            raise result
+        return result
 
     def run_each(self, jobs: list[Any]) -> list[Any]:
-        if not any(isinstance(each, EngineJob) for each in jobs):
-            assert self.family is not None
-            return self.family.remote.run_each(jobs)
-        if not all(isinstance(each, EngineJob) for each in jobs):
+        """Each job's result, or the `UnsupportedError` for its own sampling to act on."""
+        if len(kinds := {isinstance(each, EngineJob) for each in jobs}) > 1:
             return [self.run_each([each])[0] for each in jobs]
-        assert self._engine is not None
+        runner: Any = self._engine if kinds.pop() else self.family and self.family.remote
         try:
             with self._stand_ins.placed(False):
-                return self._engine.run_each(jobs)
+                return runner.run_each(jobs)
         except UnsupportedError as error:
-            logging.info("Parallel DiT: the ComfyUI engine met %s", error)
-            return [_NeedsStockError(error.things[0])] * len(jobs)
+            return [error] * len(jobs)
 
     def _fall_back(self, patcher: Any, reason: str) -> None:
         if patcher.stock_way:

@@ -17,7 +17,8 @@ ENGINES = {
     "TestReadWeights": "family",
     "TestWrapTransformer": "family",
     "TestBlockClosure": "comfyui",
-    "TestBlockWritesInPlace": "comfyui",
+    # It writes through a view that had to be gathered.
+    "TestBlockWritesInPlace": "stock",
     "TestBlockDrawsNoise": "comfyui",
     "TestSparseAttention": "comfyui",
     "TestAttentionByHead": "comfyui",

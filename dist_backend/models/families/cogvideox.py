@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from diffusers import CogVideoXTransformer3DModel
 from torch import Tensor, nn
 
-from ...errors import InputError
+from ...errors import UnsupportedError
 from ...weights.header import Header
 from ...weights.keymap import under
 from .attention import JointAttention, axial_rope
@@ -98,7 +98,7 @@ def pack(
     if model.places is not None:
         positions, most = numbered(latents.shape[1], "video", x.device), model.places.shape[1] - _TEXT_PLACES
         if latents.shape[1] > most:
-            raise InputError(f"This CogVideoX model has positions for {most:,} tokens. Use 720 x 480 and 49 frames.")
+            raise UnsupportedError(f"This CogVideoX model has positions for {most:,} tokens. Use 720 x 480 and 49 frames.")
     inputs = {
         "latents": Tokens(latents, "video"),
         "positions": positions,

@@ -10,7 +10,7 @@ from diffusers.models.transformers.transformer_hunyuan_video15 import (
 )
 from torch import Tensor
 
-from ...errors import InputError
+from ...errors import UnsupportedError
 from ...weights.header import Header
 from ...weights.keymap import Target, under
 from . import flux_blocks
@@ -161,7 +161,7 @@ def pack(
     latents, positions = patchify(x, cell), grid_positions(grid, x.device, dtype=x.dtype)
     if ref_latent is not None:
         if guiding_frame_index is not None:
-            raise InputError(f"{name} takes a reference latent or a guiding frame, but not both. Remove one.")
+            raise UnsupportedError(f"{name} takes a reference latent or a guiding frame, but not both. Remove one.")
         beside = grid_positions(grid_of(ref_latent.shape, cell), x.device, (-1, 0, grid[2]), {"scale_t": 0}, x.dtype)
         latents, positions = torch.cat([latents, patchify(ref_latent, cell)], 1), torch.cat([positions, beside], 1)
     extras = {"byt5_in": txt_byt5 if model.byt5_in else None, "vision_in": clip_fea if model.vision_in else None}

@@ -10,7 +10,7 @@ from diffusers import Krea2Transformer2DModel
 from diffusers.models.transformers.transformer_krea2 import Krea2Attention, Krea2TransformerBlock
 from torch import Tensor, nn
 
-from ...errors import InputError
+from ...errors import UnsupportedError
 from ...weights.header import Header
 from ...weights.keymap import under, under_each
 from .attention import Processor, axial_rope, self_attention
@@ -127,7 +127,7 @@ def pack(
     for picture in (x, *references):
         require_latent(picture, max(4, picture.ndim), config.in_channels // 4, "Krea 2")
         if picture.shape[2:-2].numel() > 1:
-            raise InputError(f"Krea 2 makes pictures, and this latent has {picture.shape[2]} frames. Use one frame.")
+            raise UnsupportedError(f"Krea 2 makes pictures, and this latent has {picture.shape[2]} frames. Use one frame.")
     prompt = require_text(context, config.num_text_layers * config.text_hidden_dim, "Krea 2")
     inputs = with_references(x, references, timestep, ref_latents_method or "") | {
         "positions": Tokens(positions_of(x, references, "index", None), "image"),

@@ -62,7 +62,7 @@ KEYS = {
 def build(header: Header) -> LTX2:
     settings = header.settings()
     if settings.get("rope_type") != "split":
-        raise header.error(
+        raise header.unsupported(
             f"has rope_type = {settings.get('rope_type')} in its header, where every LTX-2 has split. "
             "Use the original file, or the stock loader."
         )

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...errors import InputError
+from ...errors import UnsupportedError
 from .attention import UNSEEN
 from .common import require_latent
 from .record import Tokens
@@ -37,7 +37,7 @@ class Placing:
 
 def text_mask(mask: Tensor | None, text: Tensor) -> Tensor | None:
     if mask is not None and (mask.is_floating_point() or mask.shape != text.shape[:2]):
-        raise InputError("Parallel DiT takes LTX's attention_mask only as one 0 or 1 for each text token.")
+        raise UnsupportedError("Parallel DiT takes LTX's attention_mask only as one 0 or 1 for each text token.")
     return None if mask is None else (mask[:, None].to(text.dtype) - 1) * torch.finfo(text.dtype).max
 
 

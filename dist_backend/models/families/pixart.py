@@ -6,7 +6,7 @@ import torch
 from diffusers import PixArtTransformer2DModel
 from torch import Tensor
 
-from ...errors import InputError
+from ...errors import UnsupportedError
 from ...weights.header import Header
 from ...weights.keymap import Target, under
 from ...weights.relayout import DiffusersLayout
@@ -91,7 +91,7 @@ def pack(
     grid, steps = grid_of(x.shape), round((height + width) // 2 / 64)
     interpolation = steps if model.interpolation is None else model.interpolation
     if height % 2 or width % 2 or not (span or (steps and interpolation)):
-        raise InputError(
+        raise UnsupportedError(
             f"PixArt cannot make {8 * width} x {8 * height}. Use multiples of 16 that average more than 256."
         )
     dtype, base, interpolation = (torch.float32, span, 1) if span else (x.dtype, 32 * steps, interpolation)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...errors import InputError
+from ...errors import UnsupportedError
 from ...weights.header import Header
 from ...weights.keymap import Target, under_each
 from . import wan
@@ -25,7 +25,7 @@ class Block(wan.Block):
     def without_own_layers(self, hidden: Tensor, state: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
         # ComfyUI then lets each control read what the ones before it have added.
         if self.vace is not None and self.vace.before_proj is not None and state.shape[2] > 1:
-            raise InputError("Block 0 of Wan VACE cannot be skipped with several control videos. Skip another.")
+            raise UnsupportedError("Block 0 of Wan VACE cannot be skipped with several control videos. Skip another.")
         return self.guide(hidden, hidden, state, *others)
 
     def guide(
