@@ -7,12 +7,14 @@ import torch
 from torch import nn
 
 from ...dist_backend.errors import UnsupportedError, name_some
+from ...dist_backend.planning.config import LOSSY_KERNELS
 from ...dist_backend.pool import Job
 from . import lora
 from .compat import refusal
 from .controlnets import addon_of
 from .forward_spec import ForwardSpec, forward_name, named_arguments
 from .jobs import job_for
+from .known_patches import OVERRIDE, chosen_kernel
 from .mapped_weights import MappedWeights
 from .model_code import ModelCode
 from .module_changes import ModuleChanges
@@ -31,6 +33,7 @@ class FamilyModel:
         self._bind = named_arguments(getattr(model, forward_name(model)))
         # The model's other methods that need weights.
         self.entry_points = forward_spec.entry_points
+        self._kernel = remote.plan.kernel
         self._changes = ModuleChanges(model, code)
 
     def take(self, patcher: Any) -> list[str]:
@@ -60,6 +63,12 @@ class FamilyModel:
             raise refusal([name_some(changes, 2)])
         arguments = self._bind(*args, **kwargs)
         options = arguments.get("transformer_options", {})
+        if kernel := chosen_kernel(options.get(OVERRIDE)):
+            arguments["transformer_options"] = options | {OVERRIDE: None}
+        # A choice of an exact kernel leaves that to the config, unless the config's is not exact.
+        is_left = kernel is None or (kernel == "auto" and self._kernel not in LOSSY_KERNELS)
+        if (wanted := self._kernel if is_left else kernel) != self.remote.plan.kernel:
+            self.remote.plan = replace(self.remote.plan, kernel=str(wanted))
         inputs, constants = self._spec.prepare(self._model, arguments, self._code.may_read)
         return job_for(self.remote.plan, inputs, constants, options), options, arguments["timestep"].device
 

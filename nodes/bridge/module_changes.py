@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ..native.mirror.classify import LOAD_STATE
+from .known_patches import is_chunked_feed_forward
 from .model_code import ModelCode
 
 _PLAIN = (bool, int, float, str, tuple, type(None))
@@ -47,13 +48,16 @@ class ModuleChanges:
                 continue
             found = [name for name in {*now, *attributes} if self._differs(module, name, attributes)]
             yield from (f"a replaced {prefix}{name}" for name in sorted(found) if prefix + name != "forward")
-            if not found:
+            if not found and "forward" not in now:
+                # So that the next step sees at a glance that nothing has changed.
                 attributes.clear()
                 attributes.update(now)
 
     def _differs(self, module: nn.Module, name: str, attributes: dict[str, Any]) -> bool:
         old, new = (each.get(name, getattr(type(module), name, None)) for each in (attributes, vars(module)))
         if name in LOAD_STATE or name in _NOT_CHANGES or _function(old, module) is _function(new, module):
+            return False
+        if name == "forward" and is_chunked_feed_forward(new):
             return False
         if type(old) in _PLAIN and type(old) is type(new) and repr(old) == repr(new):
             return False

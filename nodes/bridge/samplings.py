@@ -13,6 +13,7 @@ from .denoise_loop import with_full_pipeline
 from .fallback import WRAPPER
 from .family_model import COMPILE_SETTINGS
 from .jobs import FAST_ATTENTION
+from .known_patches import chosen_kernel, is_chunked_feed_forward
 from .patcher import ParallelPatcher
 from .sampling_group import SamplingGroup
 
@@ -91,11 +92,12 @@ def _hooks(model: ParallelPatcher) -> list[str]:
         for name, keyed in table.items():
             found += [f"a {name} hook" for key, each in keyed.items() if each and key not in _OUR_KEYS]
     found += [f"a patch under {name}" for name, each in inner.items() if _has_pack_code(each)]
-    found += [f"an object patch on {name}" for name in model.object_patches if name.startswith("diffusion_model")]
+    inside = (name for name, each in model.object_patches.items() if not is_chunked_feed_forward(each))
+    found += [f"an object patch on {name}" for name in inside if name.startswith("diffusion_model")]
     return found + (model.router.family.changes() if model.router.family else [])
 
 
 def _has_pack_code(value: Any) -> bool:
     if isinstance(value, dict | list | tuple):
         return any(map(_has_pack_code, value.values() if isinstance(value, dict) else value))
-    return is_foreign(value) and "comfy_extras" not in str(home_of(value))
+    return is_foreign(value) and not chosen_kernel(value) and "comfy_extras" not in str(home_of(value))

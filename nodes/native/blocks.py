@@ -117,6 +117,7 @@ class BlockHooks:
             return block._call_impl(*args, **kwargs)
         finally:
             forward.is_in_block, DISPATCHER.on_write_to_whole = False, _ignore
+            forward.trace.count_gathers()
 
     def _enter(self, name: str, hidden: Tensor | None) -> None:
         self.forward.checkpoint(f"in the block {name}")

@@ -19,6 +19,7 @@ class Trace:
         self._width = self._itemsize = 1
         self._gathered_bytes = 0
         self._reasons: Counter[str] = Counter()
+        self._latest: list[tuple[str, int]] = []
         # For each block.
         self._gathers: list[int] = []
 
@@ -29,6 +30,7 @@ class Trace:
         return (name,)
 
     def block(self, hidden: Tensor | None) -> None:
+        self.count_gathers()
         self._gathers.append(0)
         if hidden is not None:
             self._width, self._itemsize = hidden.shape[-1], hidden.itemsize
@@ -41,10 +43,15 @@ class Trace:
         self._layers[queries, keys, q.shape[1], q.shape[1] * q.shape[3], 0, 0] += 1
 
     def gather(self, reason: str, size: int) -> None:
-        if self._gathers:
+        self._latest.append((reason, size))
+
+    def count_gathers(self) -> None:
+        """Called as a block starts or ends. Gathers before the first and after the last are not repeated, so are free."""
+        for reason, size in self._latest if self._gathers else ():
             self._gathers[-1] += 1
             self._gathered_bytes += size
             self._reasons[reason] += 1
+        self._latest = []
 
     def finish(self, is_split: bool) -> EngineTrace:
         terms = [LayerShape(count, *sizes) for sizes, count in self._layers.items()]
