@@ -2,19 +2,26 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import comfy.model_management as management
 from comfy.cli_args import args
+from comfy_execution.graph_utils import is_link
+from server import PromptServer
 
+from ...dist_backend.errors import ParallelDiTError
 from ...dist_backend.planning.config import ParallelConfig
+from ...dist_backend.planning.config_json import default_config, from_inputs
 from ...dist_backend.planning.parsing import parse_devices
 from ...dist_backend.planning.plan import Plan
 from ...dist_backend.pool import plan_for
 from ...dist_backend.utils.devices import ALL_GPUS_VARIABLE, gpu_count, unusable_accelerator
 from ...dist_backend.utils.requirements import require_all
+
+_MODEL_NODES = ("ParallelDiTLoader", "ParallelDiTCheckpointLoader", "ParallelDiTApply")
 
 
 def plan_in_comfyui(config: ParallelConfig) -> Plan:
@@ -27,6 +34,43 @@ def plan_in_comfyui(config: ParallelConfig) -> Plan:
         # ComfyUI itself runs on the CPU, whatever else the machine has.
         config = replace(config, devices="cpu")
     return plan_for(config)
+
+
+def plans_of_models(prompt_ids: Collection[str]) -> list[Plan]:
+    """The plans that these running prompts give their models, whether or not the loaders have run yet.
+
+    A config that other nodes compute is left out, and so is a faulty one, which its own node reports.
+    """
+    plans = []
+    for _, prompt_id, prompt, _, outputs, *_ in list(PromptServer.instance.prompt_queue.currently_running.values()):
+        for node in _needed_for(outputs, prompt) if prompt_id in prompt_ids else ():
+            with suppress(ParallelDiTError):
+                if node.get("class_type") in _MODEL_NODES and (config := _config_of(node, prompt)):
+                    plans.append(plan_in_comfyui(config))
+    return plans
+
+
+def _needed_for(outputs: Collection[str], prompt: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    waiting, seen = list(outputs), set()
+    while waiting:
+        if (at := waiting.pop()) in prompt and at not in seen:
+            seen.add(at)
+            yield prompt[at]
+            waiting += [value[0] for value in prompt[at].get("inputs", {}).values() if is_link(value)]
+
+
+def _config_of(loader: Mapping[str, Any], prompt: Mapping[str, Any]) -> ParallelConfig | None:
+    def constant(value: Any) -> Any:
+        source = prompt.get(value[0], {}) if is_link(value) else {}
+        is_primitive = str(source.get("class_type")).startswith("Primitive")
+        return source.get("inputs", {}).get("value", value) if is_primitive else value
+
+    if not is_link(link := loader.get("inputs", {}).get("config")):
+        return default_config()
+    node = prompt.get(link[0], {})
+    inputs = {name: constant(value) for name, value in node.get("inputs", {}).items()}
+    is_known = node.get("class_type") == "ParallelDiTConfig" and not any(map(is_link, inputs.values()))
+    return from_inputs(inputs) if is_known else None
 
 
 def hides_gpus_unasked(main: Mapping[str, Any], flags: Mapping[str, Any], environment: Mapping[str, str]) -> bool:

@@ -1,11 +1,14 @@
 """ComfyUI's own `VAE`, with its encoder and decoder sent to the workers. Cropping, tiling and blending stay stock."""
 
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import comfy.sd
 import torch
+from comfy.model_patcher import ModelPatcher
+from server import PromptServer
 from torch import Tensor
 
 from ...dist_backend.errors import OutOfMemoryError
@@ -13,15 +16,33 @@ from ...dist_backend.planning.config import ParallelConfig
 from ...dist_backend.planning.config_json import default_config
 from ...dist_backend.pool import ModelSpec
 from .compat import refusal
-from .devices import plan_in_comfyui
-from .memory import Weightless
+from .devices import plan_in_comfyui, plans_of_models
 from .remote import POOL, RemoteModel
 
 # Tiles in one request, for each worker: enough to even out their sizes.
 _TILES_AT_ONCE = 4
 
 
-class _OneAtATime(Weightless):
+class _OneAtATime(ModelPatcher):
+    """The patcher of a VAE that has nothing in this process for ComfyUI to move."""
+
+    is_weightless = True
+
+    def model_size(self) -> int:
+        return 0
+
+    def loaded_size(self) -> int:
+        return 0
+
+    def load(self, device_to: torch.device | None = None, *args: Any, **kwargs: Any) -> None:
+        """There is nothing to move."""
+
+    def partially_load(self, device_to: torch.device, *args: Any, **kwargs: Any) -> int:
+        return 0
+
+    def partially_unload(self, device_to: torch.device, memory_to_free: float = 0, *args: Any, **kwargs: Any) -> int:
+        return 0
+
     def get_free_memory(self, device: torch.device) -> float:
         """ComfyUI then slices a batch into single pictures, which is the least memory and no slower."""
         return 0
@@ -35,6 +56,7 @@ class _Remote(torch.nn.Module):
         self._has_bands = has_bands
         self._remote = RemoteModel(spec, plan_in_comfyui(config or default_config()), {})
         self._default = None if config else self._remote.plan
+        self._models_plans = functools.lru_cache(1)(plans_of_models)
         self._estimates = {"encode": stock.memory_used_encode, "decode": stock.memory_used_decode}
         self.override: Callable[[Tensor], Tensor] | None = None
         weakref.finalize(self, self._remote.close).atexit = False
@@ -43,7 +65,11 @@ class _Remote(torch.nn.Module):
     def workers(self) -> int:
         if self._default:
             # With no config of its own, it must not make the model's workers start again on other devices.
-            self._remote.plan = POOL.running_plan() or self._default
+            prompts = tuple(item[1] for item in list(PromptServer.instance.prompt_queue.currently_running.values()))
+            running, wanted = POOL.running_plan(), self._models_plans(prompts)
+            if wanted and not (running and any(each.place == running.place for each in wanted)):
+                running = wanted[0]
+            self._remote.plan = running or self._default
         return len(self._remote.plan.devices)
 
     def needs(self, entry: str, shape: Sequence[int], dtype: torch.dtype) -> float:

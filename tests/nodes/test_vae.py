@@ -1,13 +1,14 @@
 """The parallel VAE under the stock encode and decode nodes."""
 
 import functools
+import re
 
 import pytest
 
 from support import vaes
 from support.cases import TOLERANCE, distance
 from support.comfy import PromptError
-from support.workflow import STOCK, skip_unless_host_has
+from support.workflow import STOCK, Workflow, skip_unless_host_has
 
 pytestmark = [pytest.mark.comfyui, pytest.mark.slow]
 
@@ -79,6 +80,18 @@ def test_with_no_config_it_uses_the_workers_that_are_running(server, vae_file):
     workers = server.pids()
     run(server, vae_file("sd"), {}, "VAEDecode", (1, 4, 4, 3))
     assert server.pids() == workers and server.status()["models"][-1]["name"] == "sd.safetensors"
+
+
+def test_with_no_config_it_starts_the_workers_of_a_model_that_runs_after_it(server, vae_file):
+    server.request("/parallel_dit/release", {})
+    flow, logged = Workflow(server, "wan_t2v", {"ulysses_degree": 3}), len(server.log())
+    flow.nodes[flow.nodes[flow.model[0]]["inputs"]["config"][0]]["inputs"]["ulysses_degree"] = flow.add(
+        "PrimitiveInt", value=3
+    )
+    vae = flow.add("ParallelDiTVAELoader", vae_name=vae_file("wan21"))
+    flow.latent = flow.add("VAEEncode", pixels=flow.add("VAEDecode", samples=flow.latent, vae=vae), vae=vae)
+    flow.sample().run()
+    assert re.findall(r"(\d) worker\(s\) started", server.log()[logged:]) == ["3"]
 
 
 def test_a_latent_of_another_model_is_an_error_and_the_workers_are_kept(server, vae_file):
