@@ -4,6 +4,7 @@ import itertools
 from typing import Any
 
 from .config import LOSSY_KERNELS
+from .cost import Split
 from .plan import Plan
 
 
@@ -25,6 +26,30 @@ def roles(plan: Plan) -> list[dict[str, Any]]:
         machine = rank // plan.machine_size if plan.machines else None
         found.append({"device": plan.devices[rank], "machine": machine, "parts": parts})
     return found
+
+
+def in_words(plan: Plan, split: Split) -> list[str]:
+    """What the devices did under the split that ran, for someone who does not know the degrees."""
+    busy, tokens = split.busy(plan), split.ring * split.ulysses
+    device = "CPU worker" if plan.devices[0] == "cpu" else "GPU"
+    if busy == 1:
+        return [f"One {device} does all the work." + " The planner found that fastest." * (len(plan.devices) > 1)]
+    who = f"{busy} of the {len(plan.devices)}" if busy < len(plan.devices) else busy
+    said = {
+        f"{who} {device}s share the work.": True,
+        f"{split.jobs} results are made side by side.": split.jobs > 1,
+        f"The batch, with its negative prompt if it has one, is dealt out in {split.rows} parts.": split.rows > 1,
+        f"Each picture or video is cut into {tokens} parts.": tokens > 1,
+        f"Each layer is cut into {plan.tensor} parts.": plan.tensor > 1,
+        f"The model's blocks form a pipeline of {plan.stages} stages.": plan.stages > 1,
+    }
+    return [text for text, holds in said.items() if holds]
+
+
+def degrees(plan: Plan, split: Split) -> str:
+    """The degrees that ran. A plan's own are only what the config allows."""
+    parts = [f"{name} {each}" for name, each in (("tensor", plan.tensor), ("PipeFusion", plan.stages)) if each > 1]
+    return " x ".join([str(split)] * (split.workers > 1 or not parts) + parts)
 
 
 def remarks(plan: Plan) -> list[str]:

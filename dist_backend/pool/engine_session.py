@@ -97,9 +97,14 @@ class EngineSession:
         plan, scheduler = self._plan, self._scheduler
         is_traced = plan.is_traced and scheduler.profile.has_room_for_a_trace
         scheduler.selector.last = choice
-        return scheduler.sample(
+        answers: list[m.EngineAnswer] = scheduler.sample(
             m.CallEngine(self._key, choice.split, plan.kernel, plan.in_8_bits, is_traced), plan, steps
         )
+        if trace := answers[0].trace:
+            scheduler.profile.last_call = scheduler.selector.sampled(
+                self._model, plan, choice.split, trace.work, trace.shape, could_cache=False
+            )
+        return answers
 
     def fetch(self, number: int) -> Tensor:
         data = self._models.finish(m.FetchFromEngine(self._key, number), self._plan)[0]

@@ -72,7 +72,10 @@ class Pool:
         self._plan: Plan | None = None
         self._activity: str | None = None
         self._last_error: str | None = None
+        self._last_run: dict[str, Any] | None = None
         self._has_failed = False
+        # Tells a request that failed because of `release` from one that failed by itself.
+        self._releases = 0
         # Lets an agent recognise this client when it comes back after a lost link.
         self._name = uuid.uuid4().hex
         self._unwanted: list[ModelSpec] = []
@@ -172,6 +175,7 @@ class Pool:
             for current, plan in idle:
                 profile, current.scheduler.profile = current.scheduler.profile, RunProfile()
                 profile.close(self._trace_folder)
+                self._last_run = profile.summary() or self._last_run
                 current.scheduler.forget()
                 for spec in current.models.loaded:
                     current.models.end_run(spec, plan.patience)
@@ -197,6 +201,10 @@ class Pool:
 
     def release(self) -> None:
         """Stop the workers. The next request starts them again, and one under way fails."""
+        self._releases += 1
+        self._stop()
+
+    def _stop(self) -> None:
         self._has_failed = False
         if current := self._current:
             current.executor.end()
@@ -213,7 +221,7 @@ class Pool:
     def status(self) -> dict[str, Any]:
         current, plan = self._living(), self._plan
         status: dict[str, Any] = {"state": "stopped", "failed": self._has_failed and not current}
-        status |= {"phase": describe_phase(self._phase), "last_error": self._last_error}
+        status |= {"phase": describe_phase(self._phase), "last_error": self._last_error, "last_run": self._last_run}
         if not current:
             return status | dict.fromkeys(("run", "plan", "transport", "split")) | {"models": [], "workers": []}
         executor, models, scheduler = current.executor, current.models, current.scheduler
@@ -222,7 +230,7 @@ class Pool:
             "run": scheduler.profile.describe(),
             "plan": plan and describe_plan(plan),
             "transport": executor.link.transport if len(executor.workers) > 1 else None,
-            "split": scheduler.selector.last and describe_split(scheduler.selector.last),
+            "split": plan and scheduler.selector.last and describe_split(scheduler.selector.last, plan),
             "models": list(map(describe_model, models.loaded.values())),
             "workers": describe_workers(executor, current.hardware, scheduler.last_step, models.weight_bytes),
         }
@@ -246,6 +254,7 @@ class Pool:
     def _working(self, plan: Plan, activity: str | None = None, is_main: bool = True) -> Iterator[_Workers]:
         try:
             with self._lock:
+                releases = self._releases
                 try:
                     if plan != self._plan and (is_main or not self._plan or plan.place != self._plan.place):
                         log.info("Parallel DiT: %s", plan)
@@ -259,10 +268,16 @@ class Pool:
                         current.precision = switches
                     self._activity = activity
                     yield current
+                    if activity and current.executor.alive:
+                        self._last_error = None
                 except (UnsupportedError, EngineError):
                     # The caller runs the model in another way.
                     raise
                 except ParallelDiTError as error:
+                    if releases != self._releases:
+                        # A cancel that came with the release is the better account of why the run ended.
+                        self._check()
+                        raise
                     self._last_error, self._has_failed = str(error), not self._living()
                     if isinstance(error, BrokenLinkError) and self._current:
                         self._launcher.after_lost_link(plan, self._current.executor.link)
@@ -300,7 +315,7 @@ class Pool:
                 self._lock.release()
 
     def _start(self, plan: Plan) -> _Workers:
-        self.release()
+        self._stop()
         self._activity, started = "starting", time.monotonic()
         machines, members = look_up(plan.machines.pool) if plan.machines else (None, [])
         if machines and machines != plan.machines:

@@ -1,4 +1,4 @@
-"""Where one run's time went: a line for the log, and on request a Chrome trace of all the ranks."""
+"""Where one run's time went: a line for the log, a summary for the status, and on request a Chrome trace."""
 
 import json
 import statistics
@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..planning.gain import Sampled, best_change, useful_share
 from ..protocol.messages import StepStats
 from .logs import log
 
@@ -18,6 +19,9 @@ class RunProfile:
     def __init__(self) -> None:
         self._steps: set[Hashable] = set()
         self._seconds = self._busy = self._waiting = 0.0
+        # By rank: the seconds spent computing, and waiting.
+        self._ranks: dict[int, tuple[float, float]] = {}
+        self.last_call: Sampled | None = None
         self._traced = 0
         self._events: list[dict[str, Any]] = []
         self._origin: int | None = None
@@ -31,6 +35,24 @@ class RunProfile:
         steps = len(self._steps)
         return {"steps": steps, "seconds_a_step": self._seconds / steps} if steps else None
 
+    def summary(self) -> dict[str, Any] | None:
+        """The status's `last_run`. None if the run made no step."""
+        pace, call = self.describe(), self.last_call
+        if pace is None or call is None:
+            return None
+        steps, ranks = len(self._steps), [self._ranks.get(at, (0.0, 0.0)) for at in range(len(call.plan.devices))]
+        # One device would do the workers' useful computing in turn, and never wait.
+        alone = sum(computing for computing, _ in ranks) * useful_share(call)
+        return pace | {
+            "model": call.model,
+            "estimated_speedup": alone / self._seconds if len(self._ranks) > 1 else None,
+            "advice": best_change(call, self._waiting / (self._busy + self._waiting), steps),
+            "workers": [
+                {"device": device, "compute_seconds": busy / steps, "wait_seconds": idle / steps}
+                for device, (busy, idle) in zip(call.plan.devices, ranks, strict=True)
+            ],
+        }
+
     def add(self, steps: Collection[int] | None, seconds: float, ranks: Sequence[StepStats]) -> None:
         """Record a call. `ranks` has the stats of the workers that took part. With no `steps`, it counts as one."""
         self._steps |= {object()} if steps is None else set(steps)
@@ -39,6 +61,8 @@ class RunProfile:
         self._waiting += statistics.fmean(each.wait_seconds for each in ranks)
         self._traced += ranks[0].trace is not None
         for rank, stats in enumerate(ranks):
+            computing, waiting = self._ranks.get(rank, (0.0, 0.0))
+            self._ranks[rank] = computing + stats.compute_seconds, waiting + stats.wait_seconds
             if stats.trace is not None:
                 self._add_trace(rank, json.loads(stats.trace.numpy().tobytes().decode(errors="replace")))
 

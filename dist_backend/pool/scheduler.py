@@ -81,6 +81,9 @@ class Scheduler:
             in_8_bits=plan.in_8_bits,
             is_traced=plan.is_traced and self.profile.has_room_for_a_trace,
         )
+        self.profile.last_call = self.selector.sampled(
+            model, plan, choice.split, works[0], model.model_shape, could_cache=not keeps_state
+        )
         if loops := [job for job in jobs if isinstance(job, DenoiseLoop)]:
             return self._loops(call, plan, loops)
         return self._forwards(call, model, plan, [job for job in jobs if isinstance(job, Job)], works)

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from ..planning import planner
-from ..planning.cost import ComputeRates, Rates, Split, Work
+from ..planning.cost import ComputeRates, ModelShape, Rates, Split, Work
+from ..planning.gain import Sampled
 from ..planning.placement import Placement
 from ..planning.plan import Plan
 from ..planning.planner import Option
@@ -117,6 +118,13 @@ class SplitSelector:
         assert model.model_shape is not None
         needs = functools.partial(_needed, model, plan, work)
         return planner.ranked(plan, splits, work, model.model_shape, self.rates(model.spec, plan), needs, room)
+
+    def sampled(
+        self, model: LoadedModel, plan: Plan, split: Split, work: Work, shape: ModelShape | None, could_cache: bool
+    ) -> Sampled:
+        """A call, as the estimate of the gain needs it. Nothing is measured for its sake."""
+        name, rates = short_name(model.spec.path), self._rates.get((model.spec.compute_dtype, plan.kernel))
+        return Sampled(name, plan, split, work, shape, model.placement or Placement(), rates, could_cache)
 
     def rates(self, spec: ModelSpec, plan: Plan) -> Rates:
         key = spec.compute_dtype, plan.kernel

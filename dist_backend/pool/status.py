@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..planning.describe import degrees, in_words
 from ..planning.plan import Plan
 from ..protocol.codec import dtype_name
 from ..protocol.messages import Hardware, Heartbeat, StepStats
@@ -62,9 +63,10 @@ def describe_plan(plan: Plan) -> dict[str, Any]:
     return _pick(plan, _PLAN_KEYS) | {"machines": machines, "text": str(plan)}
 
 
-def describe_split(choice: Choice) -> dict[str, Any]:
-    degrees = {"teams": choice.split.jobs} | _pick(choice.split, "rows ring ulysses")
-    return degrees | _pick(choice, "reason predicted_seconds") | {"speeds": list(choice.speeds) or None}
+def describe_split(choice: Choice, plan: Plan) -> dict[str, Any]:
+    numbers = {"teams": choice.split.jobs} | _pick(choice.split, "rows ring ulysses")
+    words = {"text": degrees(plan, choice.split), "words": in_words(plan, choice.split)}
+    return numbers | words | _pick(choice, "reason predicted_seconds") | {"speeds": list(choice.speeds) or None}
 
 
 def describe_model(model: LoadedModel) -> dict[str, Any]:

@@ -65,6 +65,7 @@ def test_a_new_pool_starts_nothing():
         "models": [],
         "workers": [],
         "last_error": None,
+        "last_run": None,
     }
     assert psutil.Process().children() == before
 
