@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ...benchmarks.sections.engine import measure_engine
 from ...benchmarks.sections.hosts import measure_hosts
 from ...benchmarks.sections.link import LINK_WORKLOADS, measure_link
 from ...benchmarks.sections.loading import measure_loading
@@ -34,6 +35,7 @@ _SPEED_JOBS = {size: jobs[0] for size, jobs in WORKLOADS.items()}
 # For each section: the title, the function, its job at each size, and the default number of rounds.
 _FIGURES: dict[str, Any] = {
     "link": ("Hiding the link", measure_link, LINK_WORKLOADS, 5),
+    "engine": ("The ComfyUI engine", measure_engine, _SPEED_JOBS, 7),
     "hosts": ("Two hosts", measure_hosts, _SPEED_JOBS, 5),
     "overheads": ("Overheads", measure_overheads, _SPEED_JOBS, 3),
     "lossy": ("The lossy methods", measure_lossy, LOSSY_WORKLOADS, 3),

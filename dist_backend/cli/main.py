@@ -18,6 +18,7 @@ from .parsing import Parser, count, whole_number
 SECTIONS = (
     "speed",
     "link",
+    "engine",
     "hosts",
     "overheads",
     "lossy",
@@ -55,7 +56,8 @@ def _parser() -> Parser:
     bench.add_argument("--json", type=Path, help="also write the figures to this file")
     bench.add_argument("--plot", type=Path, help="draw the speed and link sections' speed-ups in this PNG file")
     plan = command("plan", "Show how a model would be split at a size, and the alternatives.", "auto")
-    plan.add_argument("model", type=Path, help="a model's file or folder; only its header is read")
+    plan.add_argument("model", type=Path, help="a file, a folder, or a name in ComfyUI's model folders")
+    plan.add_argument("--comfyui", type=Path, help="ComfyUI's folder, to find a model by name (default: this pack's)")
     plan.add_argument("--width", type=count, default=1024)
     plan.add_argument("--height", type=count, default=1024)
     plan.add_argument("--frames", type=count, default=1)
@@ -81,8 +83,17 @@ def _parser() -> Parser:
     worker.add_argument(
         "--port", type=whole_number(1, 65535), default=DEFAULT_PORT, help=f"for clients (default: {DEFAULT_PORT})"
     )
-    templates = command("templates", "Say which of ComfyUI's workflow templates are supported, and why not.", None)
-    templates.add_argument("--unsupported", action="store_true", help="list only those that are not")
+    convert = command("convert", "Make saved workflows parallel, or stock again. It takes both formats.", None)
+    convert.add_argument("paths", type=Path, nargs="+", metavar="PATH", help="a workflow, or a folder of them")
+    convert.add_argument("--to", choices=("parallel", "stock"), default="parallel", help="default: %(default)s")
+    convert.add_argument("--config", metavar="NODE", help="the id of the config node to connect, if there are several")
+    where = convert.add_mutually_exclusive_group()
+    where.add_argument("--output", type=Path, help="the folder to write to (default: NAME.parallel.json beside each)")
+    where.add_argument("--in-place", action="store_true", help="replace the files")
+    where.add_argument("--dry-run", action="store_true", help="only say what would happen")
+    templates = command("templates", "Say which way each of ComfyUI's workflow templates runs, and why.", None)
+    templates.add_argument("--unsupported", action="store_true", help="list only those that run as stock")
+    templates.add_argument("--folder", type=Path, help="templates with their index.json (default: the installed ones)")
     templates.add_argument("--json", type=Path, help="also write every verdict to this file")
     return parser
 
