@@ -1,10 +1,15 @@
 // The config node's picture of which device does what. The server validates the config and supplies the data.
 import { element, fill, muted } from "./dom.js";
+import { keepSizeOutOfHistory } from "./graph.js";
 import { ask } from "./server.js";
 
 const SETTLE_MILLISECONDS = 150;
 const RETRY_MILLISECONDS = 3000;
 const PADDING = 20;
+// The devices that fit side by side on a node of the usual width.
+const COLUMNS = 4;
+const UNCONNECTED =
+  "Not connected, so it has no effect. Link it to a loader's config, or choose Parallelise this workflow.";
 // For each thing that is shared out: its row's label, and the name of one part where that is not a fraction.
 const SHARED = {
   blocks: ["Blocks"],
@@ -34,7 +39,8 @@ function picture(workers) {
 
 function planView({ problem, workers, remarks }) {
   if (problem) return element("div.pdit-card.pdit-error", { role: "alert" }, problem);
-  return [element("div.pdit-scroll", {}, picture(workers)), remarks.map((text) => muted(text))];
+  const rows = workers.flatMap((_, at) => (at % COLUMNS ? [] : [workers.slice(at, at + COLUMNS)]));
+  return [rows.map(picture), remarks.map((text) => muted(text))];
 }
 
 /** The classic canvas takes no notice of an input's `advanced`. It only leaves out what is `hidden`. */
@@ -51,7 +57,8 @@ export function explainConfig(node) {
   const fit = () => node.setSize([node.size[0], node.computeSize()[1]]);
   const toggle = element("button.pdit-more", { type: "button", click: () => (node.toggleAdvanced(), fit()) }, "Advanced inputs");
   const view = element("div.pdit-part");
-  const content = element("div.pdit-part", {}, toggle, view);
+  const warning = element("div.pdit-part");
+  const content = element("div.pdit-part", {}, toggle, warning, view);
   let height = 110;
   const root = element("div.pdit.pdit-config", {}, content);
   // This widget comes last and saves no value, so it does not shift the inputs' saved values.
@@ -62,6 +69,7 @@ export function explainConfig(node) {
     if (!content.offsetHeight || !node.graph) return;
     height = content.offsetHeight + PADDING;
     node.expandToFitContent();
+    keepSizeOutOfHistory(node);
     node.setDirtyCanvas(true, true);
   });
 
@@ -69,6 +77,7 @@ export function explainConfig(node) {
   let latest = 0;
   async function explain() {
     const turn = ++latest;
+    fill(warning, !node.outputs[0].links?.length && element("div.pdit-card.pdit-warning", { role: "status" }, UNCONNECTED));
     const linked = widgets.find(isLinked);
     const values = Object.fromEntries(widgets.map((widget) => [widget.name, widget.value]));
     const shown = linked

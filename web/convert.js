@@ -1,39 +1,31 @@
-// The commands that swap a workflow's loaders for ours, and back. The server decides what is swapped, since it can read the models' files.
+// The commands that make a workflow parallel, and stock again. The server decides what changes, since it can read the models' files.
 import { app } from "../../scripts/app.js";
 import { element, muted, section } from "./dom.js";
-import { toast, toastError } from "./errors.js";
+import { errorCard, toast } from "./errors.js";
+import { activeWorkflow, nameOf, nextFrame, nodeLink } from "./graph.js";
 import { ask } from "./server.js";
 
-let report = null;
 let isBusy = false;
 
-/** What the last conversion did, while its workflow is the one that is open. */
-export const lastReport = () => (report?.workflow === app.extensionManager.workflow.activeWorkflow ? report.data : null);
-
-const named = ({ title, node, file }) => `${title} #${node}${file && ` (${file})`}`;
-
-export function reportView({ changed, kept }) {
-  const list = (title, remarks) =>
-    remarks.length && section(title, remarks.map((each) => element("div.pdit-card", {}, named(each), each.text && muted(each.text))));
-  return [list("Swapped", changed), list("Left alone", kept)];
-}
-
-export async function convert(to) {
+/** `show` is given a view of what was done, or of why nothing was. `config` answers the question of which to connect. */
+export async function convert(to, show, config) {
   if (isBusy) return;
   isBusy = true;
   document.body.classList.add("pdit-busy");
   try {
-    announce(to, await swap(to));
+    const report = await swap(to, config);
+    announce(to, report);
+    show(reportView(report, (chosen) => convert(to, show, chosen)));
   } catch (error) {
-    toastError(error.message);
+    show(section("Nothing was changed", errorCard(error.message)));
   } finally {
     isBusy = false;
     document.body.classList.remove("pdit-busy");
   }
 }
 
-async function swap(to) {
-  const active = app.extensionManager.workflow.activeWorkflow;
+async function swap(to, config) {
+  const active = activeWorkflow();
   const history = active.changeTracker;
   const current = () => {
     (history.captureCanvasState ?? history.checkState).call(history);
@@ -41,29 +33,56 @@ async function swap(to) {
   };
   const { output } = await app.graphToPrompt();
   const before = current();
-  const { workflow, ...data } = await ask("convert", { to, workflow: JSON.parse(before), prompt: output });
-  if (active !== app.extensionManager.workflow.activeWorkflow || current() !== before) {
+  const { workflow, ...report } = await ask("convert", { to, workflow: JSON.parse(before), prompt: output, config });
+  if (active !== activeWorkflow() || current() !== before) {
     throw new Error("The workflow changed while it was being converted, so it was left as it is. Try again.");
   }
-  if (data.changed.length) {
+  if (report.changed.length) {
     // Applying the result as a redo makes it one undo step, and keeps the tab, the view and the open subgraph.
     history.redoQueue = [workflow];
     await history.redo();
+    // The editor fills in sizes and orders as it loads and draws. The next click would record those as a second step.
+    if (!document.hidden) await nextFrame().then(nextFrame);
+    if (active === activeWorkflow()) history.activeState = JSON.parse(JSON.stringify(app.rootGraph.serialize()));
   }
-  report = { workflow: active, data };
-  return data;
+  return report;
 }
 
-function announce(to, { changed, kept }) {
-  const lines = [
-    ...changed.filter((each) => each.text).map((each) => `${named(each)}: ${each.text}`),
-    ...kept.map((each) => `Left alone: ${named(each)}. ${each.text}`),
-  ];
-  if (changed.length) {
-    const summary = `${changed.length} loader(s) ${to === "parallel" ? "made parallel" : "made stock again"}`;
-    toast(lines.length ? "warn" : "success", summary, lines.join("\n\n") || "Undo takes it back in one step.");
-  } else {
-    const none = `This workflow has no ${to === "parallel" ? "stock model" : "Parallel DiT"} loader.`;
-    toast("info", "Nothing was changed", lines.join("\n\n") || none);
+function announce(to, { changed, models = [], configs = [] }) {
+  const asStock = models.filter((each) => !each.parallel).length;
+  if (configs.length) toast("warn", "Which config?", "Choose one in the sidebar.");
+  else if (!changed.length) toast("info", "Nothing was changed");
+  else if (to === "stock") toast("success", `${changed.length} loader(s) made stock again`, "Undo takes it back in one step.");
+  else {
+    const detail = asStock ? `${asStock} model(s) will run as stock.` : "Undo takes it back in one step.";
+    toast(asStock ? "warn" : "success", `${changed.length} loader(s) made parallel`, detail);
   }
+}
+
+function reportView({ changed, kept, models = [], configs = [] }, connect) {
+  const list = (title, items, draw) => items.length && section(title, items.map(draw));
+  const link = (each) => nodeLink(each.node, nameOf(each));
+  const remark = (each) => element("div.pdit-card", {}, link(each), each.file && muted(each.file), each.text && muted(each.text));
+  const forecast = (each) =>
+    element(
+      `div.pdit-card.pdit-forecast${each.parallel ? "" : ".pdit-warning"}`,
+      {},
+      link(each),
+      element("strong", {}, each.parallel ? "Will run in parallel" : "Will run as stock, on one GPU"),
+      each.reason && element("div", {}, each.reason),
+    );
+  const choice = (each) =>
+    element(
+      "div.pdit-card.pdit-warning.pdit-choice",
+      {},
+      link(each),
+      element("button", { type: "button", click: () => connect(each.node) }, "Connect this one"),
+    );
+  const lists = [
+    list("Which config should the models use?", configs, choice),
+    list("What will happen", models, forecast),
+    list("Left alone", kept, remark),
+    list("Changed", changed, remark),
+  ];
+  return lists.some(Boolean) ? lists : section("Nothing was changed", muted("This workflow has no loader to swap."));
 }

@@ -2,9 +2,12 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { element } from "./dom.js";
+import { ask } from "./server.js";
 
-const TOAST_MILLISECONDS = 20000;
-let lastOfARun = null;
+const TOAST_MILLISECONDS = 4000;
+const RELEASED = "The workers were released";
+let lastRun = null;
+let lastToast = null;
 
 function split(text) {
   const [summary, ...rest] = text.trim().split("\n\n");
@@ -21,23 +24,32 @@ export function errorCard(text) {
   );
 }
 
+/** Short and brief, because toasts lie over the editor's own error card. The sidebar has the rest. */
 export function toast(severity, summary, detail) {
-  app.extensionManager.toast.add({ severity, summary, detail, life: severity === "success" ? 5000 : TOAST_MILLISECONDS });
+  removeToast();
+  app.extensionManager.toast.add((lastToast = { severity, summary, detail, life: TOAST_MILLISECONDS }));
 }
 
-export const toastError = (text) => toast("error", "Parallel DiT", split(text)[0]);
+const removeToast = () => lastToast && app.extensionManager.toast.remove(lastToast);
 
-/** The pool's last error, or a later one that never reached the pool, such as a loader's refusal. */
+/** The pool's last error, unless a run has ended since: well, or with an error that never reached the pool. */
 export function lastError(ofThePool) {
-  if (lastOfARun) lastOfARun.ofThePool ??= ofThePool ?? "";
-  return lastOfARun?.ofThePool === (ofThePool ?? "") ? lastOfARun.text : ofThePool;
+  if (lastRun) lastRun.ofThePool ??= ofThePool ?? "";
+  if (lastRun?.ofThePool !== (ofThePool ?? "")) lastRun = null;
+  return lastRun ? lastRun.error : ofThePool;
 }
 
-/** Shows our errors as toasts. The editor itself says only that a node failed, and keeps the message in its log. */
-export function watchErrors() {
+/** Calls `reveal` at each of our errors. The editor itself says only that a node failed, and keeps the message in its log. */
+export function watchErrors(reveal) {
+  api.addEventListener("execution_success", async () => {
+    // Asked for at once, so that a worker which dies later is not taken for old news.
+    const ended = (lastRun = { error: null });
+    ended.ofThePool = (await ask("status").catch(() => null))?.last_error ?? "";
+  });
   api.addEventListener("execution_error", ({ detail }) => {
-    if (!detail.exception_type?.startsWith("parallel_dit.")) return;
-    lastOfARun = { text: detail.exception_message };
-    toastError(detail.exception_message);
+    removeToast();
+    if (!detail.exception_type?.startsWith("parallel_dit.") || detail.exception_message.startsWith(RELEASED)) return;
+    lastRun = { error: detail.exception_message };
+    reveal();
   });
 }

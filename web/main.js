@@ -4,21 +4,24 @@ import { explainConfig } from "./config_node.js";
 import { convert } from "./convert.js";
 import { element } from "./dom.js";
 import { watchErrors } from "./errors.js";
+import { activeWorkflow } from "./graph.js";
 import { showProgress } from "./progress.js";
-import { sidebarTab } from "./sidebar.js";
+import { Sidebar } from "./sidebar.js";
 
+let sidebar;
+const showReport = (view) => sidebar.show(view, activeWorkflow());
 const commands = [
   {
     id: "ParallelDiT.Parallelise",
     label: "Parallelise this workflow",
     icon: "pi pi-microchip",
-    function: () => convert("parallel"),
+    function: () => convert("parallel", showReport),
   },
   {
     id: "ParallelDiT.Restore",
     label: "Use the stock loaders again",
     icon: "pi pi-replay",
-    function: () => convert("stock"),
+    function: () => convert("stock", showReport),
   },
 ];
 
@@ -29,9 +32,10 @@ app.registerExtension({
   getCanvasMenuItems: () => [null, ...commands.map((command) => ({ content: command.label, callback: command.function }))],
   setup() {
     document.head.append(element("link", { rel: "stylesheet", href: new URL("style.css", import.meta.url) }));
-    app.extensionManager.registerSidebarTab(sidebarTab(commands));
+    sidebar = new Sidebar(commands);
+    app.extensionManager.registerSidebarTab(sidebar.tab);
     showProgress();
-    watchErrors();
+    watchErrors(() => sidebar.reveal());
   },
   nodeCreated(node) {
     if (node.comfyClass === "ParallelDiTConfig") explainConfig(node);

@@ -1,43 +1,84 @@
 // The sidebar tab. It asks for the status once a second, and only while it can be seen.
-import { lastReport, reportView } from "./convert.js";
+import { api } from "../../scripts/api.js";
+import { app } from "../../scripts/app.js";
 import { element, fill, muted, part, section } from "./dom.js";
 import { errorCard, lastError } from "./errors.js";
+import { activeWorkflow } from "./graph.js";
 import { phaseView } from "./progress.js";
 import { ask } from "./server.js";
-import { doctorView, modelsView, planView, stateOf, stateView, workersView } from "./status.js";
+import { doctorView, gainView, modelsView, planView, shownIn, stateView, stockView, workersView } from "./status.js";
 
+const TAB = "parallel-dit";
 const POLL_MILLISECONDS = 1000;
 const PATIENCE_MILLISECONDS = 5000;
 
-class Panel {
+export class Sidebar {
   parts = {
+    error: part((text) => section("Last error", errorCard(text))),
+    stock: part(stockView),
+    gain: part(gainView),
     state: part(stateView),
     phase: part(phaseView),
-    error: part((text) => section("Last error", errorCard(text))),
-    workers: part(workersView),
     plan: part(planView),
+    workers: part(workersView),
     models: part(modelsView),
   };
-  report = part(reportView);
-  outcome = element("div.pdit-part");
+  // The answer to the user's last command, and the workflow that it is about, if it is about one.
+  findings = element("div.pdit-part.pdit-findings");
+  subject = null;
   // The number of the current polling loop. A loop ends when this changes.
   turn = 0;
 
   constructor(commands) {
     this.release = this.button("Release the workers", () => this.releaseWorkers());
     this.doctor = this.button("Run the doctor", () => this.runDoctor());
-    this.converters = commands.map((command) => this.button(command.label, command.function));
-    this.converters[0].classList.add("pdit-primary");
+    const converters = commands.map((command) => this.button(command.label, command.function));
+    converters[0].classList.add("pdit-primary");
     this.root = element(
       "div.pdit.pdit-panel",
       {},
       element("h2", {}, "Parallel DiT"),
-      element("div.pdit-buttons", {}, this.converters),
+      element("div.pdit-buttons", {}, converters),
+      this.findings,
       Object.values(this.parts).map((each) => each.root),
       element("div.pdit-buttons", {}, this.release, this.doctor),
-      this.outcome,
-      this.report.root,
     );
+    // What the run shows takes the top.
+    api.addEventListener("execution_start", () => fill(this.findings));
+  }
+
+  get tab() {
+    return {
+      id: TAB,
+      title: "Parallel DiT",
+      label: "Parallel",
+      tooltip: "Parallel DiT",
+      icon: "pi pi-microchip",
+      type: "custom",
+      // The editor calls this at each of its own redraws.
+      render: (container) => {
+        if (this.root.parentNode === container) return;
+        container.replaceChildren(this.root);
+        this.poll();
+      },
+      destroy: () => {
+        this.turn++;
+        this.root.remove();
+      },
+    };
+  }
+
+  /** Opens the tab at its top. */
+  reveal() {
+    app.extensionManager.sidebarTab.activeSidebarTabId = TAB;
+    this.root.scrollIntoView({ block: "start" });
+  }
+
+  show(view, subject = null) {
+    const close = element("button.pdit-close", { type: "button", "aria-label": "Dismiss", click: () => fill(this.findings) }, "×");
+    fill(this.findings, close, view);
+    this.subject = subject;
+    this.reveal();
   }
 
   button(label, action) {
@@ -47,7 +88,7 @@ class Panel {
       try {
         await action();
       } catch (error) {
-        fill(this.outcome, errorCard(error.message));
+        this.show(section(label, errorCard(error.message)));
       }
       button.ariaBusy = null;
       await this.refresh();
@@ -56,28 +97,26 @@ class Panel {
   }
 
   async releaseWorkers() {
+    const { state, run } = await ask("status");
+    // Otherwise the run would end in an error, or start the workers again at its next step.
+    if (run || !["idle", "stopped"].includes(state)) await api.interrupt(null);
     await ask("release", {});
-    fill(this.outcome);
+    fill(this.findings);
   }
 
   async runDoctor() {
-    fill(this.outcome, muted("Checking the devices, the kernels and the links…"));
-    fill(this.outcome, doctorView(await ask("doctor", {})));
+    this.show(section("The doctor", muted("Checking the devices, the kernels and the links…")));
+    this.show(doctorView(await ask("doctor", {})));
   }
 
   async refresh() {
     const status = await ask("status", null, { signal: AbortSignal.timeout(PATIENCE_MILLISECONDS) }).catch(() => null);
-    const state = stateOf(status);
-    const data = {
-      ...status,
-      state: { state, run: status?.run },
-      error: status && lastError(status.last_error),
-      plan: status?.plan && { text: status.plan.text, split: status.split },
-    };
-    Object.entries(this.parts).forEach(([name, each]) => each.update(data[name] ?? null));
-    this.report.update(lastReport());
+    const data = { ...shownIn(status), error: status && lastError(status.last_error) };
+    Object.entries(this.parts).forEach(([name, each]) => each.update(data[name] || null));
+    if (this.subject && this.subject !== activeWorkflow()) fill(this.findings);
+    const { state } = data.state;
     this.release.disabled = !status?.workers.length;
-    this.release.title = state === "idle" ? "Ends them, and frees their memory." : "A run that is under way will fail.";
+    this.release.title = state === "idle" ? "Ends them, and frees their memory." : "A run that is under way is cancelled.";
     this.doctor.disabled = !["idle", "stopped", "failed"].includes(state);
   }
 
@@ -87,26 +126,4 @@ class Panel {
       await new Promise((resolve) => setTimeout(resolve, POLL_MILLISECONDS));
     }
   }
-}
-
-export function sidebarTab(commands) {
-  const panel = new Panel(commands);
-  return {
-    id: "parallel-dit",
-    title: "Parallel DiT",
-    label: "Parallel",
-    tooltip: "Parallel DiT",
-    icon: "pi pi-microchip",
-    type: "custom",
-    // The editor calls this at each of its own redraws.
-    render(container) {
-      if (panel.root.parentNode === container) return;
-      container.replaceChildren(panel.root);
-      panel.poll();
-    },
-    destroy() {
-      panel.turn++;
-      panel.root.remove();
-    },
-  };
 }

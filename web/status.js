@@ -1,5 +1,6 @@
 // Drawing the pool's status, and the doctor's report.
 import { bytes, element, muted, percent, seconds, section } from "./dom.js";
+import { withNodeLinks } from "./graph.js";
 
 const STATES = {
   stopped: ["Stopped", "The workers start with the first run that needs them."],
@@ -20,7 +21,7 @@ function bar(label, ...pieces) {
 }
 
 /** The state to show. The pool reports "idle" between a run's steps too, which is shown as running. */
-export function stateOf(status) {
+function stateOf(status) {
   if (!status) return "unreachable";
   if (status.failed) return "failed";
   return status.state === "idle" && status.run ? "running" : status.state;
@@ -67,9 +68,70 @@ function modelView({ name, family, dtype, weight_bytes: size, fsdp, offloaded, p
 
 export const modelsView = (models) => models.length && section("Models", models.map(modelView));
 
-export function planView({ text, split }) {
+export function planView({ allowed, split, way }) {
   const reason = split && (split.reason ? `The planner chose ${split.reason}.` : "The config leaves one way to split it.");
-  return section("Plan", element("div.pdit-card.pdit-plan", {}, element("div", {}, text), reason && muted(reason)));
+  const onComfyUI = way?.engine === "comfyui";
+  const gathers = onComfyUI && way.gathers_in_a_block;
+  return section(
+    "Plan",
+    element(
+      "div.pdit-card.pdit-plan",
+      {},
+      element("div", {}, split ? split.words.join(" ") : "The work is shared out at the model's first step."),
+      way?.engine === "family" && muted("It runs on this pack's own code for the model's family."),
+      onComfyUI && muted("It runs on ComfyUI's own code, with the whole model on each worker. ", cause(way)),
+      gathers && muted(`Each worker needs all the tokens ${gathers} time(s) in a block, for ${way.gathered_for.join(", ")}.`),
+      element(
+        "details",
+        {},
+        element("summary", {}, "Details"),
+        split ? [element("div", {}, `Ran as: ${split.text}`), muted(reason)] : muted(`The config allows ${allowed}.`),
+      ),
+    ),
+  );
+}
+
+const cause = ({ node, reason }) => [node ? withNodeLinks(node) : "The workflow", ` brings ${reason}.`];
+
+export function stockView(way) {
+  const heading = element("strong", {}, "The model runs as stock, on one GPU");
+  const body = [element("div", {}, cause(way)), muted("The result is the same, but it is no faster.")];
+  return section("Last run", element("div.pdit-card.pdit-warning.pdit-stock", { role: "status" }, heading, body));
+}
+
+export function gainView({ model, steps, seconds_a_step: pace, estimated_speedup: speedup, advice, device }) {
+  const gain = speedup == null ? `It ran on one ${device}` : `${speedup.toFixed(1)}× the speed of one ${device} (estimated)`;
+  return section(
+    "Last run",
+    element(
+      "div.pdit-card.pdit-gain",
+      {},
+      element("strong", {}, `${seconds(pace)} a step`),
+      element("div", {}, gain),
+      muted(`${model}, ${steps} step(s)`),
+    ),
+    element("div.pdit-card.pdit-advice", {}, element("strong", {}, "What would help most"), advice),
+  );
+}
+
+/** What each part of the sidebar draws. `status` is null if the server does not answer. */
+export function shownIn(status) {
+  const state = { state: stateOf(status), run: status?.run };
+  if (!status) return { state };
+  const { way, plan, split, run, phase, models } = status;
+  const isStock = way?.engine === "stock";
+  const last = !run && !isStock && status.last_run;
+  // A worker's own figures are for its last request, which after most runs is the VAE's.
+  const times = split && last?.workers?.length === status.workers.length ? last.workers : [];
+  return {
+    state,
+    phase,
+    models,
+    stock: isStock && way,
+    gain: last && { ...last, device: last.workers[0].device === "cpu" ? "CPU worker" : "GPU" },
+    plan: plan && !isStock && { allowed: plan.text, split: split && { ...split, speeds: null }, way: split && way },
+    workers: status.workers.map((worker, rank) => ({ ...worker, ...times[rank] })),
+  };
 }
 
 export function doctorView({ versions, workers, advice }) {
