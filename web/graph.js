@@ -5,6 +5,13 @@ import { element } from "./dom.js";
 export const activeWorkflow = () => app.extensionManager.workflow.activeWorkflow;
 export const nextFrame = () => new Promise(requestAnimationFrame);
 
+/** Returns a test of whether this workflow is still the open one, with nothing undone that has been done so far. */
+export function untilUndone() {
+  const workflow = activeWorkflow();
+  const steps = workflow.changeTracker.undoQueue.length;
+  return () => workflow === activeWorkflow() && workflow.changeTracker.undoQueue.length >= steps;
+}
+
 /** `id` is as a prompt has it: "12", or "7:3" for node 3 of the subgraph that node 7 stands for. */
 function findNode(id) {
   return String(id)

@@ -4,12 +4,12 @@ import { explainConfig } from "./config_node.js";
 import { convert } from "./convert.js";
 import { element } from "./dom.js";
 import { watchErrors } from "./errors.js";
-import { activeWorkflow } from "./graph.js";
+import { untilUndone } from "./graph.js";
 import { showProgress } from "./progress.js";
 import { Sidebar } from "./sidebar.js";
 
 let sidebar;
-const showReport = (view) => sidebar.show(view, activeWorkflow());
+const showReport = (view) => sidebar.show(view, untilUndone());
 const commands = [
   {
     id: "ParallelDiT.Parallelise",

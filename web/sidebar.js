@@ -3,7 +3,6 @@ import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { element, fill, muted, part, section } from "./dom.js";
 import { errorCard, lastError } from "./errors.js";
-import { activeWorkflow } from "./graph.js";
 import { phaseView } from "./progress.js";
 import { ask } from "./server.js";
 import { doctorView, gainView, modelsView, planView, shownIn, stateView, stockView, workersView } from "./status.js";
@@ -23,9 +22,9 @@ export class Sidebar {
     workers: part(workersView),
     models: part(modelsView),
   };
-  // The answer to the user's last command, and the workflow that it is about, if it is about one.
+  // The answer to the user's last command, and whether it still holds.
   findings = element("div.pdit-part.pdit-findings");
-  subject = null;
+  holds = () => true;
   // The number of the current polling loop. A loop ends when this changes.
   turn = 0;
 
@@ -74,10 +73,10 @@ export class Sidebar {
     this.root.scrollIntoView({ block: "start" });
   }
 
-  show(view, subject = null) {
+  show(view, holds = () => true) {
     const close = element("button.pdit-close", { type: "button", "aria-label": "Dismiss", click: () => fill(this.findings) }, "×");
     fill(this.findings, close, view);
-    this.subject = subject;
+    this.holds = holds;
     this.reveal();
   }
 
@@ -112,8 +111,9 @@ export class Sidebar {
   async refresh() {
     const status = await ask("status", null, { signal: AbortSignal.timeout(PATIENCE_MILLISECONDS) }).catch(() => null);
     const data = { ...shownIn(status), error: status && lastError(status.last_error) };
+    if (data.error) data.gain = null;
     Object.entries(this.parts).forEach(([name, each]) => each.update(data[name] || null));
-    if (this.subject && this.subject !== activeWorkflow()) fill(this.findings);
+    if (!this.holds()) fill(this.findings);
     const { state } = data.state;
     this.release.disabled = !status?.workers.length;
     this.release.title = state === "idle" ? "Ends them, and frees their memory." : "A run that is under way is cancelled.";

@@ -11,6 +11,9 @@ from .plan import Plan
 # For a machine that has not been measured. Only their proportions count. The key is whether the device is a GPU.
 _TYPICAL = {True: ComputeRates(1.3e-14, 1.5e-14, 1.2e-12, 8e-6), False: ComputeRates(3e-11, 4e-11, 1e-10, 8e-6)}
 _MUCH_WAITING = 0.2
+# Of the speed-up that the number of workers could give.
+_POOR_SHARE = 0.65
+_ASK_THE_PLANNER = "Set ulysses_degree to 0 and the other degrees to 1, so that the planner finds the fastest split."
 # A step cache finds little to skip in fewer steps.
 _MANY_STEPS = 12
 
@@ -43,7 +46,7 @@ def useful_share(call: Sampled) -> float:
     return min(1.0, alone * call.split.jobs / (shared * call.split.busy(call.plan)))
 
 
-def best_change(call: Sampled, waiting: float, steps: int) -> str:
+def best_change(call: Sampled, speedup: float, waiting: float, steps: int) -> str:
     """`waiting` is the share of their time that the workers spent waiting for each other."""
     plan, busy = call.plan, call.split.busy(call.plan)
     if plan.offload == "sequential":
@@ -62,6 +65,9 @@ def best_change(call: Sampled, waiting: float, steps: int) -> str:
         )
     if waiting > _MUCH_WAITING:
         return f"The workers waited for {waiting:.0%} of the time. {_for_waiting(call)}"
+    if speedup < _POOR_SHARE * busy:
+        remedy = "Make several results at once, or larger ones." if plan.automatic else _ASK_THE_PLANNER
+        return f"At this size, much of a step is repeated on each device. {remedy}"
     if call.could_cache and steps >= _MANY_STEPS:
         return "Add Step Cache (Parallel DiT), which skips most of some steps. It changes the picture."
     if plan.devices[0] != "cpu" and plan.kernel not in LOSSY_KERNELS:
@@ -72,7 +78,7 @@ def best_change(call: Sampled, waiting: float, steps: int) -> str:
 def _for_waiting(call: Sampled) -> str:
     plan = call.plan
     if not plan.automatic or plan.ring * plan.tensor > 1:
-        return "Set ulysses_degree to 0 and the other degrees to 1, so that the planner finds the fastest split."
+        return _ASK_THE_PLANNER
     if plan.fsdp > 1:
         return "Set fsdp_degree to 1, so that the weights travel only if they do not fit."
     if call.placement.shards > 1:

@@ -42,11 +42,11 @@ class RunProfile:
             return None
         steps, ranks = len(self._steps), [self._ranks.get(at, (0.0, 0.0)) for at in range(len(call.plan.devices))]
         # One device would do the workers' useful computing in turn, and never wait.
-        alone = sum(computing for computing, _ in ranks) * useful_share(call)
+        speedup = sum(computing for computing, _ in ranks) * useful_share(call) / self._seconds
         return pace | {
             "model": call.model,
-            "estimated_speedup": alone / self._seconds if len(self._ranks) > 1 else None,
-            "advice": best_change(call, self._waiting / (self._busy + self._waiting), steps),
+            "estimated_speedup": speedup if len(self._ranks) > 1 else None,
+            "advice": best_change(call, speedup, self._waiting / (self._busy + self._waiting), steps),
             "workers": [
                 {"device": device, "compute_seconds": busy / steps, "wait_seconds": idle / steps}
                 for device, (busy, idle) in zip(call.plan.devices, ranks, strict=True)
