@@ -48,14 +48,17 @@ async function swap(to, config) {
   return report;
 }
 
+// A muted or bypassed loader is reported too, but will not run.
+const isActive = (model) => model.active !== false;
+
 function announce(to, { changed, models = [], configs = [] }) {
-  const asStock = models.filter((each) => !each.parallel).length;
+  const asStock = models.filter((each) => isActive(each) && !each.parallel).length;
   if (configs.length) toast("warn", "Which config?", "Choose one in the sidebar.");
   else if (!changed.length) toast("info", "Nothing was changed");
-  else if (to === "stock") toast("success", `${changed.length} loader(s) made stock again`, "Undo takes it back in one step.");
+  else if (to === "stock") toast("success", `Stock again: ${changed.length} node(s) changed`, "Undo takes it back in one step.");
   else {
     const detail = asStock ? `${asStock} model(s) will run as stock.` : "Undo takes it back in one step.";
-    toast(asStock ? "warn" : "success", `${changed.length} loader(s) made parallel`, detail);
+    toast(asStock ? "warn" : "success", `Parallelised: ${changed.length} node(s) changed`, detail);
   }
 }
 
@@ -68,6 +71,7 @@ function reportView({ changed, kept, models = [], configs = [] }, connect) {
       `div.pdit-card.pdit-forecast${each.parallel ? "" : ".pdit-warning"}`,
       {},
       link(each),
+      each.file && muted(each.file),
       element("strong", {}, each.parallel ? "Will run in parallel" : "Will run as stock, on one GPU"),
       each.reason && element("div", {}, each.reason),
     );
@@ -80,7 +84,7 @@ function reportView({ changed, kept, models = [], configs = [] }, connect) {
     );
   const lists = [
     list("Which config should the models use?", configs, choice),
-    list("What will happen", models, forecast),
+    list("What will happen", models.filter(isActive), forecast),
     list("Left alone", kept, remark),
     list("Changed", changed, remark),
   ];
