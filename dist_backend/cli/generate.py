@@ -29,18 +29,24 @@ def run(arguments: Namespace) -> int:
     if missing := [name for name in _NEEDED if not importlib.util.find_spec(name)]:
         raise InputError(f'generate needs {", ".join(missing)}. In the pack\'s folder, run: pip install ".[generate]"')
     prompts, compiler = request.prompts_of(arguments), request.compiler_of(arguments)
+    lora_files = request.loras_of(arguments)
     fast = FastAttention(arguments.n_calib, arguments.threshold, arguments.window_size)
     captions = request.captions_in(arguments.coco_path) if arguments.coco_path else arguments.prompt
     outputs.require_writable(folder := arguments.output.expanduser())
     plan = replace(plan_for(request.config_of(arguments, torch.cuda.device_count())), compile=compiler)
     # Only now, because importing diffusers takes seconds.
-    from ..pipelines import ParallelPipeline, loading
+    from ..pipelines import ParallelPipeline, loading, loras
 
     source = loading.Source(arguments.model, arguments.download_dir, arguments.trust_remote_code)
     kind = loading.pipeline_class(index := source.index(), "image" in prompts)
     call = request.call_of(arguments, prompts, kind.__name__, loading.parameters_of(kind))
     dtype = getattr(torch, arguments.dtype or ("float32" if plan.devices[0] == "cpu" else "bfloat16"))
-    pipeline, cache = loading.load(source, index, kind, dtype), StepCache() if arguments.use_fbcache else None
+    request.require_fits(arguments, index)
+    merges = [(name, loras.read(kind, path, scale)) for name, path, scale in lora_files]
+    pipeline = loading.load(source, index, kind, dtype, in_memory=[name for name, _ in merges])
+    for name, lora in merges:
+        loras.merge(getattr(pipeline, name), lora)
+    cache = StepCache() if arguments.use_fbcache else None
     with ParallelPipeline(pipeline, plan, arguments.use_parallel_vae, cache, lambda: folder, _Phases()) as parallel:
         _save_memory(pipeline, arguments, plan)
         try:

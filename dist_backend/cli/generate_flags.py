@@ -2,10 +2,11 @@
 
 from argparse import ArgumentParser
 from pathlib import Path
+from typing import Any
 
 from ..planning.approximations import FastAttention
 from ..utils.limits import MAX_STEPS
-from .parsing import amount, count, whole_number
+from .parsing import amount, count, number, whole_number
 
 _SIDE = whole_number(16, 16384)
 
@@ -19,11 +20,16 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--download-dir", type=Path, help="where hub models are kept (default: the hub's cache)")
     switch("--trust-remote-code", "run Python code that comes with the model")
     add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: bfloat16 on GPUs, else float32")
+    files: dict[str, Any] = {"type": Path, "nargs": "+", "action": "extend", "default": [], "metavar": "FILE"}
+    add("--lora", **files, help="LoRAs in safetensors, for Flux or Wan")
+    add("--low-noise-lora", **files, help="Wan 2.2: LoRAs for the second transformer")
+    add("--lora-scale", type=number, nargs="+", default=[1.0], help="one for all the LoRAs, or one for each")
 
     add = parser.add_argument_group("what to make; the pipeline's own defaults fill what is left out").add_argument
     add("--prompt", nargs="+", required=True, help="one result for each")
     add("--negative-prompt", nargs="*", default=[], help="one for all the prompts, or one for each")
     add("--image", "--img-file-path", type=Path, help="the picture to start from")
+    add("--last-image", type=Path, help="Wan: the picture to end on, with --image")
     add("--height", type=_SIDE)
     add("--width", type=_SIDE)
     add("--num-frames", type=whole_number(1, MAX_STEPS))

@@ -1,9 +1,10 @@
 """What `generate`'s flags ask for, checked before any model is loaded."""
 
+import itertools
 import json
 import math
 from argparse import Namespace
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -57,17 +58,41 @@ def prompts_of(arguments: Namespace) -> dict[str, Any]:
     found = {"prompt": prompts}
     if negatives:
         found["negative_prompt"] = negatives * (len(prompts) // len(negatives))
-    if arguments.image:
-        try:
-            with Image.open(arguments.image) as image:
-                upright = ImageOps.exif_transpose(image) or image
-                if upright.mode.startswith("I"):
-                    # Pillow would clip 16-bit greys at 255.
-                    upright = upright.convert("I").point(lambda value: value / 257 + 0.5)
-                found["image"] = upright.convert("RGB")
-        except (OSError, Image.DecompressionBombError) as error:
-            raise InputError(f"--image cannot be read: {error}. Give a PNG or JPEG file.") from None
-    return found
+    if arguments.last_image and not arguments.image:
+        raise InputError("--last_image needs a first frame too. Give one with --image.")
+    pictures = {"image": arguments.image, "last_image": arguments.last_image}
+    return found | {name: _picture(name, path) for name, path in pictures.items() if path}
+
+
+def _picture(flag: str, path: Path) -> Image.Image:
+    try:
+        with Image.open(path) as image:
+            upright = ImageOps.exif_transpose(image) or image
+            if upright.mode.startswith("I"):
+                # Pillow would clip 16-bit greys at 255.
+                upright = upright.convert("I").point(lambda value: value / 257 + 0.5)
+            return upright.convert("RGB")
+    except (OSError, Image.DecompressionBombError) as error:
+        raise InputError(f"--{flag} cannot be read: {error}. Give a PNG or JPEG file.") from None
+
+
+def loras_of(arguments: Namespace) -> list[tuple[str, Path, float]]:
+    """Each LoRA's transformer, file and strength."""
+    files = {"transformer": arguments.lora, "transformer_2": arguments.low_noise_lora}
+    found, scales = [(name, path) for name in files for path in files[name]], arguments.lora_scale
+    if len(scales) not in (1, len(found)):
+        raise InputError(f"There are {len(found)} LoRA(s) and {len(scales)} scales. Give one for all, or one each.")
+    return [(name, path.expanduser(), scale) for (name, path), scale in zip(found, itertools.cycle(scales))]
+
+
+def require_fits(arguments: Namespace, index: Mapping[str, Any]) -> None:
+    """Refuse what the model, whose model_index.json is `index`, would silently ignore."""
+    if arguments.last_image and index.get("expand_timesteps"):
+        raise InputError("Wan 2.2's 5B model takes no --last_image. Leave it out, or choose another model.")
+    if arguments.low_noise_lora and not any(index.get("transformer_2", ())):
+        raise InputError("This model has only one transformer, so it takes no --low_noise_lora. Use --lora.")
+    if arguments.lora and not any(index.get("transformer", ())):
+        raise InputError("This model has only the low-noise transformer. Use --low_noise_lora in place of --lora.")
 
 
 def call_of(arguments: Namespace, prompts: dict[str, Any], name: str, known: Collection[str]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import logging
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -30,6 +31,12 @@ SECTIONS = (
     "vae",
     "memory",
 )
+
+
+def _gpu_name(text: str) -> str:
+    """Also as people write it: "RTX PRO 6000", or "4090"."""
+    name = re.sub(r"nvidia|geforce|[\s_-]", "", text.lower())
+    return next((each for each in (name, f"rtx{name}") if each in GPUS), text)
 
 
 def _parser() -> Parser:
@@ -66,7 +73,8 @@ def _parser() -> Parser:
     plan.add_argument("--config", type=Path, help="a config in JSON")
     sizes = whole_number(1, MAX_WORKERS)
     plan.add_argument("--simulate", type=sizes, nargs="+", metavar="GPUS", help="predict for so many GPUs, on paper")
-    plan.add_argument("--gpu", choices=GPUS, help="the GPU to simulate (default: h100); alone, 2, 4 and 8 of it")
+    summary = "the GPU to simulate (default: h100); alone, 2, 4 and 8 of it"
+    plan.add_argument("--gpu", type=_gpu_name, choices=GPUS, help=summary)
     plan.add_argument("--save-config", type=Path, help="write the config in use to this file")
     doctor = command("doctor", "Check the devices, kernels and links, and say what to change.", "auto")
     doctor.add_argument("--pool", default="", help="a pool of other machines, by its name")

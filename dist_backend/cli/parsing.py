@@ -31,6 +31,15 @@ def whole_number(least: int, most: float = math.inf) -> Callable[[str], int]:
     return read
 
 
+def number(text: str) -> float:
+    try:
+        if math.isfinite(float(text)):
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r:.40} is not a number")
+
+
 def amount(text: str) -> float:
     try:
         if 0 <= float(text) < math.inf:

@@ -18,10 +18,12 @@ from ..weights.header import short_name
 from ..weights.keymap import LeftOverError
 from ..worker.loader import blocks_of
 from ..worker.sizes import shape_of
+from .model_names import find_model
 from .table import megabytes, print_table
 
 
 def run(arguments: Namespace) -> int:
+    arguments.model = find_model(arguments.model, arguments.comfyui)
     if arguments.config:
         config = from_json(arguments.config.read_bytes())
         config = config if arguments.devices == "auto" else replace(config, devices=arguments.devices)

@@ -4,6 +4,7 @@ import inspect
 import json
 import re
 import textwrap
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -81,7 +82,8 @@ def pipeline_class(index: dict[str, Any], with_image: bool) -> Any:
     return getattr(diffusers, "FluxImg2ImgPipeline" if with_image and name == "FluxPipeline" else name)
 
 
-def load(source: Source, index: dict[str, Any], kind: Any, dtype: torch.dtype) -> Any:
+def load(source: Source, index: dict[str, Any], kind: Any, dtype: torch.dtype, in_memory: Collection[str] = ()) -> Any:
+    """`in_memory` names the models whose weights are loaded here all the same, to be changed."""
     folder, parts = source.folder(), {}
     for name in (name for name in (*TRANSFORMERS, "vae") if any(index.get(name, ()))):
         library, class_name = index[name]
@@ -94,7 +96,7 @@ def load(source: Source, index: dict[str, Any], kind: Any, dtype: torch.dtype) -
             on_meta = model.from_config(model.load_config(folder / name))
         # Wan's authors advise fp32 for its VAE.
         own_dtype = torch.float32 if class_name == "AutoencoderKLWan" else dtype
-        if runs_on_workers(on_meta, name, warn=False):
+        if name not in in_memory and runs_on_workers(on_meta, name, warn=False):
             on_meta.register_to_config(_name_or_path=str(folder / name))
             # Not diffusers' own `to`, which warns of weights that are not here.
             parts[name] = torch.nn.Module.to(on_meta, own_dtype)

@@ -9,6 +9,9 @@ GPUS = {
     "l20": (119e12, 864e9),
     "rtx4090": (165e12, 1008e9),
     "rtx2000ada": (48e12, 224e9),
+    "rtx3090": (71e12, 936e9),
+    "rtx5090": (210e12, 1792e9),
+    "rtxpro6000": (504e12, 1792e9),
 }
 WITH_NVLINK = ("h100", "h20")
 # The shares of those that matrix products, attention and passes over memory reach, and the seconds of a torch call.

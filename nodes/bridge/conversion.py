@@ -1,5 +1,7 @@
 """Converting a workflow to our loaders or back, using this ComfyUI's installed files and nodes."""
 
+import functools
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,34 +9,75 @@ import folder_paths
 import nodes as comfy_nodes
 
 from ...dist_backend.errors import InputError
-from ...dist_backend.models.families import detect
-from ...dist_backend.models.families.record import Family
-from ..workflows.convert import Conversion, Host, family_by_name, parallelise, restore
+from ...dist_backend.weights.files import read_header
+from ..workflows import forecast
+from ..workflows.convert import Conversion, Host, parallelise, restore
+from ..workflows.forecast import Forecast
 from . import compat
+from .listing import find_diffusion_model
 
-_DIRECTIONS = {"parallel": parallelise, "stock": restore}
+_UNET_WEIGHTS = ("input_blocks.", "down_blocks.")
 
 
-def convert(workflow: Mapping[str, Any], to: str, prompt: Mapping[str, Any]) -> Conversion:
-    if to not in _DIRECTIONS:
-        raise InputError(f'"to" is {to!r:.40}. Set it to {" or ".join(_DIRECTIONS)}.')
-    third_party = {
-        kind
-        for kind, node in list(comfy_nodes.NODE_CLASS_MAPPINGS.items())
-        if getattr(node, "RELATIVE_PYTHON_MODULE", "").startswith("custom_nodes")
-    }
+def convert(workflow: Mapping[str, Any], to: str, prompt: Mapping[str, Any], config: object = None) -> Conversion:
+    if to not in ("parallel", "stock"):
+        raise InputError(f'"to" is {to!r:.40}. Set it to parallel or stock.')
+    used = {node.get("class_type") for node in _nodes_of(workflow)}
+    outputs = {kind: _outputs(node) for kind, node in list(comfy_nodes.NODE_CLASS_MAPPINGS.items()) if kind in used}
+    host = Host(functools.cache(_inspect), prompt, dict(comfy_nodes.NODE_DISPLAY_NAME_MAPPINGS), outputs)
+    if to == "stock":
+        return restore(workflow, host)
+    return parallelise(workflow, host, None if config is None else str(config))
+
+
+def _nodes_of(workflow: object) -> list[dict[str, Any]]:
+    """Those of a workflow in the API's format, which alone lacks its links' types."""
+    values = workflow.values() if isinstance(workflow, dict) else ()
+    return [each for each in values if isinstance(each, dict) and isinstance(each.get("class_type"), str)]
+
+
+def _outputs(node: Any) -> list[str]:
+    kinds = (str(each) if isinstance(each, str) else "COMBO" for each in getattr(node, "RETURN_TYPES", ()))
+    return ["*" if each == "COMFY_MATCHTYPE_V3" else each for each in kinds]
+
+
+def _path(loader: str, name: str) -> str | None:
+    if "checkpoint" in loader.lower():
+        return folder_paths.get_full_path("checkpoints", name)
     try:
-        return _DIRECTIONS[to](workflow, Host(_family, third_party, prompt))
-    except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
-        raise InputError(f"This is not a workflow as ComfyUI saves it ({error!r:.200}). Save it again.") from None
+        return find_diffusion_model(name)
+    except InputError:
+        return None
 
 
-def _family(loader: str, name: str) -> Family:
-    """A file's family: from the loader's own checks if the file is installed, or else from its name."""
-    path = folder_paths.get_full_path("diffusion_models" if loader == "UNETLoader" else "checkpoints", name)
-    if path is None:
-        return family_by_name(loader, name)
+def _inspect(loader: str, name: str) -> Forecast | None:
+    """Which way an installed file runs, by its header."""
+    if name.lower().endswith(forecast.PICKLES) or (path := _path(loader, name)) is None:
+        return None
     compat.require_supported()
+    from ...dist_backend.models.families import detect
     from .weightless import identify
 
-    return detect(identify(path).header)
+    header = read_header(path)
+    if any(key.startswith(_UNET_WEIGHTS) for key in header.entries):
+        return Forecast(forecast.STOCK, forecast.UNET, is_from_header=True)
+    try:
+        # Only for a GGUF file does the engine decide what is swapped, and finding it out may take seconds.
+        if name.lower().endswith(".gguf"):
+            return Forecast(forecast.FAMILY, family=detect(identify(path).header), is_from_header=True)
+    except InputError:
+        logging.debug("The family engine cannot run %s.", path, exc_info=True)
+    return forecast.of_class(_model_class(header), is_from_header=True)
+
+
+def _model_class(header: Any) -> str | None:
+    import comfy.model_detection
+    import torch
+
+    weights = {name: torch.empty(each.shape, device="meta") for name, each in header.entries.items()}
+    try:
+        config = comfy.model_detection.model_config_from_unet(weights, "", metadata=header.metadata)
+    except Exception:
+        # Some classes are detected from weights' values, which meta tensors lack.
+        return None
+    return type(config).__name__ if config else None

@@ -1,56 +1,156 @@
-"""Adding and removing links in a saved graph. Each link is on record at both its ends, and in the graph's list."""
+"""Adding and removing nodes and links in a saved graph. Each link is on record at both its ends, and in a list."""
 
 from typing import Any
 
-from .graph import LINK_FIELDS, link_of
+from .graph import INPUTS, LINK_FIELDS, OUTPUTS, Saved, link_of, subgraphs_of
 
-Saved = dict[str, Any]
+# The id of a node, or of a subgraph's own inputs or outputs, and the number of a slot there.
+End = tuple[Any, int]
+_OLD_COUNTERS = {"lastNodeId": "last_node_id", "lastLinkId": "last_link_id"}
+
+
+class Ids:
+    """One sequence of ids, of nodes or of links. A workflow and its subgraphs share it."""
+
+    def __init__(self, workflow: Saved, counter: str, listed: str) -> None:
+        self._workflow, self._counter = workflow, counter
+        graphs = [workflow, *subgraphs_of(workflow)]
+        # Files that were edited by hand have ids beyond their counters.
+        used = [link_of(each)["id"] for graph in graphs for each in graph.get(listed) or [] if each]
+        used += [owner.get(name) for owner, name in map(self._counter_in, graphs)]
+        self._last = max((int(each) for each in used if str(each).isdecimal()), default=0)
+        self._freed: set[Any] = set()
+
+    def new(self, graph: Saved) -> int:
+        self._last += 1
+        for owner, name in map(self._counter_in, (self._workflow, graph)):
+            owner[name] = self._last
+        return self._last
+
+    def free(self, number: Any, graph: Saved) -> None:
+        """Wind the counters back over the latest ids, so that taking away what was added leaves no trace."""
+        self._freed.add(number)
+        for owner, name in map(self._counter_in, (self._workflow, graph)):
+            while isinstance(owner.get(name), int) and owner[name] in self._freed:
+                owner[name] -= 1
+
+    def _counter_in(self, graph: Saved) -> tuple[Saved, str]:
+        return (graph["state"], self._counter) if "state" in graph else (graph, _OLD_COUNTERS[self._counter])
 
 
 class Wiring:
-    def __init__(self, workflow: Saved, graph: Saved) -> None:
+    def __init__(self, graph: Saved, node_ids: Ids, link_ids: Ids) -> None:
         """`graph` is the workflow itself, or one of its subgraphs."""
-        self._workflow, self._graph = workflow, graph
+        self._graph, self._node_ids, self._link_ids = graph, node_ids, link_ids
+        self._nodes = {str(node["id"]): node for node in graph["nodes"]}
+        self._links = {link_of(each)["id"]: each for each in graph.get("links") or [] if each}
+
+    def origin(self, number: Any) -> End | None:
+        link = link_of(self._links.get(number, {}))
+        return (link["origin_id"], link["origin_slot"]) if link else None
+
+    def add(self, node: Saved) -> Saved:
+        node = {"id": self._node_ids.new(self._graph)} | node
+        self._graph["nodes"].append(node)
+        self._nodes[str(node["id"])] = node
+        return node
+
+    def connect(self, source: End, target: End, kind: str) -> None:
+        """Link an output to an input, in place of any link that the input has."""
+        for number in self._links_at(target, "target"):
+            if self.origin(number) == source:
+                return
+            self.disconnect(number)
+        number = self._link_ids.new(self._graph)
+        values = [number, *source, *target, kind]
         # The root of a version 0.4 workflow has its links as lists, and everything else as objects.
-        self._as_lists = graph is workflow and "last_link_id" in workflow
+        self._links[number] = dict(zip(LINK_FIELDS, values, strict=True)) if "state" in self._graph else values
+        self._graph["links"] = self._graph.get("links") or []
+        self._graph["links"].append(self._links[number])
+        self._numbers_at(source).append(number)
+        if target[0] == OUTPUTS:
+            self._graph["outputs"][target[1]]["linkIds"] = [number]
+        else:
+            self._nodes[str(target[0])]["inputs"][target[1]]["link"] = number
 
-    def connect(self, source: Saved, target: Saved, name: str) -> None:
-        """Link the source's first output to a new input of the target."""
-        output, inputs, number = source["outputs"][0], target.setdefault("inputs", []), self._new_id()
-        ends = (number, source["id"], 0, target["id"], len(inputs), output["type"])
-        self._write([*self._read(), dict(zip(LINK_FIELDS, ends, strict=True))])
-        inputs.append({"name": name, "type": output["type"], "link": number})
-        output["links"] = [*(output.get("links") or []), number]
+    def input_of(self, node: Saved, name: str, kind: str) -> End:
+        """The node's input of that name, which is added if the saved node lacks it."""
+        inputs = node["inputs"] = node.get("inputs") or []
+        if name not in (each["name"] for each in inputs):
+            inputs.append({"name": name, "type": kind, "link": None})
+        return node["id"], [each["name"] for each in inputs].index(name)
 
-    def remove_input(self, target: Saved, name: str) -> None:
-        slot = next((at for at, each in enumerate(target.get("inputs", [])) if each["name"] == name), None)
-        if slot is None:
+    def insert_after(self, source: End, node: Saved) -> None:
+        """Put a node on all of an output's links, by its first input and output."""
+        numbers = self._numbers_at(source)
+        node["outputs"][0]["links"], numbers[:] = list(numbers), []
+        for number in self._links_at(source, "origin"):
+            self._move(number, origin_id=node["id"], origin_slot=0)
+        self.connect(source, (node["id"], 0), node["inputs"][0]["type"])
+
+    def take_out(self, node: Saved, through: str) -> None:
+        """Remove a node with one output. What it fed gets what came into its input `through`."""
+        incoming = next((each.get("link") for each in node.get("inputs") or [] if each["name"] == through), None)
+        source = self.origin(incoming)
+        if source and (source[0] == INPUTS or str(source[0]) in self._nodes):
+            self._numbers_at(source).extend(self._numbers_at((node["id"], 0)))
+            for number in self._links_at((node["id"], 0), "origin"):
+                self._move(number, origin_id=source[0], origin_slot=source[1])
+        for number in self._links_at((node["id"], 0), "origin"):
+            self.disconnect(number)
+        for each in node.get("inputs") or []:
+            self.disconnect(each.get("link"))
+        self._graph["nodes"] = [each for each in self._graph["nodes"] if each is not node]
+        self._node_ids.free(self._nodes.pop(str(node["id"]))["id"], self._graph)
+
+    def remove_slot(self, owner: Any, slots: list[Saved], name: str, side: str) -> None:
+        """Remove an input (`side` is "target") or an output ("origin") with its links. Later slots move up."""
+        if (slot := next((at for at, each in enumerate(slots) if each["name"] == name), None)) is None:
             return
-        number = target["inputs"].pop(slot).get("link")
-        links = [link for link in self._read() if link["id"] != number]
-        for link in links:
-            link["target_slot"] -= link["target_id"] == target["id"] and link["target_slot"] > slot
-        self._write(links)
-        extra = self._graph.get("extra") or {}
-        outputs = (output for node in self._graph["nodes"] for output in node.get("outputs", []))
-        reroutes = self._graph.get("reroutes") or extra.get("reroutes", [])
-        for end in (*outputs, *self._graph.get("inputs", []), *reroutes):
+        for number in self._links_at((owner, slot), side):
+            self.disconnect(number)
+        for later in range(slot + 1, len(slots)):
+            for number in self._links_at((owner, later), side):
+                self._move(number, **{f"{side}_slot": later - 1})
+        del slots[slot]
+
+    def disconnect(self, number: Any) -> None:
+        if (saved := self._links.pop(number, None)) is None:
+            return
+        self._graph["links"].remove(saved)
+        self._link_ids.free(number, self._graph)
+        link, extra = link_of(saved), self._graph.get("extra") or {}
+        for each in self._nodes.get(str(link["target_id"]), {}).get("inputs") or []:
+            if each.get("link") == number:
+                each["link"] = None
+        outputs = self._nodes.get(str(link["origin_id"]), {}).get("outputs") or []
+        reroutes = self._graph.get("reroutes") or extra.get("reroutes") or []
+        for end in (*outputs, *self._graph.get("inputs", []), *self._graph.get("outputs", []), *reroutes):
             for numbers in filter(None, (end.get("links"), end.get("linkIds"))):
                 numbers[:] = [each for each in numbers if each != number]
         if "linkExtensions" in extra:
             extra["linkExtensions"] = [each for each in extra["linkExtensions"] if each["id"] != number]
 
-    def _read(self) -> list[Saved]:
-        return list(map(link_of, self._graph.get("links", [])))
+    def _links_at(self, end: End, side: str) -> list[Any]:
+        owner, slot = f"{side}_id", f"{side}_slot"
+        at, name = LINK_FIELDS.index(owner), str(end[0])
+        return [
+            number
+            for number, each in self._links.items()
+            for one, other in [(each[owner], each[slot]) if isinstance(each, dict) else each[at : at + 2]]
+            if other == end[1] and str(one) == name
+        ]
 
-    def _write(self, links: list[Saved]) -> None:
-        self._graph["links"] = [[link[name] for name in LINK_FIELDS] if self._as_lists else link for link in links]
+    def _numbers_at(self, source: End) -> list[Any]:
+        """An output's own list of its links."""
+        owner, slot = source
+        slots, key = (
+            (self._graph["inputs"], "linkIds") if owner == INPUTS else (self._nodes[str(owner)]["outputs"], "links")
+        )
+        slots[slot][key] = slots[slot].get(key) or []
+        return slots[slot][key]
 
-    def _new_id(self) -> int:
-        """The next link id. A workflow and its subgraphs share one sequence of ids."""
-        graphs = [self._workflow, *self._workflow.get("definitions", {}).get("subgraphs", [])]
-        counters = [(each["state"], "lastLinkId") if "state" in each else (each, "last_link_id") for each in graphs]
-        number = 1 + max(owner.get(name, 0) for owner, name in counters)
-        for owner, name in counters:
-            owner[name] = number
-        return number
+    def _move(self, number: Any, **fields: Any) -> None:
+        link = self._links[number]
+        for name, value in fields.items():
+            link[name if isinstance(link, dict) else LINK_FIELDS.index(name)] = value

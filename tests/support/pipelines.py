@@ -76,7 +76,7 @@ def _flux():
     return diffusers.FluxPipeline(scheduler, vae, clip.eval(), _tokenizer(), _text(), _tokenizer(), transformer)
 
 
-def _wan_transformer(salt="", **more):
+def wan_transformer(salt="", **more):
     sizes = {"num_attention_heads": 2, "ffn_dim": 128, "num_layers": 2, "text_dim": WIDTH}
     return _seeded(diffusers.WanTransformer3DModel(**sizes, **more), salt)
 
@@ -91,7 +91,7 @@ def _wan(kind, transformer, vae_sizes=(), **more):
 def _wan_i2v():
     small = {"hidden_size": WIDTH, "intermediate_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": 2}
     eyes = transformers.CLIPVisionModel(transformers.CLIPVisionConfig(image_size=32, patch_size=16, **small)).eval()
-    transformer = _wan_transformer(in_channels=36, image_dim=WIDTH, added_kv_proj_dim=256)
+    transformer = wan_transformer(in_channels=36, image_dim=WIDTH, added_kv_proj_dim=256)
     processor = transformers.CLIPImageProcessor(size=32, crop_size=32)
     return _wan(diffusers.WanImageToVideoPipeline, transformer, image_encoder=eyes, image_processor=processor)
 
@@ -99,7 +99,7 @@ def _wan_i2v():
 def _wan_5b():
     vae = {"z_dim": 48, "is_residual": True, "in_channels": 12, "out_channels": 12, "patch_size": 2}
     vae |= {"scale_factor_spatial": 16, "latents_mean": [0.1] * 48, "latents_std": [1.5] * 48}
-    transformer = _wan_transformer(in_channels=48, out_channels=48)
+    transformer = wan_transformer(in_channels=48, out_channels=48)
     return _wan(diffusers.WanImageToVideoPipeline, transformer, vae, expand_timesteps=True)
 
 
@@ -107,9 +107,9 @@ BUILDERS = {
     "pixart": functools.partial(_pixart, diffusers.PixArtAlphaPipeline),
     "sigma": lambda: _pixart(diffusers.PixArtSigmaPipeline, sample_size=32, interpolation_scale=0.5),
     "flux": _flux,
-    "wan": lambda: _wan(diffusers.WanPipeline, _wan_transformer()),
+    "wan": lambda: _wan(diffusers.WanPipeline, wan_transformer()),
     "wan22": lambda: _wan(
-        diffusers.WanPipeline, _wan_transformer(), transformer_2=_wan_transformer("2"), boundary_ratio=0.8
+        diffusers.WanPipeline, wan_transformer(), transformer_2=wan_transformer("2"), boundary_ratio=0.8
     ),
     "wan_i2v": _wan_i2v,
     "wan_5b": _wan_5b,
@@ -137,7 +137,7 @@ def _small_flux():
 
 def _small_wan():
     vae = diffusers.AutoencoderKLWan(base_dim=3, dim_mult=[1] * 4, num_res_blocks=1)
-    return _with(BUILDERS["wan"](), transformer=_wan_transformer(attention_head_dim=12), vae=vae)
+    return _with(BUILDERS["wan"](), transformer=wan_transformer(attention_head_dim=12), vae=vae)
 
 
 # Folders whose configs are like no published model's.

@@ -1,75 +1,200 @@
-"""Swapping a saved workflow's loaders, and back."""
+"""Making a saved workflow's models parallel, and stock again."""
 
 import json
+import time
 
 import pytest
 
 from comfyui_parallel_dit.dist_backend.errors import InputError
 from comfyui_parallel_dit.nodes.workflows.convert import PARALLEL, STOCK, Host, parallelise, restore
-from comfyui_parallel_dit.nodes.workflows.coverage import verdicts
-from comfyui_parallel_dit.nodes.workflows.graph import flatten
+from comfyui_parallel_dit.nodes.workflows.forecast import FAMILY, Forecast, family_of
+from comfyui_parallel_dit.nodes.workflows.formats import open_workflow
+from comfyui_parallel_dit.nodes.workflows.graph import downstream, flatten
 from support.comfy import REPOSITORY
+from support.graphs import CONFIG, FLUX, Graph, chain
 from support.templates import every_template
 
 EXAMPLE = REPOSITORY / "example_workflows" / "Wan 2.2 with two models and LoRAs.json"
-FLUX = "flux1-dev.safetensors"
-
-
-def chain(*kinds, file=FLUX):
-    """A loader, and nodes that each take the model of the one before."""
-    nodes = [
-        {"id": at, "type": kind, "inputs": [{"name": "model", "link": at}] * bool(at), "widgets_values": [file]}
-        for at, kind in enumerate(kinds)
-    ]
-    return {"nodes": nodes, "links": [[at, at - 1, 0, at, 0, "MODEL"] for at in range(1, len(kinds))]}
+APPLY, GGUF = "ParallelDiTApply", "flux1-dev-Q8_0.gguf"
+INSTALLED = Host(lambda kind, name: Forecast(FAMILY, family=family_of(name), is_from_header=True))
+KJ = [FLUX, "fp8_e5m2", "default", False, "disabled", False]
 
 
 def outline(workflow):
     return {at: (STOCK.get(node.kind, node.kind), node.widgets, node.inputs) for at, node in flatten(workflow).items()}
 
 
+def there_and_back(workflow, host=None, **options):
+    """The conversion, which is checked to be complete and to be undone exactly."""
+    result = parallelise(workflow, host, **options)
+    assert restore(result.workflow, host).workflow == workflow
+    assert parallelise(result.workflow, host, **options).changed == []
+    return result
+
+
+def path_to(workflow, at):
+    """The kinds of the nodes that a model goes through, up to this one."""
+    node = open_workflow(workflow, {}).read()[str(at)]
+    before = next((source for kind, (source, _) in node.inputs.values() if kind == "MODEL"), None)
+    return [*(path_to(workflow, before) if before else []), node.kind]
+
+
 def test_every_template_keeps_its_nodes_links_and_values_and_comes_back_the_same():
-    converted = set()
     for name, template in every_template().items():
         there = parallelise(template)
-        assert outline(there.workflow) == outline(template), name
+        nodes = flatten(there.workflow)
+        if all(node.kind != APPLY for node in nodes.values()):
+            assert outline(there.workflow) == outline(template), name
         assert restore(there.workflow).workflow == template, name
-        loaders = {id(node.saved): node.kind for node in flatten(there.workflow).values()}.values()
-        assert sum(kind in STOCK for kind in loaders) == len(there.changed)
-        assert sum(kind in PARALLEL for kind in loaders) <= len(there.kept) and all(each.text for each in there.kept)
-        converted |= {name} if there.changed else set()
-    assert converted >= {each.name for each in verdicts() if not each.reasons}
+        left = [each.text for each in there.kept if nodes[each.node].kind != "VAELoader"]
+        assert all("detector" in text or "own pack" in text for text in left), name
+
+
+@pytest.mark.parametrize("patch", ["RescaleCFG", "TCFG", "FreSca", "Mahiro", "FluxKVCache", "TheirPatch"])
+def test_no_node_on_the_models_path_stops_a_conversion(patch):
+    result = there_and_back(chain("UNETLoader", patch, "KSampler"))
+    assert path_to(result.workflow, 3) == ["ParallelDiTLoader", patch, "KSampler"]
+    assert [(each.node, each.title, each.parallel, each.reason) for each in result.models] == [
+        ("1", "Load Diffusion Model (Parallel DiT)", True, None)
+    ]
 
 
 @pytest.mark.parametrize(
-    ("direction", "workflow", "reason"),
+    ("loader", "file", "reason"),
     [
-        (parallelise, chain("UNETLoader", file="sd_xl.safetensors"), "not installed, and its name is not"),
-        (parallelise, chain("UNETLoader", "CFGNorm", "FluxKVCache"), "not support FluxKVCache with Flux.1"),
-        (parallelise, chain("ImageOnlyCheckpointLoader"), "no loader to take its place"),
-        (parallelise, chain("VAELoader"), "No model of this workflow"),
-        (restore, chain("ParallelDiTLoader", file="flux.gguf"), "neither GGUF"),
-        (restore, chain("ParallelDiTLoader", "ParallelDiTStepCache"), "ParallelDiTStepCache needs this loader"),
+        ("CheckpointLoaderSimple", "sd_xl_base_1.0.safetensors", "U-Net"),
+        ("CheckpointLoaderSimple", "myFavouriteMix_v3.safetensors", "U-Net"),
+        ("ImageOnlyCheckpointLoader", "svd_xt.safetensors", "U-Net"),
+        ("UNETLoader", "flux1-dev.ckpt", "pickled"),
+        ("CheckpointLoaderSimple", "sam3.1_multiplex_fp16.safetensors", "detector"),
+        ("NunchakuFluxDiTLoader", "svdq-int4-flux.1-dev.safetensors", "Nunchaku's own engine"),
     ],
 )
-def test_what_is_left_alone_has_its_reason(direction, workflow, reason):
-    result = direction(workflow)
+def test_a_model_that_will_run_as_stock_has_its_reason_and_keeps_its_stock_vae(loader, file, reason):
+    graph = Graph()
+    graph.add("KSampler", model=graph.add(loader, file, title="Mine"))
+    graph.add("VAELoader", "ae.safetensors", makes="VAE")
+    result = there_and_back(graph.saved)
+    ((title, parallel, text),) = [(each.title, each.parallel, each.reason) for each in result.models]
+    assert (title, parallel) == ("Mine", False) and reason in text
+    assert "No model of this workflow" in result.kept[-1].text
+
+
+@pytest.mark.parametrize("to_api", [False, True])
+@pytest.mark.parametrize(
+    ("loader", "values", "patch", "host", "ours"),
+    [
+        ("UnetLoaderGGUF", [GGUF], "ModelSamplingFlux", INSTALLED, [GGUF, "default"]),
+        ("UnetLoaderGGUF", [GGUF], "ModelSamplingFlux", None, None),
+        ("UnetLoaderGGUF", [GGUF], "TheirPatch", INSTALLED, None),
+        ("UnetLoaderGGUF", [GGUF], "LoraLoaderModelOnly", INSTALLED, None),
+        ("UnetLoaderGGUFAdvanced", [GGUF, "default", "default", False], "CFGNorm", INSTALLED, [GGUF, "default"]),
+        ("UnetLoaderGGUFAdvanced", [GGUF, "float32", "default", False], "CFGNorm", INSTALLED, None),
+        ("DiffusionModelLoaderKJ", KJ, "TheirPatch", None, [FLUX, "fp8_e5m2"]),
+        ("DiffusionModelLoaderKJ", [*KJ[:5], True], "CFGNorm", None, None),
+        ("DiffusionModelLoaderKJ", [FLUX, "bf16", *KJ[2:]], "CFGNorm", None, None),
+        ("TheirLoader", [FLUX], "CFGNorm", None, None),
+    ],
+)
+def test_another_packs_loader_is_swapped_only_where_ours_does_the_same(loader, values, patch, host, ours, to_api):
+    graph = Graph()
+    graph.add("KSampler", model=graph.add(patch, model=graph.add(loader, *values)))
+    if to_api and patch == "TheirPatch":
+        host = Host((host or Host()).inspect, outputs={loader: ["MODEL"]})
+    result = there_and_back(graph.as_api() if to_api else graph.saved, host)
+    assert path_to(result.workflow, 3) == [*(["ParallelDiTLoader"] if ours else [loader, APPLY]), patch, "KSampler"]
+    assert open_workflow(result.workflow, {}).read()["1"].widgets == (ours or values)
+
+
+def test_an_unconnected_controlnet_changes_nothing():
+    graph = Graph()
+    graph.add("KSampler", model=graph.add("UnetLoaderGGUF", GGUF))
+    control = graph.add("ControlNetApplyAdvanced", makes="CONDITIONING")
+    assert path_to(there_and_back(graph.saved, INSTALLED).workflow, 2) == ["ParallelDiTLoader", "KSampler"]
+    graph.add("KSampler", positive=control)
+    assert APPLY in path_to(there_and_back(graph.saved, INSTALLED).workflow, 2)
+
+
+def test_a_file_that_was_chosen_since_goes_back_to_a_loader_that_reads_it():
+    for file, kind in (("flux1-schnell-Q4_0.gguf", "UnetLoaderGGUF"), (FLUX, "UNETLoader")):
+        ours = parallelise(chain("UnetLoaderGGUF", "KSampler", file=GGUF), INSTALLED).workflow
+        ours["nodes"][0]["widgets_values"][0] = file
+        node = restore(ours).workflow["nodes"][0]
+        assert (node["type"], node["widgets_values"][0]) == (kind, file)
+
+
+def test_set_and_get_nodes_and_reroutes_are_followed_into_subgraphs():
+    graph = Graph()
+    graph.add("SetNode", "it", value=graph.add("Reroute (rgthree)", any=graph.add("TheirLoader", FLUX)))
+    inside = graph.subgraph("inside")
+    inside.add("KSampler", model=inside.add("Reroute", any=inside.add("GetNode", "it")))
+    instance = graph.add("inside")
+    result = there_and_back(graph.saved)
+    assert path_to(result.workflow, f"{instance['id']}:6") == ["TheirLoader", APPLY, "KSampler"]
+    assert [each.node for each in result.models] == ["1"]
+
+
+def test_loaders_behind_a_switch_share_one_apply_after_it():
+    graph = Graph()
+    muted, active = graph.add("TheirLoader", FLUX, mode=2), graph.add("UnetLoaderGGUF", GGUF)
+    graph.add("KSampler", model=graph.add("Any Switch (rgthree)", any_01=muted, any_02=active))
+    result = there_and_back(graph.saved)
+    assert path_to(result.workflow, 4)[1:] == ["Any Switch (rgthree)", APPLY, "KSampler"]
+    assert (len(result.changed), [each.active for each in result.models]) == (1, [False, True])
+
+
+def test_apply_is_muted_with_its_loader_and_lies_in_its_group():
+    graph = Graph()
+    graph.add("KSampler", model=graph.add("TheirLoader", FLUX, mode=2, pos=[0, 0], size=[300, 100]))
+    graph.saved["groups"] = [{"bounding": [-10, -40, 320, 250]}]
+    added = there_and_back(graph.saved).workflow["nodes"][-1]
+    assert (added["mode"], added["pos"]) == (2, [0, 150])
+
+
+def test_a_node_that_only_unpacks_or_patches_a_model_is_no_source():
+    graph = Graph()
+    pipe = graph.add("ToBasicPipe", model=graph.add("UNETLoader", FLUX), makes="BASIC_PIPE")
+    graph.add("KSampler", model=graph.add("FromBasicPipe", basic_pipe=pipe))
+    graph.add("KSampler", model=graph.add("TheirPatch", inputs=[{"name": "model", "type": "MODEL", "link": None}]))
+    assert [each.node for each in there_and_back(graph.saved).changed] == ["1"]
+
+
+@pytest.mark.parametrize("to_api", [False, True])
+def test_a_wrapper_packs_model_is_named(to_api):
+    graph = Graph()
+    graph.add("WanVideoSampler", model=graph.add("WanVideoModelLoader", FLUX, makes="WANVIDEOMODEL"), makes="LATENT")
+    result = there_and_back(graph.as_api() if to_api else graph.saved)
+    assert (result.changed, result.models[0].parallel) == ([], False)
+    assert "WanVideoModelLoader makes a model that only its own pack" in result.kept[0].text == result.models[0].reason
+
+
+def test_each_instance_of_a_subgraph_is_judged_by_its_own_file():
+    graph = Graph()
+    graph.subgraph("inside").add("UNETLoader", "never used")
+    graph.add("inside"), graph.add("inside")
+    prompt = {"2:1": {"inputs": {"unet_name": FLUX}}, "3:1": {"inputs": {"unet_name": "sd_xl.safetensors"}}}
+    result = there_and_back(graph.saved, Host(prompt=prompt))
+    assert len(result.changed) == 1
+    assert [(each.node, each.parallel) for each in result.models] == [("2:1", True), ("3:1", False)]
+
+
+@pytest.mark.parametrize(
+    ("workflow", "reason"),
+    [
+        (chain("ParallelDiTLoader", file="flux.gguf"), "neither GGUF"),
+        (chain("ParallelDiTLoader", "ParallelDiTStepCache"), "ParallelDiTStepCache needs this loader"),
+    ],
+)
+def test_what_cannot_go_back_has_its_reason(workflow, reason):
+    result = restore(workflow)
     assert (result.workflow, result.changed) == (workflow, [])
     assert reason in result.kept[0].text
 
 
-def test_another_packs_node_earns_a_caution_and_no_refusal():
-    result = parallelise(chain("UNETLoader", "TheirLoras"), Host(third_party={"TheirLoras"}))
-    assert "If TheirLoras changes" in result.changed[0].text
-
-
-@pytest.mark.parametrize(("second", "changed"), [(FLUX, 1), ("sd_xl.safetensors", 0), (["7", 0], 0)])
-def test_a_subgraphs_loader_is_swapped_only_if_every_instances_file_is_supported(second, changed):
-    inside = chain("UNETLoader", file="never used") | {"id": "inside"}
-    workflow = {"nodes": [{"id": at, "type": "inside"} for at in (1, 2)], "definitions": {"subgraphs": [inside]}}
-    prompt = {"1:0": {"inputs": {"unet_name": FLUX}}, "2:0": {"inputs": {"unet_name": second}}}
-    result = parallelise(workflow, Host(prompt=prompt))
-    assert (len(result.changed), len(result.kept)) == (changed, 1 - changed)
+def configs_of(workflow):
+    nodes = flatten(workflow)
+    ours = {at: node for at, node in nodes.items() if node.kind in (*STOCK, APPLY)}
+    return {at: node.inputs["config"][1][0] if "config" in node.inputs else None for at, node in ours.items()}
 
 
 def test_a_config_is_disconnected_for_the_stock_loaders_and_connected_again():
@@ -78,6 +203,45 @@ def test_a_config_is_disconnected_for_the_stock_loaders_and_connected_again():
     assert [each.text for each in stock.changed] == ["Its config was disconnected."] * 3
     assert len(stock.workflow["links"]) == len(example["links"]) - 3
     assert outline(parallelise(stock.workflow).workflow) == outline(example)
+
+
+def test_converting_again_connects_a_config_that_was_added_since():
+    graph = Graph()
+    graph.add("ParallelDiTLoader", FLUX, inputs=[{"name": "config", "type": CONFIG, "link": None}])
+    graph.add("ParallelDiTConfig", makes=CONFIG)
+    result = parallelise(graph.saved)
+    assert [each.text for each in result.changed] == ["Connected to Parallel DiT Config #2."]
+    assert configs_of(result.workflow) == {"1": "2"} and len(result.workflow["nodes"][0]["inputs"]) == 1
+
+
+@pytest.mark.parametrize("is_in_a_subgraph", [False, True])
+def test_a_config_is_led_through_subgraphs_to_every_instance(is_in_a_subgraph):
+    graph = Graph()
+    inner = graph.subgraph("inner")
+    inner.add("KSampler", model=inner.add("TheirLoader", FLUX))
+    graph.subgraph("outer").add("inner")
+    graph.add("outer"), graph.add("outer"), graph.add("UNETLoader", FLUX)
+    (graph.subgraph("settings") if is_in_a_subgraph else graph).add("ParallelDiTConfig", makes=CONFIG)
+    config = f"{graph.add('settings', makes=None)['id']}:7" if is_in_a_subgraph else "7"
+    result = parallelise(graph.saved)
+    assert list(configs_of(result.workflow).values()) == [config] * 3
+    assert parallelise(result.workflow).changed == []
+    assert Graph.uncounted(restore(result.workflow).workflow) == Graph.uncounted(graph.saved)
+
+
+def test_with_two_configs_it_asks():
+    graph = Graph()
+    graph.add("UNETLoader", FLUX)
+    for title, mode in (("Two", 0), ("Four", 0), ("Muted", 2)):
+        graph.add("ParallelDiTConfig", makes=CONFIG, title=title, mode=mode)
+    asked = parallelise(graph.saved)
+    assert [(each.node, each.title) for each in asked.configs] == [("2", "Two"), ("3", "Four")]
+    assert configs_of(asked.workflow) == {"1": None}
+    for workflow in (graph.saved, asked.workflow):
+        answered = parallelise(workflow, config="3")
+        assert (configs_of(answered.workflow), answered.configs) == ({"1": "3"}, [])
+    with pytest.raises(InputError, match=r"'1' is not a config node. Choose one of: 2, 3, 4"):
+        parallelise(graph.saved, config="1")
 
 
 def test_subgraphs_that_double_at_each_level_are_converted_up_to_the_limit():
@@ -91,6 +255,23 @@ def test_subgraphs_that_double_at_each_level_are_converted_up_to_the_limit():
         parallelise(nested(15))
 
 
+@pytest.mark.parametrize(("models", "between"), [(1, "Reroute"), (1, "CFGNorm"), (100, "CFGNorm")])
+def test_two_thousand_nodes_are_converted_within_a_second(models, between):
+    graph = Graph()
+    graph.add("ParallelDiTConfig", makes=CONFIG)
+    for _ in range(models):
+        node = graph.add("UnetLoaderGGUF", GGUF)
+        for _ in range(2000 // models - 2):
+            node = graph.add(between, model=node)
+        node = graph.add("KSampler", model=node)
+    family_of(FLUX)
+    start = time.process_time()
+    ours = parallelise(graph.saved).workflow
+    assert time.process_time() - start < 1
+    nodes = flatten(ours)
+    assert str(node["id"]) in downstream(nodes, list(nodes)[-1])
+
+
 @pytest.mark.parametrize("path", sorted((REPOSITORY / "tests/saved").glob("*/*.prompt")), ids=lambda each: each.stem)
 def test_a_workflow_in_the_apis_format_goes_to_stock_and_back(path):
     ours = json.loads(path.read_text())
@@ -100,16 +281,22 @@ def test_a_workflow_in_the_apis_format_goes_to_stock_and_back(path):
     assert parallelise(stock.workflow).workflow == ours
 
 
-def test_an_unsupported_node_is_found_in_the_apis_format_too():
-    workflow = {
-        "1": {"class_type": "UNETLoader", "inputs": {"unet_name": FLUX}, "_meta": {"title": "Mine"}},
-        "2": {"class_type": "FluxKVCache", "inputs": {"model": ["1", 0]}},
-    }
-    (kept,) = parallelise(workflow).kept
-    assert kept.title == "Mine" and "not support FluxKVCache" in kept.text
-
-
-@pytest.mark.parametrize("data", [{}, {"1": {"inputs": {}}}, {"version": 1}])
+@pytest.mark.parametrize("data", [None, [], {}, {"1": {"inputs": {}}}, {"version": 1}])
 def test_what_is_in_neither_format_is_refused(data):
     with pytest.raises(InputError, match="not a workflow in the editor's format or the API's"):
         parallelise(data)
+
+
+@pytest.mark.parametrize("damage", [{"nodes": [3]}, {"links": [[1]]}, {"nodes": [{"id": 1}]}, {"links": 7}])
+def test_a_damaged_workflow_gets_a_message_and_is_left_as_it_was(damage):
+    workflow = chain("TheirLoader", "KSampler") | damage
+    before = json.dumps(workflow)
+    with pytest.raises(InputError, match=r"not a workflow as ComfyUI saves it .* left as it is"):
+        parallelise(workflow)
+    assert json.dumps(workflow) == before
+
+
+def test_reroutes_in_a_circle_lead_nowhere():
+    workflow = chain("UNETLoader", "Reroute", "Reroute", "KSampler")
+    workflow["links"][0][1] = 3
+    assert path_to(parallelise(workflow).workflow, 4) == ["KSampler"]

@@ -2,11 +2,15 @@
 
 import json
 
+import pytest
+
 from comfyui_parallel_dit.dist_backend.cli.main import main
 from comfyui_parallel_dit.dist_backend.models.families import all_families
 from comfyui_parallel_dit.nodes.workflows.coverage import family_of, judge, verdicts
+from comfyui_parallel_dit.nodes.workflows.forecast import CLASSES, STOCK_CLASSES
 from comfyui_parallel_dit.nodes.workflows.graph import flatten
 from comfyui_parallel_dit.scripts.support_table import table
+from support.architectures import ARCHITECTURES
 from support.comfy import REPOSITORY
 from support.templates import RUNS, WITHOUT_A_TEMPLATE
 
@@ -47,14 +51,26 @@ def test_links_are_followed_through_subgraphs_and_reroutes():
     }
 
 
-def test_a_verdict_names_the_model_the_format_or_the_node_that_is_not_supported():
-    def reasons(file, inner):
-        return judge("template", 1, nested(file, inner)).reasons
+@pytest.mark.parametrize(
+    ("file", "inner", "way", "why", "inferred"),
+    [
+        ("Flux/flux1-dev-fp8.safetensors", "NAGuidance", "family", "", False),
+        ("qwen_image_2.1_bf16.safetensors", "CFGNorm", "family", "", True),
+        ("z_image_bf16.safetensors", "NAGuidance", "comfyui", "the node NAGuidance", False),
+        ("wan2.1_14B_SCAIL_2.safetensors", "CFGNorm", "comfyui", "the model WAN21_SCAIL2", False),
+        ("tomorrows.safetensors", "CFGNorm", "comfyui", "the model tomorrows.safetensors", True),
+        ("flux1-dev.ckpt", "CFGNorm", "stock", "pickled", False),
+        ("sd_xl_base_1.0.safetensors", "CFGNorm", "stock", "U-Net", False),
+    ],
+)
+def test_a_verdict_has_the_way_and_why_it_is_no_faster_one(file, inner, way, why, inferred):
+    verdict = judge("template", 1, nested(file, inner))
+    assert (verdict.way, verdict.inferred, bool(verdict.reasons)) == (way, inferred, way == "stock")
+    assert why in "".join(verdict.reasons + verdict.beyond_family)
 
-    assert reasons("Flux/flux1-dev-fp8.safetensors", "NAGuidance") == []
-    assert reasons("z_image_bf16.safetensors", "NAGuidance") == ["the node NAGuidance"]
-    assert reasons("flux1-dev.ckpt", "CFGNorm") == ["the format of flux1-dev.ckpt"]
-    assert reasons("wan2.1_14B_SCAIL_2.safetensors", "CFGNorm") == ["the model wan2.1_14B_SCAIL_2.safetensors"]
+
+def test_every_class_that_is_not_called_inferred_has_a_tiny_model():
+    assert {*CLASSES, *STOCK_CLASSES} <= set(ARCHITECTURES)
 
 
 def test_qwen_image_21_is_told_from_the_older_model_by_its_files_name():
@@ -62,17 +78,17 @@ def test_qwen_image_21_is_told_from_the_older_model_by_its_files_name():
     assert [family_of(f"{file}.safetensors").name for file in files] == ["Qwen-Image 2.1"] * 2 + ["Qwen-Image"] * 2
 
 
-def test_supported_templates_are_nine_tenths_of_the_usage(tmp_path, capsys):
+def test_templates_that_run_in_parallel_are_97_percent_of_the_usage(tmp_path, capsys):
     assert main(["templates", "--unsupported", "--json", str(tmp_path / "verdicts.json")]) == 0
     found, lines = json.loads((tmp_path / "verdicts.json").read_text()), capsys.readouterr().out.splitlines()
     supported = [each for each in found if not each["reasons"]]
-    assert sum(each["usage"] for each in supported) >= 0.9 * sum(each["usage"] for each in found)
+    assert sum(each["usage"] for each in supported) >= 0.97 * sum(each["usage"] for each in found)
     assert lines[-1].startswith(f"{len(supported)} of {len(found)} templates")
     assert sum("  no: " in line for line in lines) == len(found) - len(supported)
 
 
 def test_a_template_is_run_for_every_family_that_has_one():
-    supported = {each.name: each.families for each in verdicts() if not each.reasons}
+    supported = {each.name: each.families for each in verdicts() if each.way == "family"}
     assert {family: supported[name] for family, (name, _) in RUNS.items()} == {family: [family] for family in RUNS}
     used = {family for families in supported.values() for family in families}
     assert {family.name for family in all_families()} - used == set(WITHOUT_A_TEMPLATE)
