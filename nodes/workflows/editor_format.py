@@ -7,7 +7,7 @@ from typing import Any
 from .config_ports import connect_config, remove_unused_ports
 from .graph import MODEL, Node, Saved, flatten
 from .kinds import APPLY, CONFIG_TYPE, FORMER, LOADER
-from .placing import SIZE, place_beside
+from .placing import SIZE, Canvas
 from .wiring import Ids, Wiring
 
 # The editor's properties that say which pack a node is from, and our property that keeps their stock values.
@@ -24,6 +24,7 @@ class EditorWorkflow:
         self.prompt: Saved = {}
         self._ids = Ids(workflow, "lastNodeId", "nodes"), Ids(workflow, "lastLinkId", "links")
         self._wirings: dict[int, Wiring] = {}
+        self._canvases: dict[int, Canvas] = {}
 
     def read(self) -> dict[str, Node]:
         return flatten(self._workflow)
@@ -59,9 +60,11 @@ class EditorWorkflow:
     def insert_apply(self, at: str, node: Node, slot: int) -> str:
         """Returns the new node's id."""
         wiring = self._wiring(node.graph)
+        if id(node.graph) not in self._canvases:
+            self._canvases[id(node.graph)] = Canvas(node.graph)
         added = {
             "type": APPLY,
-            "pos": place_beside(node.saved, node.graph),
+            "pos": self._canvases[id(node.graph)].place_beside(node.saved),
             "size": list(SIZE),
             "flags": {},
             "order": node.saved.get("order", 0),

@@ -10,22 +10,28 @@ _GAP, _TITLE = 20, 30
 _Box = tuple[float, float, float, float]
 
 
-def place_beside(node: Saved, graph: Saved) -> list[float]:
-    """The place beside a node that covers least of the others.
+class Canvas:
+    def __init__(self, graph: Saved) -> None:
+        groups = (each.get("bounding") or () for each in graph.get("groups") or [])
+        self._groups, self._taken = [each for each in groups if len(each) == 4], set(map(_box, graph["nodes"]))
 
-    It stays in the node's groups, so that muting or moving a group takes both.
-    """
-    x, y, width, height = own = _box(node)
-    groups = [tuple(each["bounding"]) for each in graph.get("groups") or [] if len(each.get("bounding") or ()) == 4]
-    wide, high = SIZE[0], SIZE[1] + _TITLE
-    corners = [(x + width + _GAP, y), (x, y + height + _GAP), (x, y - high - _GAP), (x - wide - _GAP, y)]
-    # The last resort overlaps the node, with the same centre, and so is in the same groups.
-    corners.append((x + (width - wide) / 2, y + (height - high) / 2))
-    boxes = [(*each, wide, high) for each in corners]
-    boxes = [box for box in boxes if all(_holds(each, box) == _holds(each, own) for each in groups)] or boxes
-    near = [box for box in map(_box, graph["nodes"]) if abs(box[0] - x) < 2000 and abs(box[1] - y) < 2000]
-    left, top, _, _ = min(boxes, key=lambda box: sum(_overlap(box, each) for each in near))
-    return [left, top + _TITLE]
+    def place_beside(self, node: Saved) -> list[float]:
+        """Take the place beside a node that covers least of the others.
+
+        It stays in the node's groups, so that muting or moving a group takes both.
+        """
+        x, y, width, height = own = _box(node)
+        wide, high = SIZE[0], SIZE[1] + _TITLE
+        corners = [(x + width + _GAP, y), (x, y + height + _GAP), (x, y - high - _GAP), (x - wide - _GAP, y)]
+        boxes = [(*each, wide, high) for each in corners]
+        boxes = [box for box in boxes if all(_holds(each, box) == _holds(each, own) for each in self._groups)]
+        around = (x - wide - _GAP, y - high - _GAP, width + 2 * (wide + _GAP), height + 2 * (high + _GAP))
+        near = [box for box in self._taken if _overlap(box, around)]
+        # The last resort overlaps the node, with the same centre, and so is in the same groups.
+        on_top = (x + (width - wide) / 2, y + (height - high) / 2, wide, high)
+        best = min(boxes or [on_top], key=lambda box: sum(_overlap(box, each) for each in near))
+        self._taken.add(best)
+        return [best[0], best[1] + _TITLE]
 
 
 def _pair(saved: Any) -> tuple[float, float]:
