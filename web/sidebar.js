@@ -33,13 +33,15 @@ export class Sidebar {
     this.doctor = this.button("Run the doctor", () => this.runDoctor());
     const converters = commands.map((command) => this.button(command.label, command.function));
     converters[0].classList.add("pdit-primary");
+    const [error, ...others] = Object.values(this.parts).map((each) => each.root);
     this.root = element(
       "div.pdit.pdit-panel",
       {},
       element("h2", {}, "Parallel DiT"),
       element("div.pdit-buttons", {}, converters),
+      error,
       this.findings,
-      Object.values(this.parts).map((each) => each.root),
+      others,
       element("div.pdit-buttons", {}, this.release, this.doctor),
     );
     // What the run shows takes the top.

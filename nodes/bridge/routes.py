@@ -4,7 +4,7 @@ import asyncio
 import functools
 import importlib
 from collections.abc import Awaitable, Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import comfy.model_management as management
@@ -16,6 +16,7 @@ from ...dist_backend.errors import InputError, ParallelDiTError
 from ...dist_backend.planning.config_json import default_config, from_inputs
 from ...dist_backend.planning.describe import remarks, roles
 from ...dist_backend.pool.doctor import run_doctor, versions
+from . import help_pages
 from .devices import plan_in_comfyui
 from .remote import POOL, release_if_unused
 from .ways import WAYS
@@ -62,7 +63,10 @@ def _doctor(body: Json) -> Json:
 def _convert(body: Json) -> Json:
     # Imported late because it loads diffusers, which ComfyUI's start should not wait for.
     conversion = importlib.import_module(".conversion", __package__)
-    return asdict(conversion.convert(body.get("workflow"), str(body.get("to")), body.get("prompt") or {}))
+    workflow, prompt = body.get("workflow"), body.get("prompt") or {}
+    result = conversion.convert(workflow, str(body.get("to")), prompt, body.get("config"))
+    # `asdict` would copy the workflow once more, slowly.
+    return asdict(replace(result, workflow={})) | {"workflow": result.workflow}
 
 
 async def _status(request: web.Request) -> web.Response:
@@ -110,6 +114,7 @@ async def _follow_free(request: web.Request, handler: Handler) -> web.StreamResp
 def register() -> None:
     PromptServer.instance.app.middlewares.append(_follow_free)
     routes = PromptServer.instance.routes
+    help_pages.register(routes)
     routes.get("/parallel_dit/status")(_status)
     routes.post("/parallel_dit/doctor")(functools.partial(_answer, _SharedCall(_doctor)))
     for name, action in {"release": _release, "plan": _plan, "convert": _convert}.items():

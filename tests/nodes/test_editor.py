@@ -59,7 +59,24 @@ def editor(shared_editor, faults):
 
 
 def as_stock(prompt):
-    return {at: node | {"class_type": STOCK.get(node["class_type"], node["class_type"])} for at, node in prompt.items()}
+    """With the stock loaders, and with each Apply Parallel DiT replaced by a link."""
+    applied = {
+        at: node["inputs"].get("model") for at, node in prompt.items() if node["class_type"] == "ParallelDiTApply"
+    }
+
+    def source(value):
+        return (
+            applied.get(value[0], value) if isinstance(value, list) and value and isinstance(value[0], str) else value
+        )
+
+    return {
+        at: {
+            "class_type": STOCK.get(node["class_type"], node["class_type"]),
+            "inputs": {name: source(value) for name, value in node["inputs"].items()},
+        }
+        for at, node in prompt.items()
+        if at not in applied
+    }
 
 
 def loaders(editor):
@@ -87,11 +104,15 @@ def test_a_stock_template_is_converted_run_cancelled_saved_and_converted_back(ed
     editor.type_in(**SMALL, control_after_generate="fixed")
     before, prompt = editor.saved(), editor.prompt()
 
-    assert "2 loader(s) made parallel" in editor.choose(PARALLELISE)
+    assert "Parallelised: 2 node(s)" in editor.choose(PARALLELISE)
     assert loaders(editor) == ["ParallelDiTLoader", "ParallelDiTVAELoader"] and as_stock(editor.prompt()) == prompt
-    editor.command("Comfy.Undo")
+    expect(editor.findings().get_by_text("Will run in parallel")).to_be_in_viewport()
+    editor.screenshot("converted")
+    editor.menu("Edit", "Undo")
+    wait_until(lambda: loaders(editor) == [], 10)
     assert graph(editor.saved()) == graph(before)
-    editor.command("Comfy.Redo")
+    editor.menu("Edit", "Redo")
+    wait_until(lambda: len(loaders(editor)) == 2, 10)
 
     panel = editor.sidebar()
     expect(panel).to_contain_text("Stopped")
@@ -102,7 +123,9 @@ def test_a_stock_template_is_converted_run_cancelled_saved_and_converted_back(ed
     editor.screenshot("starting")
     page.locator(".pdit-progress:has(progress[value])", has_text="Loading flux1-dev.safetensors").wait_for()
     expect(panel.locator(".pdit-worker")).to_contain_text(["Computing", re.compile("Computing|Not needed")])
-    expect(panel).to_contain_text(re.compile(r"Running.*step\(s\) so far.*The planner chose.*flux1-dev.safetensors"))
+    expect(panel).to_contain_text(
+        re.compile(r"Running.*step\(s\) so far.*Ran as.*The planner chose.*flux1-dev.safetensors")
+    )
     expect(page.locator(".pdit-progress")).to_have_count(0)
     pace = panel.locator(".pdit-state").inner_text()
     expect(panel.locator(".pdit-state")).not_to_have_text(pace, use_inner_text=True)
@@ -121,7 +144,7 @@ def test_a_stock_template_is_converted_run_cancelled_saved_and_converted_back(ed
     page.wait_for_function("app.extensionManager.workflow.activeWorkflow.filename === 'mine'")
     editor.reload()
     assert len(loaders(editor)) == 2
-    assert "2 loader(s) made stock again" in editor.choose(RESTORE)
+    assert "Stock again: 2 node(s)" in editor.choose(RESTORE)
     assert editor.prompt() == prompt and graph(editor.saved()) == graph(before)
 
 
@@ -131,6 +154,8 @@ def test_an_example_is_in_the_template_browser_and_runs(editor, path):
     address = f"{editor.page.url.split('#')[0]}api/workflow_templates/{PACK_FOLDER}/{path.stem}"
     assert editor.page.request.get(f"{address}.jpg").headers["content-type"] == "image/jpeg"
     editor.open(editor.page.request.get(f"{address}.json").json())
+    assert editor.page.evaluate("app.canvas.ds.scale") >= 0.75
+    editor.screenshot(path.stem)
     editor.type_in(**SMALL)
     editor.server.finish(job := editor.server.queue(editor.prompt()))
     (output,) = editor.server.request(f"/history/{job}")[job]["outputs"].values()
@@ -160,10 +185,15 @@ def test_the_config_node_draws_its_plan_and_says_at_once_what_does_not_fit(edito
     editor.open(example("Quantised"))
     editor.look_at("ParallelDiTConfig")
     view = editor.page.locator(".pdit-config")
-    expect(view).to_contain_text("Weights1/22/2")
-    editor.type_in(ulysses_degree=2, use_cfg_parallel=True)
-    expect(view).to_contain_text("Promptpos.pos.neg.neg.Tokens1/22/21/22/2Weights1/22/21/22/2")
+    expect(view).to_contain_text("Work1/22/2")
+    editor.type_in(ulysses_degree=4, use_cfg_parallel=True, fsdp_degree=2)
+    expect(view.locator("td")).to_have_count(3 * 8)
+    assert view.evaluate(
+        "view => [view, ...view.querySelectorAll('*')].every(each => each.scrollWidth <= view.clientWidth)"
+    )
     editor.screenshot("config")
+    editor.type_in(ulysses_degree=2)
+    expect(view).to_contain_text("Promptpos.pos.neg.neg.Tokens1/22/21/22/2Weights1/22/21/22/2")
     editor.type_in(fsdp_degree=3)
     expect(view.get_by_role("alert")).to_contain_text("fsdp_degree is 3, which does not divide the 4 worker(s)")
     editor.type_in(devices=MARKUP)
@@ -179,18 +209,123 @@ def test_the_config_node_draws_its_plan_and_says_at_once_what_does_not_fit(edito
 def test_a_config_survives_the_way_to_stock_and_back(editor):
     editor.open(example("Wan 2.2"))
     prompt = editor.prompt()
-    assert "Its config was disconnected" in editor.choose(RESTORE)
+    editor.choose(RESTORE)
+    expect(editor.findings()).to_contain_text("Its config was disconnected")
+    expect(editor.page.locator(".pdit-config")).to_contain_text("Not connected")
     assert loaders(editor) == []
+    editor.screenshot("unconnected")
     editor.choose(PARALLELISE)
     assert editor.prompt() == prompt
+    expect(editor.page.locator(".pdit-config")).to_contain_text("Work1/22/2")
+    expect(editor.page.locator(".pdit-config")).not_to_contain_text("Not connected")
+
+    editor.page.mouse.click(900, 870)
+    editor.page.keyboard.press("Control+z")
+    wait_until(lambda: loaders(editor) == [], 10)
+    expect(editor.findings()).to_be_empty()
+
+
+def test_converting_again_connects_a_config_and_asks_which_of_two(editor):
+    def config():
+        return editor.prompt()["2"]["inputs"].get("config")
+
+    editor.open(example("Flux"))
+    first = editor.add("ParallelDiTConfig")
+    editor.choose(PARALLELISE)
+    assert config() == [first, 0]
+
+    editor.open(example("Flux"))
+    *_, second = (editor.add("ParallelDiTConfig", title) for title in ("Both cards", MARKUP))
+    assert "Which config?" in editor.choose(PARALLELISE) and config() is None
+    editor.screenshot("which-config")
+    editor.findings().locator(".pdit-choice", has_text=MARKUP).get_by_text("Connect this one").click()
+    expect(editor.findings().locator(".pdit-choice")).to_have_count(0)
+    assert config() == [second, 0]
+
+
+def test_a_conversion_says_which_model_will_run_as_stock_and_a_click_selects_it(editor):
+    editor.open(workflows()[TEMPLATE])
+    editor.type_in(unet_name="old.ckpt")
+    editor.choose(PARALLELISE)
+    forecast = editor.findings().locator(".pdit-forecast")
+    expect(forecast).to_contain_text(re.compile("Will run as stock.*pickle"))
+    forecast.get_by_role("button").click()
+    wait_until(lambda: editor.selected() in (["UNETLoader"], ["ParallelDiTLoader"]), 10)
+    editor.screenshot("forecast")
+
+
+def test_after_a_run_the_sidebar_leads_with_the_models_gain_and_not_the_vaes(editor):
+    panel = editor.sidebar()
+    editor.open(example("Flux"))
+    editor.type_in(**SMALL | {"steps": 5})
+    editor.run()
+    expect(panel.locator("section").first).to_contain_text(re.compile(r"s a step.*5 step\(s\)What would help most."))
+    status = editor.server.status()
+    split, first = status["split"], status["last_run"]["workers"][0]
+    is_shared = split["ulysses"] * split["ring"] > 1
+    expect(panel.locator(".pdit-gain")).to_contain_text("(estimated)" if is_shared else "It ran on one")
+    expect(panel.locator(".pdit-plan")).to_contain_text("cut into 2 parts" if is_shared else "One CPU worker does all")
+    assert "automatic" not in panel.locator(".pdit-plan").text_content()
+    assert not re.search("Ulysses|ring", panel.locator(".pdit-plan").inner_text())
+    share = first["compute_seconds"] / (first["compute_seconds"] + first["wait_seconds"])
+    expect(panel.locator(".pdit-worker").first).to_contain_text(f"Computing {share:.0%}")
+    assert first["compute_seconds"] != status["workers"][0]["compute_seconds"]
+
+    editor.open(example("Quantised"))
+    editor.type_in(**SMALL | {"steps": 3}, ulysses_degree=2)
+    editor.run()
+    expect(panel.locator(".pdit-gain")).to_contain_text(re.compile(r"\d. the speed of one CPU worker \(estimated\)"))
+    expect(panel.locator(".pdit-plan")).to_contain_text(re.compile("cut into 2 parts.*Ran as: Ulysses 2"))
+    editor.screenshot("gain")
+
+
+def test_the_sharded_example_runs_on_one_device(editor):
+    editor.open(example("Quantised"))
+    editor.type_in(**SMALL, ulysses_degree=1)
+    editor.server.finish(editor.server.queue(editor.prompt()))
+    expect(editor.sidebar().locator(".pdit-gain")).to_contain_text("It ran on one CPU worker")
+
+
+def test_the_sidebar_warns_of_a_run_as_stock_even_with_no_workers(editor):
+    panel = editor.sidebar()
+    editor.open(example("Quantised"))
+    editor.type_in(**SMALL, ulysses_degree=1)
+    patch = editor.add("TestHoldsLock", MARKUP)
+    connect = """id => {
+        const [before, patch, sampler] = [4, id, 5].map(each => app.rootGraph.getNodeById(each));
+        before.connect(0, patch, 0);
+        patch.connect(0, sampler, 0);
+    }"""
+    editor.page.evaluate(connect, patch)
+    editor.run()
+    editor.server.request("/parallel_dit/release", {})
+    expect(panel).to_contain_text("Stopped")
+    warning = panel.locator(".pdit-stock")
+    expect(warning).to_contain_text(re.compile(rf"as stock.*{re.escape(MARKUP)} \(node {patch}\) brings .*lock"))
+    expect(panel.locator(".pdit-gain")).to_have_count(0)
+    warning.get_by_role("button").click()
+    assert editor.selected() == ["TestHoldsLock"]
+    editor.screenshot("stock")
+
+
+def test_a_help_page_is_not_cut_off(editor):
+    editor.open(example("Quantised"))
+    editor.look_at("ParallelDiTConfig")
+    editor.page.evaluate("app.canvas.selectItems(app.rootGraph.findNodesByType('ParallelDiTConfig'))")
+    editor.page.get_by_test_id("info-button").click()
+    page = editor.page.locator(".markdown-content", has_text="pipefusion_parallel_degree")
+    fits = "page => [page, ...page.querySelectorAll('*')].every(each => each.scrollWidth <= each.clientWidth + 1)"
+    editor.screenshot("help")
+    assert page.evaluate(fits)
+    editor.page.get_by_role("button", name="Toggle properties panel").click()
 
 
 def test_markup_in_a_name_or_an_error_is_shown_as_text(editor):
     panel, bad = editor.sidebar(), f"{MARKUP} cut short.safetensors"
     editor.open(workflows()[TEMPLATE])
     editor.type_in(**SMALL, unet_name=bad)
-    assert f"({bad})" in editor.choose(PARALLELISE)
-    expect(panel).to_contain_text(re.compile(f"Left alone.*{re.escape(bad)}"))
+    editor.choose(PARALLELISE)
+    expect(editor.findings()).to_contain_text(bad)
     editor.type_in(unet_name=f"{MARKUP}.safetensors")
     editor.choose(PARALLELISE)
     editor.command("Comfy.QueuePrompt")
@@ -198,7 +333,9 @@ def test_markup_in_a_name_or_an_error_is_shown_as_text(editor):
     editor.type_in(unet_name=bad)
     editor.command("Comfy.QueuePrompt")
     expect(panel.get_by_role("alert")).to_contain_text(bad)
-    expect(editor.toast()).to_contain_text(bad)
+    editor.type_in(unet_name=f"{MARKUP}.safetensors", steps=2)
+    editor.run()
+    expect(panel.get_by_role("alert")).to_have_count(0)
     assert editor.page.locator("img[src=x]").count() == 0 and editor.page.title() != "ran"
 
 
@@ -207,18 +344,25 @@ def test_the_sidebar_explains_a_failure_and_recovers_from_a_dead_pool_and_a_dead
     editor.open(example("Flux"))
     editor.type_in(**SMALL)
     faults.set("raise", "block", rank=0)
+    editor.choose(PARALLELISE)
+    editor.page.locator(".side-bar-button[aria-label='Parallel DiT']").click()
     editor.command("Comfy.QueuePrompt")
-    expect(editor.toast()).to_contain_text(re.compile("a bug in a block. Queue the prompt again"))
-    expect(panel.get_by_role("alert")).to_contain_text(re.compile("Queue the prompt again.*Details.*Traceback"))
-    assert "Traceback" not in panel.inner_text() + editor.toast().inner_text()
+    alert = panel.get_by_role("alert")
+    expect(alert).to_contain_text(re.compile("a bug in a block. Queue the prompt again.*Details.*Traceback"))
+    assert "Traceback" not in panel.inner_text() and editor.is_on_top(alert)
+    expect(editor.toast()).to_have_count(0, timeout=2000)
     editor.screenshot("error")
     faults.clear()
 
     server.finish(server.queue(editor.prompt()))
+    expect(alert).to_have_count(0)
+    assert server.status()["last_error"] is None
     panel.get_by_role("button", name="Run the doctor").click()
     expect(panel).to_contain_text(re.compile(r"The doctor says.*run on the CPU.*To 1: [\d.]+ GB/s"))
+    assert editor.is_on_top(editor.findings().locator(".pdit-advice").first)
+    editor.screenshot("doctor")
     os.kill(server.pids()[1], signal.SIGKILL)
-    expect(panel).to_contain_text(re.compile(r"ended with an error.*rank 1 \(cpu\) was killed"))
+    expect(panel).to_contain_text(re.compile(r"rank 1 \(cpu\) was killed.*ended with an error", re.DOTALL))
     editor.screenshot("dead")
 
     assert editor.errors == []
@@ -227,17 +371,21 @@ def test_the_sidebar_explains_a_failure_and_recovers_from_a_dead_pool_and_a_dead
     server.start()
     expect(panel).to_contain_text("Stopped")
     editor.errors[:] = [text for text in editor.errors if "Failed to load resource" not in text]
+    editor.type_in(steps=5000)
     editor.command("Comfy.QueuePrompt")
-    expect(panel.locator(".pdit-worker")).to_have_count(2)
+    expect(panel).to_contain_text("step(s) so far")
     panel.get_by_role("button", name="Release the workers").click()
-    expect(panel.locator(".pdit-worker")).to_have_count(0)
+    (run,) = wait_until(lambda: server.request("/history")).values()
+    assert run["status"]["messages"][-1][0] == "execution_interrupted"
+    expect(panel.locator(".pdit-state")).to_contain_text("Stopped")
+    expect(panel.locator(".pdit-worker").or_(alert)).to_have_count(0)
 
 
 def test_every_input_has_a_tooltip_and_every_node_a_help_page(editor):
     ours = {
         name: node for name, node in editor.server.request("/object_info").items() if name.startswith("ParallelDiT")
     }
-    assert len(ours) == 7
+    assert len(ours) == 8
     for name, node in ours.items():
         page = editor.page.request.get(f"http://127.0.0.1:{editor.server.port}/extensions/{PACK_FOLDER}/docs/{name}.md")
         for key, (_, options) in (node["input"].get("required", {}) | node["input"].get("optional", {})).items():

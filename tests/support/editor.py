@@ -4,7 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
-from .comfy import PACK_FOLDER
+from .comfy import PACK_FOLDER, wait_until
 
 CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -30,7 +30,8 @@ class Editor:
             self._note(f"{message.text} at {message.location['url']}")
 
     def _note(self, text):
-        if any(ours in text for ours in (PACK_FOLDER, "parallel_dit", "ParallelDiT")):
+        # The editor asks for a help page in its own language first.
+        if not text.endswith("/en.md") and any(ours in text for ours in (PACK_FOLDER, "parallel_dit", "ParallelDiT")):
             self.errors.append(text)
 
     def _wait(self):
@@ -77,10 +78,46 @@ class Editor:
     def choose(self, label):
         """One of our commands, from the main menu. Returns the text of its toast."""
         self.close_toasts()
+        self.page.evaluate("document.querySelector('.pdit-close')?.click()")
+        self.menu("Parallel DiT", label)
+        toast = self.toast().inner_text()
+        self.findings().wait_for()
+        return toast
+
+    def menu(self, name, label):
         self.page.locator(".comfy-menu-button-wrapper").click()
-        self.page.get_by_role("menuitem", name="Parallel DiT").hover()
+        self.page.get_by_role("menuitem", name=name, exact=True).hover()
         self.page.get_by_role("menuitem", name=label).click()
-        return self.toast().inner_text()
+
+    def findings(self):
+        return self.page.locator(".pdit-findings")
+
+    def add(self, kind, title=None):
+        """A node that is connected to nothing. Returns its id."""
+        script = """([kind, title]) => {
+            const node = LiteGraph.createNode(kind, title ?? undefined);
+            node.pos = [-400, 420 * app.rootGraph.findNodesByType(kind).length];
+            app.rootGraph.add(node);
+            return `${node.id}`;
+        }"""
+        return self.page.evaluate(script, [kind, title])
+
+    def selected(self):
+        return self.page.evaluate("[...app.canvas.selectedItems].map(node => node.type)")
+
+    def run(self):
+        """Queues the workflow as the user does, and waits for its end."""
+        before = len(self.server.request("/history"))
+        self.command("Comfy.QueuePrompt")
+        wait_until(lambda: len(self.server.request("/history")) > before)
+
+    def is_on_top(self, locator):
+        """Whether its middle is in the window, with nothing over it."""
+        script = """element => {
+            const { x, y, width, height } = element.getBoundingClientRect();
+            return element.contains(document.elementFromPoint(x + width / 2, y + height / 2));
+        }"""
+        return locator.evaluate(script)
 
     def toast(self):
         return self.page.locator(".p-toast-message").last
