@@ -34,8 +34,6 @@ CONFIGS = {
     4: [SPLITS["ulysses2_ring2"], SPLITS["cfg_ring2"], AXES["ulysses"] | AXES["tensor"], AXES["ring"] | EXACT_STAGES],
 }
 METHODS = ("offset", "index", "uxo", "index_timestep_zero", "negative_index")
-# What docs/models.md says is refused.
-REFUSED = re.compile("index_timestep_zero|NAGuidance needs all|Block 0 of Wan VACE|reference latent or a guiding frame")
 # Two half-precision results whose rounding errors are alike in size are each this much or less of the other's.
 HALF_RATIO = 2
 
@@ -199,7 +197,7 @@ def compare(server, each):
     try:
         ours = _sample(server, each, each.config, each.dtype)
     except PromptError as error:
-        return "refused, as documented" if REFUSED.search(str(error)) else f"DIFFERS: {str(error)[:300]}"
+        return f"DIFFERS: {str(error)[:300]}"
     if each.dtype:
         errors = _spread(ours, exact), _spread(stock, exact)
         return (

@@ -65,6 +65,10 @@ def make_jobs(server):
         Job(CASES["flux_dev"], "soak_fp8.safetensors", lambda flow: flow.lora(loras[0])),
         Job(CASES["qwen_edit_2511"], before=_block_wise_control),
         Job(CASES["ltx23_i2v"]),
+        # The ComfyUI engine, with a LoRA and with a cache's state; and the fallback.
+        Job(CASES["flux_dev"], before=lambda flow: flow.lora(loras[0]).patch("TestAttentionClosures")),
+        Job(CASES["wan_t2v"], before=lambda flow: flow.patch("TestCacheInClosure", threshold=0.3, name="cache")),
+        Job(CASES["wan_t2v"], before=lambda flow: flow.patch("TestHoldsLock")),
         Job(CASES["flux_dev"], REPLACED),
     ]
 

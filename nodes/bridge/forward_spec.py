@@ -62,14 +62,13 @@ class ForwardSpec:
     def prepare(self, model: Any, arguments: Fields, may_read: Callable[[str], bool] = bool) -> tuple[Fields, Fields]:
         """Split a call into the inputs that change at each step and those that do not.
 
-        Raises `UnsupportedError` for anything unknown that the model's code `may_read`.
+        Raises `UnsupportedError` for an unknown input, and for an unknown option that the model's code `may_read`.
         """
         given = {name: value for name, value in arguments.items() if value is not None and name not in self.spent}
         options = dict(given.pop("transformer_options", {}))
         taken = {name: value for take in self.extractors for name, value in take(given, options).items()}
         known = ("x", "timestep", "context", *self.fields)
-        unknown = [_describe("the input", name, None) for name in given if name not in known and may_read(name)]
-        given = {name: value for name, value in given.items() if name in known}
+        unknown = [_describe("the input", name, None) for name in given if name not in known]
         unknown += [
             _describe("the option", name, value)
             for name, value in options.items()

@@ -11,12 +11,13 @@ import comfy.sd
 import torch
 from comfy.model_patcher import ModelPatcher
 
-from ...dist_backend.errors import InputError
+from ...dist_backend.errors import InputError, UnsupportedError
 from ...dist_backend.planning.config import ParallelConfig
 from ...dist_backend.planning.config_json import default_config
 from ...dist_backend.planning.plan import Plan
 from ...dist_backend.pool import ModelSpec
 from ...dist_backend.weights.files import file_stamp
+from ...dist_backend.weights.header import file_error
 from ..native.client import EngineClient
 from . import precision
 from .devices import plan_in_comfyui
@@ -28,7 +29,7 @@ from .model_code import ModelCode
 from .patcher import ParallelPatcher, make_parallel
 from .remote import POOL, RemoteModel
 from .router import Engines, Router
-from .weightless import Weightless, build_weightless
+from .weightless import FamilyFile, build_weightless
 
 _PICKLES = (".ckpt", ".pt", ".pt2", ".pth", ".bin", ".pkl")
 _UNET_MODULES = ("comfy.ldm.modules.diffusionmodules.openaimodel", "comfy.ldm.cascade.")
@@ -50,42 +51,47 @@ def load_model(
     as_stock = as_stock or (lambda: comfy.sd.load_diffusion_model(path, model_options=options))
     if path.lower().endswith(_PICKLES):
         return always_stock(as_stock(), "a pickled file, which the workers never open", plan, config.strict)
-    weightless: Weightless | InputError
-    try:
-        weightless = build_weightless(path, weight_dtype)
-    except InputError as error:
-        weightless = error
-    try:
-        model = load_mapped(path, options)
-    except Exception:
-        # Stock cannot load it either. If the family engine has refused it too, its message is the clearer.
-        logging.debug("ComfyUI cannot load %s.", path, exc_info=True)
-        model = None
+    file, model = _read(path, weight_dtype)
     if model is not None and _is_unet(model):
         return always_stock(as_stock(), _UNET, plan, config.strict)
     has_values = model is not None
-    if model is None:
-        if isinstance(weightless, InputError):
-            raise weightless
-        model = weightless.model
+    model = model if has_values or isinstance(file, str) else file.model
     inner, model.device = model.diffusion_model, management.unet_offload_device()
     code, weights = ModelCode(inner), MappedWeights(inner)
     family: FamilyModel | str
-    if isinstance(weightless, InputError):
-        family = getattr(weightless, "things", [f"a file that the family engine cannot read ({weightless})"])[0]
+    if isinstance(file, str):
+        family = file
     else:
-        family = FamilyModel(
-            inner, code, weights, _remote(model, weightless.spec, plan, weightless.shapes), weightless.forward_spec
-        )
-    engine = (
-        _engine(model, code, path, file_stamp(path), plan, config)
-        if has_values
-        else "weights that only the workers have"
-    )
+        family = FamilyModel(inner, code, weights, _remote(model, file.spec, plan, file.shapes), file.forward_spec)
+    engine = _engine(model, code, path, file_stamp(path), plan, config) if has_values else "which has no weights here"
     patcher = ModelPatcher(model, management.get_torch_device(), management.unet_offload_device())
     if has_values:
         patcher.cached_patcher_init = comfy.sd.load_diffusion_model, (path, options)
     return make_parallel(patcher, Router(inner, Engines(plan, config.strict, family, engine, weights, has_values)))
+
+
+def _read(path: str, weight_dtype: str) -> tuple[FamilyFile | str, Any]:
+    """What the family engine makes of the file or why it cannot, and stock's model or None. At least one is there."""
+    try:
+        file = build_weightless(path, weight_dtype)
+    except InputError as error:
+        try:
+            model = load_mapped(path, precision.stock_options(weight_dtype))
+        except Exception as stocks:
+            if isinstance(error, UnsupportedError) and not isinstance(stocks, InputError | OSError):
+                raise file_error(
+                    path, f"cannot be loaded by ComfyUI: {stocks!r:.300}. Check the file, or update ComfyUI."
+                ) from stocks
+            model = None
+        if model is None:
+            raise
+        return getattr(error, "things", [f"a file that the family engine cannot read ({error})"])[0], model
+    try:
+        return file, load_mapped(path, precision.stock_options(weight_dtype))
+    except Exception:
+        # Such as GGUF, a diffusers folder, or a file that is too large to map.
+        logging.debug("Only the family engine can load %s.", path, exc_info=True)
+        return file, None
 
 
 def apply(patcher: Any, config: ParallelConfig | None) -> Any:

@@ -114,9 +114,11 @@ class Router:
                     self._not_family = self._not_family or ["a replaced forward"]
                 return self._forward(patcher, name, args, kwargs)
 
-        stub = StandIns([(vars(model), name, forward)])
-        with stub.placed(True):
+        (stub := StandIns([(vars(model), name, forward)])).place(True)
+        try:
             return model._call_impl(*args, **kwargs)
+        finally:
+            stub.drop()
 
     def _forward(self, patcher: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if patcher.stock_way is None:

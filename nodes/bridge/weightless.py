@@ -33,7 +33,7 @@ class DetectedModel(NamedTuple):
     forward_spec: ForwardSpec
 
 
-class Weightless(NamedTuple):
+class FamilyFile(NamedTuple):
     # ComfyUI's model, on the meta device.
     model: Any
     spec: ModelSpec
@@ -61,7 +61,7 @@ def _as_meta(weight: Weight) -> torch.Tensor:
     return torch.empty(weight.shape, dtype=weight.data.dtype if is_plain else torch.bfloat16, device="meta")
 
 
-def build_weightless(path: str, weight_dtype: str = "default") -> Weightless:
+def build_weightless(path: str, weight_dtype: str = "default") -> FamilyFile:
     header, meta_weights, model_config, forward_spec = identify(path)
     storage = precision.set_dtypes(model_config, header, meta_weights, weight_dtype)
     model = model_config.get_model(meta_weights, "", device=torch.device("meta"))
@@ -74,7 +74,7 @@ def build_weightless(path: str, weight_dtype: str = "default") -> Weightless:
     fast = precision.fast_formats(header, weight_dtype)
     triton = header.is_quantised and precision.uses_triton()
     spec = ModelSpec(path, header.stamp, storage, model.get_dtype_inference(), fast, triton, spare=spare)
-    return Weightless(model, spec, forward_spec, lora.patchable(inner))
+    return FamilyFile(model, spec, forward_spec, lora.patchable(inner))
 
 
 def _give_shapes(model: Any, header: Header, meta_weights: dict[str, torch.Tensor]) -> None:

@@ -13,7 +13,9 @@ from .sharding.rules import aten, whole
 from .sharding.tensor import DISPATCHER, ShardedTensor, ShardingError
 
 # ComfyUI's functions that round nothing, so that our choice of kernel can stand in for them.
-_EXACT = tuple(f"attention_{name}" for name in ("basic", "sub_quad", "split", "xformers", "pytorch", "flash", "chunked"))
+_EXACT = tuple(
+    f"attention_{name}" for name in ("basic", "sub_quad", "split", "xformers", "pytorch", "flash", "chunked")
+)
 
 
 class AttentionHooks:

@@ -44,9 +44,8 @@ def test_a_listed_node_does_what_it_does_in_stock(server, family, node):
 
 
 def test_nag_keeps_the_two_prompts_together_under_cfg_parallel(server):
-    check(server, "flux_dev", lambda flow: flow.patch("NAGuidance", **NAG), {"ulysses_degree": 1} | AXES["cfg"])
-    with pytest.raises(PromptError, match=r"NAGuidance .* tensor_parallel_degree to 1"):
-        Workflow(server, "flux_dev", TENSOR).patch("NAGuidance", **NAG).sample().run()
+    check(server, "flux_dev", lambda flow: flow.patch("NAGuidance", **NAG), {"ulysses_degree": 1} | AXES["cfg"], TENSOR)
+    assert "NAGuidance needs all of a token's heads" in server.status()["way"]["reason"]
 
 
 def test_skipping_blocks_for_the_negative_prompt_with_shards_and_in_a_pipeline(server):
@@ -59,9 +58,9 @@ def test_skipping_blocks_for_the_negative_prompt_with_shards_and_in_a_pipeline(s
     )
 
 
-def test_skipping_vaces_first_block_under_several_controls_is_refused(server):
-    with pytest.raises(PromptError, match="Block 0 of Wan VACE cannot be skipped"):
-        Workflow(server, "wan_vace", TWO).patch("SkipLayerGuidanceDiTSimple", **SKIP).sample().run()
+def test_skipping_vaces_first_block_under_several_controls(server):
+    check(server, "wan_vace", lambda flow: flow.patch("SkipLayerGuidanceDiTSimple", **SKIP), TWO)
+    assert "Block 0 of Wan VACE" in server.status()["way"]["reason"]
 
 
 def test_a_flux_controlnet_with_references_and_in_a_pipeline(server):

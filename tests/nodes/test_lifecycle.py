@@ -38,10 +38,15 @@ def server(own_server, faults):
     return own_server
 
 
-def is_right(server):
-    # Ours last: ComfyUI drops a loader's output when a prompt does without it.
-    stock, ours = (Workflow(server, "flux_dev", config).sample().run() for config in (STOCK, TWO))
-    return distance(ours, stock) < TOLERANCE
+def sampling(server, config, patch=None):
+    flow = Workflow(server, "flux_dev", config)
+    return (flow.patch(patch) if patch else flow).sample()
+
+
+def is_right(server, patch=None, is_ours_first=False):
+    # Ours last, as a rule: ComfyUI drops a loader's output when a prompt does without it.
+    configs = (TWO, STOCK) if is_ours_first else (STOCK, TWO)
+    return distance(*(sampling(server, config, patch).run() for config in configs)) < TOLERANCE
 
 
 def test_starting_comfyui_starts_no_worker_and_loads_no_diffusers(server):
@@ -58,7 +63,7 @@ def test_comfyui_holds_no_weights_and_later_prompts_reload_nothing(server):
     flow = Workflow(server, "flux_dev", TWO).sample(seed=99)
     flow.add("TestWeightsHeld", model=flow.model, name="held")
     flow.run()
-    assert server.download("held") == 0
+    assert server.download("held") < 0.05 * (server.models / server.model_file("flux_dev")).stat().st_size
     assert (server.pids(), server.log().count("Parallel DiT: loaded")) == (workers, loads)
     status = server.status()
     assert (status["state"], status["plan"]["ulysses"], status["models"][0]["family"]) == ("idle", 2, "Flux.1")
@@ -99,11 +104,12 @@ def test_comfyui_batches_the_two_prompts_for_cfg_parallel(server):
     assert server.status()["workers"][0]["sent_bytes"] == 4, "a byte a block, and no tokens"
 
 
-def test_cancel_stops_inside_a_step_and_keeps_the_weights(server, faults):
-    assert is_right(server)
+@pytest.mark.parametrize("patch", [None, "TestAttentionClosures"], ids=["family engine", "ComfyUI engine"])
+def test_cancel_stops_inside_a_step_and_keeps_the_weights(server, faults, patch):
+    assert is_right(server, patch)
     workers = server.pids()
     faults.set("spin", "block", rank=None, seconds=2)
-    flow = Workflow(server, "flux_dev", TWO).sample().queue()
+    flow = sampling(server, TWO, patch).queue()
     faults.wait()
     assert server.status()["state"] == "running"
     started = time.monotonic()
@@ -113,26 +119,30 @@ def test_cancel_stops_inside_a_step_and_keeps_the_weights(server, faults):
     assert time.monotonic() - started < 2 + 2, "the step has four blocks"
     assert server.status()["models"]
     faults.clear()
-    assert is_right(server)
-    assert server.pids() == workers
+    loads = server.log().count("Parallel DiT: loaded")
+    assert is_right(server, patch, is_ours_first=True)
+    assert (server.pids(), server.log().count("Parallel DiT: loaded")) == (workers, loads)
 
 
 @pytest.mark.rotating("restarts")
 @pytest.mark.parametrize(
-    ("do", "config", "message"),
+    ("do", "config", "patch", "message"),
     [
-        ("raise", TWO, r"rank 1 \(cpu\) failed.*a bug in a block.*Traceback"),
-        ("kill", TWO, r"rank 1 \(cpu\) was killed"),
-        ("freeze", TWO | {"watchdog_seconds": 2}, r"for 2 s.*rank 1 \(cpu\) is frozen"),
+        ("raise", TWO, None, r"rank 1 \(cpu\) failed.*a bug in a block.*Traceback"),
+        ("kill", TWO, None, r"rank 1 \(cpu\) was killed"),
+        ("freeze", TWO | {"watchdog_seconds": 2}, None, r"for 2 s.*rank 1 \(cpu\) is frozen"),
+        ("raise", TWO | {"strict": True}, "TestAttentionClosures", r"fails in the workers.*a bug in a block"),
+        ("kill", TWO, "TestAttentionClosures", r"rank 1 \(cpu\) was killed"),
+        ("freeze", TWO | {"watchdog_seconds": 2}, "TestAttentionClosures", r"for 2 s.*rank 1 \(cpu\) is frozen"),
     ],
 )
-def test_a_workers_failure_reaches_the_user_and_the_queue_goes_on(server, faults, do, config, message):
-    assert is_right(server)
+def test_a_workers_failure_reaches_the_user_and_the_queue_goes_on(server, faults, do, config, patch, message):
+    assert is_right(server, patch)
     faults.set(do, "block")
     with pytest.raises(PromptError, match=f"(?s){message}"):
-        Workflow(server, "flux_dev", config).sample().run()
+        sampling(server, config, patch).run()
     faults.clear()
-    assert is_right(server)
+    assert is_right(server, patch)
 
 
 def test_unloading_models_gives_the_weights_back_and_keeps_the_workers(server):

@@ -8,7 +8,6 @@ import aiohttp
 import pytest
 
 from support.cases import CASES, TOLERANCE, distance
-from support.comfy import PromptError
 from support.models import seeded
 from support.workflow import STOCK, Workflow, skip_unless_host_has
 
@@ -116,10 +115,13 @@ def test_a_graph_of_stock_nodes_gives_the_stock_result(server, graph):
     assert distance(*results) < TOLERANCE
 
 
-def test_pipefusion_refuses_context_windows(server):
-    flow = Workflow(server, VIDEO, {"pipefusion_parallel_degree": 2}).patch("ContextWindowsManual", **WINDOWS)
-    with pytest.raises(PromptError, match="context windows under PipeFusion"):
-        flow.sample().run()
+def test_context_windows_take_a_model_out_of_pipefusion(server):
+    ours, stock = (
+        Workflow(server, VIDEO, config).patch("ContextWindowsManual", **WINDOWS).sample().run()
+        for config in ({"pipefusion_parallel_degree": 2}, STOCK)
+    )
+    assert distance(ours, stock) < TOLERANCE
+    assert "context windows under PipeFusion" in server.status()["way"]["reason"]
 
 
 def test_changing_one_class_type_is_enough(server):

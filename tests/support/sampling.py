@@ -14,7 +14,10 @@ CASES_A_RUN = {
     "restarts": 7,
     "templates in the editor": 1,
     "recordings on a fake GPU": 8,
-    "stock model nodes": 12,
+    "stock model nodes": 10,
+    "formats on the ComfyUI engine": 3,
+    "architectures on two workers": 6,
+    "architectures on three workers": 2,
 }
 
 

@@ -36,6 +36,10 @@ class Workflow:
         self.model = self.add(class_type, model=self.model, **inputs)
         return self
 
+    def apply(self, config):
+        """Make a stock MODEL parallel, which puts it on the ComfyUI engine."""
+        return self.patch("ParallelDiTApply", config=self.add("ParallelDiTConfig", **({"devices": "cpu"} | config)))
+
     def lora(self, tensors, strength=1.0):
         """`tensors` are a LoRA's, or the name that `Server.lora_file` gave it. None adds no node."""
         if tensors is not None:

@@ -98,7 +98,7 @@ _BY_TYPE: dict[type, Kind] = {
     torch.Generator: kinds.GENERATOR,
     random.Random: kinds.ByValue(lambda value: (random.Random, ()), random.Random.getstate, random.Random.setstate),
 }
-_IS_HEAP_TYPE = 1 << 9
+_IS_IMMUTABLE_TYPE, _IS_HEAP_TYPE = 1 << 8, 1 << 9
 
 
 class Classifier:
@@ -118,7 +118,7 @@ class Classifier:
         if issubclass(cls, types.ModuleType):
             return None if is_importable(value.__name__) else self._module
         if issubclass(cls, type):
-            return None if has_importable_name(value) or not value.__flags__ & _IS_HEAP_TYPE else self._class
+            return None if has_importable_name(value) or not _is_python(value) else self._class
         if cls is np.ndarray and not value.dtype.hasobject:
             return _ARRAY
         if cls not in self._by_type:
@@ -147,9 +147,13 @@ def _kind_of_instances(cls: type) -> Kind | None:
     return OPAQUE
 
 
+def _is_python(cls: type) -> bool:
+    return cls.__flags__ & (_IS_IMMUTABLE_TYPE | _IS_HEAP_TYPE) == _IS_HEAP_TYPE
+
+
 def _is_plain(cls: type) -> bool:
     """Whether the class is written in Python all the way down, and has no way of its own to be pickled."""
     own = [vars(each) for each in cls.__mro__[:-1]]
-    is_python = all(each.__flags__ & _IS_HEAP_TYPE for each in cls.__mro__[:-1])
+    is_python = all(map(_is_python, cls.__mro__[:-1]))
     is_python &= not any(isinstance(each.get("__new__"), types.BuiltinFunctionType) for each in own)
     return is_python and not any("__reduce__" in each or "__reduce_ex__" in each for each in own)

@@ -35,10 +35,12 @@ def is_imported_globals(table: dict[str, Any]) -> bool:
 
 @functools.lru_cache(4096)
 def names_in(code: types.CodeType) -> frozenset[str]:
-    """Every name that the code could look up in a module."""
+    """Every name that the code could look up, or take an argument by."""
     nested = (names_in(each) for each in code.co_consts if isinstance(each, types.CodeType))
     strings = (each for each in code.co_consts if isinstance(each, str) and each.isidentifier())
-    return frozenset(code.co_names).union(strings, *nested)
+    return frozenset(code.co_names).union(
+        code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], strings, *nested
+    )
 
 
 def _imports_in(code: types.CodeType, package: str | None) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import mmap
 import os
 import sys
 import time
@@ -183,29 +184,23 @@ def TestPositionsInBf16(name):
 @node({"model": "MODEL", "kind": "STRING"}, ("MODEL",))
 def TestThirdPartyPatch(model, kind):
     model, inner = model.clone(), model.model.diffusion_model
-    if kind == "option":
-        model.model_options["transformer_options"]["someones_option"] = 3
-    elif kind == "patch":
+    if kind == "patch":
         model.set_model_patch(lambda arguments: arguments, "someones_patch")
-    elif kind == "block":
-        model.set_model_patch_replace(lambda arguments, others: arguments, "dit", "double_block", 0)
-    elif kind == "method":
-        inner.forward_orig = lambda *args, **kwargs: type(inner).forward_orig(inner, *args, **kwargs) * 2
-    elif kind == "hook":
-        inner.blocks[1].register_forward_hook(lambda module, args, out: out * 2)
-    elif kind == "module":
-        inner.blocks[0].ffn = torch.nn.Identity()
-    elif kind == "harmless":
+    else:
         inner.someones_note, inner.forward_orig = 3, inner.forward_orig
         inner.register_forward_hook(lambda module, args, out: out * 2)
-    else:
-        model.add_object_patch("diffusion_model.blocks.0.forward", lambda *args, **kwargs: None)
     return (model,)
 
 
 @node({"model": "MODEL", "name": "STRING"}, is_output=True)
 def TestWeightsHeld(model, name):
-    return put(name, sum(each.nbytes for each in model.model.diffusion_model.state_dict().values() if not each.is_meta))
+    """The bytes of the model's weights that are in this process's memory, to the page."""
+    held = 0
+    with open("/proc/self/pagemap", "rb") as pages:
+        for each in model.model.diffusion_model.state_dict().values():
+            pages.seek(each.data_ptr() // mmap.PAGESIZE * 8)
+            held += sum(flags >> 7 for flags in pages.read(each.nbytes // mmap.PAGESIZE * 8)[7::8]) * mmap.PAGESIZE
+    return put(name, held)
 
 
 @node({"latent": "LATENT", "action": "STRING", "name": "STRING"}, ("LATENT",))
@@ -222,7 +217,9 @@ def TestMemory(latent, action, name):
         management.free_memory(1e15, cpu)
     else:
         memory.make_room(["cpu"], 10**15)
-    own = [type(each.model).__name__ for each in management.loaded_models() if not isinstance(each, memory.Weightless)]
+    own = [
+        type(each.model).__name__ for each in management.loaded_models() if not getattr(each, "is_weightless", False)
+    ]
     put(name, (own, [each["name"] for each in pool.POOL.status()["models"] if each["weight_bytes"]]))
     return (latent,)
 

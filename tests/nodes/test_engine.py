@@ -1,0 +1,200 @@
+"""The ComfyUI engine has what stock has, and what it cannot run falls back to stock, with a warning or an error."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from support.architectures import flow as architecture_flow
+from support.cases import AXES, CASES, PICTURE, POOLED, TOLERANCE, distance
+from support.comfy import PromptError
+from support.loras import flux_control, lora
+from support.models import seeded, weights, write_model
+from support.quantised import ROUNDS_INPUTS, SAFETENSORS, write_quantised
+from support.workflow import STOCK, Workflow, host_is_old
+
+pytestmark = pytest.mark.comfyui
+
+TWO = AXES["ulysses"]
+# It takes any model off the family engine.
+PATCH = "TestBlockClosure"
+
+
+@pytest.fixture
+def check(server):
+    def compare(build, config=TWO, engine="comfyui", case="wan_t2v", tolerance=TOLERANCE, **options):
+        expected = build(Workflow(server, case, STOCK, **options)).run()
+        assert distance(build(Workflow(server, case, config, **options)).run(), expected) < tolerance
+        status = server.status()
+        assert status["way"]["engine"] == engine, status["way"]
+        return status
+
+    return compare
+
+
+def patched(flow):
+    return flow.patch(PATCH).sample()
+
+
+@pytest.mark.parametrize("axis", AXES)
+def test_every_axis_gives_stocks_result(check, axis):
+    """Tensor parallel and PipeFusion belong to the family engine, so here the planner has their workers."""
+    status = check(patched, AXES[axis], case=replace(CASES["wan_t2v"], shapes=((2, 16, 3, 10, 14),)))
+    degrees = {"data": ["rows"], "cfg": ["rows"], "ring": ["ring"], "ulysses": ["ulysses"]}
+    assert 2 in (status["split"][each] for each in degrees.get(axis, ["rows", "ring", "ulysses"]))
+    assert status["way"]["gathers_in_a_block"] == 0
+    assert all(worker["sent_bytes"] for worker in status["workers"])
+
+
+@pytest.mark.rotating("more processes")
+def test_batch_rows_and_tokens_are_shared_out_together(check):
+    split = check(patched, TWO | AXES["cfg"])["split"]
+    assert (split["rows"], split["ulysses"]) == (2, 2)
+
+
+def test_variations_run_side_by_side(server):
+    one, two = (Workflow(server, "wan_t2v", STOCK).sample(seed=seed).run()[0] for seed in (5, 6))
+    both = Workflow(server, "wan_t2v", STOCK).apply(AXES["data"]).sample("ParallelDiTSampler", variations=2).run()
+    assert distance(both, [torch.cat([one, two])]) < TOLERANCE
+    assert server.status()["split"]["teams"] == 2
+
+
+@pytest.mark.rotating("formats on the ComfyUI engine")
+@pytest.mark.parametrize("kind", SAFETENSORS)
+def test_a_quantised_file_with_a_lora(server, check, kind):
+    write_quantised("wan_t2v", kind, server.models / (file := f"engine_{kind}.safetensors"))
+    name = server.lora_file(lora("wan_t2v"))
+
+    def run(config, **changes):
+        return Workflow(server, "wan_t2v", config, file).lora(name).patch(PATCH).sample(**changes).run()
+
+    # Each rounding of a layer's input tips one way or the other with the last bit, in stock too.
+    allowed = 3 * distance(run(STOCK, cfg=3.000001), run(STOCK)) if kind in ROUNDS_INPUTS else 0
+    check(lambda flow: patched(flow.lora(name)), file=file, tolerance=max(allowed, TOLERANCE))
+
+
+@pytest.mark.parametrize(("stored", "asked"), [(torch.bfloat16, "default"), (torch.float32, "fp8_e4m3fn")])
+def test_weights_are_converted_as_stock_loads_them(server, check, stored, asked):
+    tensors = {name: each.to(stored) for name, each in weights("wan_t2v").items()}
+    file, name = (
+        write_model("wan_t2v", server.models / f"engine_{asked}.safetensors", tensors).name,
+        server.lora_file(lora("wan_t2v")),
+    )
+    for patch, engine in ((PATCH, "comfyui"), ("TestHoldsLock", "stock"), ("TestUnreadOptions", "family")):
+        build = lambda flow, patch=patch: (
+            flow.lora(name if patch != "TestUnreadOptions" else None).patch(patch).sample()
+        )  # noqa: E731
+        check(build, engine=engine, file=file, weight_dtype=asked)
+
+
+def test_a_lora_that_widens_the_input(server, check):
+    name = server.lora_file(flux_control())
+    case = replace(CASES["flux_dev"], extras=POOLED | {"concat_latent_image": seeded("edges", *PICTURE)})
+    check(lambda flow: flow.lora(name).patch("TestAttentionClosures").sample(), case=case)
+
+
+def test_offloaded_weights_take_no_room_on_the_device(server, check):
+    name = server.lora_file(lora("wan_t2v"))
+    whole = check(lambda flow: patched(flow.lora(name)))["models"][-1]
+    offloaded = check(lambda flow: patched(flow.lora(name)), TWO | {"offload": "sequential"})["models"][-1]
+    assert offloaded["weight_bytes"] < 0.1 * whole["weight_bytes"]
+
+
+def test_a_patch_changes_and_no_weight_is_loaded_again(server):
+    def run(node):
+        Workflow(server, "wan_t2v", TWO).patch(node).sample().run()
+        return server.log().count("Parallel DiT: loaded")
+
+    assert run(PATCH) == run("TestBlockDrawsNoise")
+
+
+def test_another_packs_kernel_gets_all_the_tokens_of_some_heads(check):
+    for config in (TWO, AXES["ring"]):
+        assert check(lambda flow: flow.patch("TestOwnKernel").sample(), config)["way"]["gathers_in_a_block"] == 0
+
+
+def test_a_chunked_feed_forward_and_a_choice_of_kernel_keep_the_sharding(check):
+    def build(flow):
+        return (
+            flow.patch("TestChunkedFeedForward").patch("ModelAttentionBackend", attention="pytorch attention").sample()
+        )
+
+    assert check(build, TWO | {"fsdp_degree": 2}, "family")["models"][-1]["fsdp"] == 2
+
+
+def test_the_stock_model_and_its_parallel_clone_take_turns(server):
+    def run(config):
+        flow = Workflow(server, "wan_t2v", STOCK).lora(name)
+        stock = flow.sample().model
+        (flow.apply(config) if config else flow).lora(name, 0.5).sample(denoise=0.7)
+        return flow.sample(model=stock, denoise=0.5).run()
+
+    name = server.lora_file(lora("wan_t2v"))
+    assert distance(run(TWO), run(STOCK)) < TOLERANCE
+
+
+def test_the_planner_leaves_to_stock_what_gathers_would_slow_down(check):
+    def build(flow):
+        return flow.patch("TestGatherEverywhere").sample()
+
+    assert check(build)["way"]["gathers_in_a_block"] == 20
+    way = check(lambda flow: flow.patch("TestGatherEverywhere").sample(cfg=1.0), {"devices": "cpu"}, "stock")["way"]
+    assert "20 time(s) in each block, for aten::sort" in way["reason"]
+
+
+def test_the_workers_give_up_their_memory_for_stock(server, check):
+    Workflow(server, "wan_t2v", TWO).sample().run()
+    status = check(lambda flow: flow.sample().patch("TestHoldsLock").sample(denoise=0.5), engine="stock")
+    assert status["models"] and not any(model["weight_bytes"] for model in status["models"])
+
+
+def test_a_u_net_runs_as_stock_with_a_warning(server):
+    start = len(server.log())
+    ours, stock = (architecture_flow(server, "SD15", config).sample().run() for config in (TWO, STOCK))
+    assert distance(ours, stock) == 0
+    assert "runs as stock, on one device. ParallelDiTLoader (node 2) brings a U-Net" in server.log()[start:]
+
+
+@pytest.mark.parametrize("folder", ["diffusion_models", "checkpoints"])
+def test_a_pickled_file_runs_as_stock(server, folder):
+    tensors = {f"model.diffusion_model.{name}": each for name, each in weights("wan_t2v").items()}
+    torch.save({"state_dict": tensors}, server.folder / "models" / folder / "old.ckpt")
+    flow = Workflow(server, "wan_t2v", TWO, file="old.ckpt")
+    if folder == "checkpoints":
+        flow.model = flow.add("ParallelDiTCheckpointLoader", ckpt_name="old.ckpt")
+    assert distance(flow.sample().run(), Workflow(server, "wan_t2v", STOCK).sample().run()) < TOLERANCE
+    assert "a pickled file" in server.status()["way"]["reason"]
+
+
+def test_a_strict_config_makes_the_fallback_an_error(server, check):
+    strict = TWO | {"strict": True}
+    with pytest.raises(PromptError, match=r"TestHoldsLock \(node 4\) brings .* class lock.*turn off strict"):
+        Workflow(server, "wan_t2v", strict).patch("TestHoldsLock").sample().run()
+    with pytest.raises(PromptError, match=r"ParallelDiTLoader \(node 2\) brings a U-Net.*turn off strict"):
+        architecture_flow(server, "SD15", strict).sample().run()
+    check(patched, strict)
+
+
+@pytest.mark.parametrize(
+    ("case", "extras", "reason"),
+    [
+        ("z_image", {"reference_latents": [seeded("more", 1, 16, 4, 4)]}, "ref_latents"),
+        ("flux_kontext", {"reference_latents_method": "index_timestep_zero"}, "index_timestep_zero"),
+        ("flux_dev", {"attention_mask": seeded("bias", 1, 6, 6), "attention_mask_img_shape": (1, 1)}, "attention_mask"),
+    ],
+)
+def test_conditioning_that_a_family_lacks(check, case, extras, reason):
+    case = replace(CASES[case], extras=CASES[case].extras | extras, text_tokens=(5, 5))
+    assert reason in check(lambda flow: flow.sample(cfg=1.0), case=case)["way"]["reason"]
+
+
+def test_a_weight_that_a_family_lacks(server, check):
+    tensors = weights("flux_dev") | {"txt_norm.scale": 1 + seeded("scale", 64)}
+    file = write_model("flux_dev", server.models / "normed.safetensors", tensors).name
+    assert "txt_norm" in check(Workflow.sample, case="flux_dev", file=file)["way"]["reason"]
+
+
+def test_ltx_on_a_comfyui_that_computes_it_differently(check):
+    if not host_is_old():
+        pytest.skip("needs a ComfyUI older than 0.33")
+    check(Workflow.sample, case="ltx23_i2v")
