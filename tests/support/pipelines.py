@@ -7,7 +7,7 @@ import diffusers
 import torch
 import transformers
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from .models import seeded, vae_weight, weight
@@ -26,7 +26,7 @@ CALLS = {
     "wan_i2v": VIDEO | {"max_sequence_length": 512, "prompt": PROMPTS[:1], "negative_prompt": ["dull"]},
     "wan_5b": VIDEO | {"height": 96, "width": 160},
 }
-WIDTH = 32
+WIDTH, RANK = 32, 4
 
 
 def _seeded(model, salt="", make=weight):
@@ -158,6 +158,13 @@ def write(name, folder, **options):
 def picture(path):
     Image.fromarray((seeded("picture", 48, 80, 3).sigmoid() * 255).byte().numpy()).save(path)
     return path
+
+
+def write_lora(path, weight, down_key, up_key, **more):
+    """For one layer. Returns the product of its factors."""
+    down, up = seeded(f"{path.name} down", RANK, weight.shape[1]), seeded(f"{path.name} up", len(weight), RANK) / 8
+    save_file({down_key: down, up_key: up} | {key: torch.tensor(value) for key, value in more.items()}, path)
+    return up @ down
 
 
 def flags(name, **changes):

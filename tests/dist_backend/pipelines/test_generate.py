@@ -46,6 +46,30 @@ def test_any_config_works_and_what_the_workers_cannot_run_is_named(pool, folder,
     assert bool(pool.jobs) == (name != "gated_pixart")
 
 
+def test_each_of_wans_transformers_gets_its_own_loras(generate, folder, tmp_path):
+    pipeline, files = pipelines.load(folder("wan22")), [tmp_path / f"{name}.safetensors" for name in "abc"]
+    unchanged = pipelines.call(pipeline, "wan22", output_type="latent")
+    models, scales = (pipeline.transformer, pipeline.transformer, pipeline.transformer_2), [0.5, -1.0, 2.0]
+    for file, model, scale in zip(files, models, scales, strict=True):
+        weight, layer = model.blocks[1].attn1.to_v.weight, "diffusion_model.blocks.1.self_attn.v"
+        weight.data += scale * pipelines.write_lora(file, weight, f"{layer}.lora_A.weight", f"{layer}.lora_B.weight")
+    run = generate("wan22", lora=files[:2], low_noise_lora=files[2], lora_scale=scales, **TWO, **LATENT)
+    expected = pipelines.call(pipeline, "wan22", output_type="latent")
+    assert distance(run.result, expected) < TOLERANCE < distance(expected, unchanged) / 10
+
+
+def test_the_last_frame_reaches_the_pipeline(generate, folder, tmp_path):
+    pipeline = pipelines.BUILDERS["wan_i2v"]()
+    # As in Wan 2.2, whose transformer sees the frames only as latents.
+    parts = {"transformer": pipelines.wan_transformer(in_channels=36), "image_encoder": None, "image_processor": None}
+    type(pipeline)(**pipeline.components | parts).save_pretrained(model := tmp_path / "model")
+    first, last = pipelines.picture(tmp_path / "first.png"), tmp_path / "last.png"
+    Image.open(first).rotate(180).save(last)
+    run = generate("wan_i2v", model=model, image=first, last_image=last, **TWO, **LATENT)
+    expected = plain("wan_i2v", model, image=first, last_image=Image.open(last), output_type="latent")
+    assert distance(run.result, expected) < TOLERANCE
+
+
 def test_a_spare_tensor_in_a_folder_earns_a_warning(generate, folder, tmp_path, caplog):
     own = shutil.copytree(folder("flux"), tmp_path / "flux")
     for part, name in (("transformer", "transformer_blocks.0.attn.to_q.lora.weight"), ("vae", "decoder.spare")):
