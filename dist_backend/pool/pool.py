@@ -74,8 +74,8 @@ class Pool:
         self._last_error: str | None = None
         self._last_run: dict[str, Any] | None = None
         self._has_failed = False
-        # Tells a request that failed because of `release` from one that failed by itself.
-        self._releases = 0
+        # From `release` until the next start. A request that fails meanwhile is no fault of the workers.
+        self._is_released = False
         # Lets an agent recognise this client when it comes back after a lost link.
         self._name = uuid.uuid4().hex
         self._unwanted: list[ModelSpec] = []
@@ -201,7 +201,7 @@ class Pool:
 
     def release(self) -> None:
         """Stop the workers. The next request starts them again, and one under way fails."""
-        self._releases += 1
+        self._is_released = True
         self._stop()
 
     def _stop(self) -> None:
@@ -254,7 +254,6 @@ class Pool:
     def _working(self, plan: Plan, activity: str | None = None, is_main: bool = True) -> Iterator[_Workers]:
         try:
             with self._lock:
-                releases = self._releases
                 try:
                     if plan != self._plan and (is_main or not self._plan or plan.place != self._plan.place):
                         log.info("Parallel DiT: %s", plan)
@@ -274,7 +273,7 @@ class Pool:
                     # The caller runs the model in another way.
                     raise
                 except ParallelDiTError as error:
-                    if releases != self._releases:
+                    if self._is_released:
                         # A cancel that came with the release is the better account of why the run ended.
                         self._check()
                         raise
@@ -299,7 +298,8 @@ class Pool:
             yield [(current, self._plan)] if current and self._plan else []
         except WorkerError as error:
             # The workers are gone, and their memory with them. The caller's own outcome should stand.
-            self._on_loss(error)
+            if not self._is_released:
+                self._on_loss(error)
         finally:
             self._lock.release()
         self._drop_unwanted()
@@ -316,6 +316,7 @@ class Pool:
 
     def _start(self, plan: Plan) -> _Workers:
         self._stop()
+        self._is_released = False
         self._activity, started = "starting", time.monotonic()
         machines, members = look_up(plan.machines.pool) if plan.machines else (None, [])
         if machines and machines != plan.machines:
