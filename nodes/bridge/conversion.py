@@ -9,6 +9,7 @@ import folder_paths
 import nodes as comfy_nodes
 
 from ...dist_backend.errors import InputError
+from ...dist_backend.models.families import detect
 from ...dist_backend.weights.files import read_header
 from ..workflows import forecast
 from ..workflows.convert import Conversion, Host, parallelise, restore
@@ -54,30 +55,15 @@ def _inspect(loader: str, name: str) -> Forecast | None:
     """Which way an installed file runs, by its header."""
     if name.lower().endswith(forecast.PICKLES) or (path := _path(loader, name)) is None:
         return None
-    compat.require_supported()
-    from ...dist_backend.models.families import detect
-    from .weightless import identify
-
-    header = read_header(path)
-    if any(key.startswith(_UNET_WEIGHTS) for key in header.entries):
+    if any(key.startswith(_UNET_WEIGHTS) for key in read_header(path).entries):
         return Forecast(forecast.STOCK, forecast.UNET, is_from_header=True)
     try:
         # Only for a GGUF file does the engine decide what is swapped, and finding it out may take seconds.
         if name.lower().endswith(".gguf"):
+            compat.require_supported()
+            from .weightless import identify
+
             return Forecast(forecast.FAMILY, family=detect(identify(path).header), is_from_header=True)
     except InputError:
         logging.debug("The family engine cannot run %s.", path, exc_info=True)
-    return forecast.of_class(_model_class(header), is_from_header=True)
-
-
-def _model_class(header: Any) -> str | None:
-    import comfy.model_detection
-    import torch
-
-    weights = {name: torch.empty(each.shape, device="meta") for name, each in header.entries.items()}
-    try:
-        config = comfy.model_detection.model_config_from_unet(weights, "", metadata=header.metadata)
-    except Exception:
-        # Some classes are detected from weights' values, which meta tensors lack.
-        return None
-    return type(config).__name__ if config else None
+    return Forecast(forecast.COMFYUI, is_from_header=True)

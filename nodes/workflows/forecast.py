@@ -53,8 +53,6 @@ CLASSES = {
     "WAN22_WanDancer": r"^wan.*dancer",
     "WAN_Animate2": r"^wan_animate_2",
 }
-# The transformers that the ComfyUI engine hands back to stock, and why.
-STOCK_CLASSES = {"WAN_Animate2": "It has no list of blocks whose tokens could be shared out."}
 # Nodes that only a transformer's workflow has.
 _TRANSFORMER_NODES = re.compile(r"Flux|SD3|LTX|Wan|Qwen|Hunyuan|AuraFlow|Chroma|Mochi|Cosmos|Lumina|Audio|Ace|HiDream")
 # These nodes act outside the model, or only on its weights, and so work with every family.
@@ -91,11 +89,6 @@ def is_detector(name: str) -> bool:
     return bool(re.search(_DETECTORS, file_name(name), re.IGNORECASE))
 
 
-def of_class(model_class: str | None, is_from_header: bool = False) -> Forecast:
-    reason = STOCK_CLASSES.get(model_class or "")
-    return Forecast(STOCK if reason else COMFYUI, reason, None, model_class, is_from_header)
-
-
 def of_loader(kind: str) -> Forecast | None:
     """For a loader whose models never run on the workers, whatever the file."""
     if engine := re.search(_OWN_ENGINES, kind):
@@ -112,7 +105,7 @@ def by_name(nodes: Mapping[str, Node], loader: str, name: str) -> Forecast:
     if family := family_of(file):
         return Forecast(FAMILY, family=family)
     if model_class := next((each for each, pattern in CLASSES.items() if re.search(pattern, file)), None):
-        return of_class(model_class)
+        return Forecast(COMFYUI, model_class=model_class)
     if re.search(_UNETS, file):
         return Forecast(STOCK, UNET)
     # Most checkpoints with names of their own are tuned from Stable Diffusion 1.5 or XL.
@@ -120,7 +113,7 @@ def by_name(nodes: Mapping[str, Node], loader: str, name: str) -> Forecast:
         _TRANSFORMER_NODES.search(n.kind) for n in nodes.values()
     ):
         return Forecast(STOCK, UNET)
-    return of_class(None)
+    return Forecast(COMFYUI)
 
 
 def acting_on(nodes: Mapping[str, Node], loader: str) -> list[str]:

@@ -159,11 +159,13 @@ class _Scope:
         while number not in scope._sources:
             scope._sources[number] = None
             followed.append((scope, number))
-            before, slot = scope._before(number) or (None, None)
-            if not isinstance(before, _Scope):
-                scope._sources[number] = None if before is None else (before, slot)
+            if (before := scope._before(number)) is None:
                 break
-            scope, number = before, slot
+            owner, value = before
+            if isinstance(owner, str):
+                scope._sources[number] = owner, value
+            else:
+                scope, number = owner, value
         source = scope._sources[number]
         for scope, number in followed:
             scope._sources[number] = source

@@ -84,7 +84,7 @@ class ToParallel:
         if found := forecast.of_loader(kind):
             return found
         if not name:
-            return forecast.of_class(None)
+            return Forecast(forecast.COMFYUI)
         if not forecast.is_detector(name):
             try:
                 found = self._host.inspect(kind, name)

@@ -7,7 +7,7 @@ import pytest
 from comfyui_parallel_dit.dist_backend.cli.main import main
 from comfyui_parallel_dit.dist_backend.models.families import all_families
 from comfyui_parallel_dit.nodes.workflows.coverage import family_of, judge, verdicts
-from comfyui_parallel_dit.nodes.workflows.forecast import CLASSES, STOCK_CLASSES
+from comfyui_parallel_dit.nodes.workflows.forecast import CLASSES
 from comfyui_parallel_dit.nodes.workflows.graph import flatten
 from comfyui_parallel_dit.scripts.support_table import table
 from support.architectures import ARCHITECTURES
@@ -70,7 +70,7 @@ def test_a_verdict_has_the_way_and_why_it_is_no_faster_one(file, inner, way, why
 
 
 def test_every_class_that_is_not_called_inferred_has_a_tiny_model():
-    assert {*CLASSES, *STOCK_CLASSES} <= set(ARCHITECTURES)
+    assert set(CLASSES) <= set(ARCHITECTURES)
 
 
 def test_qwen_image_21_is_told_from_the_older_model_by_its_files_name():
