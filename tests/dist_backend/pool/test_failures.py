@@ -210,7 +210,7 @@ def test_status_answers_during_a_step_and_release_ends_it(rig):
     with pytest.raises(WorkerError, match="released during this run"):
         rig.call()
     thread.join()
-    assert seen == ["running"]
+    assert seen == ["running"] and not rig.pool.status()["failed"]
     wait_for_exit(workers)
 
 
