@@ -150,8 +150,8 @@ class ParallelDiTConfig(io.ComfyNode):
                 ),
                 _switch(
                     "strict",
-                    "Makes it an error if the model cannot run on the workers. When off, it then runs as with the stock "
-                    "loader, on one GPU, with a warning.",
+                    "Makes it an error if the model cannot run on the workers. When off, it then runs as with "
+                    "the stock loader, on one GPU, with a warning.",
                 ),
             ],
             outputs=[Config.Output(display_name="config")],

@@ -22,7 +22,7 @@ class ParallelDiTLoader(io.ComfyNode):
                 io.Combo.Input(
                     "unet_name",
                     options=diffusion_models(),
-                    tooltip="Any file that Load Diffusion Model takes. For some families, also GGUF or a diffusers folder.",
+                    tooltip="As on Load Diffusion Model. For some families, also GGUF or a diffusers folder.",
                 ),
                 io.Combo.Input(
                     "weight_dtype",

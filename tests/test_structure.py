@@ -33,7 +33,13 @@ def lines_that_use(path, names):
         ("", "comfyui_parallel_dit dist_backend", []),
         ("dist_backend/models", "torch.distributed", []),
     ],
-    ids=["nothing is run", "little is unpickled", "the backend has no pickle", "imports are relative", "a model knows of no rank"],
+    ids=[
+        "nothing is run",
+        "little is unpickled",
+        "the backend has no pickle",
+        "imports are relative",
+        "a model knows of no rank",
+    ],
 )
 def test_a_name_is_not_used(folder, names, allowed):
     paths = [path for path in SOURCES if path.is_relative_to(REPOSITORY / folder)]

@@ -29,8 +29,13 @@ def load(setup: Setup) -> Forward:
     first = torch.device(setup.device).index or 0
     devices = "cpu" if setup.device == "cpu" else ",".join(str(first + each) for each in range(max(workers, 1)))
     patcher, lock = load_model(setup.path, ParallelConfig(devices, max(workers, 1))), threading.Lock()
-    # Any hook takes a model off the family engine, and one that uses a lock off the workers.
-    patcher.model.diffusion_model.head.register_forward_pre_hook(lambda *call: None if workers or lock.locked() else None)
+
+    def hook(*call: object) -> None:
+        """Any hook takes a model off the family engine, and one that uses a lock off the workers."""
+        if not workers:
+            lock.locked()
+
+    patcher.model.diffusion_model.head.register_forward_pre_hook(hook)
     management.load_models_gpu([patcher], force_full_load=True)
 
     def forward(latent: torch.Tensor, timestep: torch.Tensor, text: torch.Tensor) -> torch.Tensor:

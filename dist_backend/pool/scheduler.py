@@ -163,6 +163,6 @@ def _require_possible(approximations: Approximations, plan: Plan) -> None:
 
 def _require_editable(inputs: Collection[str], plan: Plan, approximations: Sequence[Approximations]) -> None:
     if "nag" in inputs and plan.tensor > 1:
-        raise UnsupportedError("NAGuidance needs all of a token's heads. Remove it, or set tensor_parallel_degree to 1.")
+        raise UnsupportedError("NAGuidance needs all of a token's heads. Set tensor_parallel_degree to 1.")
     if "skipped" in inputs and any(each.window for each in approximations):
         raise InputError("SkipLayerGuidanceDiT cannot be used with ParallelDiTFastAttention. Remove one.")

@@ -103,16 +103,12 @@ class Header:
     entries: dict[str, Weight]
     metadata: dict[str, str]
 
-    def unsupported(self, problem: str) -> UnsupportedError:
-        """For a file that the family engine cannot run, and ComfyUI's own classes may."""
-        return UnsupportedError(str(self.error(problem)))
-
     def error(self, problem: str) -> InputError:
         return file_error(self.path, problem)
 
-    def unsupported(self, problem: str, thing: str) -> UnsupportedError:
+    def unsupported(self, problem: str, thing: str | None = None) -> UnsupportedError:
         """For a file that may be sound, and that ComfyUI may read. `thing` is what stops us, as a noun phrase."""
-        return UnsupportedError(str(self.error(problem)), [thing])
+        return UnsupportedError(str(self.error(problem)), [thing] if thing else [])
 
     @property
     def is_quantised(self) -> bool:

@@ -7,7 +7,7 @@ import torch
 from comfy.model_patcher import ModelPatcher
 from torch import nn
 
-from ..native.calls import Call, Randomness, Tree, Weights
+from ..native.calls import Call, Randomness, Tree, Weights, autocast_dtype
 from ..native.client import EngineClient
 from .jobs import step_of
 from .model_code import ModelCode
@@ -69,7 +69,8 @@ class EngineModel:
         named = tuple((name, sent if each is options else each) for name, each in kwargs.items())
         x = args[0] if args else kwargs["x"]
         batch, randomness = len(x if isinstance(x, torch.Tensor) else x[0]), Randomness.read(patcher.load_device)
-        call = Call(method, args, named, sent, batch, self._hooks(patcher), self._code.overrides(), randomness)
+        overrides, autocast = self._code.overrides(), autocast_dtype(patcher.load_device)
+        call = Call(method, args, named, sent, batch, self._hooks(patcher), overrides, randomness, autocast)
         return EngineJob(call, options)
 
     def _hooks(self, patcher: Any) -> dict[str, list[Any]] | None:
@@ -100,9 +101,5 @@ class EngineModel:
 
 def options_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """A call's `transformer_options`, which each model takes in another place."""
-    given = (each for each in args if isinstance(each, dict) and "prefetch_dynamic_vbars" in each or _has_step(each))
+    given = (each for each in args if isinstance(each, dict) and {"prefetch_dynamic_vbars", "sigmas"} & each.keys())
     return kwargs["transformer_options"] if "transformer_options" in kwargs else next(given, {})
-
-
-def _has_step(value: Any) -> bool:
-    return isinstance(value, dict) and "sigmas" in value

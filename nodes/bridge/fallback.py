@@ -22,7 +22,7 @@ def require_stock_allowed(way: Way, plan: Plan, is_strict: bool, model_bytes: in
         remedy = "Remove that, or turn off strict on the config to run the model as stock, on one device."
     elif plan.fsdp * plan.tensor * plan.stages > 1 and model_bytes > room:
         remedy = (
-            f"It cannot run as stock, since it takes {model_bytes / 1e9:.2f} GB and one device has {room / 1e9:.2f} GB. "
+            f"Nor can it as stock: it takes {model_bytes / 1e9:.2f} GB and one device has {room / 1e9:.2f} GB. "
             "Remove that, or use the stock loader, which offloads the model."
         )
     else:

@@ -9,6 +9,7 @@ from torch import nn
 from ...dist_backend.errors import UnsupportedError, name_some
 from ...dist_backend.planning.config import LOSSY_KERNELS
 from ...dist_backend.pool import Job
+from ..native.calls import autocast_dtype
 from . import lora
 from .compat import refusal
 from .controlnets import addon_of
@@ -63,6 +64,8 @@ class FamilyModel:
             raise refusal([name_some(changes, 2)])
         arguments = self._bind(*args, **kwargs)
         options = arguments.get("transformer_options", {})
+        if autocast_dtype(arguments["timestep"].device):
+            raise refusal(["a call under torch.autocast"])
         if kernel := chosen_kernel(options.get(OVERRIDE)):
             arguments["transformer_options"] = options | {OVERRIDE: None}
         # A choice of an exact kernel leaves that to the config, unless the config's is not exact.

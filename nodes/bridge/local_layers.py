@@ -13,7 +13,7 @@ from .mapped_weights import stock_dtype
 
 
 class LocalLayers:
-    """For the length of its call, a layer gets the weights that stock would have: on the device, and with their LoRAs."""
+    """For its call, a layer gets the weights that stock would have: on the device, and with their LoRAs."""
 
     def __init__(self, model: nn.Module, before_call: Callable[[str], Any]) -> None:
         """`before_call` is given the layer's name, and returns the MODEL that is loaded, if one is."""

@@ -45,7 +45,7 @@ def _plan(config: ParallelConfig) -> Plan:
 def load_model(
     path: str, config: ParallelConfig | None, weight_dtype: str = "default", as_stock: Callable[[], Any] | None = None
 ) -> Any:
-    """`as_stock` loads the MODEL as the node's stock counterpart does, for a model that will never leave this process."""
+    """`as_stock` loads the MODEL as the node's stock counterpart does, for a model that stays in this process."""
     config = config or default_config()
     plan, options = _plan(config), precision.stock_options(weight_dtype)
     as_stock = as_stock or (lambda: comfy.sd.load_diffusion_model(path, model_options=options))

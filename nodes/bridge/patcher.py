@@ -8,6 +8,7 @@ import comfy.sampler_helpers
 import torch
 from comfy.model_patcher import ModelPatcher
 
+from ..native.calls import rounded
 from .compat import refusal
 from .fallback import WRAPPER, vacate_workers
 from .mapped_weights import stock_dtype
@@ -139,7 +140,7 @@ class ParallelPatcher(ModelPatcher):
         for listed in found.values():
             weight, convert = listed[0]
             if stock_dtype(weight) != weight.dtype:
-                listed[0] = weight, functools.partial(_rounded, stock_dtype(weight), convert)
+                listed[0] = weight, functools.partial(rounded, stock_dtype(weight), convert)
         return found
 
     def state_dict_for_saving(self, *args: Any, **kwargs: Any) -> Any:
@@ -151,10 +152,6 @@ class ParallelPatcher(ModelPatcher):
     def _require_values(self, purpose: str) -> None:
         if not self.router.engines.has_values:
             raise refusal([purpose])
-
-
-def _rounded(dtype: torch.dtype, convert: Any, weight: torch.Tensor, **options: Any) -> torch.Tensor:
-    return convert(weight.to(dtype).to(weight.dtype), **options)
 
 
 def _if_stock(wrapper: Any, executor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -191,7 +188,7 @@ def _class_over(stock_class: type) -> type:
 
 def make_parallel(patcher: Any, router: Router) -> ParallelPatcher:
     """Turn a MODEL that no other node has seen into ours. Another pack's class keeps its own ways of loading."""
-    patcher.__class__ = _class_over(getattr(patcher, "stock_class", type(patcher)))
+    patcher.__class__ = _class_over(patcher.__class__)
     patcher.router, patcher.made_by, patcher.size = router, running_node(), 0
     patcher.remove_wrappers_with_key("prepare_sampling", WRAPPER)
     patcher.add_wrapper_with_key("prepare_sampling", WRAPPER, _prepare_sampling)

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import comfy.model_management as management
+import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from ...dist_backend.errors import InputError, UnsupportedError
 from ...dist_backend.planning.plan import Plan
@@ -134,6 +136,8 @@ class Router:
             raise
 
     def _on_workers(self, patcher: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if torch.is_grad_enabled() and self._wants_gradients(patcher, (*args, *kwargs.values())):
+            raise _NeedsStockError("a call that needs gradients")
         if self.family and not self._not_family:
             try:
                 job, options, device = self.family.job(args, kwargs)
@@ -165,6 +169,11 @@ class Router:
         assert trace is not None
         WAYS.report(Way(COMFYUI, reason, patching_nodes(patcher), trace.gathers_in_a_block, trace.reasons))
         return result
+
+    def _wants_gradients(self, patcher: Any, arguments: tuple[Any, ...]) -> bool:
+        tensors = (*tree_leaves(arguments), *self._model.parameters())
+        is_trained = patcher.injections or patcher.weight_wrapper_patches
+        return bool(is_trained) or any(isinstance(each, torch.Tensor) and each.requires_grad for each in tensors)
 
     def _leave_family(self, error: UnsupportedError) -> None:
         if not self.engines.has_values:
@@ -199,6 +208,8 @@ class Router:
     def _fall_back(self, patcher: Any, reason: str) -> None:
         if patcher.stock_way:
             return
+        if not self.engines.has_values:
+            raise refusal([reason])
         way = Way(STOCK, reason, patching_nodes(patcher))
         require_stock_allowed(way, self.engines.plan, self.engines.is_strict, management.module_size(self._model))
         tree = self._tree

@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import comfy.sd
 import torch
@@ -15,7 +15,8 @@ from ...dist_backend.errors import OutOfMemoryError
 from ...dist_backend.planning.config import ParallelConfig
 from ...dist_backend.planning.config_json import default_config
 from ...dist_backend.pool import ModelSpec
-from .compat import refusal
+from ...dist_backend.weights.files import read_part
+from ..native.mapped_file import MappedFile
 from .devices import plan_in_comfyui, plans_of_models
 from .remote import POOL, RemoteModel
 
@@ -111,12 +112,15 @@ class ParallelVAE(comfy.sd.VAE):
         self.__dict__.update(vars(stock))
         self.first_stage_model = inner = _Remote(stock, spec, config, has_bands)
         self.patcher = _OneAtATime(inner, stock.patcher.load_device, stock.patcher.offload_device)
-        self.size = 0
+        self.size, self._spec = 0, spec
         self.memory_used_encode = lambda shape, dtype: inner.needs("encode", shape, dtype)
         self.memory_used_decode = lambda shape, dtype: inner.needs("decode", shape, dtype)
 
-    def get_sd(self) -> NoReturn:
-        raise refusal(["saving the VAE's weights"])
+    def get_sd(self) -> dict[str, Tensor]:
+        """The weights are on the workers, so stock loads them from the file again."""
+        header = read_part(self._spec.path, self._spec.vae or "")
+        tensors = MappedFile.of(self._spec.path, self._spec.stamp).tensors(header)
+        return comfy.sd.VAE(sd=tensors, metadata=dict(header.metadata)).get_sd()
 
     def encode_tiled(self, *args: Any, **kwargs: Any) -> Tensor:
         return self._sharing_tiles("encode", lambda: comfy.sd.VAE.encode_tiled(self, *args, **kwargs))

@@ -38,7 +38,7 @@ class WayLog:
             logging.info("Parallel DiT: the model runs on the ComfyUI engine. %s", explain(way))
 
     def describe(self) -> dict[str, Any] | None:
-        return self._last and asdict(self._last)
+        return asdict(self._last) if self._last else None
 
 
 WAYS = WayLog()

@@ -37,15 +37,16 @@ class AttentionHooks:
     def around_override(self, override: Callable[..., Tensor]) -> Callable[..., Tensor]:
         """An override is given sharded tensors, which is exact whatever it does. A kernel cannot read those."""
 
+        count = DISPATCHER.on_gather
+
         def refuse_kernels(name: str, size: int) -> None:
             if "::" in name and not name.startswith("aten::"):
                 raise ShardingError(f"{name} is a kernel with no rule")
             count(name, size)
 
         def attend(function: Any, *args: Any, **kwargs: Any) -> Tensor:
-            nonlocal count
             if id(override) not in self.own_kernels:
-                count, DISPATCHER.on_gather = DISPATCHER.on_gather, refuse_kernels
+                DISPATCHER.on_gather = refuse_kernels
                 try:
                     return override(function, *args, **kwargs)
                 except RuntimeError as error:
@@ -56,7 +57,6 @@ class AttentionHooks:
                     DISPATCHER.on_gather = count
             return self._comfy_attention(functools.partial(override, function), False, False, *args, **kwargs)
 
-        count = DISPATCHER.on_gather
         return attend
 
     def _comfy_attention(
@@ -111,8 +111,7 @@ class AttentionHooks:
             return comfy.ops.scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, **options)
 
         if dropout_p or not q.ndim == k.ndim == v.ndim == 4:
-            gathered = (each.gathered("attention") if type(each) is ShardedTensor else each for each in (q, k, v))
-            return local(*map(whole, gathered), attn_mask if attn_mask is None else whole(attn_mask))
+            return local(whole(q), whole(k), whole(v), attn_mask if attn_mask is None else whole(attn_mask))
         mask = attn_mask if attn_mask is None else attn_mask[(None,) * (4 - attn_mask.ndim)]
         is_plain = not is_causal and is_usual_scale(options.get("scale"), q.shape[3])
         return self.current.attend(q, k, v, mask, local, is_plain, not is_causal)

@@ -104,7 +104,7 @@ class BlockHooks:
             # A text refiner's few tokens are not worth an exchange. The first call cannot know that they are few.
             forward.tokens = max(tokens, self._most_tokens // _MINOR_STREAM)
         for at, tensor in enumerate(tensors):
-            is_wanted = at in written or (tensor is hidden and math.prod(tensor.shape[:-1]) >= forward.tokens)
+            is_wanted = at in written or (math.prod(tensor.shape[:-1]) >= forward.tokens and tensor is hidden)
             if is_wanted and self._can_swap(tensor) and (sharded := self._shard(tensor)) is not tensor:
                 # The caller's own tensor becomes the sharded one, so it sees what the block writes in place.
                 torch.utils.swap_tensors(tensor, sharded)
@@ -125,7 +125,7 @@ class BlockHooks:
         self.forward.block = name
 
     def _can_swap(self, tensor: Tensor) -> bool:
-        if type(tensor) is not Tensor or self.forward.is_shared(tensor) or tensor._use_count() > 1:
+        if type(tensor) is not Tensor or self.forward.is_shared(tensor) or tensor._use_count() > 1:  # type: ignore[attr-defined]
             return False
         # The tensor and the storage's Python object are two users. A third is a view, which would be left behind.
         return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) == 2 and 0 not in tensor.stride()

@@ -63,10 +63,15 @@ class Randomness(NamedTuple):
 
     def restore(self, device: torch.device) -> None:
         random.setstate(self.python)
-        np.random.set_state((self.numpy[0], np.frombuffer(self.numpy[1], np.uint32), *self.numpy[2:]))
+        name, keys, position, has_gauss, gauss = self.numpy
+        np.random.set_state((name, np.frombuffer(keys, np.uint32), position, has_gauss, gauss))
         torch.set_rng_state(torch.frombuffer(bytearray(self.torch_cpu), dtype=torch.uint8))
         if self.torch_gpu and device.type == "cuda":
             torch.cuda.set_rng_state(torch.frombuffer(bytearray(self.torch_gpu), dtype=torch.uint8), device)
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
 
 class Call(NamedTuple):
@@ -83,3 +88,10 @@ class Call(NamedTuple):
     # What packs have set on ComfyUI's own classes and modules: (where, the name, the value).
     overrides: tuple[tuple[Any, str, Any], ...]
     randomness: Randomness
+    # The dtype of `torch.autocast`, if the call is made under that.
+    autocast: torch.dtype | None
+
+
+def rounded(dtype: torch.dtype, convert: Any, weight: torch.Tensor, **options: Any) -> torch.Tensor:
+    """For a merge: a mapped weight's values as the stock loader would have stored them. The workers call this too."""
+    return convert(weight.to(dtype).to(weight.dtype), **options)

@@ -162,6 +162,8 @@ class ComfyEngine:
                 undo = (setattr, owner, name, vars(owner)[name]) if name in vars(owner) else (delattr, owner, name)
                 setattr(owner, name, value)
                 stack.callback(*undo)
+            if call.autocast:
+                stack.enter_context(torch.autocast(self._device.type, call.autocast))
             if override := call.options.get(_OVERRIDE):
                 call.options[_OVERRIDE] = self._hooks.around_override(override)
                 stack.callback(call.options.__setitem__, _OVERRIDE, override)

@@ -39,7 +39,7 @@ class MappedFile(mmap.mmap):
         if file_stamp(path) != stamp:
             raise file_error(path, "changed on disk after the loader read it. Queue the prompt again.")
         self.path, self.stamp, self.dtypes = path, stamp, {}
-        self.address = self.read(0, 1, torch.uint8).data_ptr()
+        self.address = self.flat(0, 1, torch.uint8).data_ptr()
         cls._open.add(self)
         return self
 
@@ -49,18 +49,18 @@ class MappedFile(mmap.mmap):
             return None
         return next((each for each in cls._open if 0 <= tensor.data_ptr() - each.address < len(each)), None)
 
-    def read(self, start: int, count: int, dtype: torch.dtype) -> Tensor:
+    def flat(self, start: int, count: int, dtype: torch.dtype) -> Tensor:
         return torch.frombuffer(self, dtype=dtype, count=count, offset=start) if count else torch.empty(0, dtype=dtype)
 
     def tensors(self, header: Header) -> dict[str, Tensor]:
         stored = {name: weight.data for name, weight in header.entries.items()}
         return {
-            name: self.read(each.extents[0].start, each.size // each.dtype.itemsize, each.dtype).view(each.shape)
+            name: self.flat(each.extents[0].start, each.size // each.dtype.itemsize, each.dtype).view(each.shape)
             for name, each in stored.items()
         }
 
     def is_as_stored(self, start: int, size: int) -> bool:
-        """Whether nothing has been written there. Only Linux can tell for certain, and elsewhere samples are compared."""
+        """Whether nothing has been written there. Only Linux can tell. Elsewhere samples are compared."""
         if (written := written_pages(self.address + start, size)) is False:
             return True
         # A page may have been written for the sake of the next tensor.

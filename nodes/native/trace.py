@@ -46,7 +46,7 @@ class Trace:
         self._latest.append((reason, size))
 
     def count_gathers(self) -> None:
-        """Called as a block starts or ends. Gathers before the first and after the last are not repeated, so are free."""
+        """Called as a block starts or ends. The few gathers before the first and after the last do not count."""
         for reason, size in self._latest if self._gathers else ():
             self._gathers[-1] += 1
             self._gathered_bytes += size

@@ -22,7 +22,9 @@ class WorkerWeights:
         vars(patcher).update(weights.settings)
         patcher.patches, patcher.weight_wrapper_patches = weights.patches, weights.weight_wrappers
         patcher.hook_mode = comfy.hooks.EnumHookMode.MinVram
-        tables = [table for module, _ in weights.tree for table in (module._parameters, module._buffers)]
+        tables: list[dict[str, Any]] = [
+            table for module, _ in weights.tree for table in (module._parameters, module._buffers)
+        ]
         # Putting these back frees the device with no copy to the host, where they are the file's own pages.
         self._unloaded = [(table, name, each, _data(each)) for table in tables for name, each in table.items()]
         self._owned = {*map(id, tables), *(id(each) for _, _, each, _ in self._unloaded if each is not None)}

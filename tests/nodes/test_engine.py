@@ -80,11 +80,11 @@ def test_weights_are_converted_as_stock_loads_them(server, check, stored, asked)
         write_model("wan_t2v", server.models / f"engine_{asked}.safetensors", tensors).name,
         server.lora_file(lora("wan_t2v")),
     )
-    for patch, engine in ((PATCH, "comfyui"), ("TestHoldsLock", "stock"), ("TestUnreadOptions", "family")):
-        build = lambda flow, patch=patch: (
-            flow.lora(name if patch != "TestUnreadOptions" else None).patch(patch).sample()
-        )  # noqa: E731
-        check(build, engine=engine, file=file, weight_dtype=asked)
+    options = {"file": file, "weight_dtype": asked}
+    check(lambda flow: patched(flow.lora(name)), **options)
+    check(lambda flow: flow.lora(name).patch("TestHoldsLock").sample(), engine="stock", **options)
+    # After a run as stock, the weights are known to be the file's again.
+    check(Workflow.sample, engine="family", **options)
 
 
 def test_a_lora_that_widens_the_input(server, check):
@@ -179,7 +179,6 @@ def test_a_strict_config_makes_the_fallback_an_error(server, check):
     ("case", "extras", "reason"),
     [
         ("z_image", {"reference_latents": [seeded("more", 1, 16, 4, 4)]}, "ref_latents"),
-        ("flux_kontext", {"reference_latents_method": "index_timestep_zero"}, "index_timestep_zero"),
         ("flux_dev", {"attention_mask": seeded("bias", 1, 6, 6), "attention_mask_img_shape": (1, 1)}, "attention_mask"),
     ],
 )
@@ -198,3 +197,12 @@ def test_ltx_on_a_comfyui_that_computes_it_differently(check):
     if not host_is_old():
         pytest.skip("needs a ComfyUI older than 0.33")
     check(Workflow.sample, case="ltx23_i2v")
+
+
+def test_a_call_that_needs_gradients_runs_as_stock(server):
+    with pytest.raises(PromptError, match="brings a call that needs gradients"):
+        Workflow(server, "wan_t2v", TWO | {"strict": True}).patch("TestGuideByGradient").sample().run()
+
+
+def test_a_call_under_autocast_is_rounded_as_in_stock(server, check):
+    check(lambda flow: flow.patch("TestUnderAutocast").sample(), {"ulysses_degree": 1})

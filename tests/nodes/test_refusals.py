@@ -124,6 +124,11 @@ def test_a_hook_round_the_whole_model_runs_as_in_stock(server, right):
         ("sd35", {"shapes": ((1, 16, 8, 26),)}, "positions for 192 pixels a side"),
         ("wan_t2v", {"text_width": 768}, r"prompt is of shape \[2, 5, 768\].*4096 wide.*text encoder"),
         ("flux_dev", {"shapes": ((1, 4, 8, 8),)}, r"latent has shape \[2, 4, 8, 8\].*16 channels"),
+        (
+            "flux_kontext",
+            {"extras": CASES["flux_kontext"].extras | {"reference_latents_method": "index_timestep_zero"}},
+            "reference method index_timestep_zero",
+        ),
         ("ltx23_i2v", {"extras": {"keyframe_idxs": torch.zeros(1, 3, 34, 2)}}, "guides were added to another latent"),
     ],
 )

@@ -15,7 +15,7 @@ def stock_result(server, name):
 
 
 def ways_of(server, name, config):
-    """The distance from stock and the way, through our loader and, if that takes a family, on the ComfyUI engine too."""
+    """The distance from stock and the way, through our loader and, for a family, on the ComfyUI engine too."""
     expected = stock_result(server, name)
     found = [(distance(flow(server, name, config).sample().run(), expected), server.status()["way"])]
     if found[0][1]["engine"] == "family":

@@ -95,6 +95,8 @@ def build_on_meta(header: Header) -> tuple[Family, nn.Module, dict[str, tuple[Ro
     except InputError:
         raise
     except (ValueError, TypeError, LookupError, ArithmeticError) as error:
-        raise header.unsupported(f"has sizes that no {family.name} model has ({error}). Use the stock loader.") from error
+        raise header.unsupported(
+            f"has sizes that no {family.name} model has ({error}). Use the stock loader."
+        ) from error
     shapes = {name: tuple(tensor.shape) for name, tensor in module.state_dict().items()}
     return family, module, map_rows(header, family.keys, shapes, family.unused)

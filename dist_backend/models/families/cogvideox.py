@@ -98,7 +98,9 @@ def pack(
     if model.places is not None:
         positions, most = numbered(latents.shape[1], "video", x.device), model.places.shape[1] - _TEXT_PLACES
         if latents.shape[1] > most:
-            raise UnsupportedError(f"This CogVideoX model has positions for {most:,} tokens. Use 720 x 480 and 49 frames.")
+            raise UnsupportedError(
+                f"This CogVideoX model has positions for {most:,} tokens. Use 720 x 480 and 49 frames."
+            )
     inputs = {
         "latents": Tokens(latents, "video"),
         "positions": positions,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ...errors import UnsupportedError
+from ...errors import InputError
 from ...weights.header import Header
 from ...weights.relayout import DiffusersLayout
 from . import flux_blocks
@@ -65,7 +65,7 @@ def pack(
     for picture in (x, *ref_latents):
         require_latent(picture, 4, model.x_embedder.in_features // 4, "Flux")
     if ref_latents and ref_latents_method == "index_timestep_zero":
-        raise UnsupportedError("Flux.1 has no reference method index_timestep_zero. Use offset, index or uxo.")
+        raise InputError("Flux.1 has no reference method index_timestep_zero. Use offset, index or uxo.")
     positions = positions_of(x, ref_latents, ref_latents_method, rope) if places is None else places[None]
     pooled_width = model.config.pooled_projection_dim
     inputs = with_references(x, ref_latents, timestep, ref_latents_method) | {

@@ -127,7 +127,9 @@ def pack(
     for picture in (x, *references):
         require_latent(picture, max(4, picture.ndim), config.in_channels // 4, "Krea 2")
         if picture.shape[2:-2].numel() > 1:
-            raise UnsupportedError(f"Krea 2 makes pictures, and this latent has {picture.shape[2]} frames. Use one frame.")
+            raise UnsupportedError(
+                f"Krea 2 makes pictures, and this latent has {picture.shape[2]} frames. Use one frame."
+            )
     prompt = require_text(context, config.num_text_layers * config.text_hidden_dim, "Krea 2")
     inputs = with_references(x, references, timestep, ref_latents_method or "") | {
         "positions": Tokens(positions_of(x, references, "index", None), "image"),

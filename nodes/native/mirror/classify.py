@@ -28,15 +28,25 @@ IMMUTABLE = frozenset(
 )
 CONTAINERS = (dict, list, set, collections.OrderedDict, collections.defaultdict, collections.deque)
 # Objects of these modules and classes belong to ComfyUI's process.
-_STAYING = ("server.", "execution.", "comfy_execution.", "asyncio.", "aiohttp.", "threading.", "queue.", "concurrent.")
+_STAYING: tuple[str, ...] = (
+    "server.",
+    "execution.",
+    "comfy_execution.",
+    "asyncio.",
+    "aiohttp.",
+    "threading.",
+    "queue.",
+    "concurrent.",
+)
 _STAYING += ("comfy.sd.VAE", "comfy.sd.CLIP", "comfy.utils.ProgressBar", "tqdm.", "_io.", "tempfile.", "socket.")
 # What `ModelPatcher` notes on the modules that it loads. Each process has its own, as it has its own call hooks.
-LOAD_STATE = frozenset(
+_LOAD_STATE = (
     "comfy_cast_weights prev_comfy_cast_weights comfy_force_cast_weights comfy_patched_weights weight_function "
     "bias_function model_loaded_weight_memory model_offload_buffer_memory model_lowvram lowvram_patch_counter "
     "current_weight_patches_uuid dynamic_vbars dynamic_pins _v _v_signature _v_weight _v_bias _pin _pin_state "
-    "weight_lowvram_function bias_lowvram_function _compiled_call_impl parallel_dit".split()
+    "weight_lowvram_function bias_lowvram_function _compiled_call_impl"
 )
+LOAD_STATE = frozenset(_LOAD_STATE.split())
 _PATCHER_STATE = ("model", "load_device", "offload_device", "object_patches", "object_patches_backup")
 
 

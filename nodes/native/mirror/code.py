@@ -1,11 +1,13 @@
 """The kinds for code that a worker cannot import: functions, classes, and the globals that they use."""
 
 import builtins
+import contextlib
 import dis
 import enum
 import functools
 import importlib
 import importlib.util
+import operator
 import sys
 import types
 from collections.abc import Iterator, Mapping
@@ -13,7 +15,9 @@ from typing import Any
 
 from .kinds import Absent, Kind, Recipe, put
 from .origins import OWN_PACKAGE, is_importable, is_own
+from .unavailable import Unavailable
 
+_SERVER_MODULES = ("server.", "execution.", "app.", "api_server.", f"{OWN_PACKAGE}.nodes.bridge.")
 _MODULE = "__mirrored_module__"
 _FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__name__", "__qualname__", "__module__")
 # Python makes these itself, or they only describe.
@@ -21,7 +25,17 @@ _CLASS_FIELDS = {"__dict__", "__weakref__", "__slots__", "_abc_impl", "__annotat
 
 
 def import_module(name: str, is_relative: bool) -> Any:
-    return importlib.import_module(OWN_PACKAGE + name if is_relative else name)
+    """A module that is not at hand may be one that a pack's code only mentions, so that is no error yet."""
+    name = OWN_PACKAGE + name if is_relative else name
+    if name in sys.modules or not f"{name}.".startswith(_SERVER_MODULES):
+        with contextlib.suppress(Exception):
+            return importlib.import_module(name)
+    return Unavailable(f"the module {name}")
+
+
+def find(module: str, name: str, is_relative: bool) -> Any:
+    found = import_module(module, is_relative)
+    return found if type(found) is Unavailable else operator.attrgetter(name)(found)
 
 
 def module_recipe(name: str) -> Recipe:

@@ -319,6 +319,9 @@ class _Reader(pickle.Unpickler):
         self.made: list[Node] = []
         super().__init__(io.BytesIO(update.pickled))
 
+    def find_class(self, module: str, name: str) -> Any:
+        return code.find(module, name, is_relative=False)
+
     def persistent_load(self, reference: Any) -> Any:
         heap = self._heap
         match reference:
@@ -331,7 +334,7 @@ class _Reader(pickle.Unpickler):
             case ("call", function, arguments):
                 return function(*arguments)
             case ("own", module, name):
-                return getattr(code.import_module(module, is_relative=True), name)
+                return code.find(module, name, is_relative=True)
         _, number, is_weight, make, parts = reference
         try:
             value = make(*parts)

@@ -16,7 +16,9 @@ OWN_PACKAGE = __name__.rsplit(".", 4)[0]
 def search_path() -> list[str]:
     """`sys.path`, less what node packs have added of their own folders."""
     packs = [Path(each).resolve() for each in folder_paths.get_folder_paths("custom_nodes")]
-    return [each for each in map(os.path.realpath, sys.path) if not any(map(Path(each).is_relative_to, packs))]
+    # ComfyUI later puts its `comfy` folder first, whose `utils` would hide the package of that name.
+    entries = map(os.path.realpath, [os.path.dirname(folder_paths.__file__), *sys.path])
+    return [each for each in entries if not any(map(Path(each).is_relative_to, packs))]
 
 
 def is_own(module: str) -> bool:

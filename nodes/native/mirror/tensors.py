@@ -85,7 +85,7 @@ def _from_file(location: Location, shape: Any, strides: Any, dtype: torch.dtype)
     key = location.path, location.stamp
     file = _FILES.get(key) or _FILES.setdefault(key, MappedFile.of(*key))
     count = span_of(torch.empty_strided(shape, strides, device="meta"))
-    return file.read(location.start, count, dtype).as_strided(shape, strides).to(location.dtype)
+    return file.flat(location.start, count, dtype).as_strided(shape, strides).to(location.dtype)
 
 
 def forget_files() -> None:

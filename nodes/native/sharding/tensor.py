@@ -95,7 +95,7 @@ class ShardedTensor(Tensor):
         if self.sharding is None:
             return self.local
         DISPATCHER.on_gather(reason, self.numel() * self.itemsize)
-        order = sorted(range(self.ndim), key=lambda dim: -self.stride(dim))
+        order = sorted(range(self.ndim), key=lambda dim: -self.geometry[1][dim])
         empty = torch.empty_permuted(self.shape, order, dtype=self.dtype, device=self.device)
         return all_gather(whole(self.local), self.sharding, empty, DISPATCHER.device)
 
@@ -272,7 +272,7 @@ def _local_runner(call: Call, strategy: Strategy, written: list[int]) -> Runner:
 def _shares_memory(one: Tensor, other: Tensor) -> bool:
     if type(one) is ShardedTensor and type(other) is ShardedTensor:
         return one.memory is other.memory
-    return torch._C._is_alias_of(one, other)
+    return torch._C._is_alias_of(one, other)  # type: ignore[attr-defined]
 
 
 def _run_gathered(

@@ -113,7 +113,9 @@ OPERATIONS = {
     shape=st.tuples(st.integers(2, 3), st.integers(2, 12), st.integers(1, 6)),
     dim=st.integers(1, 2),
     grid=st.sampled_from([(1, 2), (1, 3), (2, 2)]),
-    steps=st.lists(st.tuples(st.sampled_from(list(OPERATIONS)), st.integers(0, 4), st.integers(0, 11)), min_size=3, max_size=6),
+    steps=st.lists(
+        st.tuples(st.sampled_from(list(OPERATIONS)), st.integers(0, 4), st.integers(0, 11)), min_size=3, max_size=6
+    ),
 )
 def test_a_chain_of_operations_gives_what_it_does_on_the_whole_tensor(shape, dim, grid, steps):
     def chain(x):

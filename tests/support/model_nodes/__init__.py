@@ -193,7 +193,9 @@ CONTROLS = {
         },
     ),
     "WanUni3CControlnetApply": Use(
-        WAN, {"model_patch": model_patch("uni3c", UNI3C), "vae": vae("wan21"), "render_video": pixels(3, 40, 56)}
+        WAN,
+        {"model_patch": model_patch("uni3c", UNI3C), "vae": vae("wan21"), "render_video": pixels(3, 40, 56)},
+        is_parallel=False,
     ),
     "USOStyleReference": Use(
         FLUX,
@@ -207,7 +209,7 @@ CONTROLS = {
     ),
     "WanInfiniteTalkToVideo": Use(TALKING_WAN, TALK, NO_CFG),
     "WanInfiniteTalkToVideo, two speakers": Use(TALKING_WAN, TALK | SECOND_SPEAKER, NO_CFG),
-    "ARVideoI2V": Use("WAN21_CausalAR_T2V", VIDEO_SIZE, sample_frame_by_frame),
+    "ARVideoI2V": Use("WAN21_CausalAR_T2V", VIDEO_SIZE, sample_frame_by_frame, is_parallel=False),
 }
 
 CACHE = ALWAYS | {"reuse_threshold": 3.0}

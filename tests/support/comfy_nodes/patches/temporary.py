@@ -77,3 +77,23 @@ def TestSwitchingGuider(model, positive, negative, cfg):
     guider.set_conds(positive, negative)
     guider.set_cfg(cfg)
     return (guider,)
+
+
+@patch_node()
+def TestUnderAutocast(model, transformer):
+    def wrapper(apply_model, call):
+        with torch.autocast("cpu", torch.bfloat16):
+            return apply_model(call["input"], call["timestep"], **call["c"])
+
+    model.set_model_unet_function_wrapper(wrapper)
+
+
+@patch_node()
+def TestGuideByGradient(model, transformer):
+    def wrapper(apply_model, call):
+        with torch.inference_mode(False), torch.enable_grad():
+            x = call["input"].clone().requires_grad_()
+            output = apply_model(x, call["timestep"].clone(), **call["c"])
+            return output.detach() + 0.1 * output.requires_grad
+
+    model.set_model_unet_function_wrapper(wrapper)
