@@ -53,7 +53,7 @@ class EngineModel:
         dtype, wrappers = patcher.model.manual_cast_dtype, patcher.weight_wrapper_patches
         made_from = patcher.patches_uuid, tree, dtype, patcher.stock_class, settings, dict(wrappers)
         if self._weights is None or made_from != self._made_from:
-            patches = {key: list(each) for key, each in patcher.patches.items() if key.startswith("diffusion_model.")}
+            patches = {key: list(each) for key, each in patcher.patches.items()}
             self._weights = Weights(
                 self._model, others, tree, patches, dict(wrappers), dtype, patcher.stock_class, settings
             )

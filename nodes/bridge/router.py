@@ -85,6 +85,10 @@ class Router:
         if self._not_family and not self.engines.has_values:
             raise refusal(self._not_family)
         self._stand_ins.drop()
+        if self._model not in patcher.model.diffusion_model.modules():
+            return self._fall_back(patcher, "another diffusion model in the place of the loader's")
+        if outside := [key for key in patcher.patches if not key.startswith("diffusion_model.")]:
+            return self._fall_back(patcher, f"a patch outside the transformer, on {outside[0]}")
         names = self.family.entry_points if self.family and not self._not_family else ()
         methods = ((vars(self._model), name, functools.partial(self._entry_point, name)) for name in names)
         self._stand_ins = StandIns([*methods, *grown_weights(patcher)])

@@ -206,3 +206,19 @@ def test_a_call_that_needs_gradients_runs_as_stock(server):
 
 def test_a_call_under_autocast_is_rounded_as_in_stock(server, check):
     check(lambda flow: flow.patch("TestUnderAutocast").sample(), {"ulysses_degree": 1})
+
+
+@pytest.mark.rotating("more processes")
+def test_what_a_patch_keeps_in_the_workers_outlives_them(server):
+    def run(config):
+        flow = Workflow(server, "wan_t2v", config).patch("TestRemembers", tag=server.new_name())
+        sampler = flow.sample().latent[0]
+        flow.run()
+        server.request("/parallel_dit/release", {})
+        flow.nodes[sampler]["inputs"]["seed"] = 6
+        flow.prompt = server.queue(flow.nodes)
+        return flow.result()
+
+    expected = run(STOCK)
+    assert distance(run(TWO), expected) < TOLERANCE
+    assert server.status()["way"]["engine"] == "comfyui"

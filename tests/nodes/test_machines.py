@@ -80,6 +80,15 @@ def test_a_lora_travels_and_a_cfg_group_with_no_prompt_joins_the_ring(lab):
     assert lab.server.status()["split"]["ring"] == 2
 
 
+def test_a_patch_never_crosses_to_other_machines(lab):
+    stock, ours = (
+        Workflow(lab.server, "flux_dev", config).patch("TestAttentionClosures").sample().run()
+        for config in (STOCK, RING)
+    )
+    assert distance(ours, stock) < TOLERANCE
+    assert "never crosses to other machines" in lab.server.status()["way"]["reason"]
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -19,6 +19,7 @@ ENGINES = {
     "TestBlockClosure": "comfyui",
     # It writes through a view that had to be gathered.
     "TestBlockWritesInPlace": "stock",
+    "TestCopyOfModel": "stock",
     "TestBlockDrawsNoise": "comfyui",
     "TestSparseAttention": "comfyui",
     "TestAttentionByHead": "comfyui",

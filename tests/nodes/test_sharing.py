@@ -3,7 +3,7 @@
 import pytest
 
 from support.cases import TOLERANCE, distance
-from support.comfy import Server
+from support.comfy import PromptError, Server
 from support.workflow import STOCK, Workflow
 
 pytestmark = pytest.mark.comfyui
@@ -49,3 +49,10 @@ def test_with_no_config_a_model_that_does_not_fit_still_runs_and_the_log_says_ho
         assert model["fsdp"] > 1 or model["offloaded"] > 0
         assert "flux_schnell.safetensors needs 0.03 GB on each device" in server.log()
         assert distance(ours, Workflow(server, "flux_schnell", STOCK).sample().run()) < TOLERANCE
+        engine = [
+            Workflow(server, "flux_schnell", each).patch("TestAttentionClosures").sample().run() for each in (STOCK, {})
+        ]
+        assert distance(*engine) < TOLERANCE
+        assert 0 < server.status()["models"][-1]["offloaded"] < 1
+        with pytest.raises(PromptError, match=r"TestGuideByGradient .* Nor can it as stock: it takes 0.0\d GB"):
+            Workflow(server, "flux_schnell", TWO | {"fsdp_degree": 2}).patch("TestGuideByGradient").sample().run()

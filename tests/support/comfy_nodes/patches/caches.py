@@ -4,8 +4,8 @@ import dataclasses
 
 import torch
 
-from ..registry import put
-from .common import patch_node
+from ..registry import node, put
+from .common import patch_node, replace_block
 
 
 @dataclasses.dataclass
@@ -101,3 +101,16 @@ def TestCacheOnModule(model, transformer, threshold, name):
         transformer.cache = Cache(threshold)
 
     add_cache(model, name, start, lambda *args: transformer.cache.run(*args), lambda: take_counters(transformer.cache))
+
+
+@node({"model": "MODEL", "tag": "STRING"}, ("MODEL",))
+def TestRemembers(model, tag):
+    """Mixes each call's tokens with the last call's, from one prompt to the next. A new `tag` starts afresh."""
+    memory = []
+
+    def mix(tokens):
+        memory[:] = [tokens.lerp(memory[0], 0.3) if memory else tokens.clone()]
+        return memory[0].clone()
+
+    replace_block(clone := model.clone(), 0, mix)
+    return (clone,)

@@ -1,5 +1,6 @@
 """Object patches, which ComfyUI sets on the modules when it loads the model."""
 
+import copy
 import types
 
 import comfy.ldm.wan.model
@@ -83,3 +84,10 @@ class Gated(torch.nn.Module):
 @patch_node()
 def TestModuleAsObjectPatch(model, transformer):
     model.add_object_patch("diffusion_model.blocks.0.ffn", Gated(transformer.blocks[0].ffn, transformer.dim))
+
+
+@patch_node()
+def TestCopyOfModel(model, transformer):
+    other = copy.deepcopy(transformer)
+    other.head.head.bias.data += 0.5
+    model.add_object_patch("diffusion_model", other)
