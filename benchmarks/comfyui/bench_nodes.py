@@ -113,17 +113,17 @@ def BenchTimed(model: Any, call_path: str) -> tuple[Any]:
         return arguments["denoised"]
 
     def save_call(job: Any, options: Any) -> Any:
-        remote, started = model.remote, time.perf_counter()
+        remote, started = model.router.family.remote, time.perf_counter()
         patches = {name: [vars(patch) for patch in each] for name, each in remote.patches.items()}
         torch.save({"spec": vars(remote.spec), "patches": patches, "inputs": job.everything}, call_path)
         # Saving is no part of the wait for the first step.
         _TIMES[0], remote.override = _TIMES[0] + time.perf_counter() - started, None
-        return remote.run(job)
+        return model.router.run(job)
 
     model = model.clone()
     model.set_model_sampler_post_cfg_function(after_step)
     if call_path:
-        model.remote.override = save_call
+        model.router.family.remote.override = save_call
     return (model,)
 
 

@@ -12,7 +12,7 @@ import torch
 from server import PromptServer
 
 from ...dist_backend.planning.plan import Plan
-from ...dist_backend.pool import DenoiseLoop, Job, ModelSpec, Pool
+from ...dist_backend.pool import Job, ModelSpec, Pool
 from ...dist_backend.pool.status import describe_phase
 from ...dist_backend.weights.patches import Patches
 from .memory import WorkerDevices, make_room
@@ -45,10 +45,6 @@ class RemoteModel:
     def entry_point(self, name: str, inputs: dict[str, Any]) -> torch.Tensor:
         prepare_workers(self.plan)
         return POOL.call(self.spec, self.plan, inputs, entry=name, patches=self.patches)
-
-    def run_each(self, jobs: list[Job | DenoiseLoop]) -> list[Any]:
-        prepare_workers(self.plan)
-        return POOL.call_each(self.spec, self.plan, jobs, self.patches)
 
     def measure(self, job: Job) -> tuple[Any, torch.Tensor]:
         prepare_workers(self.plan)

@@ -24,7 +24,7 @@ from .forward_spec import forward_name
 from .jobs import FAST_ATTENTION, STEP_CACHES
 from .local_layers import LocalLayers
 from .mapped_weights import MappedWeights
-from .remote import POOL
+from .remote import POOL, prepare_workers
 from .sampling_group import SamplingGroup
 from .stand_ins import StandIns, grown_weights
 from .ways import COMFYUI, FAMILY, STOCK, WAYS, Way, patching_nodes
@@ -202,10 +202,13 @@ class Router:
         """Each job's result, or the `UnsupportedError` for its own sampling to act on."""
         if len(kinds := {isinstance(each, EngineJob) for each in jobs}) > 1:
             return [self.run_each([each])[0] for each in jobs]
-        runner: Any = self._engine if kinds.pop() else self.family and self.family.remote
         try:
-            with self._stand_ins.placed(False):
-                return runner.run_each(jobs)
+            if self._engine and kinds.pop():
+                with self._stand_ins.placed(False):
+                    return self._engine.run_each(jobs)
+            assert self.family is not None
+            prepare_workers((remote := self.family.remote).plan)
+            return POOL.call_each(remote.spec, remote.plan, jobs, remote.patches)
         except UnsupportedError as error:
             return [error] * len(jobs)
 

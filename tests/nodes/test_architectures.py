@@ -1,8 +1,14 @@
 """Every transformer class that ComfyUI supports, each built tiny."""
 
+import re
+
 import pytest
 
 from support.architectures import ARCHITECTURES
+from support.cases import TOLERANCE
+from support.comfy import REPOSITORY
+from support.sweep import RING_2, ULYSSES_2, ULYSSES_3, ways_of
+from support.workflow import host_is_old
 
 pytestmark = pytest.mark.comfyui
 
@@ -11,3 +17,29 @@ def test_every_transformer_class_has_a_tiny_architecture(server):
     transformers = {name for name, sort in server.ask("TestSupportedModels").items() if sort == "transformer"}
     ours = {name for name, architecture in ARCHITECTURES.items() if architecture.kind != "unet"}
     assert transformers and transformers - ours == set()
+
+
+def check(server, name, config):
+    if host_is_old():
+        pytest.skip("the classes are those of ComfyUI 0.33")
+    for found, way in ways_of(server, name, config):
+        assert found < TOLERANCE, way
+        assert (way["engine"] == "stock") == (ARCHITECTURES[name].kind == "unet"), way
+
+
+@pytest.mark.rotating("architectures on three workers")
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_a_class_matches_stock_on_three_workers(server, name):
+    check(server, name, ULYSSES_3)
+
+
+@pytest.mark.rotating("architectures on two workers")
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_a_class_matches_stock_under_ulysses_and_ring(server, name):
+    check(server, name, ULYSSES_2)
+    check(server, name, RING_2)
+
+
+def test_the_manual_lists_every_class():
+    listed = re.findall(r"^\| `(\w+)` ", (REPOSITORY / "docs" / "classes.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(ARCHITECTURES), "run tests/sweep.py"
