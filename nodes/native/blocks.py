@@ -149,6 +149,7 @@ class BlockHooks:
             forward.tokens = max(forward.tokens, tokens)
             if block != forward.block:
                 self._enter(block, x)
+            forward.trace.count_gathers()
         if block and type(x) is Tensor and tokens >= forward.tokens and _is_long(x):
             x = self._shard(x, as_copy=False)
         forward.trace.linear(x, layer.out_features)
