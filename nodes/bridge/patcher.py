@@ -77,7 +77,7 @@ class ParallelPatcher(ModelPatcher):
         if not self.is_weightless:
             self.router.hand_over(self)
             return super().partially_load(device_to, *args, **kwargs)
-        if self._is_running:
+        if self._is_running and self.router.is_active(self):
             self.inject_model()
             return 0
         self._unload_here()
@@ -108,8 +108,11 @@ class ParallelPatcher(ModelPatcher):
             super().unpatch_model(unpatch_weights=False)
 
     def detach(self, unpatch_all: bool = True) -> Any:
-        if not hasattr(self, "router") or (self.is_weightless and self._is_running):
+        if not hasattr(self, "router"):
             return self.model
+        if self.is_weightless and self._is_running:
+            # With `unpatch_all`, ComfyUI only wants memory, of which this has none to give.
+            return self.model if unpatch_all else super().detach(unpatch_all)
         self.router.deactivate(self)
         return super().detach(unpatch_all)
 

@@ -69,8 +69,12 @@ class Router:
         self._active, self._tree = weakref.ref(patcher), tree_of(self._model)
         self._layers.attach()
         vars(self._model)["_compiled_call_impl"] = functools.partial(_call, weakref.ref(self), weakref.ref(self._model))
-        self._not_family = self.family.take(patcher) if self.family else [str(self.engines.family)]
+        with self._stand_ins.placed(False):
+            self._not_family = self.family.take(patcher) if self.family else [str(self.engines.family)]
         self._called, self._is_taken = None, False
+
+    def is_active(self, patcher: Any) -> bool:
+        return self._active() is patcher
 
     def deactivate(self, patcher: Any) -> None:
         if self._active() in (patcher, None):
@@ -171,8 +175,12 @@ class Router:
             raise _NeedsStockError(error.things[0]) from None
         trace = self._engine.client.trace
         assert trace is not None
-        WAYS.report(Way(COMFYUI, reason, patching_nodes(patcher), trace.gathers_in_a_block, trace.reasons))
+        WAYS.report(Way(COMFYUI, reason, self._nodes_behind(patcher), trace.gathers_in_a_block, trace.reasons))
         return result
+
+    def _nodes_behind(self, patcher: Any) -> str | None:
+        is_changed = self.family and not all(each.startswith(("the input", "what the")) for each in self._not_family)
+        return patching_nodes(patcher, bool(is_changed))
 
     def _wants_gradients(self, patcher: Any, arguments: tuple[Any, ...]) -> bool:
         tensors = (*tree_leaves(arguments), *self._model.parameters())
@@ -217,9 +225,9 @@ class Router:
             return
         if not self.engines.has_values:
             raise refusal([reason])
-        way = Way(STOCK, reason, patching_nodes(patcher))
+        way = Way(STOCK, reason, self._nodes_behind(patcher))
         require_stock_allowed(way, self.engines.plan, self.engines.is_strict, management.module_size(self._model))
-        tree = self._tree
+        tree, hooks = self._tree, patcher.current_hooks
         if self._engine:
             self._engine.end_run()
             POOL.unload(self._engine.client.spec)
@@ -228,6 +236,8 @@ class Router:
         self._stand_ins.drop()
         with arranged_as(tree):
             management.load_models_gpu([patcher], memory_required=self._engine.activation_bytes if self._engine else 0)
+            # The call that is under way may have hook LoRAs, which were only noted.
+            patcher.patch_hooks(hooks)
 
     def hand_over(self, patcher: Any) -> None:
         """Leave the model as the stock loader's would be, for this clone to load it in this process."""

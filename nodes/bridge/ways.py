@@ -71,10 +71,11 @@ def _changes(patcher: Any) -> tuple[Any, ...]:
     return tuple(map(listed, (options, inside, wrappers or {}, patcher.injections, patcher.weight_wrapper_patches)))
 
 
-def patching_nodes(patcher: Any) -> str | None:
-    """The nodes that have patched this MODEL's forward, or else the last that changed it at all."""
+def patching_nodes(patcher: Any, is_changed: bool) -> str | None:
+    """The nodes that have patched this MODEL's forward. Failing that, its loader, or all since if it `is_changed`."""
     chain = [patcher]
     while getattr(chain[-1].parent, "made_by", None):
         chain.append(chain[-1].parent)
     found = [each.made_by for each in chain[:-1] if _changes(each) != _changes(each.parent)]
-    return " or ".join(dict.fromkeys(filter(None, reversed(found)))) or patcher.made_by
+    found = found or [each.made_by for each in chain[:-1] if is_changed] or [chain[-1].made_by]
+    return " or ".join(dict.fromkeys(filter(None, reversed(found)))) or None

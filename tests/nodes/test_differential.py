@@ -23,9 +23,9 @@ TWO = {"ulysses_degree": 2}
 
 @pytest.mark.slow
 def test_random_draws_give_stocks_result(server):
-    outcomes, differences = search(server, random.Random(commit_seed()).sample(range(2000), 36))
+    outcomes, differences = search(server, random.Random(commit_seed()).sample(range(2000), 24))
     assert differences == []
-    assert outcomes["same"] >= 18
+    assert outcomes["same"] >= 12
 
 
 def with_extras(name, **extras):

@@ -222,3 +222,25 @@ def test_what_a_patch_keeps_in_the_workers_outlives_them(server):
     expected = run(STOCK)
     assert distance(run(TWO), expected) < TOLERANCE
     assert server.status()["way"]["engine"] == "comfyui"
+
+
+def test_a_fallback_in_mid_call_keeps_that_calls_hook_lora(server, check):
+    name = server.lora_file(lora("wan_t2v"))
+
+    def build(flow):
+        hooks = flow.add("CreateHookLoraModelOnly", lora_name=name, strength_model=1.0)
+        settings = {"strength": 1.0, "set_cond_area": "default", "hooks": hooks}
+        flow.positive = flow.add("ConditioningSetProperties", cond_NEW=flow.positive, **settings)
+        return flow.patch("TestHoldsLock").sample(cfg=1.0)
+
+    check(build, engine="stock")
+
+
+def test_a_sampler_may_load_another_clone_between_calls(server, check):
+    name = server.lora_file(lora("wan_t2v"))
+
+    def build(flow):
+        plain = flow.model
+        return flow.lora(name).patch("TestSwitchClones", other=plain).sample()
+
+    check(build, engine="family")

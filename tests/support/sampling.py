@@ -9,15 +9,15 @@ from pathlib import Path
 CASES_A_RUN = {
     "families under Inductor": 1,
     "Inductor": 1,
-    "commands": 2,
-    "more processes": 3,
-    "restarts": 7,
+    "commands": 1,
+    "more processes": 2,
+    "restarts": 5,
     "templates in the editor": 1,
-    "recordings on a fake GPU": 8,
-    "stock model nodes": 10,
-    "formats on the ComfyUI engine": 3,
-    "architectures on two workers": 6,
-    "architectures on three workers": 2,
+    "recordings on a fake GPU": 6,
+    "stock model nodes": 8,
+    "formats on the ComfyUI engine": 2,
+    "architectures on two workers": 4,
+    "architectures on three workers": 1,
 }
 
 

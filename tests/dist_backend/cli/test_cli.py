@@ -74,7 +74,9 @@ def test_the_bench_compares_like_with_like(tmp_path):
 
 @pytest.mark.rotating("commands")
 @pytest.mark.slow
-@pytest.mark.parametrize("section", ["link", "engine", "overheads", "lossy", "loading", "weights", "parts", "vae", "planner"])
+@pytest.mark.parametrize(
+    "section", ["link", "engine", "overheads", "lossy", "loading", "weights", "parts", "vae", "planner"]
+)
 def test_the_longer_benchmarks_print_each_figure_that_they_save(tmp_path, section):
     result, saved = bench(tmp_path, section)
     assert saved[section]["figures"] or saved[section]["absent"]

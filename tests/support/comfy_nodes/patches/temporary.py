@@ -4,6 +4,7 @@ import types
 from unittest import mock
 
 import comfy.ldm.wan.model
+import comfy.model_management
 import comfy.samplers
 import torch
 from comfy.patcher_extension import WrappersMP
@@ -97,3 +98,18 @@ def TestGuideByGradient(model, transformer):
             return output.detach() + 0.1 * output.requires_grad
 
     model.set_model_unet_function_wrapper(wrapper)
+
+
+@node({"model": "MODEL", "other": "MODEL"}, ("MODEL",))
+def TestSwitchClones(model, other):
+    """Averages two clones of one model, loading each in turn."""
+
+    def wrapper(apply_model, call):
+        running, outputs = model.model.current_patcher, []
+        for each in (other, running):
+            comfy.model_management.load_models_gpu([each])
+            outputs.append(apply_model(call["input"], call["timestep"], **call["c"]))
+        return sum(outputs) / 2
+
+    (model := model.clone()).set_model_unet_function_wrapper(wrapper)
+    return (model,)
