@@ -19,8 +19,8 @@ weights, and samples two steps on the CPU with stock and with Ulysses 2, Ulysses
 {parallel} of the {count} image and video classes run in parallel. One U-Net stands for all of those.
 
 - **Way** is what our loaders choose. A class with a family was also run on the [ComfyUI engine](engines.md).
-- **Gathers** is how often the median block needs all the tokens on every worker, on the ComfyUI engine. On four workers,
-  one costs as much as an attention's exchange. A tiny model can gather where a real one would not.
+- **Gathers** is how often the median block needs all the tokens on every worker, on the ComfyUI engine. On four
+  workers, one costs as much as an attention's exchange. A tiny model can gather where a real one would not.
 - **Distance** is the largest relative distance from stock in any of those runs. The limit is 1e-4.
 
 | Class | Makes | Way | Gathers | For | Distance |
