@@ -100,7 +100,7 @@ def test_the_command_shows_its_progress_and_ctrl_c_leaves_no_worker(folder, tmp_
 def test_a_16_bit_grey_png_is_the_picture_that_its_8_bit_copy_is(tmp_path):
     greys = np.arange(256, dtype=np.uint16).reshape(16, 16)
     Image.fromarray(greys * 257).save(tmp_path / "deep.png")
-    image = generate_request.prompts_of(Namespace(prompt=["a"], negative_prompt=[], image=tmp_path / "deep.png"))[
-        "image"
-    ]
+    image = generate_request.prompts_of(
+        Namespace(prompt=["a"], negative_prompt=[], image=tmp_path / "deep.png", last_image=None)
+    )["image"]
     assert (np.array(image) == greys[..., None]).all()
