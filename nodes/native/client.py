@@ -13,7 +13,7 @@ import torch
 from comfy.cli_args import args
 from torch import Tensor
 
-from ...dist_backend.errors import InputError, UnsupportedError, WorkerError
+from ...dist_backend.errors import ParallelDiTError, UnsupportedError, WorkerError
 from ...dist_backend.planning.plan import Plan
 from ...dist_backend.pool import ModelSpec, Pool
 from ...dist_backend.pool.diagnosis import EngineError
@@ -39,7 +39,12 @@ class EngineClient:
         self.spec, self.plan = replace(spec, engine=uuid.uuid4().hex), engine_plan(plan)
         self._pool, self._name, self._may_decline = pool, name, may_decline
         self._opening = m.OpenEngine(self.spec.key, search_path(), _as_tensor(pickle.dumps(vars(args))))
+        # Which loading of the model the heap belongs to, and whether the workers have had the whole of every update.
         self._identity: object = None
+        self._is_whole = True
+        # Those of the last calls, which the next run is likely to have too.
+        self._weights: Weights
+        self._patches: tuple[Any, ...] = ()
         self._heap = self._new_heap()
         self.trace: m.EngineTrace | None = None
         self._begin_run()
@@ -47,7 +52,7 @@ class EngineClient:
     def _new_heap(self) -> Heap:
         heap, fetch = Heap(management.get_torch_device(), is_worker=False), weakref.WeakMethod(self._fetch)
         heap.fetch = lambda tensor: (fetch() or _lost)(tensor)
-        self._next_number, self._was_answered, self._dropped = -1, True, list[int]()
+        self._next_number, self._was_answered = -1, True
         return heap
 
     def _begin_run(self) -> None:
@@ -107,6 +112,23 @@ class EngineClient:
         return prediction.choice
 
     def _send(self, session: EngineSession, weights: Weights, calls: tuple[Call, ...]) -> None:
+        """With no `calls`, the workers only let go of the last ones' arguments."""
+        self._is_whole, self._weights = False, weights
+        self._patches = tuple((each.options, each.overrides) for each in calls) or self._patches
+        try:
+            update, dropped = self._write(weights, calls)
+        except (MirrorError, ParallelDiTError):
+            raise
+        except Exception as error:
+            raise MirrorError(f"a patch that cannot be sent to the workers ({error!r:.200})") from error
+        fields = {"dropped": dropped, "first_number": self._next_number, "was_answered": self._was_answered}
+        session.update(_as_tensor(update.pickled), update.blobs, **fields)
+        self._is_whole, self._is_first, self._was_answered = True, False, not calls
+        for node in self._heap.nodes.values() if calls else ():
+            if node.is_remote:
+                node.value.value = node.fingerprint = None
+
+    def _write(self, weights: Weights, calls: tuple[Call, ...]) -> tuple[Update, list[int]]:
         heap, writer = self._heap, self._heap.writer()
         if not self._was_answered:
             # The workers may have written to their copies before they stopped.
@@ -118,16 +140,9 @@ class EngineClient:
         writer.changes(changed, are_weights=self._is_first)
         writer.value(tuple(each.hook_patches for each in calls), are_weights=True)
         writer.value(calls)
-        self._dropped += heap.collect(weights, calls, everything=self._is_first)
+        dropped = heap.collect(weights, (calls, self._patches), everything=self._is_first)
         writer.values_of(heap.rewritten(weights_too=self._is_first))
-        update, dropped, self._dropped = writer.finish(), self._dropped, []
-        fields = {"dropped": dropped, "first_number": self._next_number, "was_answered": self._was_answered}
-        self._identity = None
-        session.update(_as_tensor(update.pickled), update.blobs, **fields)
-        self._identity, self._is_first, self._was_answered = session.identity, False, False
-        for node in heap.nodes.values():
-            if node.is_remote:
-                node.value.value = node.fingerprint = None
+        return writer.finish(), dropped
 
     def _read(self, answer: m.EngineAnswer) -> list[Any]:
         assert answer.pickled is not None
@@ -141,24 +156,19 @@ class EngineClient:
 
     @contextmanager
     def _session(self) -> Iterator[EngineSession]:
-        if self._identity is None or not self._pool.holds(self.spec):
-            self._start_again()
+        if not self._is_whole:
+            self._pool.unload(self.spec)
         try:
             with self._pool.engine(self.spec, self._name, self._opening, self.plan) as session:
                 if session.identity is not self._identity:
-                    self._heap, self._is_first = self._new_heap(), True
+                    self._heap, self._identity, self._is_first = self._new_heap(), session.identity, True
                 yield session
-        except (EngineError, MirrorError, pickle.PicklingError, RecursionError) as error:
+        except (EngineError, MirrorError) as error:
             raise UnsupportedError(str(error), [str(error).partition("\n")[0]]) from error
-
-    def _start_again(self) -> None:
-        """The workers have lost the model, or may have only a part of an update."""
-        self._pool.unload(self.spec)
-        self._identity = None
 
     def _fetch(self, tensor: RemoteTensor) -> Tensor:
         node = self._heap.by_id.get(id(tensor))
-        if node is None or self._identity is None or not self._pool.holds(self.spec):
+        if node is None or not self._pool.holds(self.spec):
             _lost(tensor)
         assert node is not None
         with self._pool.engine(self.spec, self._name, self._opening, self.plan) as session:
@@ -168,13 +178,15 @@ class EngineClient:
         return value
 
     def end_run(self) -> None:
-        """Bring back what patches still keep in the workers, which may be gone by the next run."""
-        if self._is_first:
-            return
+        """Bring back what patches still keep in the workers, which may be gone by the next run, and free the rest."""
+        if not self._is_first:
+            with suppress(ParallelDiTError):
+                for tensor in self._heap.remote_in_use():
+                    tensor.fetched()
+                if self._is_whole and self._pool.holds(self.spec):
+                    with self._session() as session:
+                        self._send(session, self._weights, ())
         self._begin_run()
-        with suppress(WorkerError, InputError):
-            for tensor in self._heap.remote_in_use():
-                tensor.fetched()
 
 
 def _lost(tensor: Tensor) -> Tensor:

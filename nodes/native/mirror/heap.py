@@ -263,6 +263,8 @@ class _Writer:
             if pickled is None:
                 return STAYS.recipe(value)
             return _load_opaque, (pickled, *parts)
+        if type(value) is tensors.RemoteTensor and value.value is None:
+            return Unavailable, ("a tensor that was kept in workers that have stopped since",)
         if node.kind is TENSORS:
             is_large = type(value) is not Tensor or value.nbytes > _SMALL_BYTES
             if self._may_stay and is_large:
