@@ -98,6 +98,10 @@ class EngineModel:
         self._hook_patches = {}
         self.client.end_run()
 
+    def unload(self) -> None:
+        self.end_run()
+        self.client.unload()
+
 
 def options_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """A call's `transformer_options`, which each model takes in another place."""

@@ -179,8 +179,8 @@ class Router:
         return result
 
     def _nodes_behind(self, patcher: Any) -> str | None:
-        is_changed = self.family and not all(each.startswith(("the input", "what the")) for each in self._not_family)
-        return patching_nodes(patcher, bool(is_changed))
+        is_in_the_call = {each.startswith(("the input", "what the")) for each in self._not_family} == {True}
+        return patching_nodes(patcher, self.family is not None and not is_in_the_call)
 
     def _wants_gradients(self, patcher: Any, arguments: tuple[Any, ...]) -> bool:
         tensors = (*tree_leaves(arguments), *self._model.parameters())
@@ -203,7 +203,8 @@ class Router:
 
     def run(self, job: Any) -> Any:
         if isinstance(result := self.group.ask(job) if self.group else self.run_each([job])[0], UnsupportedError):
-            raise result
+            # A new error, since this one's traceback would keep the model alive until garbage is next collected.
+            raise UnsupportedError(str(result), result.things)
         return result
 
     def run_each(self, jobs: list[Any]) -> list[Any]:
@@ -218,7 +219,7 @@ class Router:
             prepare_workers((remote := self.family.remote).plan)
             return POOL.call_each(remote.spec, remote.plan, jobs, remote.patches)
         except UnsupportedError as error:
-            return [error] * len(jobs)
+            return [UnsupportedError(str(error), error.things)] * len(jobs)
 
     def _fall_back(self, patcher: Any, reason: str) -> None:
         if patcher.stock_way:
@@ -229,8 +230,7 @@ class Router:
         require_stock_allowed(way, self.engines.plan, self.engines.is_strict, management.module_size(self._model))
         tree, hooks = self._tree, patcher.current_hooks
         if self._engine:
-            self._engine.end_run()
-            POOL.unload(self._engine.client.spec)
+            self._engine.unload()
         patcher.stock_way = way
         vacate_workers(way)
         self._stand_ins.drop()

@@ -188,6 +188,10 @@ class EngineClient:
                         self._send(session, self._weights, ())
         self._begin_run()
 
+    def unload(self) -> None:
+        self._pool.unload(self.spec)
+        self._heap, self._identity, self._patches = self._new_heap(), None, ()
+
 
 def _lost(tensor: Tensor) -> Tensor:
     raise WorkerError(

@@ -10,6 +10,7 @@ import itertools
 import pickle
 import sys
 import types
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -85,7 +86,7 @@ class Heap:
         """The tensors and the opaque objects whose values have changed. Their fingerprints are brought up to date."""
         for node in [each for each in self.nodes.values() if each.kind is TENSORS or each.kind is OPAQUE]:
             if node.kind is OPAQUE:
-                now: Hashable = _Writer(self).opaque(node.value)
+                now: Hashable = _pickle_opaque(self.classifier, node.value)
             elif (node.is_weight and not weights_too) or (node.is_remote and self.is_worker):
                 continue
             else:
@@ -155,7 +156,7 @@ class Heap:
         for node in (*reader.made, *(node for node, _ in changes)):
             node.state = dict(node.kind.read(node.value))
             if node.kind is OPAQUE:
-                node.fingerprint = _Writer(self).opaque(node.value)
+                node.fingerprint = _pickle_opaque(self.classifier, node.value)
             elif node.kind is TENSORS and not (self.is_worker and (node.is_weight or node.is_remote)):
                 self.watch(node)
         tensors.forget_files()
@@ -181,7 +182,9 @@ class _Writer:
 
     def __init__(self, heap: Heap) -> None:
         self._heap, self._file = heap, io.BytesIO()
-        self._pickler = _Pickler(self._file, self._refer)
+        # Weakly, or all that was pickled would stay on the device until garbage is next collected.
+        refer = weakref.WeakMethod(self._refer)
+        self._pickler = _Pickler(self._file, lambda value: refer()(value))  # type: ignore[misc]
         self._blobs: list[Tensor] = []
         self._pending: list[Node] = []
         self._names = len(heap.classifier.namespace.names)
@@ -259,7 +262,7 @@ class _Writer:
         value = node.value
         if node.kind is OPAQUE:
             parts: list[Any] = []
-            node.fingerprint = pickled = self.opaque(value, parts)
+            node.fingerprint = pickled = _pickle_opaque(self._heap.classifier, value, parts)
             if pickled is None:
                 return STAYS.recipe(value)
             return _load_opaque, (pickled, *parts)
@@ -274,25 +277,26 @@ class _Writer:
             node.fingerprint = tensors.fingerprint(value, node.is_weight)
         return node.kind.recipe(value)
 
-    def opaque(self, value: Any, parts: list[Any] | None = None) -> bytes | None:
-        """Its own pickle, or None if it has none. The nodes inside it are put in `parts`, and pickled as indices."""
-        file, found = io.BytesIO(), [] if parts is None else parts
 
-        def refer(inner: Any) -> int | None:
-            if inner is value or type(inner) in CONTAINERS:
-                return None
-            kind = self._heap.classifier.kind_of(inner)
-            if type(inner) is not torch.device and (kind is None or kind is OPAQUE):
-                return None
-            found.append(inner)
-            return len(found) - 1
+def _pickle_opaque(classifier: Classifier, value: Any, parts: list[Any] | None = None) -> bytes | None:
+    """Its own pickle, or None if it has none. The nodes inside it are put in `parts`, and pickled as indices."""
+    file, found = io.BytesIO(), [] if parts is None else parts
 
-        try:
-            (pickler := _Pickler(file, refer)).fast = True
-            pickler.dump(value)
-        except Exception:
+    def refer(inner: Any) -> int | None:
+        if inner is value or type(inner) in CONTAINERS:
             return None
-        return file.getvalue()
+        kind = classifier.kind_of(inner)
+        if type(inner) is not torch.device and (kind is None or kind is OPAQUE):
+            return None
+        found.append(inner)
+        return len(found) - 1
+
+    try:
+        (pickler := _Pickler(file, refer)).fast = True
+        pickler.dump(value)
+    except Exception:
+        return None
+    return file.getvalue()
 
 
 class _Imports(tuple[str, ...]):

@@ -1,5 +1,6 @@
 """A node pack that the tests install beside ours, in place of text encoders, VAEs and savers."""
 
+import gc
 import importlib
 import json
 import mmap
@@ -206,6 +207,8 @@ def TestWeightsHeld(model, name):
 @node({"latent": "LATENT", "action": "STRING", "name": "STRING"}, ("LATENT",))
 def TestMemory(latent, action, name):
     """Between two samplers: act as one side does when it is short of memory, and save what each side then has."""
+    # An earlier test's patch may refer to its own MODEL, which then lingers.
+    gc.collect()
     management, cpu = comfy.model_management, torch.device("cpu")
     bridge = next(module for module in list(sys.modules) if module.endswith(".nodes.bridge"))
     memory, pool = (importlib.import_module(f"{bridge}.{each}") for each in ("memory", "remote"))
