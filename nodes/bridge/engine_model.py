@@ -7,7 +7,7 @@ import torch
 from comfy.model_patcher import ModelPatcher
 from torch import nn
 
-from ..native.calls import Call, Randomness, Tree, Weights, autocast_dtype
+from ..native.calls import Call, Randomness, Tree, Weights, autocast_dtype, tree_of
 from ..native.client import EngineClient
 from .jobs import step_of
 from .model_code import ModelCode
@@ -43,7 +43,7 @@ class EngineModel:
     def take(self, patcher: Any, tree: Tree) -> None:
         """Have the next calls use this clone's weights. `tree` is its modules as it was loaded."""
         others = tuple(each.model for each in patcher.stock_class.model_patches_models(patcher))
-        tree += tuple((each, tuple(each._modules.items())) for other in others for each in other.modules())
+        tree += tree_of(*others)
         usual = vars(ModelPatcher(nn.Module(), patcher.load_device, patcher.offload_device))
         own = {name: each for name, each in vars(patcher).items() if name not in usual and type(each) in _PLAIN}
         settings = (

@@ -10,24 +10,38 @@ from comfy.model_patcher import ModelPatcher
 from ...dist_backend.pool import Pool
 
 
+class Weightless(ModelPatcher):
+    """A model with nothing in this process for ComfyUI to move."""
+
+    is_weightless = True
+
+    def model_size(self) -> int:
+        return 0
+
+    def loaded_size(self) -> int:
+        return self.model_size()
+
+    def load(self, device_to: torch.device | None = None, *args: Any, **kwargs: Any) -> None:
+        """There is nothing to move."""
+
+    def partially_load(self, device_to: torch.device, *args: Any, **kwargs: Any) -> int:
+        return 0
+
+    def partially_unload(self, device_to: torch.device, memory_to_free: float = 0, *args: Any, **kwargs: Any) -> int:
+        return 0
+
+
 class WorkersMemory(torch.nn.Module):
     """The empty model inside a `DeviceMemory`. ComfyUI's log shows this class's name."""
 
 
-class DeviceMemory(ModelPatcher):
+class DeviceMemory(Weightless):
     """Stands in ComfyUI's list of loaded models for all the weights that the workers have on one device.
 
     When ComfyUI asks it for memory, the pool evicts its least recently used model.
     """
 
     pool: Pool
-    is_weightless = True
-
-    def loaded_size(self) -> int:
-        return self.model_size()
-
-    def partially_load(self, device_to: torch.device, *args: Any, **kwargs: Any) -> int:
-        return 0
 
     def model_size(self) -> int:
         return self.pool.weight_bytes(str(self.load_device))

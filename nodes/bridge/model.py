@@ -19,6 +19,7 @@ from ...dist_backend.pool import ModelSpec
 from ...dist_backend.weights.files import file_stamp
 from ...dist_backend.weights.header import file_error
 from ..native.client import EngineClient
+from ..workflows.forecast import PICKLES
 from . import precision
 from .devices import plan_in_comfyui
 from .engine_model import EngineModel
@@ -31,7 +32,6 @@ from .remote import POOL, RemoteModel
 from .router import Engines, Router
 from .weightless import FamilyFile, build_weightless
 
-_PICKLES = (".ckpt", ".pt", ".pt2", ".pth", ".bin", ".pkl")
 _UNET_MODULES = ("comfy.ldm.modules.diffusionmodules.openaimodel", "comfy.ldm.cascade.")
 _UNET = "a U-Net, whose convolutions cannot be shared out by token"
 
@@ -49,7 +49,7 @@ def load_model(
     config = config or default_config()
     plan, options = _plan(config), precision.stock_options(weight_dtype)
     as_stock = as_stock or (lambda: comfy.sd.load_diffusion_model(path, model_options=options))
-    if path.lower().endswith(_PICKLES):
+    if path.lower().endswith(PICKLES):
         return always_stock(as_stock(), "a pickled file, which the workers never open", plan, config.strict)
     file, model = _read(path, weight_dtype)
     if model is not None and _is_unet(model):

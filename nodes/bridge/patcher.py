@@ -75,7 +75,7 @@ class ParallelPatcher(ModelPatcher):
     def partially_load(self, device_to: torch.device, *args: Any, **kwargs: Any) -> int:
         """ComfyUI calls this to make this clone the one in use."""
         if not self.is_weightless:
-            self.router.hand_over(self)
+            self.router.hand_over()
             return super().partially_load(device_to, *args, **kwargs)
         if self._is_running and self.router.is_active(self):
             self.inject_model()

@@ -239,8 +239,8 @@ class Router:
             # The call that is under way may have hook LoRAs, which were only noted.
             patcher.patch_hooks(hooks)
 
-    def hand_over(self, patcher: Any) -> None:
-        """Leave the model as the stock loader's would be, for this clone to load it in this process."""
+    def hand_over(self) -> None:
+        """Leave the model as the stock loader's would be, for a clone to load it in this process."""
         self._active, self._tree = lambda: None, ()
         vars(self._model).pop("_compiled_call_impl", None)
         self._layers.detach()

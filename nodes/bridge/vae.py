@@ -7,7 +7,6 @@ from typing import Any
 
 import comfy.sd
 import torch
-from comfy.model_patcher import ModelPatcher
 from server import PromptServer
 from torch import Tensor
 
@@ -18,31 +17,15 @@ from ...dist_backend.pool import ModelSpec
 from ...dist_backend.weights.files import read_part
 from ..native.mapped_file import MappedFile
 from .devices import plan_in_comfyui, plans_of_models
+from .memory import Weightless
 from .remote import POOL, RemoteModel
 
 # Tiles in one request, for each worker: enough to even out their sizes.
 _TILES_AT_ONCE = 4
 
 
-class _OneAtATime(ModelPatcher):
+class _OneAtATime(Weightless):
     """The patcher of a VAE that has nothing in this process for ComfyUI to move."""
-
-    is_weightless = True
-
-    def model_size(self) -> int:
-        return 0
-
-    def loaded_size(self) -> int:
-        return 0
-
-    def load(self, device_to: torch.device | None = None, *args: Any, **kwargs: Any) -> None:
-        """There is nothing to move."""
-
-    def partially_load(self, device_to: torch.device, *args: Any, **kwargs: Any) -> int:
-        return 0
-
-    def partially_unload(self, device_to: torch.device, memory_to_free: float = 0, *args: Any, **kwargs: Any) -> int:
-        return 0
 
     def get_free_memory(self, device: torch.device) -> float:
         """ComfyUI then slices a batch into single pictures, which is the least memory and no slower."""

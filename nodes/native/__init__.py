@@ -1,1 +1,1 @@
-"""The ComfyUI engine: ComfyUI's own model classes, run in the workers. docs/architecture.md describes it."""
+"""The ComfyUI engine: ComfyUI's own model classes, run in the workers. docs/engines.md describes it."""

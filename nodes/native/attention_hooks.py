@@ -30,7 +30,7 @@ class AttentionHooks:
             if name.startswith("attention") and hasattr(wrapper, "__wrapped__"):
                 # The models have imported the wrapper under many names, so it is the function inside that is replaced.
                 cell = next(each for each in wrapper.__closure__ if each.cell_contents is wrapper.__wrapped__)
-                inner = functools.partial(self._comfy_attention, wrapper.__wrapped__, name in _EXACT, True)
+                inner = functools.partial(self._comfy_attention, wrapper.__wrapped__, name in _EXACT)
                 cell.cell_contents = wrapper.__wrapped__ = functools.wraps(wrapper.__wrapped__)(inner)
                 wrapper.container_function = None
 
@@ -55,7 +55,7 @@ class AttentionHooks:
                     self.own_kernels.add(id(override))
                 finally:
                     DISPATCHER.on_gather = count
-            return self._comfy_attention(functools.partial(override, function), False, False, *args, **kwargs)
+            return self._comfy_attention(functools.partial(override, function), False, *args, **kwargs)
 
         return attend
 
@@ -63,7 +63,6 @@ class AttentionHooks:
         self,
         function: Callable[..., Tensor],
         is_exact: bool,
-        by_row: bool,
         q: Tensor,
         k: Tensor,
         v: Tensor,
@@ -94,7 +93,7 @@ class AttentionHooks:
 
         is_upcast = stock.get_attn_precision(attn_precision, q.dtype) not in (None, q.dtype)
         is_plain = is_exact and not is_upcast and is_usual_scale(options.get("scale"), q.shape[3])
-        out = self.current.attend(q, k, v, mask, local, is_plain, by_row and is_exact)
+        out = self.current.attend(q, k, v, mask, local, is_plain, by_row=is_exact)
         return out if skip_output_reshape else out.transpose(1, 2).flatten(2)
 
     def _torch_attention(

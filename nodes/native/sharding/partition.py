@@ -58,11 +58,6 @@ class Partition:
             runs.append([(start, stop - start) for start, stop in edges.tolist()] or [(0, 0)])
         return runs
 
-    @property
-    def is_one_run(self) -> bool:
-        """Whether `cut` gives a view."""
-        return len(self._runs[self.axis.group.rank]) == 1
-
     def _index(self, rank: int, device: torch.device) -> Tensor:
         if (rank, device) not in self._indices:
             self._indices[rank, device] = torch.from_numpy(np.flatnonzero(self.owners == rank)).to(device)

@@ -178,8 +178,8 @@ def local_part(tensor: Tensor, wanted: Sharding | None, reason: str) -> Tensor:
     return wanted.partition.cut(tensor, wanted.dim) if wanted else tensor
 
 
-def _written(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]) -> list[int]:
-    """Which of `tensors` the operation writes to."""
+def _written(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[int]:
+    """Which of its tensor arguments the operation writes to."""
     written: list[int] = []
     schema, seen = {each.name: each for each in op._schema.arguments}, list[Tensor]()
     for name, value in (*zip(schema, args, strict=False), *kwargs.items()):
@@ -193,7 +193,7 @@ def _written(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: li
 def _plan(op: Any, tensors: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Runner:
     if torch.Tag.inplace_view in op.tags:
         raise ShardingError(f"{op.name()} changes a sharded tensor's shape in place")
-    rule, written = rule_for(op), _written(op, args, kwargs, tensors)
+    rule, written = rule_for(op), _written(op, args, kwargs)
     if rule is None and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):
         # torch's own definition in simpler operations, each of which comes here again.
         return lambda tensors, args, kwargs: op._op_dk(_COMPOSITE, *args, **kwargs)
