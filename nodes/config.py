@@ -4,6 +4,7 @@ from comfy_api.latest import io
 
 from ..dist_backend.planning.config import (
     DEFAULT_WATCHDOG_SECONDS,
+    EXCHANGES,
     KERNELS,
     OFFLOADS,
     RANGES,
@@ -152,6 +153,15 @@ class ParallelDiTConfig(io.ComfyNode):
                     "strict",
                     "Makes it an error if the model cannot run on the workers. When off, it then runs as with "
                     "the stock loader, on one GPU, with a warning.",
+                ),
+                io.Combo.Input(
+                    "exchange",
+                    options=["auto", *EXCHANGES],
+                    default=default.exchange,
+                    optional=True,
+                    advanced=True,
+                    tooltip="What the workers send under Ulysses. All are exact. With auto, the planner picks from the "
+                    "measured link if ulysses_degree is 0, and otherwise they send qkv.",
                 ),
             ],
             outputs=[Config.Output(display_name="config")],

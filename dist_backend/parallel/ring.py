@@ -1,5 +1,6 @@
 """Ring attention: queries stay put, keys and values go round, and the partial results are merged."""
 
+import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 
@@ -8,7 +9,7 @@ from torch import Tensor
 from ..attention.kernels import Kernel, Partial, merge
 from ..utils.shares import head_batches, shares, spans, take
 from .group import Group
-from .ulysses import PendingTensor, SentEarly
+from .ulysses import PendingTensor, SentEarly, drained
 from .wire import EXACT, WireFormat
 
 
@@ -39,11 +40,11 @@ def ring_attention(
     return total[0].to(q.dtype)
 
 
-def swap_early(group: Group, tensor: Tensor, counts: Sequence[int], wire: WireFormat) -> deque[PendingTensor]:
+def swap_early(group: Group, tensor: Tensor, counts: Sequence[int], wire: WireFormat) -> Iterator[PendingTensor]:
     """In a ring of two, start sending all of `tensor` to the other rank, a batch of heads at a time."""
     with group.counted_once():
         parts = (wire.pack(tensor[:, :, heads]) for heads in _batches(tensor, counts))
-        return deque(_pass_on(group, part, counts[1 - group.rank]) for part in parts)
+        return drained(deque(pass_on(group, part, counts[1 - group.rank]) for part in parts))
 
 
 def _batches(like: Tensor, counts: Sequence[int]) -> list[slice]:
@@ -65,7 +66,7 @@ def _swap(
     batches, group_size = _batches(k, counts), q.shape[2] // max(1, k.shape[2])
 
     def send(role: str, tensor: Tensor) -> PendingTensor:
-        return sent[role].popleft() if role in sent else _pass_on(group, wire.pack(tensor), counts[1 - group.rank])
+        return next(sent[role]) if role in sent else pass_on(group, wire.pack(tensor), counts[1 - group.rank])
 
     with group.counted_once():
         theirs = deque((send("k", k[:, :, heads]), send("v", v[:, :, heads])) for heads in batches)
@@ -79,15 +80,15 @@ def _swap(
 def _circulate(group: Group, block: list[Tensor], counts: Sequence[int]) -> Iterator[list[Tensor]]:
     """Yield each rank's block in turn. While the caller works on one, the next is travelling."""
     for hop in range(1, group.size):
-        arrivals = [_pass_on(group, tensor, counts[(group.rank - hop) % group.size]) for tensor in block]
+        arrivals = [pass_on(group, tensor, counts[(group.rank - hop) % group.size]) for tensor in block]
         yield block
         block = [arrive() for arrive in arrivals]
     yield block
 
 
-def _pass_on(group: Group, tensor: Tensor, tokens: int) -> PendingTensor:
-    """Send `tensor` to the next rank, and receive one with that many `tokens` from the rank before."""
-    batch, _, heads, dim = tensor.shape
-    send, receive = group.only(group.rank + 1, tensor.numel()), group.only(group.rank - 1, batch * tokens * heads * dim)
+def pass_on(group: Group, tensor: Tensor, tokens: int, heads: int | None = None) -> PendingTensor:
+    """Send `tensor` to the next rank, and receive one like it from the rank before, of these sizes at dims 1 and 2."""
+    shape = len(tensor), tokens, tensor.shape[2] if heads is None else heads, *tensor.shape[3:]
+    send, receive = group.only(group.rank + 1, tensor.numel()), group.only(group.rank - 1, math.prod(shape))
     transfer = group.exchange(tensor.reshape(-1), send, receive)
-    return lambda: transfer.wait().view(batch, tokens, heads, dim)
+    return lambda: transfer.wait().view(shape)

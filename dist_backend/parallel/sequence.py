@@ -1,6 +1,7 @@
 """Attention between token streams, whichever of them are split."""
 
 import functools
+from collections.abc import Sequence
 from typing import TypeVar
 
 import torch
@@ -8,11 +9,15 @@ from torch import Tensor
 
 from ..attention.choice import AttentionSize
 from ..attention.kernels import Kernel, Partial, merge
-from ..models.families.record import AttentionStreams
-from ..utils.shares import end_to_end, head_batches, is_small, scatter, shares
+from ..models.families.record import AttentionStreams, Project
+from ..planning.config import FROM_HIDDEN_STATE
+from ..utils.shares import end_to_end, head_batches, is_small, scatter, shares, spans
+from .gathered_keys import GatheredKeys
 from .group import Group
+from .hidden_state import HiddenStateExchange, RopeTables
 from .layout import Layout
 from .pipeline import StaleKeys
+from .projections import Projections
 from .ring import ring_attention, swap_early
 from .ulysses import HeadBatch, SentEarly, Ulysses
 from .wire import EXACT, WireFormat
@@ -23,18 +28,22 @@ _Number = TypeVar("_Number", int, float)
 class SequenceParallelAttention:
     """The attentions of a model under one layout. What depends only on sizes is worked out once, and kept."""
 
-    def __init__(self, layout: Layout, wire: WireFormat = EXACT) -> None:
-        self._layout, self._wire = layout, wire
+    def __init__(self, layout: Layout, wire: WireFormat = EXACT, exchange: str = "qkv") -> None:
+        """`exchange` is what the Ulysses group sends. An attention that it does not suit sends q, k and v."""
+        self._layout, self._wire, self._exchange = layout, wire, exchange
+        self._ropes = RopeTables(layout.groups.ulysses)
+        self._gathers: dict[tuple[AttentionStreams, int], GatheredKeys] = {}
         self._exchanges: dict[tuple[AttentionStreams, int], Ulysses] = {}
         self._ring_counts: dict[AttentionStreams, list[int]] = {}
         self.begin(None)
 
-    def begin(self, stale: StaleKeys | None) -> None:
+    def begin(self, stale: StaleKeys | None, conditioning: str | None = None) -> None:
         """Start a pass through the model. `stale` has the keys and values of PipeFusion's other chunks."""
         self._stale = stale
         if stale:
             stale.rewind()
         self._sent: SentEarly = {}
+        self._ropes.begin(conditioning)
 
     def size_of(self, streams: AttentionStreams) -> AttentionSize:
         layout, groups = self._layout, self._layout.groups
@@ -43,7 +52,33 @@ class SequenceParallelAttention:
             sharers = groups.sequence_size if layout.is_split(streams.queries) else 1
             return AttentionSize(queries // sharers or 1, keys)
         merged = groups.ring.size if layout.is_split(streams.queries) else groups.sequence_size
+        if self._exchange in ("keys", "recompute"):
+            # As in a ring, a worker has all the heads of its own queries.
+            return AttentionSize(queries, keys, groups.sequence_size, 1, merged > 1 or self._exchange == "recompute")
         return AttentionSize(queries, keys, groups.ring.size, groups.ulysses.size, needs_lse=merged > 1)
+
+    def from_hidden_state(
+        self,
+        streams: AttentionStreams,
+        kernel: Kernel,
+        projections: Projections,
+        project: Project,
+        tokens: Sequence[Tensor],
+        rope: Tensor | None,
+    ) -> Tensor | None:
+        """As `attend`, from the attention's input. None if its queries, keys and values should travel instead."""
+        layout, group = self._layout, self._layout.groups.ulysses
+        if self._exchange not in FROM_HIDDEN_STATE or not layout.is_split(streams.keys):
+            return None
+        by_stream, heads = [layout.counts((name,)) for name in streams.keys], shares(projections.heads, layout.speeds)
+        if not all(map(all, by_stream)) or (self._exchange == "hidden" and not all(heads)):
+            return None
+        theirs = [counts[1 - group.rank] for counts in by_stream]
+        theirs = theirs if len(tokens) == len(theirs) else [sum(theirs)]
+        with group.counted_once():
+            their_rope = self._ropes.fetch(rope, sum(theirs))
+            exchange = HiddenStateExchange(group, kernel, projections, project, tokens, rope, theirs, their_rope)
+            return exchange.by_heads(heads) if self._exchange == "hidden" else exchange.by_tokens()
 
     def send_early(self, streams: AttentionStreams, role: str, tensor: Tensor) -> None:
         """Start the next `attend`'s keys or values on their way, while the other projections are being computed."""
@@ -51,7 +86,9 @@ class SequenceParallelAttention:
         if not (layout.is_split(streams.queries) and layout.is_split(streams.keys)) or self._is_small(streams, tensor):
             return
         tensor = layout.without_placeholders(tensor, streams.keys)
-        if layout.groups.ulysses.size > 1:
+        if self._exchange == "keys":
+            self._sent[role] = self._gathered_keys(streams, tensor).send_early(tensor)
+        elif layout.groups.ulysses.size > 1:
             self._sent[role] = self._ulysses(streams, tensor).send_early(tensor)
         elif layout.groups.ring.size == 2 and self._stale is None:
             self._sent[role] = swap_early(layout.groups.ring, tensor, layout.counts(streams.keys), self._wire)
@@ -96,6 +133,8 @@ class SequenceParallelAttention:
         real = layout.without_placeholders(q, streams.queries)
         if ulysses.size == 1:
             out = round_the_ring(real, k, v)
+        elif self._exchange == "keys":
+            out = self._gathered_keys(streams, k).run(real, k, v, sent, kernel)
         elif real.shape == k.shape and self._is_small(streams, k):
             out = self._ulysses(streams, k).run_at_once(real, k, v, round_the_ring)
         elif group[0] == 1:
@@ -105,6 +144,13 @@ class SequenceParallelAttention:
             out = self._ulysses(streams, k).run(by_key_head, k, v, sent, by_query_head).view(real.shape)
         positions = layout.real_tokens(streams.queries)
         return out if positions is None else scatter(torch.zeros_like(q), 1, positions, out)
+
+    def _gathered_keys(self, streams: AttentionStreams, like: Tensor) -> GatheredKeys:
+        if (key := (streams, like.shape[2])) not in self._gathers:
+            layout, group, heads = self._layout, self._layout.groups.ulysses, like.shape[2]
+            count = head_batches(sum(layout.counts(streams.queries)) // group.size, heads, like.is_cuda)
+            self._gathers[key] = GatheredKeys(group, spans(range(heads), count), layout.counts(streams.keys))
+        return self._gathers[key]
 
     def _ulysses(self, streams: AttentionStreams, like: Tensor) -> Ulysses:
         if (key := (streams, like.shape[2])) not in self._exchanges:

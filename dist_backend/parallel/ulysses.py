@@ -17,8 +17,8 @@ from .wire import WireFormat
 
 # Waits for a tensor that is on its way.
 PendingTensor = Callable[[], Tensor]
-# The keys ("k") and the values ("v") that left early, a batch of heads at a time.
-SentEarly = dict[str, deque[PendingTensor]]
+# The keys ("k") and the values ("v") that have begun to leave, a batch of heads at a time.
+SentEarly = dict[str, Iterator[PendingTensor]]
 LocalAttention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
@@ -61,9 +61,9 @@ class Ulysses:
     query_counts: Sequence[int]
     key_counts: Sequence[int]
 
-    def send_early(self, tensor: Tensor) -> deque[PendingTensor]:
+    def send_early(self, tensor: Tensor) -> Iterator[PendingTensor]:
         with self.group.counted_once():
-            return deque(self._send(tensor, self.key_counts))
+            return half_sent(self._send(tensor, self.key_counts), len(self.batches))
 
     def run_at_once(self, q: Tensor, k: Tensor, v: Tensor, local_attention: LocalAttention) -> Tensor:
         """Like `run`, but q, k and v travel in one exchange. The queries and the keys must be of the same tokens."""
@@ -73,10 +73,7 @@ class Ulysses:
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, sent: SentEarly, local_attention: LocalAttention) -> Tensor:
         with self.group.counted_once():
-            others = (
-                _drained(sent[role]) if role in sent else self._send(each, self.key_counts)
-                for role, each in (("k", k), ("v", v))
-            )
+            others = (sent.get(role) or self._send(each, self.key_counts) for role, each in (("k", k), ("v", v)))
             inputs = deque(zip(self._send(q, self.query_counts), *others, strict=True))
             results = (local_attention(*[arrive() for arrive in inputs.popleft()]) for _ in self.batches)
             return self._bring_back(results, q)
@@ -117,7 +114,12 @@ class Ulysses:
         return self.group.exchange(packed.transpose(0, 1).reshape(-1), send, receive)
 
 
-def _drained(arrivals: deque[PendingTensor]) -> Iterator[PendingTensor]:
+def half_sent(batches: Iterator[PendingTensor], count: int) -> Iterator[PendingTensor]:
+    """Start the first half of the `count` batches now. With all, the first queries would queue behind the last keys."""
+    return itertools.chain(drained(deque(itertools.islice(batches, (count + 1) // 2))), batches)
+
+
+def drained(arrivals: deque[PendingTensor]) -> Iterator[PendingTensor]:
     """Empties `arrivals` as it yields, so that each buffer is freed once it has been attended to."""
     while arrivals:
         yield arrivals.popleft()

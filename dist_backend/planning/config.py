@@ -15,6 +15,15 @@ KERNELS = (
     *("torch_cudnn", "torch_flash", "torch_efficient", "flash_attn_4", "flashinfer", "aiter", *LOSSY_KERNELS[1:]),
 )
 OFFLOADS = ("none", "model", "sequential")
+# What the workers of a Ulysses group send each other, and how the status says so.
+EXCHANGES = {
+    "qkv": "",
+    "keys": " (gathering keys and values)",
+    "hidden": " (swapping the hidden state)",
+    "recompute": " (recomputing keys and values)",
+}
+# Those that take two workers, and the family engine.
+FROM_HIDDEN_STATE = ("hidden", "recompute")
 COMPILERS = ("inductor", "cudagraphs")
 CACHE_VARIABLE = "PARALLEL_DIT_CACHE"
 MEMORY_VARIABLE = "PARALLEL_DIT_MEMORY_GB"
@@ -56,6 +65,7 @@ class ParallelConfig:
     pool: str = ""
     merge_lora: bool = False
     strict: bool = False
+    exchange: str = "auto"
 
     def __post_init__(self) -> None:
         if parse_devices(self.devices) != "auto" and self.pool_name:
@@ -77,6 +87,8 @@ class ParallelConfig:
             raise InputError(f"attention_kernel is {self.attention_kernel!r}. Choose one of {', '.join(KERNELS)}.")
         if self.offload not in OFFLOADS:
             raise InputError(f"offload is {self.offload!r}. Choose one of {', '.join(OFFLOADS)}.")
+        if self.exchange not in ("auto", *EXCHANGES):
+            raise InputError(f"exchange is {self.exchange!r}. Choose one of auto, {', '.join(EXCHANGES)}.")
         if not isinstance(seconds := self.watchdog_seconds, int | float) or not 0 <= seconds < math.inf:
             raise InputError(f"watchdog_seconds is {seconds!r}. Set it above 0, or to 0 for the default.")
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ..protocol.codec import Struct
 from ..utils.shares import head_batches
+from .config import EXCHANGES, FROM_HIDDEN_STATE
 from .plan import Plan
 
 # Passes over a tensor of the model's width for each attention (norms, rope, modulation, residuals), and over each
@@ -25,6 +26,8 @@ class Split(Struct):
     rows: int = 1
     ring: int = 1
     ulysses: int = 1
+    # What the Ulysses group sends: one of `EXCHANGES`.
+    exchange: str = "qkv"
 
     @property
     def workers(self) -> int:
@@ -41,7 +44,8 @@ class Split(Struct):
 
     def __str__(self) -> str:
         names = {"samplings": self.jobs, "batch rows": self.rows, "ring": self.ring, "Ulysses": self.ulysses}
-        return " x ".join(f"{name} {degree}" for name, degree in names.items() if degree > 1) or "one worker"
+        degrees = " x ".join(f"{name} {degree}" for name, degree in names.items() if degree > 1)
+        return (degrees or "one worker") + EXCHANGES[self.exchange]
 
 
 class Work(Struct):
@@ -66,6 +70,8 @@ class LayerShape(Struct):
     inner: int
     for_query: int
     for_key: int
+    # How many heads of the queries share one of the keys. `heads` counts those of the keys.
+    group: int = 1
 
 
 class ModelShape(Struct):
@@ -75,6 +81,8 @@ class ModelShape(Struct):
     blocks: int
     width: int
     itemsize: int
+    # Whether the workers can project each other's tokens, as the exchanges of the hidden state need.
+    can_swap_hidden: bool = False
 
     def tokens(self, work: Work, split: Split, streams: Sequence[str] | None = None) -> int:
         """The most tokens that any worker has, summed over its batch rows."""
@@ -109,6 +117,8 @@ class Rates(Struct):
     far_latency: float = 0
     # Whether exchanges travel while the workers compute, as ours do.
     overlaps: bool = True
+    # Seconds of computing that a worker loses for each byte that it sends. A CPU worker's own core moves the bytes.
+    sending: float = 0
 
     def along_ring(self, plan: Plan, split: Split) -> tuple[float, float]:
         """The speed and the latency of the ring's slowest hop. Only the workers at a machine's edge send across."""
@@ -163,25 +173,63 @@ def _term_seconds(
     ring_link, ring_latency = rates.along_ring(plan, split)
     if term.queries[0] not in shape.split:
         return total + attending / parts + (parts - 1) * queries * inner * 4 / ring_link + ring_latency
-    heads = math.ceil(term.heads / plan.tensor)
+    return total + _split_attention_seconds(term, plan, split, work, shape, compute, rates, attending)
+
+
+def _split_attention_seconds(
+    term: LayerShape,
+    plan: Plan,
+    split: Split,
+    work: Work,
+    shape: ModelShape,
+    compute: ComputeRates,
+    rates: Rates,
+    attending: float,
+) -> float:
+    """The attention itself, the copies that its exchange makes, and the waiting that no computing hides."""
+    size, inner, on_gpu = shape.itemsize, term.inner / plan.tensor, plan.devices[0] != "cpu"
+    queries, keys = (shape.tokens(work, split, each) for each in (term.queries, term.keys))
+    # The bytes of this worker's queries, and of its keys.
+    q, k = queries * inner * size, keys * inner / term.group * size
+    # The seconds of their projections, beside which something else can travel.
+    for_q = queries * term.for_query / 2 / plan.tensor * compute.product * rates.overlaps
+    for_k = keys * term.for_key / 2 / plan.tensor * compute.product * rates.overlaps
+    heads, row = math.ceil(term.heads / plan.tensor), queries * split.rows // work.batch
     # The busiest worker's share of the heads, against an even one.
     busiest = math.ceil(heads / split.ulysses) * split.ulysses / heads
-    attending, on_gpu = attending * busiest, plan.devices[0] != "cpu"
-    all_queries, own_heads = queries * split.ulysses * split.rows // work.batch, math.ceil(heads / split.ulysses)
+    merging, packing = 8 * queries * inner * 4 * compute.byte, size if plan.in_8_bits else 1
+
+    def moving(sent: float, beside: float, least: float = 0, link: float = rates.link) -> float:
+        """The cost of sending those bytes `beside` so many seconds of work. The share `least` is never hidden."""
+        sent /= packing
+        return max(sent / link - beside, least * sent / link, sent * rates.sending)
+
+    if split.exchange in FROM_HIDDEN_STATE and term.queries == term.keys:
+        hidden = queries * shape.width * size
+        # The matrices are read, and torch is called, for each worker's tokens.
+        again = (term.for_query / 2 + term.for_key) * size * compute.byte + _CALLS * compute.call + 2 * rates.latency
+        if split.exchange == "recompute":
+            more = 2 * for_k + 8 * k * compute.byte + 2 * merging + again
+            return attending + more + moving(hidden, for_q + 3.7 * for_k + 0.93 * attending)
+        projecting = (for_q + 2 * for_k) * busiest
+        more = projecting * (1 - 1 / busiest) + (3 * q + 2 * k) * compute.byte + again + 2 * rates.latency
+        return attending * busiest + more + moving(hidden, 0.93 * projecting) + moving(q / 2, 0.75 * attending)
+    if split.exchange == "keys":
+        batches = head_batches(row, heads, on_gpu)
+        beside = for_q + for_k + attending * (1 - 1 / batches)
+        copies = (4 * k * split.ulysses + q) * compute.byte + 2 * rates.latency
+        return attending + copies + moving(2 * k * (split.ulysses - 1), beside)
+    total = attending = attending * busiest
+    batches = head_batches(row * split.ulysses, math.ceil(heads / split.ulysses), on_gpu)
     # The share of the attention that overlaps with exchanges of other batches of heads.
-    beside = (1 - 1 / head_batches(all_queries, own_heads, on_gpu)) * rates.overlaps
-    link, ring_link = (each * (size if plan.in_8_bits else 1) for each in (rates.link, ring_link))
-    # The values and the keys leave while the next projection is computed.
-    early = queries * term.for_query / plan.tensor * compute.product * rates.overlaps
-    total += attending
+    share = (1 - 1 / batches) * rates.overlaps
     if split.ulysses > 1:
-        moved = 2 * (queries + keys) * inner * size
-        sending = moved * busiest * (1 - 1 / split.ulysses) / link
-        sending -= min(sending / 2, early)
-        total += sending - beside * min(sending, attending) + moved * compute.byte + 4 * rates.latency
+        sent = 2 * (q + k) * busiest * (1 - 1 / split.ulysses)
+        total += moving(sent, for_q + for_k + share * attending, q / (q + k) / batches)
+        total += 2 * (q + k) * compute.byte + 4 * rates.latency
+    ring_link, ring_latency = rates.along_ring(plan, split)
     # A hop overlaps attention to the previous hop's keys, and in a ring of two also to its own first heads.
-    hidden = attending / split.ring * (1 + beside * (split.ring == 2))
-    hidden += early * (split.ring == 2 and split.ulysses == 1)
-    hop = max(0, 2 * keys * inner * size * busiest / ring_link - hidden)
-    merging = 8 * queries * inner * 4 * compute.byte + 2 * ring_latency
-    return total + (split.ring - 1) * (hop + merging * (1 if split.ring == 2 else 2))
+    beside = attending / split.ring * (1 + share * (split.ring == 2))
+    beside += (for_q + for_k) * (split.ring == 2 and split.ulysses == 1)
+    hop = moving(2 * k * busiest, beside, link=ring_link)
+    return total + (split.ring - 1) * (hop + (merging + 2 * ring_latency) * (1 if split.ring == 2 else 2))

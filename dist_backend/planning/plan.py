@@ -8,7 +8,7 @@ from ..errors import InputError
 from ..utils.devices import gpu_count, other_accelerator, unusable_accelerator
 from ..utils.limits import MAX_CPU_WORKERS
 from ..utils.requirements import require_all
-from .config import COMPILERS, DEFAULT_WATCHDOG_SECONDS, ParallelConfig, memory_limit
+from .config import COMPILERS, DEFAULT_WATCHDOG_SECONDS, FROM_HIDDEN_STATE, ParallelConfig, memory_limit
 from .parsing import parse_block_counts, parse_devices
 
 
@@ -55,6 +55,8 @@ class Plan:
     compile: str | None = None
     machines: Machines | None = None
     merge_lora: bool = False
+    # One of `EXCHANGES`. With "auto" the planner chooses if the plan is `automatic`, and otherwise it is "qkv".
+    exchange: str = "auto"
 
     def __post_init__(self) -> None:
         workers, parts = len(self.devices), self.tensor * self.stages
@@ -64,12 +66,27 @@ class Plan:
             raise InputError(f"The workers cannot compile with {self.compile!r}. Choose {' or '.join(COMPILERS)}.")
         if self.compile == "cudagraphs" and self.stages > 1:
             raise InputError("CUDA graphs cannot replay PipeFusion's stale keys. Set TorchCompileModel to inductor.")
+        if setting := self.rules_out(self.exchange):
+            raise InputError(f"exchange is {self.exchange}, which cannot be used with {setting}. Set exchange to auto.")
         if self.replicas % self.fsdp:
             who = "the other settings make" if parts == 1 else f"hold the same one of the model's {parts} parts"
             raise InputError(
                 f"fsdp_degree is {self.fsdp}, which does not divide the {self.replicas} worker(s) that {who}. "
                 f"Set it to one of {_listed(divisors(self.replicas))}."
             )
+
+    def rules_out(self, exchange: str) -> str | None:
+        """The setting that cannot be used with this exchange, if there is one."""
+        if exchange in ("auto", "qkv"):
+            return None
+        settings = {"ring_degree": self.ring > 1, "PipeFusion": self.stages > 1, "exchange_8bit": self.in_8_bits}
+        if exchange in FROM_HIDDEN_STATE:
+            settings |= {
+                "tensor parallel": self.tensor > 1,
+                "TorchCompileModel": bool(self.compile),
+                "more than two workers under Ulysses": self.ulysses > 2 and not self.automatic,
+            }
+        return next((name for name, is_set in settings.items() if is_set), None)
 
     @property
     def place(self) -> tuple[object, ...]:
@@ -104,6 +121,7 @@ class Plan:
         degrees = "".join(f" x {name} {degree}" for name, degree in more if degree > 1)
         weights = f", FSDP {self.fsdp}" * (self.fsdp > 1) + f", {self.offload} offload" * (self.offload != "none")
         weights += ", 8-bit exchange" * self.in_8_bits + f", {self.compile}" * bool(self.compile)
+        weights += f", exchange {self.exchange}" * (self.exchange != "auto")
         where = ", ".join(self.devices)
         if self.machines:
             where = f"the pool {self.machines.pool} ({len(self.devices) // self.machine_size} x {self.machine_size})"
@@ -163,6 +181,7 @@ def make_plan(config: ParallelConfig, gpus: int | None = None, machines: Machine
         is_traced=config.use_profiler,
         machines=machines,
         merge_lora=config.merge_lora,
+        exchange=config.exchange,
     )
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from .config import EXCHANGES, FROM_HIDDEN_STATE
 from .cost import ModelShape, Rates, Split, Work, seconds
 from .plan import Plan, divisors
 
@@ -38,6 +39,23 @@ def allowed(plan: Plan, jobs: int, batch: int, everyone: bool, ulysses_only: boo
     if ulysses_only and (inside := [split for split in splits if _within_machines(plan, split) == split]):
         return inside
     return list(dict.fromkeys(_within_machines(plan, split) for split in splits))
+
+
+def with_exchanges(plan: Plan, splits: list[Split], shape: ModelShape, ulysses_only: bool = False) -> list[Split]:
+    """Each split under every exchange that the plan leaves open and that suits it. The rest send q, k and v."""
+    sharing = min((term.group for term in shape.terms if term.keys and term.keys[0] in shape.split), default=1)
+
+    def suits(split: Split, exchange: str) -> bool:
+        if split.ulysses == 1 or split.ring > 1 or ulysses_only or plan.rules_out(exchange):
+            return False
+        if exchange in FROM_HIDDEN_STATE:
+            return split.ulysses == 2 and shape.can_swap_hidden
+        # Beyond this, all the keys are more to send and to hold than Ulysses' share of q, k, v and the result.
+        return exchange == "qkv" or plan.exchange == exchange or split.ulysses <= 1 + sharing
+
+    names = [plan.exchange] if plan.exchange != "auto" else list(EXCHANGES) if plan.automatic else []
+    each = ([replace(split, exchange=name) for name in names if suits(split, name)] or [split] for split in splits)
+    return [split for listed in each for split in listed]
 
 
 def _within_machines(plan: Plan, split: Split) -> Split:

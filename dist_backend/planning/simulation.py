@@ -43,7 +43,7 @@ def best(cluster: Cluster, config: ParallelConfig, work: Work, shape: ModelShape
     """The best split, its seconds a call, and its speed-up. Memory is taken to be enough."""
     plan, rates = cluster.plan(config), cluster.rates()
     splits = planner.allowed(plan, 1, work.batch, everyone=plan.tensor * plan.stages * plan.fsdp > 1)
-    first = planner.ranked(plan, splits, work, shape, rates, lambda split: 0, 0)[0]
+    first = planner.ranked(plan, planner.with_exchanges(plan, splits, shape), work, shape, rates, lambda split: 0, 0)[0]
     return first.split, first.seconds, seconds(plan.undivided(), Split(), work, shape, rates) / first.seconds
 
 

@@ -32,6 +32,7 @@ class Scheduler:
         # For each conditioning of this run: the model and layout that its state was made for, and the state's epoch.
         self._states: dict[str, tuple[object, int]] = {}
         self._epochs = itertools.count()
+        self._epoch = next(self._epochs)
         # The last request's stats, by rank. The list is replaced and never changed, because other threads read it.
         self.last_step: list[m.StepStats] = []
         self.profile = RunProfile()
@@ -39,12 +40,13 @@ class Scheduler:
     def forget(self) -> None:
         self._constants.forget()
         self.selector.forget()
-        self._states = {}
+        self._states, self._epoch = {}, next(self._epochs)
 
     def entry_point(self, spec: ModelSpec, plan: Plan, patches: Patches, entry: str, inputs: Mapping[str, Any]) -> Any:
         self._models.ready(self._models.open(spec, plan), plan, patches)
         _, keep, _ = self._constants.replace({})
-        return self._send(m.Execute(spec.key, [dict(inputs)], Split(), plan.kernel, entry, keep), plan)[0].value
+        call = m.Execute(spec.key, [dict(inputs)], Split(), plan.kernel, entry, keep, epoch=self._epoch)
+        return self._send(call, plan)[0].value
 
     def run(self, spec: ModelSpec, plan: Plan, patches: Patches, jobs: Sequence[Job | DenoiseLoop]) -> list[Any]:
         """Run as many of the first jobs as can go side by side, and return their results."""
@@ -80,6 +82,7 @@ class Scheduler:
             compile=plan.compile,
             in_8_bits=plan.in_8_bits,
             is_traced=plan.is_traced and self.profile.has_room_for_a_trace,
+            epoch=self._epoch,
         )
         self.profile.last_call = self.selector.sampled(
             model, plan, choice.split, works[0], model.model_shape, could_cache=not keeps_state

@@ -79,8 +79,9 @@ class SplitSelector:
         jobs, batch = len(works), min(each.batch for each in works)
         work = max(works, key=lambda each: each.batch * sum(each.lengths.values()))
         self._models.ready(model, plan, patches, _least_needed(model, plan, work, jobs, batch))
-        assert model.placement is not None
+        assert model.placement is not None and model.model_shape is not None
         splits = planner.allowed(plan, jobs, batch, _holds_parts(plan, model.placement), work.ulysses_only)
+        splits = planner.with_exchanges(plan, splits, model.model_shape, work.ulysses_only)
         split, reason, predicted = self._best(model, plan, work, splits)
         needed, speeds = _needed(model, plan, work, split), self.balance.speeds(plan, split)
         if keeps_state:
@@ -109,7 +110,9 @@ class SplitSelector:
         room = free - _least_needed(model, plan, work, 1, work.batch)
         placement = self._models.choose_placement(model, plan, model.footprint, room)
         weights = placement.bytes_needed(model.footprint)
+        assert model.model_shape is not None
         splits = planner.allowed(plan, 1, work.batch, _holds_parts(plan, placement))
+        splits = planner.with_exchanges(plan, splits, model.model_shape)
         undivided = replace(plan.undivided(), kernel=plan.kernel)
         (alone,) = self._options(model, undivided, work, [Split()], free)
         return Advice(placement, weights, free, self._options(model, plan, work, splits, free - weights), alone.seconds)

@@ -44,7 +44,7 @@ def phase_of(is_starting: bool, loading: str | None, heartbeats: Sequence[Heartb
 
 _PLAN_KEYS = (
     "devices ulysses ring cfg kernel patience fsdp offload data tensor stages patches stage_blocks warmup "
-    "automatic by_speed in_8_bits is_traced compile merge_lora"
+    "automatic by_speed in_8_bits is_traced compile merge_lora exchange"
 )
 _STEP_KEYS = "compute_seconds wait_seconds sent_bytes peak_bytes activation_bytes compiled_graphs kernels"
 
@@ -64,7 +64,7 @@ def describe_plan(plan: Plan) -> dict[str, Any]:
 
 
 def describe_split(choice: Choice, plan: Plan) -> dict[str, Any]:
-    numbers = {"teams": choice.split.jobs} | _pick(choice.split, "rows ring ulysses")
+    numbers = {"teams": choice.split.jobs} | _pick(choice.split, "rows ring ulysses exchange")
     words = {"text": degrees(plan, choice.split), "words": in_words(plan, choice.split)}
     return numbers | words | _pick(choice, "reason predicted_seconds") | {"speeds": list(choice.speeds) or None}
 

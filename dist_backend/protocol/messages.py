@@ -227,6 +227,8 @@ class Execute(Request[Value]):
     compile: str | None = None
     in_8_bits: bool = False
     is_traced: bool = False
+    # Changes after a request that failed, which may have left only some workers with their peers' rope tables.
+    epoch: int = 0
 
 
 class RunVae(Request[Sequence["Tensor | None"]]):

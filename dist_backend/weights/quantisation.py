@@ -1,8 +1,10 @@
 """Computing with a quantised weight: comfy-kitchen for ComfyUI's formats, and diffusers' unpacking for GGUF."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -66,6 +68,11 @@ class QuantMethod:
         self.is_fast = self._format in fast and self._has_kernel(dtype, device)
         if self._format in FORMATS:
             _layout(self._format)
+
+    def with_rows(self, count: int) -> "QuantMethod":
+        cut = copy.copy(self)
+        cut._weight = replace(self._weight, shape=(count, *self._weight.shape[1:]))
+        return cut
 
     def _has_kernel(self, dtype: torch.dtype, device: torch.device) -> bool:
         if self._format == "gguf" or self._weight.options.get("full_precision_matrix_mult"):

@@ -1,10 +1,12 @@
 """Some rows or columns of a matrix, in any format: where it may be cut, and which of its bytes that takes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from .formats import FORMATS
+from torch import Tensor
+
+from .formats import FORMATS, round_up
 from .header import Weight
 
 # The columns that one scale covers, where scales lie in tiles of 128 rows by 4.
@@ -60,3 +62,16 @@ def alignment(weight: Weight, dim: int) -> int:
 def cells(spans: Sequence[range], grain: int, end: int, count: int) -> list[range]:
     """The cells, of `count`, that hold these spans. A span that reaches the matrix's `end` takes its padding too."""
     return [range(span.start // grain, count if span.stop == end else span.stop // grain) for span in spans]
+
+
+def rows_of(tensors: Mapping[str, Tensor], weight: Weight, rows: range) -> dict[str, Tensor]:
+    """Views of a matrix's data and scales that hold only these rows, whose ends must be aligned."""
+    cut = {}
+    for role, (grain, _) in grains(weight).items():
+        cut[role] = whole = tensors[role]
+        if grain:
+            count = -(-round_up(weight.shape[0], weight.padding) // grain)
+            (kept,) = cells([rows], grain, weight.shape[0], count)
+            part = whole.view(count, -1)[kept.start : kept.stop]
+            cut[role] = part.view(-1, *whole.shape[1:]) if len(whole) % count == 0 else part.view(-1)
+    return cut

@@ -27,6 +27,7 @@ class EngineContext:
     groups: ParallelGroups
     jobs: int
     wire: WireFormat
+    exchange: str
     kernel: Callable[[AttentionSize], Kernel]
     # Takes the activity, and how many checkpoints to expect. A cancel stops the call here.
     checkpoint: Callable[..., None]
@@ -92,7 +93,8 @@ class EngineRegistry:
             assert groups is not None
             kernel = functools.partial(self._kernels.preferring, message.kernel)
             wire = WireFormat(message.in_8_bits)
-            self._contexts[key] = EngineContext(groups, message.split.jobs, wire, kernel, self._checkpoint)
+            jobs, exchange = message.split.jobs, message.split.exchange
+            self._contexts[key] = EngineContext(groups, jobs, wire, exchange, kernel, self._checkpoint)
         # Separate jobs may take different branches.
         self._mesh.stats.is_comparable = message.split.jobs == 1
         return self.engines[message.model].call(self._contexts[key])

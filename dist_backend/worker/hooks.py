@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -13,7 +14,8 @@ from ..accel.step_cache import Carried
 from ..attention.kernels import Kernel
 from ..errors import InputError
 from ..models.families.attention import Processor
-from ..models.families.record import AttentionStreams, modules_like
+from ..models.families.record import AttentionStreams, Project, modules_like
+from ..parallel.projections import Projections
 from ..planning.approximations import AttentionMethod
 from ..weights.store.linear import fused_in
 from .forward_context import ForwardContext
@@ -63,7 +65,8 @@ class AttentionHook(nn.Module):
         # This attention's index among the self-attentions over all the split streams, if it is one of them.
         self.layer: int | None = None
         self._has_attended = False
-        vars(attention)["on_ready"] = self.on_ready
+        self._projections = Projections(attention)
+        vars(attention).update(on_ready=self.on_ready, on_hidden_state=self._on_hidden_state)
         processor: Any = getattr(attention, "processor", None)
         self._run = functools.partial(processor, attention) if isinstance(processor, Processor) else attention.__call__
 
@@ -73,6 +76,13 @@ class AttentionHook(nn.Module):
 
     def on_ready(self, role: str, tensor: Tensor) -> None:
         self._hooks.context.attention.send_early(self.streams, role, self._rows(tensor))
+
+    def _on_hidden_state(self, project: Project, tokens: Sequence[Tensor], rope: Tensor | None) -> Tensor | None:
+        context, streams = self._hooks.context, self.streams
+        kernel = context.kernels[streams]
+        out = context.attention.from_hidden_state(streams, kernel, self._projections, project, tokens, rope)
+        vars(self)["_has_attended"] = out is not None
+        return out if out is None else self._guided(out).flatten(2)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         context = self._hooks.context
@@ -102,7 +112,10 @@ class AttentionHook(nn.Module):
         if context.approximations.window and self.layer is not None:
             kernel = self._with_fast_attention(kernel, self.layer)
         out = context.attention.attend(self.streams, kernel, self._rows(q), self._rows(k), self._rows(v), bias)
-        out = out if out.shape[0] == q.shape[0] else out.repeat(2, 1, 1, 1)
+        return self._guided(out if out.shape[0] == q.shape[0] else out.repeat(2, 1, 1, 1))
+
+    def _guided(self, out: Tensor) -> Tensor:
+        context = self._hooks.context
         if context.nag and self.layer is not None:
             # NAG acts on the last stream, which is the picture.
             count = context.layout.counts(self.streams.queries[-1:])[context.layout.groups.sequence_rank]

@@ -19,7 +19,7 @@ from ..parallel.pipeline import Stage, StageLink
 from ..parallel.sequence import SequenceParallelAttention
 from ..parallel.wire import WireFormat
 from ..planning.approximations import Approximations
-from ..planning.config import LOSSY_KERNELS
+from ..planning.config import FROM_HIDDEN_STATE, LOSSY_KERNELS
 from ..planning.cost import Work
 from ..protocol.codec import map_leaves
 from ..protocol.messages import Execute, Inputs, Loop, LoopForward, Stepped
@@ -82,6 +82,7 @@ class ModelRunner:
         self._intercept = Intercept(self._hooks.on_attention)
         self._states: dict[str, ConditioningState] = {}
         self._prepared: dict[Hashable, _Prepared] = {}
+        self._epoch = 0
         # What the last request measured for a calibration: `[self-attentions, 4]`.
         self.measured: torch.Tensor | None = None
 
@@ -124,6 +125,8 @@ class ModelRunner:
     def run(self, call: Execute, fetch: Fetch, mesh: Mesh, send_step: Callable[[Stepped], None]) -> Any:
         """Run a request. Returns the result on each job's first worker, and None elsewhere."""
         self.reset()
+        if call.epoch != self._epoch:
+            self._prepared, self._epoch = {}, call.epoch
         if call.entry in self.family.entry_points:
             self._run_cache.begin(None, None, 0)
             exact = self._kernels.preferring("auto" if call.kernel in LOSSY_KERNELS else call.kernel)
@@ -212,7 +215,7 @@ class ModelRunner:
     def _prepare(self, request: _Request, batch: int, lengths: dict[str, int], chunk: int | None) -> _Prepared:
         call, split = request.call, self.family.split
         layout = Layout(request.groups, batch, lengths, split, call.chunks, chunk, call.speeds)
-        attention, kernels = SequenceParallelAttention(layout, WireFormat(call.in_8_bits)), {}
+        attention, kernels = SequenceParallelAttention(layout, WireFormat(call.in_8_bits), call.split.exchange), {}
         for streams in set(self.family.attention.values()):
             # A lossy kernel gains nothing over the few keys of a prompt, and Sage has given NaN there.
             is_exact = call.kernel in LOSSY_KERNELS and streams.keys[0] not in split
@@ -229,7 +232,7 @@ class ModelRunner:
         if (shape, chunk) not in self._prepared:
             self._prepared[shape, chunk] = self._prepare(request, batch, lengths, chunk)
         prepared = self._prepared[shape, chunk]
-        prepared.attention.begin(state.stale if state and link else None)
+        prepared.attention.begin(state.stale if state and link else None, key)
         layout = prepared.layout
         self._hooks.context = context = ForwardContext(
             **vars(prepared),
@@ -248,7 +251,7 @@ class ModelRunner:
         # A CUDA graph would go on reading the first prompt's cached values.
         self._run_cache.begin((key, shape), chunk, 0 if call.compile == "cudagraphs" else call.run_cache_bytes)
         for fused in self._fused:
-            fused.sends_early = request.groups.sequence_size > 1
+            fused.sends_early, fused.is_cut = request.groups.sequence_size > 1, call.split.exchange in FROM_HIDDEN_STATE
         with self._intercept:
             outputs = self._module(**{name: layout.cut(value) for name, value in packed.inputs.items()})
         self._hooks.running = None

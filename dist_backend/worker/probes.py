@@ -58,7 +58,7 @@ def measure_rates(world: Group, device: Device, kernel: Kernel, dtype: torch.dty
 
     def link(peers: Collection[int], count: int) -> tuple[float, float]:
         """Bytes a second, and the latency. `peers` are `count` ranks with this one among them, or none."""
-        size = (2**26 if device.is_gpu else 2**22) // count**2
+        size = _link_bytes(device, count)
         latency, seconds = exchange(1, peers), exchange(size, peers)
         return size * max(1, count - 1) / max(seconds - latency, seconds / 2), latency
 
@@ -66,7 +66,14 @@ def measure_rates(world: Group, device: Device, kernel: Kernel, dtype: torch.dty
     world.barrier(here)
     alone = compute(together=False) if world.rank == 0 else together
     first, across = world.rank // machine * machine, range(world.rank % machine, world.size, machine)
+    started = time.process_time()
     near = link(range(first, first + machine), machine)
+    sent = (_ROUNDS + 1) * _link_bytes(device, machine) * max(1, machine - 1)
+    sending = 0 if device.is_gpu else min((time.process_time() - started) / sent, 1 / near[0])
     far = link(across, len(across)) if len(across) > 1 else (0, 0)
     pair = link(range(2 if world.rank < 2 else 0), 2)[0] if machine > 2 else 0
-    return Rates(alone, together, *near, pair, (), *far)
+    return Rates(alone, together, *near, pair, (), *far, sending=sending)
+
+
+def _link_bytes(device: Device, count: int) -> int:
+    return (2**26 if device.is_gpu else 2**22) // count**2

@@ -31,12 +31,13 @@ def shape_of(family: Family, blocks: Mapping[str, nn.Module], itemsize: int) -> 
                 site = family.attention[f"{stack}.*.{inner.attention}"]
                 is_kept = any(fnmatchcase(f"{name}.{inner.attention}.to_k", pattern) for pattern in family.run_cache)
                 for_key = 0 if is_kept else 2 * module.to_k.in_features * module.to_k.out_features
-                terms[site.queries, site.keys, module.heads, width, 2 * size, for_key] += 1
+                group = width // module.to_k.out_features
+                terms[site.queries, site.keys, module.heads, width, 2 * size, for_key, group] += 1
                 widths[first.in_features] += 1
             elif inner.rowwise:
                 terms[inner.streams, (), 0, width, len(colwise) * size + first.in_features * width, 0] += 1
     layers = [LayerShape(count, *term) for term, count in terms.items()]
-    return ModelShape(layers, family.split, len(blocks), max(widths), itemsize)
+    return ModelShape(layers, family.split, len(blocks), max(widths), itemsize, can_swap_hidden=True)
 
 
 def footprint_of(store: WeightStore, compute: torch.dtype) -> Footprint:

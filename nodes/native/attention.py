@@ -100,7 +100,7 @@ class ShardedAttention:
             counts = {name: each.partition.counts for name, each in (("q", queries), ("k", keys)) if each}
             streams = AttentionStreams(("q",), ("q" if queries and counts["q"] == counts.get("k") else "k",))
             layout = _CountedLayout(self._context.groups, {"q": query_count, "k": key_count}, counts)
-            attention = SequenceParallelAttention(layout, self._context.wire)
+            attention = SequenceParallelAttention(layout, self._context.wire, self._context.exchange)
             kernel = self._context.kernel(attention.size_of(streams))
             self._exchanges[key] = functools.partial(attention.attend, streams, kernel, bias=None)
         return self._exchanges[key]

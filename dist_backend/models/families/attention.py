@@ -1,7 +1,7 @@
 """Attention as every family computes it. Tensors are `[batch, tokens, heads, dim]`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import comfy_kitchen as kitchen
@@ -11,6 +11,7 @@ from diffusers.models.transformers.transformer_flux import FluxPosEmbed
 from torch import Tensor, nn
 
 from ...attention.intercept import Intercept
+from .record import Project
 
 # A bias takes this many more columns of each head. Fused kernels want a multiple of 8.
 _BIAS_COLUMNS = 8
@@ -71,8 +72,26 @@ def key_bias(scores: Tensor) -> Tensor:
     return torch.stack([torch.ones_like(scores), scores.clamp(min=UNSEEN)], dim=2)[..., None]
 
 
-def self_attention(attn: Any, project: Callable[[str], Tensor], bias: Tensor | None = None) -> Tensor:
-    """Self-attention over what `project` makes for "v", "k" and "q".
+def from_hidden_state(attn: Any, project: Project, tokens: Sequence[Tensor], rope: Tensor | None) -> Tensor | None:
+    """The attention's result if the workers exchange its input, and otherwise None.
+
+    They then call `project` on each other's tokens, with `attn`'s layers cut to some heads. So it may read nothing
+    about the tokens but its arguments, and `rope` must be the same at every step.
+    """
+    attend = vars(attn).get("on_hidden_state") if not torch.compiler.is_compiling() else None
+    return attend and attend(project, tokens, rope)
+
+
+def self_attention(
+    attn: Any, project: Project, tokens: Sequence[Tensor], rope: Tensor | None, bias: Tensor | None = None
+) -> Tensor:
+    if bias is None and (out := from_hidden_state(attn, project, tokens, rope)) is not None:
+        return out
+    return projected_attention(attn, lambda part: project(part, tokens, rope), bias)
+
+
+def projected_attention(attn: Any, project: Callable[[str], Tensor], bias: Tensor | None = None) -> Tensor:
+    """Attention over what `project` makes for "v", "k" and "q".
 
     `bias` is `[batch, tokens, 2, terms]`. A score gains the product of its query's `[0]` and its key's `[1]`. These
     are appended to the heads as extra columns, so a bias is split with its tokens, and is never tokens x tokens.
@@ -111,13 +130,15 @@ class JointAttention(Processor):
             heads, normalise = by_head(attn, getattr(attn, layer)(tokens)), getattr(attn, norm, None) if norm else None
             return heads if normalise is None else normalise(heads)
 
-        def project(part: str) -> Tensor:
-            heads = one(f"to_{part}", f"norm_{part}" * (part != "v"), hidden_states)
-            if text is not None:
-                heads = torch.cat([one(f"add_{part}_proj", f"norm_added_{part}" * (part != "v"), text), heads], dim=1)
-            return heads if part == "v" or image_rotary_emb is None else kitchen.apply_rope1(heads, image_rotary_emb)
+        def project(part: str, tokens: Sequence[Tensor], rope: Tensor | None) -> Tensor:
+            heads = one(f"to_{part}", f"norm_{part}" * (part != "v"), tokens[-1])
+            if len(tokens) > 1:
+                first = one(f"add_{part}_proj", f"norm_added_{part}" * (part != "v"), tokens[0])
+                heads = torch.cat([first, heads], dim=1)
+            return heads if part == "v" or rope is None else kitchen.apply_rope1(heads, rope)
 
-        out = self_attention(attn, project, attention_mask)
+        tokens = [hidden_states] if text is None else [text, hidden_states]
+        out = self_attention(attn, project, tokens, image_rotary_emb, attention_mask)
         if text is None:
             return out if getattr(attn, "to_out", None) is None else attn.to_out[0](out)
         text, image = out.tensor_split([text.shape[1]], dim=1)

@@ -45,14 +45,14 @@ class GatedAttention(Processor):
     """Grouped-query attention with a gate. Keys and values are not repeated: each serves a group of queries."""
 
     def __call__(self, attn: Any, hidden: Tensor, attention_mask: None = None, rope: Tensor | None = None) -> Tensor:
-        def project(part: str) -> Tensor:
-            heads = getattr(attn, f"to_{part}")(hidden).unflatten(2, (-1, attn.head_dim))
+        def project(part: str, tokens: Sequence[Tensor], rope: Tensor | None) -> Tensor:
+            heads = getattr(attn, f"to_{part}")(*tokens).unflatten(2, (-1, attn.head_dim))
             if part == "v":
                 return heads
             heads = getattr(attn, f"norm_{part}")(heads)
             return heads if rope is None else kitchen.apply_rope1(heads, rope)
 
-        return attn.to_out[0](self_attention(attn, project) * attn.to_gate(hidden).sigmoid())
+        return attn.to_out[0](self_attention(attn, project, [hidden], rope) * attn.to_gate(hidden).sigmoid())
 
 
 class Block(Krea2TransformerBlock):

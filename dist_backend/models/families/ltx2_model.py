@@ -4,7 +4,7 @@ The two differ in what the video-to-audio attention reads and in which timesteps
 keeps 14 modulation vectors for every token; here they are kept for each distinct timestep and spread when used.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -77,17 +77,18 @@ class GatedAttention(Processor):
     ) -> Tensor:
         """With a `context`, `bias` is a mask of it. Otherwise it is for `self_attention`."""
 
-        def project(part: str) -> Tensor:
-            tokens = getattr(attn, f"to_{part}")(hidden if part == "q" or context is None else context)
+        def project(part: str, tokens: Sequence[Tensor], rope: Tensor | None) -> Tensor:
+            out = getattr(attn, f"to_{part}")(*tokens)
             if part == "v":
-                return by_head(attn, tokens)
-            heads = by_head(attn, getattr(attn, f"norm_{part}")(tokens))
-            return heads if rope is None else self.turn(heads, rope if part == "q" or key_rope is None else key_rope)
+                return by_head(attn, out)
+            heads = by_head(attn, getattr(attn, f"norm_{part}")(out))
+            return heads if rope is None else self.turn(heads, rope)
 
         if context is None:
-            out = self_attention(attn, project, bias)
+            out = self_attention(attn, project, [hidden], rope, bias)
         else:
-            out = attention(project("q"), project("k"), project("v"), None if bias is None else bias[:, None])
+            k, v = (project(part, [context], rope if key_rope is None else key_rope) for part in "kv")
+            out = attention(project("q", [hidden], rope), k, v, None if bias is None else bias[:, None])
         if getattr(attn, "to_gate_logits", None) is not None:
             out = (by_head(attn, out) * (2 * attn.to_gate_logits(hidden).sigmoid())[..., None]).flatten(2)
         return attn.to_out[0](out)

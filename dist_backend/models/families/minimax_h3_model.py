@@ -1,6 +1,7 @@
 """MiniMax H3's layers. diffusers has them only in releases that cannot be installed beside transformers 4."""
 
 from collections import OrderedDict
+from collections.abc import Sequence
 from typing import Any
 
 import comfy_kitchen as kitchen
@@ -10,7 +11,7 @@ from diffusers.models.embeddings import TimestepEmbedding, Timesteps
 from torch import Tensor, nn
 
 from ...weights.header import Header
-from .attention import Rotations, attention, by_head, ready
+from .attention import Rotations, attention, by_head, from_hidden_state, ready
 from .common import GateFirst, distinct, keep_table, require_text
 
 STREAMS = ("text", "audio", "video")
@@ -33,15 +34,22 @@ class SelfAttention(nn.Module):
         self.to_out = nn.Sequential(nn.Linear(inner, width, bias=False))
 
     def forward(self, hidden: Tensor, rope: Tensor | None = None) -> Tensor:
-        v = ready(self, "v", by_head(self, self.to_v(hidden)))
-        q, k = by_head(self, self.to_q(hidden)), by_head(self, self.to_k(hidden))
+        if (out := from_hidden_state(self, self._project, [hidden], rope)) is None:
+            v = ready(self, "v", by_head(self, self.to_v(hidden)))
+            out = attention(*self._turned(by_head(self, self.to_q(hidden)), by_head(self, self.to_k(hidden)), rope), v)
+        return self.to_out(out)
+
+    def _project(self, part: str, tokens: Sequence[Tensor], rope: Tensor | None) -> Tensor:
+        heads = by_head(self, getattr(self, f"to_{part}")(*tokens))
+        # The kernel for one tensor cannot leave a head's last columns unrotated.
+        return heads if part == "v" else self._turned(heads, heads, rope)[part == "k"]
+
+    def _turned(self, q: Tensor, k: Tensor, rope: Tensor | None) -> tuple[Tensor, Tensor]:
         if rope is None:
-            q, k = self.norm_q(q), self.norm_k(k)
-        else:
-            # The fused kernel that ComfyUI uses.
-            gains = self.norm_q.weight, self.norm_k.weight
-            q, k = kitchen.rms_rope_split_half(q, k, rope, *gains, self.norm_q.eps, 2 * rope.shape[-3])
-        return self.to_out(attention(q, k, v))
+            return self.norm_q(q), self.norm_k(k)
+        # The fused kernel that ComfyUI uses.
+        gains = self.norm_q.weight, self.norm_k.weight
+        return kitchen.rms_rope_split_half(q, k, rope, *gains, self.norm_q.eps, 2 * rope.shape[-3])
 
 
 class RefinerBlock(nn.Module):

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ...attention.intercept import suspended
 from ...errors import InputError
 from ...weights.header import Header
-from .attention import axial_rope, by_head, self_attention
+from .attention import axial_rope, by_head, projected_attention
 from .common import require_latent, require_text
 from .record import AttentionStreams, Family, ModelInputs, ParallelLayers, Tokens, attention_heads
 from .tokens import SINGLE, grid_positions, numbered, patchify, token_count, unpatchify
@@ -63,7 +63,8 @@ class Attention(nn.Module):
     def forward(self, image: Tensor, prefix: Tensor, rope: Tensor) -> Tensor:
         """The picture attends to the prefix and to itself. `rope` covers both."""
         queries, keys = (image, rope[:, prefix.shape[1] :]), (torch.cat([prefix, image], dim=1), rope)
-        return self.to_out[0](self_attention(self, lambda part: self._project(part, *queries if part == "q" else keys)))
+        out = projected_attention(self, lambda part: self._project(part, *queries if part == "q" else keys))
+        return self.to_out[0](out)
 
     def within_prefix(self, prefix: Tensor, conditions: Conditions) -> Tensor:
         """Each token attends to all that precede it, and a reference's also to the rest of that reference."""

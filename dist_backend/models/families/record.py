@@ -6,7 +6,7 @@ own inputs, which include its position. So a worker can run it unchanged on any 
 A stream is a named sequence of tokens, such as "text" or "image". A stack is a list of blocks in the model.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
@@ -19,6 +19,8 @@ from ...weights.relayout import DiffusersLayout
 
 # The arguments of a `pack` that differ from step to step.
 PER_STEP_INPUTS = ("x", "timestep", "video", "audio", "next_sigma", "control")
+# ("q", "k" or "v", the tokens of each stream or only of the last, their rope table) -> their heads, streams end to end.
+Project = Callable[[str, Sequence[Tensor], Any], Tensor]
 
 
 @dataclass(frozen=True)

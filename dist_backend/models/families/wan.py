@@ -48,13 +48,13 @@ class SelfAttention(Processor):
     """Self-attention with the rope kernel that ComfyUI uses."""
 
     def __call__(self, attn: Any, hidden: Tensor, context: None, mask: None, rope: Tensor) -> Tensor:
-        def project(part: str) -> Tensor:
-            tokens = getattr(attn, f"to_{part}")(hidden)
+        def project(part: str, tokens: Sequence[Tensor], rope: Tensor) -> Tensor:
+            out = getattr(attn, f"to_{part}")(*tokens)
             if part == "v":
-                return by_head(attn, tokens)
-            return kitchen.apply_rope1(by_head(attn, getattr(attn, f"norm_{part}")(tokens)), rope)
+                return by_head(attn, out)
+            return kitchen.apply_rope1(by_head(attn, getattr(attn, f"norm_{part}")(out)), rope)
 
-        return attn.to_out[0](self_attention(attn, project))
+        return attn.to_out[0](self_attention(attn, project, [hidden], rope))
 
 
 class CrossAttention(Processor):

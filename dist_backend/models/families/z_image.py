@@ -1,5 +1,6 @@
 """Z-Image, with its Fun ControlNet. The image and the text each have refiners of their own before the joint layers."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import comfy_kitchen as kitchen
@@ -41,13 +42,13 @@ class NormedAttention(Processor):
     def __call__(
         self, attn: Any, hidden: Tensor, encoder_hidden_states: None, attention_mask: Tensor | None, rope: Tensor
     ) -> Tensor:
-        def project(part: str) -> Tensor:
-            heads = by_head(attn, getattr(attn, f"to_{part}")(hidden))
+        def project(part: str, tokens: Sequence[Tensor], rope: Tensor) -> Tensor:
+            heads = by_head(attn, getattr(attn, f"to_{part}")(*tokens))
             if part == "v":
                 return heads
             return kitchen.rms_rope1(heads, rope, getattr(attn, f"norm_{part}").weight, torch.finfo(torch.float32).eps)
 
-        return attn.to_out[0](self_attention(attn, project, attention_mask))
+        return attn.to_out[0](self_attention(attn, project, [hidden], rope, attention_mask))
 
 
 class Hint(NamedTuple):

@@ -1,7 +1,7 @@
 """A linear layer of the file, in any format and with any patches, which replaces diffusers' `nn.Linear`."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from ..header import FP8, Weight
 from ..keymap import Rows
 from ..patches import Patch, apply
 from ..quantisation import QuantMethod
+from ..tensor_shard import alignment, rows_of
 from .low_rank import StackedLoras
 from .merged import MergedWeight
 from .sources import TensorSource, converted, from_host, resolved, verbatim
@@ -100,6 +101,31 @@ class StoredLinear(nn.Module):
             self.tensors[rows] = self.tensors["data"].narrow(0, *rows), bias
         return F.linear(x, *self.tensors[rows])
 
+    def cut_to(self, rows: range, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+        """The layer with only these rows, in any format. It is valid while the weights stay where they are."""
+        stored, loras, kept = (
+            self.merged.layout if self.merged else self.stored,
+            self._loras,
+            slice(rows.start, rows.stop),
+        )
+        if (self.live and not loras) or any(edge % alignment(stored, 0) for edge in (rows.start, rows.stop)):
+            return lambda x: self.forward(x)[..., kept]
+        tensors = rows_of(self.tensors, stored, rows) if self.quant else {"data": self.tensors["data"][kept]}
+        quant, bias = self.quant and self.quant.with_rows(len(rows)), self.bias
+        bias = None if bias is None else bias[kept].to(dtype)
+        if quant and quant.is_fast:
+            multiply = functools.partial(quant.multiply, tensors=tensors, bias=bias)
+        else:
+            matrix = quant.unpack(tensors, dtype) if quant else tensors["data"].to(dtype)
+            multiply = functools.partial(F.linear, weight=matrix, bias=bias)
+
+        def product(x: Tensor) -> Tensor:
+            if "pre_quant_scale" in tensors:
+                x = x * tensors["pre_quant_scale"].to(x.dtype)
+            return loras.add_to_output(multiply(x), x, self.patch_tensors, rows) if loras else multiply(x)
+
+        return product
+
     def _patched(self, matrix: Tensor, patches: Sequence[Patch]) -> Tensor:
         return functools.reduce(apply, patches, matrix)
 
@@ -139,6 +165,8 @@ class FusedLinear:
         self.layer, self._parts = layer, parts
         # Whether to compute the parts one by one, so that each is sent to other workers while the next is computed.
         self.sends_early = False
+        # Whether some parts are called through `cut_to`, so that the others must not compute those too.
+        self.is_cut = False
         self._last: tuple[Tensor, Tensor] | None = None
         self._left = 0
 
@@ -162,9 +190,23 @@ class LinearSlice(nn.Module):
         super().__init__()
         self.fused, self.weight, self._is_in_block = fused, fused.layer.weight, is_in_block
         self._rows = [(each.start, each.stop - each.start) for each in rows]
+        self.out_features = sum(count for _, count in self._rows)
+        # The compiler wraps `fused.layer`.
+        self._cut_layer: Any = fused.layer.cut_to
+
+    def cut_to(self, rows: range, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+        """As `StoredLinear.cut_to`."""
+        cuts, at = [], 0
+        for first, count in self._rows:
+            if inside := range(first + max(rows.start - at, 0), first + min(rows.stop - at, count)):
+                cuts.append(self._cut_layer(inside, dtype))
+            at += count
+        return cuts[0] if len(cuts) == 1 else lambda x: torch.cat([each(x) for each in cuts], dim=-1)
 
     def forward(self, x: Tensor) -> Tensor:
         layer = self.fused.layer
+        if self.fused.is_cut and self._is_in_block:
+            return self.cut_to(range(self.out_features), x.dtype)(x)
         if type(layer) is StoredLinear and self.fused.sends_early and self._is_in_block and layer.is_plain_for(x):
             pieces = [layer.some_rows(x, rows) for rows in self._rows]
         else:

@@ -56,11 +56,20 @@ class StackedLoras:
             self._groups.append(_Rows(key, rows, ranks, alpha))
         stack(self._down, downs, [1] * len(downs), 0)
 
-    def add_to_output(self, out: Tensor, x: Tensor, tensors: Mapping[Any, Tensor]) -> Tensor:
+    def add_to_output(self, out: Tensor, x: Tensor, tensors: Mapping[Any, Tensor], only: range | None = None) -> Tensor:
+        """`out` has all the layer's rows, or `only` those."""
         thin = F.linear(x.reshape(-1, x.shape[-1]), _like(x, tensors[self._down]))
         flat = out.reshape(-1, out.shape[-1])
         for key, rows, ranks, alpha in self._groups:
-            _part(flat, 1, rows).addmm_(_part(thin, 1, ranks), _like(x, tensors[key]).T, alpha=alpha)
+            up = tensors[key]
+            if only is not None:
+                first = rows[0] if rows else 0
+                start = max(first, only.start)
+                count = min(first + len(up), only.stop) - start
+                if count <= 0:
+                    continue
+                up, rows = up.narrow(0, start - first, count), (start - only.start, count)
+            _part(flat, 1, rows).addmm_(_part(thin, 1, ranks), _like(x, up).T, alpha=alpha)
         return flat.view(out.shape)
 
     def add_to_matrix(self, matrix: Tensor, tensors: Mapping[Any, Tensor]) -> Tensor:

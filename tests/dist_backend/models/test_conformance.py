@@ -18,6 +18,7 @@ TWO = ("cpu",) * 2
 PLANS = {
     "ulysses": Plan(TWO, 2),
     "ring": Plan(TWO, ring=2),
+    **{name: Plan(TWO, 2, exchange=name) for name in ("keys", "hidden", "recompute")},
     "cfg": Plan(TWO, cfg=2),
     "sharded": Plan(TWO, 2, fsdp=2),
     "tensor": Plan(TWO, tensor=2),
