@@ -5,11 +5,14 @@ from comfy_api.latest import ComfyExtension, io
 from .apply import ParallelDiTApply
 from .bridge import compat, routes
 from .checkpoint_loader import ParallelDiTCheckpointLoader
+from .clip_device import ParallelDiTCLIPDevice
 from .config import ParallelDiTConfig
 from .fast_attention import ParallelDiTFastAttention
 from .loader import ParallelDiTLoader
 from .sampler import ParallelDiTSampler
+from .sampler_advanced import ParallelDiTSamplerAdvanced
 from .step_cache import ParallelDiTStepCache
+from .upscale import ParallelDiTImageUpscale
 from .vae_loader import ParallelDiTVAELoader
 
 
@@ -28,4 +31,7 @@ class ParallelDiTExtension(ComfyExtension):
             ParallelDiTStepCache,
             ParallelDiTFastAttention,
             ParallelDiTApply,
+            ParallelDiTSamplerAdvanced,
+            ParallelDiTImageUpscale,
+            ParallelDiTCLIPDevice,
         ]

@@ -1,14 +1,11 @@
-import itertools
 from typing import Any
 
 import comfy.samplers
-import torch
 from comfy_api.latest import io
 
 from .bridge import compat
+from .bridge.variations import MOST_VARIATIONS, SEEDS, batched, items_of
 from .config import CATEGORY
-
-_SEEDS = 2**64
 
 
 class ParallelDiTSampler(io.ComfyNode):
@@ -27,7 +24,7 @@ class ParallelDiTSampler(io.ComfyNode):
                     "seed",
                     default=0,
                     min=0,
-                    max=_SEEDS - 1,
+                    max=SEEDS - 1,
                     control_after_generate=True,
                     tooltip="The first variation's seed.",
                 ),
@@ -50,7 +47,12 @@ class ParallelDiTSampler(io.ComfyNode):
                     "denoise", default=1.0, min=0.0, max=1.0, step=0.01, tooltip="Below 1, some of the latent is kept."
                 ),
                 io.Int.Input(
-                    "variations", default=1, min=1, max=4096, optional=True, tooltip="How many seeds to sample."
+                    "variations",
+                    default=1,
+                    min=1,
+                    max=MOST_VARIATIONS,
+                    optional=True,
+                    tooltip="How many seeds to sample.",
                 ),
             ],
             outputs=[io.Latent.Output(is_output_list=True)],
@@ -61,25 +63,9 @@ class ParallelDiTSampler(io.ComfyNode):
     @classmethod
     def execute(cls, **lists: list[Any]) -> io.NodeOutput:
         compat.require_supported()
-        from .bridge.samplings import sample_each
+        from .bridge.samplings import KSampling, sample_each
 
-        # As ComfyUI does with lists, a shorter one repeats its last item.
-        length = max(map(len, lists.values())) if all(lists.values()) else 0
-        items = [{name: each[min(at, len(each) - 1)] for name, each in lists.items()} for at in range(length)]
-        counts = [item.pop("variations", 1) for item in items]
+        items, counts = items_of(lists)
         pairs = zip(items, counts, strict=True)
-        samplings = [item | {"seed": (item["seed"] + i) % _SEEDS} for item, count in pairs for i in range(count)]
-        results = iter(sample_each(samplings))
-        return io.NodeOutput([_batched(list(itertools.islice(results, count))) for count in counts])
-
-
-def _batched(results: list[dict[str, Any]]) -> dict[str, Any]:
-    latent, samples = results[0], [result["samples"] for result in results]
-    if samples[0].is_nested:
-        streams = zip(*(each.unbind() for each in samples), strict=True)
-        latent["samples"] = type(samples[0])([torch.cat(stream) for stream in streams])
-    else:
-        latent["samples"] = torch.cat(samples)
-    if "batch_index" in latent:
-        latent["batch_index"] = list(latent["batch_index"]) * len(results)
-    return latent
+        seeded = [item | {"seed": (item["seed"] + i) % SEEDS} for item, count in pairs for i in range(count)]
+        return io.NodeOutput(batched(sample_each(list(map(KSampling, seeded))), counts))

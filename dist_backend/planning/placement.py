@@ -1,9 +1,15 @@
 """Choosing where a model's weights go: whole on each device, sharded, or partly left in the file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from ..protocol.codec import Struct
 from .plan import Plan, divisors
+
+# A text encoder needs this much beside its weights.
+_ENCODER_ACTIVATIONS = 2**30
+# ComfyUI's own GPU also gets the stock VAE and ControlNets, so it must have this much more room than another.
+_MAIN_GPU_LEAD = 2**31
 
 
 class Footprint(Struct):
@@ -76,3 +82,20 @@ def _most_kept(shards: int, footprint: Footprint, room: int) -> Placement:
     spare = room - Placement(shards, 0.0).bytes_needed(footprint)
     # In twentieths, so that a small change in free memory moves no weights.
     return Placement(shards, max(0, 20 * spare * shards // footprint.movable) / 20)
+
+
+class GpuRoom(NamedTuple):
+    # The bytes that other programs leave.
+    size: int
+    has_worker: bool
+
+
+def freest_gpu(rooms: Sequence[GpuRoom], encoder_bytes: int, main: int) -> int:
+    """Where a text encoder displaces the least: on a GPU with no worker if it fits there, else on the largest."""
+
+    def merit(number: int) -> tuple[bool, int]:
+        size, has_worker = rooms[number]
+        is_alone = not has_worker and size >= encoder_bytes + _ENCODER_ACTIVATIONS
+        return is_alone, size - _MAIN_GPU_LEAD * (number == main)
+
+    return max(range(len(rooms)), key=merit)

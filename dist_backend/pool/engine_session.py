@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ..planning import planner
-from ..planning.cost import Split, seconds
+from ..planning.cost import ModelShape, Split, seconds
 from ..planning.placement import Placement
 from ..planning.plan import Plan
 from ..protocol import messages as m
@@ -20,6 +20,8 @@ from .split_selector import Choice
 
 # A message is held whole on both sides, so a model's bytes go in several.
 _BATCH_BYTES = 256 * 2**20
+# The torch calls that cut, pack and paste for one gather.
+_GATHER_CALLS = 20
 
 
 @dataclass(frozen=True)
@@ -50,10 +52,10 @@ class EngineSession:
             self._models.ask(m.StoreBlobs(stored, batch), self._plan)
             stored += len(batch)
         # A cancel waits for this, since it would leave it unknown whether the workers have the update.
-        weights = self._models.finish(m.UpdateEngine(self._key, pickled, stored, last, **fields), self._plan)[0]
-        self._model.footprint = replace(self._model.footprint, movable=weights.total_bytes)
-        if not weights.is_placed:
-            self._model.placement, self._model.weight_bytes = None, 0
+        ranks = self._models.finish(m.UpdateEngine(self._key, pickled, stored, last, **fields), self._plan)
+        self._model.footprint = replace(self._model.footprint, movable=ranks[0].total_bytes)
+        if not all(each.is_placed for each in ranks):
+            self._model.placement, self._model.held = None, [each.held_bytes for each in ranks]
 
     def place(self, activations: int) -> None:
         """Put the weights on the devices, or as many as leave room for that many bytes."""
@@ -70,21 +72,27 @@ class EngineSession:
         ):
             model.placement = None
             with self._models.loading_of(model.spec):
-                model.weight_bytes = max(self._models.ask(m.PlaceEngine(self._key, budget), plan))
-            model.placement, took = Placement(kept=kept), time.monotonic() - started
+                model.held = self._models.ask(m.PlaceEngine(self._key, budget), plan)
+            model.placement = model.announced = Placement(kept=kept)
+            took = time.monotonic() - started
             log.info("Parallel DiT: loaded %s, %s, in %.1f s", short_name(model.spec.path), model.placement, took)
         model.plan = plan
 
-    def splits(self, jobs: int, batch: int) -> list[Split]:
-        """Those that exchange the least come first."""
+    def splits(self, jobs: int, batch: int, trace: m.EngineTrace | None = None) -> list[Split]:
+        """Those that exchange the least come first. Until a call has been traced, nothing is known of the heads."""
         allowed = planner.allowed(self._plan, jobs, batch, everyone=True)
+        allowed = planner.with_exchanges(self._plan, allowed, trace.shape if trace else ModelShape((), (), 0, 0, 0))
         return sorted(allowed, key=lambda each: (-each.jobs, batch % each.rows, -each.rows, each.ring))
 
     def predict(self, splits: list[Split], trace: m.EngineTrace) -> Prediction:
         plan, rates = self._plan, self._scheduler.selector.rates(self._model.spec, self._plan)
 
         def with_gathers(option: planner.Option) -> planner.Option:
-            gathering = trace.gathered_bytes * (1 - option.split.jobs / option.split.workers) / rates.link
+            others = 1 - option.split.jobs / option.split.workers
+            # Each gather also waits for the slowest worker, and copies the whole tensor on every one.
+            each = (rates.latency + _GATHER_CALLS * rates.together.call) * bool(others)
+            gathering = trace.gathered_bytes * (others / rates.link + 2 * rates.together.byte * bool(others))
+            gathering += trace.gathers_in_a_block * trace.shape.blocks * each
             return replace(option, seconds=option.seconds + gathering / option.split.jobs)
 
         ranked = planner.ranked(plan, splits, trace.work, trace.shape, rates, lambda split: 0, 0)

@@ -1,13 +1,16 @@
 """One executor's models: loading them, fitting them on the devices, and choosing which to evict."""
 
+import math
+import operator
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
 import psutil
+from torch import Tensor
 
 from ..planning.cost import ModelShape
 from ..planning.placement import Footprint, Placement, TransferSpeeds, choose_placement, requested_placement
@@ -42,8 +45,8 @@ class LoadedModel:
     placement: Placement | None = None
     # The last placement that was logged.
     announced: Placement | None = None
-    # What the weights take on the fullest device.
-    weight_bytes: int = 0
+    # What the weights take on each rank's device. Empty while none has any.
+    held: Sequence[int] = ()
     # The plan that the placement was chosen for, in this run.
     plan: Plan | None = None
     # The most bytes that this run's activations need, or until its first forward the last run's.
@@ -53,6 +56,14 @@ class LoadedModel:
     room: int = 0
     # Differs each time that the model is loaded.
     identity: object = field(default_factory=object)
+
+    @property
+    def weight_bytes(self) -> int:
+        """On the fullest device."""
+        return max(self.held, default=0)
+
+    def held_on(self, rank: int) -> int:
+        return self.held[rank] if self.held else 0
 
 
 class ModelManager:
@@ -65,8 +76,10 @@ class ModelManager:
         self.loading: str | None = None
 
     @property
-    def weight_bytes(self) -> int:
-        return sum(model.weight_bytes for model in self.loaded.values())
+    def held(self) -> list[int]:
+        """By rank, the bytes of all the models' weights."""
+        models = self.loaded.values()
+        return [sum(model.held_on(rank) for model in models) for rank in range(len(self._executor.devices))]
 
     def open(self, spec: ModelSpec, plan: Plan) -> LoadedModel:
         """Have the workers build the model, divided as the plan says. It becomes the most recently used."""
@@ -74,8 +87,7 @@ class ModelManager:
         if model is None or model.parts != parts:
             with self.loading_of(spec):
                 model = self._load(spec, plan, parts)
-        self.loaded = {other: each for other, each in self.loaded.items() if other != spec} | {spec: model}
-        return model
+        return self._used(model)
 
     def open_engine(self, spec: ModelSpec, name: str, message: m.OpenEngine, plan: Plan) -> LoadedModel:
         """As `open`, for a model that an engine runs. `name` stands where a family's would."""
@@ -83,14 +95,38 @@ class ModelManager:
             with self.loading_of(spec):
                 self.finish(message, plan)
             model = LoadedModel(spec, (), name, Footprint(0, 0, 0, 0, 0), None, SentPatches(spec.key))
-        self.loaded = {other: each for other, each in self.loaded.items() if other != spec} | {spec: model}
+        return self._used(model)
+
+    def open_upscaler(self, spec: ModelSpec, weights: Mapping[str, Tensor], plan: Plan) -> LoadedModel:
+        """As `open`, for an upscale model. Its weights are sent only if the workers lack them."""
+        if (model := self.loaded.get(spec)) is None:
+            with self.loading_of(spec):
+                info = self.finish(m.LoadUpscaler(spec.key, weights), plan)[0]
+            model = LoadedModel(spec, (), info.family, info.footprint, None, SentPatches(spec.key))
+        return self._used(model)
+
+    def _used(self, model: LoadedModel) -> LoadedModel:
+        self.loaded = {other: each for other, each in self.loaded.items() if other != model.spec} | {model.spec: model}
         return model
 
     def room_for(self, model: LoadedModel, plan: Plan, weights: int) -> int:
         """Free what can be freed for that many bytes of weights, and return how many fit beside the activations."""
-        self._make_room(plan.local_devices, weights + model.activations - model.weight_bytes)
-        room = self.free_bytes(plan) + model.weight_bytes - model.activations
-        return room + self.vacate(weights - room, plan.patience, spare=model.spec)
+        return weights + self._spare(model, plan, self._free_for(model, plan, weights), weights)
+
+    def _free_for(self, model: LoadedModel, plan: Plan, weights: int) -> list[int]:
+        """Have the parent make room for those bytes of the model, and return each rank's free bytes."""
+        lacking: dict[int, list[str]] = {}
+        for device in plan.local_devices:
+            held = min(model.held_on(rank) for rank, each in enumerate(plan.devices) if each == device)
+            lacking.setdefault(weights - held, []).append(device)
+        for wanted, devices in lacking.items():
+            self._make_room(tuple(devices), wanted + model.activations)
+        return self.ask(m.GetFreeMemory(), plan)
+
+    def _spare(self, model: LoadedModel, plan: Plan, free: Sequence[int], weights: int) -> int:
+        """Have other models give way to those bytes and the activations. Returns what is left on the fullest device."""
+        short = [weights + model.activations - model.held_on(rank) - each for rank, each in enumerate(free)]
+        return min(map(operator.sub, self.vacate(short, plan.patience, spare=model.spec), short))
 
     def patch(self, model: LoadedModel, plan: Plan, patches: Patches) -> None:
         if not model.patches.has(patches, plan.merge_lora):
@@ -117,9 +153,9 @@ class ModelManager:
             name, dtype = short_name(model.spec.path), dtype_name(model.spec.compute_dtype)
             log.info("Parallel DiT: loaded %s as %s, %s, in %.1f s", name, dtype, placement, time.monotonic() - started)
 
-    def free_bytes(self, plan: Plan) -> int:
-        """The free memory of the fullest device."""
-        return min(self.ask(m.GetFreeMemory(), plan))
+    def capacity(self, free: Sequence[int]) -> int:
+        """What the fullest device would have free with no model on it."""
+        return min(map(operator.add, free, self.held))
 
     def choose_placement(self, model: LoadedModel, plan: Plan, footprint: Footprint, room: int) -> Placement:
         return choose_placement(plan, footprint, room, lambda: self._measure(model.spec, footprint, plan))
@@ -127,17 +163,17 @@ class ModelManager:
     def end_run(self, spec: ModelSpec, patience: float) -> None:
         model = self.loaded[spec]
         if model.plan and model.plan.offload == "model":
-            self._evict(spec, patience)
+            self._evict(model, [math.inf] * len(self._executor.devices), patience)
         model.plan, model.is_sized = None, False
 
-    def vacate(self, wanted: float, patience: float, spare: ModelSpec | None = None) -> int:
-        """Take models off the devices, least recently used first, until each has `wanted` more bytes free."""
-        freed = 0
-        for spec, model in self.loaded.items():
-            if freed < wanted and spec != spare and (model.placement or model.weight_bytes):
-                freed += model.weight_bytes
-                self._evict(spec, patience)
-        return freed
+    def vacate(self, wanted: Sequence[float], patience: float, spare: ModelSpec | None = None) -> list[int]:
+        """Free each rank's `wanted` bytes and little more, of the least recently used models. Returns those freed."""
+        before = self.held
+        for model in self.loaded.values():
+            left = [each - was + now for each, was, now in zip(wanted, before, self.held, strict=True)]
+            if model.spec != spare and any(each > 0 and model.held_on(rank) for rank, each in enumerate(left)):
+                self._evict(model, left, patience)
+        return list(map(operator.sub, before, self.held))
 
     def unload(self, spec: ModelSpec) -> None:
         self.loaded = {other: each for other, each in self.loaded.items() if other != spec}
@@ -179,19 +215,17 @@ class ModelManager:
             # Patches on quantised weights are kept beside them.
             footprint = replace(footprint, movable=footprint.movable + model.patches.nbytes)
         asked = requested_placement(plan)
-        self._make_room(plan.local_devices, asked.bytes_needed(footprint) + activations - model.weight_bytes)
-        free = self.free_bytes(plan) - activations
-        placement = self.choose_placement(model, plan, footprint, free + self.weight_bytes)
+        free = self._free_for(model, plan, asked.bytes_needed(footprint))
+        placement = self.choose_placement(model, plan, footprint, self.capacity(free) - activations)
         if placement not in (asked, model.announced):
             log.info(
                 "Parallel DiT: %s needs %.2f GB on each device at this size and %.2f GB is free, so it will be %s.",
                 short_name(model.spec.path),
                 (asked.bytes_needed(footprint) + activations) / 1e9,
-                (free + activations + self.weight_bytes) / 1e9,
+                self.capacity(free) / 1e9,
                 placement,
             )
-        short = placement.bytes_needed(footprint) - model.weight_bytes - free
-        model.room = activations - short + self.vacate(short, plan.patience, spare=model.spec)
+        model.room = activations + self._spare(model, plan, free, placement.bytes_needed(footprint))
         return placement
 
     def _measure(self, spec: ModelSpec, footprint: Footprint, plan: Plan) -> TransferSpeeds:
@@ -205,7 +239,7 @@ class ModelManager:
     def _place(self, model: LoadedModel, plan: Plan, placement: Placement) -> None:
         spec, model.placement = model.spec, None
         try:
-            model.weight_bytes = max(self.ask(m.PlaceWeights(spec.key, placement), plan))
+            model.held = self.ask(m.PlaceWeights(spec.key, placement), plan)
         except BaseException:
             if not model.weight_bytes:
                 # Otherwise a part of the model would stay on the devices, uncounted.
@@ -213,8 +247,15 @@ class ModelManager:
             raise
         model.placement = placement
 
-    def _evict(self, spec: ModelSpec, patience: float) -> None:
-        model = self.loaded[spec]
-        model.placement, model.announced, model.weight_bytes = None, None, 0
-        self._executor.ask(m.Evict(spec.key), patience, lambda: None)
-        log.info("Parallel DiT: %s left the devices", short_name(spec.path))
+    def _evict(self, model: LoadedModel, wanted: Sequence[float], patience: float) -> None:
+        before, name, model.placement = model.held, short_name(model.spec.path), None
+        # A byte more than it has tells a worker to keep nothing.
+        sizes = [math.ceil(min(max(each, 0), model.held_on(rank) + 1)) for rank, each in enumerate(wanted)]
+        model.held = self._executor.call(m.Evict(model.spec.key, sizes), patience, lambda: None)
+        if not model.weight_bytes:
+            model.announced = None
+            log.info("Parallel DiT: %s left the devices", name)
+            return
+        changes = zip(self._executor.devices, before, model.held, strict=True)
+        left = ", ".join(f"{(was - now) / 1e9:.2f} GB on {device}" for device, was, now in changes if was > now)
+        log.info("Parallel DiT: %s gave up %s", name, left)

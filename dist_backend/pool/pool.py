@@ -3,7 +3,7 @@
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -47,6 +47,10 @@ class _Workers:
     hardware: Sequence[m.Hardware] = ()
     # torch's precision switches, as last sent to the workers.
     precision: m.Precision = field(default_factory=precision.read)
+
+
+def _for_helper(plan: Plan) -> Plan:
+    return replace(plan.undivided(), offload="model" if plan.offload == "model" else "none")
 
 
 class Pool:
@@ -134,10 +138,16 @@ class Pool:
 
         `room` is the bytes to make free on each device. Of the plan, only the devices and a `model` offload count.
         """
-        offload = "model" if plan.offload == "model" else "none"
-        plan = replace(plan.undivided(), offload=offload)
-        with self._working(plan, "running", is_main=False) as current:
-            return current.scheduler.transcode(vae, plan, entry, tensors, whole, room)
+        with self._working(plan := _for_helper(plan), "running", is_main=False) as current:
+            return current.scheduler.transcode(current.models.open(vae, plan), plan, entry, tensors, whole, room)
+
+    def upscale(
+        self, model: ModelSpec, weights: Mapping[str, Tensor], plan: Plan, tiles: Sequence[Tensor], room: int = 0
+    ) -> list[Tensor]:
+        """As `transcode` of whole tiles, for the upscale model that spandrel builds from `weights`."""
+        with self._working(plan := _for_helper(plan), "running", is_main=False) as current:
+            loaded = current.models.open_upscaler(model, weights, plan)
+            return current.scheduler.transcode(loaded, plan, "upscale", tiles, True, room)
 
     @contextmanager
     def engine(self, model: ModelSpec, name: str, opening: m.OpenEngine, plan: Plan) -> Iterator[EngineSession]:
@@ -181,13 +191,23 @@ class Pool:
                     current.models.end_run(spec, plan.patience)
                 current.executor.ask(m.EndRun(), plan.patience, lambda: None)
 
-    def vacate(self, wanted: float) -> int:
-        """Free `wanted` bytes on each device, by taking off the least recently used models. Returns the bytes freed."""
-        before = self.weight_bytes()
+    def vacate(self, wanted: float, ranks: Collection[int] | None = None) -> int:
+        """Free `wanted` bytes on each device, or on those of some `ranks`. Returns the most that any has freed.
+
+        The least recently used models give up weights first. Their next run reads only those again.
+        """
+        freed = [0]
         with self._if_idle() as idle:
             for current, plan in idle:
-                current.models.vacate(wanted, plan.patience)
-        return before - self.weight_bytes()
+                each = [wanted if ranks is None or rank in ranks else 0 for rank in range(len(plan.devices))]
+                freed = current.models.vacate(each, plan.patience)
+        return max(freed)
+
+    def ranks_on(self, device: str) -> list[int]:
+        """The ranks that use this device of this machine. In a pool, their like on the other machines come too."""
+        if not (plan := self._plan) or device not in plan.local_devices:
+            return []
+        return [rank for rank, each in enumerate(plan.devices) if each == device]
 
     def holds(self, model: ModelSpec) -> bool:
         current = self._living()
@@ -196,8 +216,8 @@ class Pool:
     def weight_bytes(self, device: str | None = None) -> int:
         """The bytes that the weights take on one worker's device, or 0 if `device` has no worker."""
         current = self._living()
-        is_there = current and self._plan and device in (None, *self._plan.local_devices)
-        return current.models.weight_bytes if current and is_there else 0
+        held = enumerate(current.models.held if current else ())
+        return max((each for rank, each in held if device is None or rank in self.ranks_on(device)), default=0)
 
     def release(self) -> None:
         """Stop the workers. The next request starts them again, and one under way fails."""
@@ -232,7 +252,7 @@ class Pool:
             "transport": executor.link.transport if len(executor.workers) > 1 else None,
             "split": plan and scheduler.selector.last and describe_split(scheduler.selector.last, plan),
             "models": list(map(describe_model, models.loaded.values())),
-            "workers": describe_workers(executor, current.hardware, scheduler.last_step, models.weight_bytes),
+            "workers": describe_workers(executor, current.hardware, scheduler.last_step, models.held),
         }
 
     def _poll(self) -> None:

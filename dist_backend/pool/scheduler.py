@@ -92,17 +92,18 @@ class Scheduler:
         return self._forwards(call, model, plan, [job for job in jobs if isinstance(job, Job)], works)
 
     def transcode(
-        self, spec: ModelSpec, plan: Plan, entry: str, tensors: Sequence[Tensor], whole: bool, activations: int
+        self, model: LoadedModel, plan: Plan, entry: str, tensors: Sequence[Tensor], whole: bool, activations: int
     ) -> list[Tensor]:
-        self._models.ready(self._models.open(spec, plan), plan, {}, activations)
+        self._models.ready(model, plan, {}, activations)
         owners, loads = [0] * len(tensors), [0] * len(plan.devices)
         for at in sorted(range(len(tensors)), key=lambda at: -tensors[at].numel()):
             owners[at] = loads.index(min(loads))
             loads[owners[at]] += tensors[at].numel()
-        answers = self._send(m.RunVae(spec.key, entry, list(tensors), owners if whole else None), plan)
-        self._models.end_run(spec, plan.patience)
+        answers = self._send(m.RunVae(model.spec.key, entry, list(tensors), owners if whole else None), plan)
+        self._models.end_run(model.spec, plan.patience)
         by_tensor = zip(*(answer.value for answer in answers), strict=True)
-        return [torch.cat([part for part in parts if part is not None], dim=-2) for parts in by_tensor]
+        bands = ([part for part in parts if part is not None] for parts in by_tensor)
+        return [torch.cat(each, dim=-2) if len(each) > 1 else each[0] for each in bands]
 
     def _send(self, message: m.Request, plan: Plan, on_step: OnStep | None = None) -> list[m.Done]:
         try:

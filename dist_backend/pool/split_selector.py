@@ -106,7 +106,7 @@ class SplitSelector:
         return best.split, reason, best.seconds * best.split.jobs
 
     def advise(self, spec: ModelSpec, plan: Plan, work: Work) -> Advice:
-        model, free = self._models.open(spec, plan), self._models.free_bytes(plan) + self._models.weight_bytes
+        model, free = self._models.open(spec, plan), self._models.capacity(self._models.ask(m.GetFreeMemory(), plan))
         room = free - _least_needed(model, plan, work, 1, work.batch)
         placement = self._models.choose_placement(model, plan, model.footprint, room)
         weights = placement.bytes_needed(model.footprint)

@@ -70,19 +70,21 @@ def describe_split(choice: Choice, plan: Plan) -> dict[str, Any]:
 
 
 def describe_model(model: LoadedModel) -> dict[str, Any]:
+    # A model that has given up only some of its weights is described as it will be again.
+    placement = model.placement or model.announced
     return {
         "name": short_name(model.spec.path),
         "dtype": dtype_name(model.spec.compute_dtype),
         "family": model.family,
         "weight_bytes": model.weight_bytes,
-        "fsdp": model.placement.shards if model.placement else None,
-        "offloaded": 1 - model.placement.kept if model.placement else 1.0,
+        "fsdp": placement.shards if placement else None,
+        "offloaded": 1 - placement.kept if placement else 1.0,
         "patched_weights": len(model.patches.current or {}),
     }
 
 
 def describe_workers(
-    executor: Executor, hardware: Sequence[Hardware], steps: Sequence[StepStats], weight_bytes: int
+    executor: Executor, hardware: Sequence[Hardware], steps: Sequence[StepStats], held: Sequence[int]
 ) -> list[dict[str, Any]]:
     """`hardware` is empty until the workers have joined, and `steps` until they have made one."""
     return [
@@ -92,7 +94,7 @@ def describe_workers(
             "device": executor.devices[rank],
             "host": executor.hosts[rank] if executor.hosts else None,
             "place": executor.health[rank].last.activity,
-            "weight_bytes": weight_bytes,
+            "weight_bytes": held[rank],
             **_pick(hardware[rank] if hardware else None, "name total_bytes"),
             **_pick(steps[rank] if steps else None, _STEP_KEYS),
         }

@@ -125,6 +125,13 @@ class Load(Request[ModelInfo]):
     stage_blocks: Sequence[int] = ()
 
 
+class LoadUpscaler(Request[ModelInfo]):
+    """Build an upscale model from its weights. It is then placed and run as a VAE is."""
+
+    model: str
+    weights: Mapping[str, Tensor]
+
+
 class StorePatchTensors(Request[None]):
     """Keep these tensors, by slot, for a `SetPatches` to refer to."""
 
@@ -174,10 +181,11 @@ class PlaceWeights(Request[int]):
     placement: Placement
 
 
-class Evict(Request[None]):
-    """Take the weights off the device, and keep the rest of the model."""
+class Evict(Request[int]):
+    """Take at least your rank's `wanted` bytes of weights off the device. The result is the bytes that stay."""
 
     model: str
+    wanted: Sequence[int]
 
 
 class Unload(Request[None]):
@@ -259,6 +267,7 @@ class StoreBlobs(Request[None]):
 class EngineWeights(Struct):
     total_bytes: int
     is_placed: bool
+    held_bytes: int
 
 
 class UpdateEngine(Request[EngineWeights]):

@@ -7,11 +7,8 @@ import sys
 
 from ..utils import system
 from .channel import Channel
+from .imports import hide_optional_libraries
 from .progress import Progress
-
-# diffusers imports these if it finds them. The family engine needs none, they add seconds to its start, and an old one
-# that some other node pack installed can make diffusers fail to import.
-HIDDEN = ("peft", "scipy", "torchvision", "transformers")
 
 
 def main(rank: int) -> None:
@@ -23,7 +20,7 @@ def main(rank: int) -> None:
     progress = Progress()
     channel = Channel(*system.take_standard_streams(), progress)
 
-    sys.modules.update(dict.fromkeys(HIDDEN))  # type: ignore[arg-type]
+    hide_optional_libraries()
     # The libraries make many objects that last for good. Searching them for garbage only slows the start.
     gc.disable()
     try:

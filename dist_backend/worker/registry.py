@@ -13,7 +13,7 @@ from ..parallel import links
 from ..parallel.mesh import Mesh
 from ..parallel.pipeline import stage_blocks
 from ..planning.config import memory_limit
-from ..planning.placement import TransferSpeeds
+from ..planning.placement import Footprint, TransferSpeeds
 from ..protocol import messages as m
 from ..utils.envs import ADDRESS_VARIABLE, MODELS_VARIABLE
 from ..weights import quantisation
@@ -28,6 +28,7 @@ from .loader import Dtypes, build_model
 from .model_runner import ModelRunner
 from .progress import Progress
 from .sizes import footprint_of
+from .upscaler import UpscaleRunner
 from .vae_runner import VaeRunner
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ _PROBE_BYTES = 64 * 2**20
 class ModelRegistry:
     def __init__(self, device: Device, kernels: KernelSelector, mesh: Mesh, progress: Progress) -> None:
         self._device, self._kernels, self._mesh, self._progress = device, kernels, mesh, progress
-        self._models: dict[str, ModelRunner | VaeRunner] = {}
+        self._models: dict[str, ModelRunner | VaeRunner | UpscaleRunner] = {}
         # On another machine than the client's: for each of its paths, the copy here and that copy's stamp.
         self._copies: dict[str, tuple[str, str]] = {}
         self.compiler: Compiler | None = None
@@ -54,6 +55,7 @@ class ModelRegistry:
         return self.others.handlers() | {
             m.FindCopy: (self._find_copy, "looking for its copy of a model"),
             m.Load: (self._load, "opening a model"),
+            m.LoadUpscaler: (self._load_upscaler, "opening a model"),
             m.StorePatchTensors: (self._store_patch_tensors, "loading a LoRA"),
             m.SetPatches: (self._set_patches, "loading a LoRA"),
             m.GetFreeMemory: (self._get_free_memory, "reading its free memory"),
@@ -111,6 +113,11 @@ class ModelRegistry:
         )
         return m.ModelInfo(parts.family.name, footprint_of(parts.store, compute), parts.shape)
 
+    def _load_upscaler(self, message: m.LoadUpscaler) -> m.ModelInfo:
+        with self._progress.compiling("building an upscale model"):
+            self._models[message.model] = model = UpscaleRunner(message.weights, self._device.torch, self._before_block)
+        return m.ModelInfo(model.name, Footprint(model.store.size, 0, 0, 0, 0), None)
+
     def _get_compiler(self) -> "Compiler":
         from ..accel.compiler import Compiler
 
@@ -152,13 +159,14 @@ class ModelRegistry:
         self._device.give_back()
         return model.store.held_bytes
 
-    def _evict(self, message: m.Evict) -> None:
-        if message.model in self.others.engines:
-            self.others.engines[message.model].evict()
-        else:
+    def _evict(self, message: m.Evict) -> int:
+        if (weights := self.others.engines.get(message.model)) is None:
             self[message.model].forget_weights()
-            self[message.model].store.discard()
-        self._device.give_back()
+            weights = self[message.model].store
+        if wanted := message.wanted[self._mesh.world.rank]:
+            weights.release(wanted)
+            self._device.give_back()
+        return weights.held_bytes
 
     def _unload(self, message: m.Unload) -> None:
         self.others.engines.pop(message.model, None)

@@ -1,6 +1,7 @@
 """A loaded VAE, and running it on this worker's band of a picture or on whole tiles."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,14 +21,35 @@ from .model_runner import Checkpoint
 from .progress import Stop
 
 
-class VaeRunner:
+class TileRunner:
+    """A model that keeps no state between calls, and that each worker can run on whole tiles."""
+
     tensor = 1
 
+    def __init__(self, activity: str, device: torch.device, checkpoint: Checkpoint) -> None:
+        self._activity, self._device, self._checkpoint, self._peers = activity, device, checkpoint, slice(None)
+
+    def _before_block(self, *unused: Any) -> None:
+        if not self._checkpoint(self._activity, self._peers):
+            raise Stop
+
+    def reset(self) -> None:
+        """There is nothing to reset."""
+
+    end_run = forget_weights = reset
+
+    def _own_tiles(self, function: Callable[[Tensor], Tensor], request: RunVae, rank: int) -> list[Tensor | None]:
+        self._peers = slice(rank, rank + 1)
+        tiles = zip(request.tensors, request.owners or (), strict=True)
+        return [function(tile.to(self._device)).cpu() if owner == rank else None for tile, owner in tiles]
+
+
+class VaeRunner(TileRunner):
     def __init__(self, header: Header, dtype: torch.dtype, device: torch.device, checkpoint: Checkpoint) -> None:
+        super().__init__("in the VAE", device, checkpoint)
         kind, module, rows_by_name = build_on_meta(header)
         self._module: Any = module.requires_grad_(False).eval()
-        self.name, self._device, self._checkpoint, self._peers = kind.name, device, checkpoint, slice(None)
-        small = {}
+        self.name, small = kind.name, {}
         for name, (rows,) in rows_by_name.items():
             path, _, attribute = name.rpartition(".")
             stored = header.entries[rows.source]
@@ -36,15 +58,6 @@ class VaeRunner:
         for each in module.modules():
             if isinstance(each, kind.block):
                 each.register_forward_pre_hook(self._before_block)
-
-    def _before_block(self, *unused: Any) -> None:
-        if not self._checkpoint("in the VAE", self._peers):
-            raise Stop
-
-    def reset(self) -> None:
-        """Does nothing, because a VAE keeps no state between calls."""
-
-    end_run = forget_weights = reset
 
     def run(self, request: RunVae, mesh: Mesh) -> list[Tensor | None]:
         """This worker's part of each result."""
@@ -60,9 +73,7 @@ class VaeRunner:
                     f"A picture of {list(each.shape[-2:])} is less than one latent cell. Use a larger one."
                 )
         if request.owners is not None:
-            self._peers = slice(rank, rank + 1)
-            tiles = zip(request.tensors, request.owners, strict=True)
-            return [function(tile.to(self._device)).cpu() if owner == rank else None for tile, owner in tiles]
+            return self._own_tiles(function, request, rank)
         (whole,), self._peers = request.tensors, slice(None)
         # A band is whole latent rows, so that it starts on the same row at every scale.
         rows = whole.shape[-2] // scale

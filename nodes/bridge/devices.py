@@ -36,6 +36,10 @@ def plan_in_comfyui(config: ParallelConfig) -> Plan:
     return plan_for(config)
 
 
+def running_prompts() -> tuple[str, ...]:
+    return tuple(item[1] for item in list(PromptServer.instance.prompt_queue.currently_running.values()))
+
+
 def plans_of_models(prompt_ids: Collection[str]) -> list[Plan]:
     """The plans that these running prompts give their models, whether or not the loaders have run yet.
 

@@ -23,6 +23,8 @@ _OUTER_WRAPPERS = (
     "apply_model",
 )
 _PLAIN = (bool, int, float, str)
+# What our own patcher notes on a MODEL. A change to these must not load the weights again.
+_OURS = ("made_by", "activation_bytes", "retries_workers")
 
 
 class EngineJob(NamedTuple):
@@ -47,7 +49,7 @@ class EngineModel:
         usual = vars(ModelPatcher(nn.Module(), patcher.load_device, patcher.offload_device))
         own = {name: each for name, each in vars(patcher).items() if name not in usual and type(each) in _PLAIN}
         settings = (
-            *(each for each in own.items() if each[0] != "made_by"),
+            *(each for each in own.items() if each[0] not in _OURS),
             ("force_cast_weights", patcher.force_cast_weights),
         )
         dtype, wrappers = patcher.model.manual_cast_dtype, patcher.weight_wrapper_patches

@@ -1,5 +1,6 @@
 """Sharing devices with ComfyUI, whose own accounting cannot see the workers."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,13 +33,13 @@ class Weightless(ModelPatcher):
 
 
 class WorkersMemory(torch.nn.Module):
-    """The empty model inside a `DeviceMemory`. ComfyUI's log shows this class's name."""
+    """The empty model inside a patcher that stands for the workers' weights. ComfyUI's log shows this class's name."""
 
 
 class DeviceMemory(Weightless):
     """Stands in ComfyUI's list of loaded models for all the weights that the workers have on one device.
 
-    When ComfyUI asks it for memory, the pool evicts its least recently used model.
+    When ComfyUI asks it for memory, that device's worker gives up only so much, of its least recently used model first.
     """
 
     pool: Pool
@@ -47,11 +48,11 @@ class DeviceMemory(Weightless):
         return self.pool.weight_bytes(str(self.load_device))
 
     def partially_unload(self, device_to: torch.device, memory_to_free: float = 0, *args: Any, **kwargs: Any) -> int:
-        return self.pool.vacate(memory_to_free)
+        return self.pool.vacate(memory_to_free, self.pool.ranks_on(str(self.load_device)))
 
     def unpatch_model(self, device_to: torch.device | None = None, unpatch_weights: bool = True) -> None:
         if unpatch_weights:
-            self.pool.vacate(self.model_size())
+            self.partially_unload(self.offload_device, math.inf)
 
 
 class WorkerDevices:

@@ -1,6 +1,8 @@
 """The one pool that a ComfyUI process has, and a loader's handle on a model in it."""
 
+import functools
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -11,10 +13,13 @@ import folder_paths
 import torch
 from server import PromptServer
 
+from ...dist_backend.planning.config import ParallelConfig
+from ...dist_backend.planning.config_json import default_config
 from ...dist_backend.planning.plan import Plan
 from ...dist_backend.pool import Job, ModelSpec, Pool
 from ...dist_backend.pool.status import describe_phase
 from ...dist_backend.weights.patches import Patches
+from .devices import plan_in_comfyui, plans_of_models, running_prompts
 from .memory import WorkerDevices, make_room
 
 POOL = Pool(
@@ -70,6 +75,25 @@ class RemoteModel:
         # Between prompts, only "Free model and node cache" drops the last model. In a prompt, another is coming.
         if not _OPEN and not PromptServer.instance.prompt_queue.currently_running:
             release_if_unused()
+
+
+class RemoteHelper:
+    """A VAE or an upscale model in the workers, which drop it when this object goes."""
+
+    def __init__(self, spec: ModelSpec, config: ParallelConfig | None) -> None:
+        self.model = RemoteModel(spec, plan_in_comfyui(config or default_config()), {})
+        self._default = None if config else self.model.plan
+        self._models_plans = functools.lru_cache(1)(plans_of_models)
+        weakref.finalize(self, self.model.close).atexit = False
+
+    def plan(self) -> Plan:
+        if self._default:
+            # With no config of its own, it must not make the model's workers start again on other devices.
+            running, wanted = POOL.running_plan(), self._models_plans(running_prompts())
+            if wanted and not (running and any(each.place == running.place for each in wanted)):
+                running = wanted[0]
+            self.model.plan = running or self._default
+        return self.model.plan
 
 
 def prepare_workers(plan: Plan) -> None:

@@ -19,7 +19,7 @@ from ..native.mirror.origins import is_foreign
 from .compat import refusal
 from .engine_model import EngineJob, EngineModel, options_in
 from .fallback import require_stock_allowed, vacate_workers
-from .family_model import FamilyModel
+from .family_model import COMPILE_SETTINGS, FamilyModel
 from .forward_spec import forward_name
 from .jobs import FAST_ATTENTION, STEP_CACHES
 from .local_layers import LocalLayers
@@ -27,7 +27,7 @@ from .mapped_weights import MappedWeights
 from .remote import POOL, prepare_workers
 from .sampling_group import SamplingGroup
 from .stand_ins import StandIns, grown_weights
-from .ways import COMFYUI, FAMILY, STOCK, WAYS, Way, patching_nodes
+from .ways import COMFYUI, FAMILY, STOCK, WAYS, Way, explain, patching_nodes
 
 
 @dataclass
@@ -158,8 +158,8 @@ class Router:
         reason, options = "; ".join(self._not_family), options_in(args, kwargs)
         if STEP_CACHES in options or FAST_ATTENTION in options or (self.family and self.family.remote.override):
             raise UnsupportedError(
-                f"ParallelDiTStepCache and ParallelDiTFastAttention need the family engine, which cannot run {reason}. "
-                "Remove one of the two."
+                "ParallelDiTStepCache and ParallelDiTFastAttention need the family engine, which cannot run this: "
+                f"{explain(Way(COMFYUI, reason, self._nodes_behind(patcher)))} Remove one of the two."
             )
         if not self.engines.has_values:
             raise refusal(self._not_family)
@@ -168,6 +168,9 @@ class Router:
         if not self._is_taken:
             self._engine.take(patcher, self._tree)
             self._is_taken = True
+            if COMPILE_SETTINGS in patcher.model_options:
+                why = explain(Way(COMFYUI, reason, self._nodes_behind(patcher)))
+                logging.warning("Parallel DiT: TorchCompileModel has no effect outside the family engine. %s", why)
         try:
             result = self.run(self._engine.job(patcher, method, args, kwargs))
         except UnsupportedError as error:

@@ -1,12 +1,15 @@
-"""Running a list of `KSampler` calls, side by side where the workers and the model allow."""
+"""Running a list of sampler calls, side by side where the workers and the model allow."""
 
 import copy
 import functools
 import itertools
 import logging
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import nodes as comfy_nodes
+from torch import Tensor
 
 from ..native.mirror.origins import home_of, is_foreign
 from .denoise_loop import with_full_pipeline
@@ -16,41 +19,71 @@ from .jobs import FAST_ATTENTION
 from .known_patches import chosen_kernel, is_chunked_feed_forward
 from .patcher import ParallelPatcher
 from .sampling_group import SamplingGroup
+from .variations import Inputs
 
-Inputs = dict[str, Any]
 _OUR_KEYS = (FAST_ATTENTION, WRAPPER, "torch.compile")
 
 
-def sample_each(samplings: list[Inputs]) -> list[Inputs]:
-    """The latent that `KSampler` gives for each set of inputs."""
-    results = []
-    # ComfyUI keeps the latent's shape on the model while it samples.
-    for _, alike in itertools.groupby(samplings, lambda each: (id(each["model"]), _shapes(each["latent_image"]))):
-        results += _sample_alike(list(alike))
-    return results
+class Sampling(Protocol):
+    """One call of a stock sampler node."""
+
+    @property
+    def inputs(self) -> Inputs: ...
+
+    @property
+    def model(self) -> Any: ...
+
+    def hindrance(self) -> str | None:
+        """What, besides the model's hooks, may keep state that samplings in step would share."""
+
+    def run(self, model: Any = None) -> Any:
+        """The node's result. Given a `model`, it samples that, and shares no state with another sampling."""
 
 
-def _shapes(latent: Inputs) -> list[Any]:
-    samples = latent["samples"]
-    return [each.shape for each in (samples.unbind() if samples.is_nested else [samples])]
+@dataclass(frozen=True)
+class KSampling:
+    inputs: Inputs
+
+    @property
+    def model(self) -> Any:
+        return self.inputs["model"]
+
+    def hindrance(self) -> None:
+        return None
+
+    def run(self, model: Any = None) -> Inputs:
+        inputs, copied = self.inputs, own_controls()
+        if model is not None:
+            prompts = {name: [[text, copied(each)] for text, each in inputs[name]] for name in ("positive", "negative")}
+            inputs = inputs | prompts | {"model": model}
+        return comfy_nodes.KSampler().sample(**inputs)[0]
 
 
-def _sample(inputs: Inputs) -> Inputs:
-    return comfy_nodes.KSampler().sample(**inputs)[0]
+def sample_each(samplings: Sequence[Sampling]) -> list[Any]:
+    def likeness(each: Sampling) -> object:
+        # ComfyUI keeps the latent's shape on the model while it samples.
+        shapes = [stream.shape for stream in streams_of(each.inputs["latent_image"]["samples"])]
+        return id(each.model), shapes, each.hindrance()
+
+    return [result for _, alike in itertools.groupby(samplings, likeness) for result in _sample_alike(list(alike))]
 
 
-def _sample_alike(samplings: list[Inputs]) -> list[Inputs]:
-    model = samplings[0]["model"]
+def streams_of(samples: Any) -> Sequence[Tensor]:
+    return samples.unbind() if samples.is_nested else [samples]
+
+
+def _sample_alike(samplings: list[Sampling]) -> list[Any]:
+    model = samplings[0].model
     if not isinstance(model, ParallelPatcher) or model.stock_way:
-        return list(map(_sample, samplings))
+        return [each.run() for each in samplings]
     router, plan, results = model.router, model.router.engines.plan, []
-    if hooks := _hooks(model):
+    if hindrance := samplings[0].hindrance() or next(iter(_hooks(model)), None):
         if plan.stages > 1 or min(len(samplings), plan.most_at_once) > 1:
-            logging.info("Parallel DiT: the model has %s, so it takes one sampling and one step at a time.", hooks[0])
-        return list(map(_sample, samplings))
-    if plan.stages > 1:
+            logging.info("Parallel DiT: the model has %s, so it takes one sampling and one step at a time.", hindrance)
+        return [each.run() for each in samplings]
+    if plan.stages > 1 and isinstance(samplings[0], KSampling):
         model = with_full_pipeline(model)
-    tasks = [functools.partial(_sample, each | _own_controls(each) | {"model": model}) for each in samplings]
+    tasks = [functools.partial(each.run, model) for each in samplings]
     size = plan.most_at_once
     for wave in (tasks[at : at + size] for at in range(0, len(tasks), size)):
         if len(wave) == 1:
@@ -65,8 +98,8 @@ def _sample_alike(samplings: list[Inputs]) -> list[Inputs]:
     return results
 
 
-def _own_controls(inputs: Inputs) -> Inputs:
-    """The two prompts, with copies of their ControlNets. A sampling keeps state in those, and clears it as it ends."""
+def own_controls() -> Callable[[Inputs], Inputs]:
+    """Copies the ControlNets in a prompt's extras. A sampling keeps state in those, and clears it at its end."""
 
     @functools.cache
     def copied(control: Any) -> Any:
@@ -74,13 +107,7 @@ def _own_controls(inputs: Inputs) -> Inputs:
             own.previous_controlnet = copied(control.previous_controlnet)
         return own
 
-    return {
-        name: [
-            [text, extras | {"control": copied(extras["control"])} if "control" in extras else extras]
-            for text, extras in inputs[name]
-        ]
-        for name in ("positive", "negative")
-    }
+    return lambda extras: extras | {"control": copied(extras["control"])} if "control" in extras else extras
 
 
 def _hooks(model: ParallelPatcher) -> list[str]:
@@ -91,13 +118,13 @@ def _hooks(model: ParallelPatcher) -> list[str]:
     for table in (model.wrappers, model.callbacks, inner.get("wrappers", {}), inner.get("callbacks", {})):
         for name, keyed in table.items():
             found += [f"a {name} hook" for key, each in keyed.items() if each and key not in _OUR_KEYS]
-    found += [f"a patch under {name}" for name, each in inner.items() if _has_pack_code(each)]
+    found += [f"a patch under {name}" for name, each in inner.items() if has_pack_code(each)]
     inside = (name for name, each in model.object_patches.items() if not is_chunked_feed_forward(each))
     found += [f"an object patch on {name}" for name in inside if name.startswith("diffusion_model")]
     return found + (model.router.family.changes() if model.router.family else [])
 
 
-def _has_pack_code(value: Any) -> bool:
+def has_pack_code(value: Any) -> bool:
     if isinstance(value, dict | list | tuple):
-        return any(map(_has_pack_code, value.values() if isinstance(value, dict) else value))
+        return any(map(has_pack_code, value.values() if isinstance(value, dict) else value))
     return is_foreign(value) and not chosen_kernel(value) and "comfy_extras" not in str(home_of(value))

@@ -1,27 +1,20 @@
 """ComfyUI's own `VAE`, with its encoder and decoder sent to the workers. Cropping, tiling and blending stay stock."""
 
-import functools
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import comfy.sd
 import torch
-from server import PromptServer
 from torch import Tensor
 
 from ...dist_backend.errors import OutOfMemoryError
 from ...dist_backend.planning.config import ParallelConfig
-from ...dist_backend.planning.config_json import default_config
 from ...dist_backend.pool import ModelSpec
 from ...dist_backend.weights.files import read_part
 from ..native.mapped_file import MappedFile
-from .devices import plan_in_comfyui, plans_of_models
 from .memory import Weightless
-from .remote import POOL, RemoteModel
-
-# Tiles in one request, for each worker: enough to even out their sizes.
-_TILES_AT_ONCE = 4
+from .remote import RemoteHelper
+from .tiles import in_waves
 
 
 class _OneAtATime(Weightless):
@@ -38,23 +31,13 @@ class _Remote(torch.nn.Module):
     def __init__(self, stock: comfy.sd.VAE, spec: ModelSpec, config: ParallelConfig | None, has_bands: bool) -> None:
         super().__init__()
         self._has_bands = has_bands
-        self._remote = RemoteModel(spec, plan_in_comfyui(config or default_config()), {})
-        self._default = None if config else self._remote.plan
-        self._models_plans = functools.lru_cache(1)(plans_of_models)
+        self._remote = RemoteHelper(spec, config)
         self._estimates = {"encode": stock.memory_used_encode, "decode": stock.memory_used_decode}
         self.override: Callable[[Tensor], Tensor] | None = None
-        weakref.finalize(self, self._remote.close).atexit = False
 
     @property
     def workers(self) -> int:
-        if self._default:
-            # With no config of its own, it must not make the model's workers start again on other devices.
-            prompts = tuple(item[1] for item in list(PromptServer.instance.prompt_queue.currently_running.values()))
-            running, wanted = POOL.running_plan(), self._models_plans(prompts)
-            if wanted and not (running and any(each.place == running.place for each in wanted)):
-                running = wanted[0]
-            self._remote.plan = running or self._default
-        return len(self._remote.plan.devices)
+        return len(self._remote.plan().devices)
 
     def needs(self, entry: str, shape: Sequence[int], dtype: torch.dtype) -> float:
         """The estimated bytes that each worker needs when all of them share one picture."""
@@ -70,18 +53,19 @@ class _Remote(torch.nn.Module):
         """Stock's second try, after running out of memory, for a VAE that cuts its own tiles."""
         return self.decode(latent)
 
-    def each_tile(self, entry: str, tiles: list[Tensor]) -> Iterator[Tensor]:
+    def each_tile(self, entry: str, tiles: list[Tensor]) -> Generator[Tensor, None, None]:
         """Yield each tile's result, sending the workers a few tiles at a time. This empties `tiles`."""
+        workers = self.workers
+        # Fewer tiles than workers are each split into bands.
+        if len(tiles) >= workers or not self._has_bands:
+            yield from in_waves(tiles, workers, lambda wave: self.run(entry, wave, whole=True))
         while tiles:
-            # Fewer tiles than workers are each split into bands.
-            whole = len(tiles) >= self.workers or not self._has_bands
-            count = min(len(tiles), _TILES_AT_ONCE * self.workers) if whole else 1
-            yield from self.run(entry, [tiles.pop(0) for _ in range(count)], whole)
+            yield from self.run(entry, [tiles.pop(0)], whole=False)
 
     def run(self, entry: str, tensors: list[Tensor], whole: bool) -> list[Tensor]:
         room = max(self.needs(entry, each.shape, each.dtype) for each in tensors) * (self.workers if whole else 1)
         try:
-            return self._remote.transcode(entry, tensors, whole, int(room))
+            return self._remote.model.transcode(entry, tensors, whole, int(room))
         except OutOfMemoryError as error:
             # The only error on which stock tries again in tiles.
             raise torch.OutOfMemoryError(str(error)) from None
@@ -127,3 +111,4 @@ class ParallelVAE(comfy.sd.VAE):
             return stock()
         finally:
             inner.override = None
+            results.close()

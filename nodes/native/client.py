@@ -82,7 +82,7 @@ class EngineClient:
         self.trace = trace = leaders[0].trace
         assert trace is not None
         if key not in self._choices:
-            self._choices[key] = self._choose(session, splits, trace)
+            self._choices[key] = self._choose(session, session.splits(*key, trace), trace)
         if choice.split.jobs > 1:
             self._keeps_state = any(each.keeps_state for each in answers)
             return [] if self._keeps_state else [self._read_alone(each) for each in leaders]

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -63,9 +64,9 @@ class ComfyEngine:
         weights: Weights = values[0]
         self._calls = values[-1]
         if self._weights is None or self._weights.source is not weights:
-            self.evict()
+            self.release()
             self._weights = WorkerWeights(weights, self._device)
-        return m.EngineWeights(self._weights.total_bytes, self._weights.is_placed)
+        return m.EngineWeights(self._weights.total_bytes, self._weights.is_placed, self.held_bytes)
 
     def _before_change(self, node: Node) -> None:
         if self._weights and self._weights.owns(node.value):
@@ -83,9 +84,9 @@ class ComfyEngine:
         return self.held_bytes
 
     @torch.inference_mode()
-    def evict(self) -> None:
+    def release(self, wanted: float = math.inf) -> None:
         if self._weights:
-            self._weights.evict()
+            self._weights.release(wanted)
             self._heap.settle()
 
     def end_run(self) -> None:

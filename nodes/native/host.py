@@ -9,14 +9,13 @@ from typing import Any
 
 import torch
 
-from ...dist_backend.worker.main import HIDDEN
+from ...dist_backend.worker.imports import show_optional_libraries
 
 
 def open_engine(device: torch.device, path: Sequence[str], flags: torch.Tensor) -> Any:
     if "comfy.model_base" not in sys.modules:
         sys.path[:] = dict.fromkeys([*path, *sys.path])
-        for name in HIDDEN:
-            sys.modules.pop(name, None)
+        show_optional_libraries()
         args = importlib.import_module("comfy.cli_args").args
         vars(args).update(pickle.loads(flags.numpy().tobytes()))
         # Pinning would give each worker a private copy of the weights that they all map.

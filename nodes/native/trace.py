@@ -14,7 +14,7 @@ class Trace:
     def __init__(self, batch: int = 1) -> None:
         self._batch = batch
         # By the fields of a `LayerShape`.
-        self._layers: Counter[tuple[tuple[str, ...], tuple[str, ...], int, int, int, int]] = Counter()
+        self._layers: Counter[tuple[tuple[str, ...], tuple[str, ...], int, int, int, int, int]] = Counter()
         self._streams: dict[str, int] = {}
         self._width = self._itemsize = 1
         self._gathered_bytes = 0
@@ -36,11 +36,11 @@ class Trace:
             self._width, self._itemsize = hidden.shape[-1], hidden.itemsize
 
     def linear(self, x: Tensor, out: int) -> None:
-        self._layers[self._stream(x, x.numel() // max(1, x.shape[-1])), (), 0, out, x.shape[-1] * out, 0] += 1
+        self._layers[self._stream(x, x.numel() // max(1, x.shape[-1])), (), 0, out, x.shape[-1] * out, 0, 1] += 1
 
     def attention(self, q: Tensor, k: Tensor) -> None:
         queries, keys = (self._stream(each, each.shape[0] * each.shape[2]) for each in (q, k))
-        self._layers[queries, keys, q.shape[1], q.shape[1] * q.shape[3], 0, 0] += 1
+        self._layers[queries, keys, k.shape[1], q.shape[1] * q.shape[3], 0, 0, max(1, q.shape[1] // k.shape[1])] += 1
 
     def gather(self, reason: str, size: int) -> None:
         self._latest.append((reason, size))

@@ -42,10 +42,20 @@ class WorkerWeights:
 
     def place(self, budget: float) -> None:
         """Put as much on the device as `budget` bytes hold. ComfyUI fetches the rest as each layer runs."""
-        self.evict()
+        if not self.is_placed or self._hook_patches or budget < self.held_bytes:
+            self.evict()
+        more = _NO_LIMIT if budget >= self.total_bytes else max(budget - self.held_bytes, 0.1)
         with arranged_as(self.source.tree):
-            self._patcher.partially_load(self._device, _NO_LIMIT if budget >= self.total_bytes else max(budget, 0.1))
+            self._patcher.partially_load(self._device, more)
         self.is_placed = True
+
+    def release(self, wanted: float) -> None:
+        """Take at least that many bytes off the device. `place` brings back only those."""
+        if self._hook_patches or wanted >= self.held_bytes:
+            return self.evict()
+        with arranged_as(self.source.tree):
+            if self._patcher.partially_unload(self._patcher.offload_device, wanted) < wanted:
+                self.evict()
 
     def evict(self) -> None:
         with arranged_as(self.source.tree):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .graph import MODEL, Node, is_switch
-from .kinds import APPLY, PARALLEL, STOCK
+from .kinds import APPLY, HELPERS, OUR_HELPERS, PARALLEL, STOCK
 
 _FILE_INPUTS = ("unet_name", "ckpt_name", "vae_name", "model_name", "gguf_name")
 _EXTENSIONS = (".safetensors", ".sft", ".gguf", ".ckpt", ".pt", ".pth", ".bin", ".engine")
@@ -18,7 +18,7 @@ _NO_DENOISER = re.compile("UPSCAL|STYLE|SAM2?_?MODEL|(BASIC|DETAILER)_PIPE|^PIPE
 
 def is_loader(node: Node) -> bool:
     """Whether it is a stock loader of a model, or our counterpart."""
-    return (node.kind in PARALLEL or node.kind in STOCK) and "VAE" not in node.kind
+    return (node.kind in PARALLEL or node.kind in STOCK) and node.kind not in (*HELPERS, *OUR_HELPERS)
 
 
 def model_sources(nodes: Mapping[str, Node]) -> list[str]:

@@ -7,7 +7,7 @@ from . import forecast
 from .forecast import Forecast
 from .formats import Opened
 from .graph import Node, downstream
-from .kinds import APPLY, CONFIG, LOADER, PARALLEL, STOCK, TITLES
+from .kinds import APPLY, CONFIG, HELPERS, LOADER, PARALLEL, STOCK, TITLES
 from .other_loaders import replacement
 from .report import Choice, Conversion, Host, ModelReport, Remark
 from .sources import apply_point, file_of, is_loader, model_sources, own_models
@@ -40,7 +40,7 @@ class ToParallel:
             reason = f"{nodes[at].kind} makes a model that only its own pack can run, and not a MODEL."
             self._keep([at], reason)
         is_any_parallel = any(each.parallel for each in models)
-        for at, *_ in instances_of(nodes, [at for at, node in nodes.items() if node.kind == "VAELoader"]):
+        for at, *_ in instances_of(nodes, [at for at, node in nodes.items() if node.kind in HELPERS]):
             if is_any_parallel:
                 self._swap(at)
             else:

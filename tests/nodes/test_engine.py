@@ -113,6 +113,11 @@ def test_another_packs_kernel_gets_all_the_tokens_of_some_heads(check):
         assert check(lambda flow: flow.patch("TestOwnKernel").sample(), config)["way"]["gathers_in_a_block"] == 0
 
 
+def test_keys_and_values_can_be_gathered(check):
+    status = check(lambda flow: flow.patch(PATCH).sample(), TWO | {"exchange": "keys"}, case="flux_dev")
+    assert status["split"]["exchange"] == "keys"
+
+
 def test_a_chunked_feed_forward_and_a_choice_of_kernel_keep_the_sharding(check):
     def build(flow):
         return (

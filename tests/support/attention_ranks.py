@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 
+from comfyui_parallel_dit.benchmarks.yunchang_attention import long_context_attention
 from comfyui_parallel_dit.dist_backend.attention.kernels import for_any_shape, torch_cpu
 from comfyui_parallel_dit.dist_backend.models.families.record import AttentionStreams, Tokens
 from comfyui_parallel_dit.dist_backend.parallel.group import Group
@@ -32,7 +33,7 @@ SITES = [
 ]
 
 
-def worst_error(groups, speeds=(), wire=EXACT):
+def worst_error(groups, speeds=(), wire=EXACT, exchange="qkv"):
     """Against attention written out in fp64, over sizes from one token and one head up."""
     torch.manual_seed(0)
     worst = 0.0
@@ -44,7 +45,7 @@ def worst_error(groups, speeds=(), wire=EXACT):
             for streams in (site.queries, site.keys, site.keys)
         ]
         local = [[layout.cut(Tokens(tensor, name)) for name, tensor in each.items()] for each in whole]
-        across, (q, k, v) = SequenceParallelAttention(layout, wire), (torch.cat(each, 1) for each in local)
+        across, (q, k, v) = SequenceParallelAttention(layout, wire, exchange), (torch.cat(each, 1) for each in local)
         if tokens % 2:
             across.send_early(site, "v", v)
         if tokens % 3:
@@ -57,6 +58,19 @@ def worst_error(groups, speeds=(), wire=EXACT):
             expected = ((q @ k.mT / 8**0.5).softmax(-1) @ v).transpose(1, 2).flatten(2)
             worst = max(worst, float((torch.cat(joined, 1) - expected).abs().nan_to_num(torch.inf).max()))
     return worst
+
+
+def against_yunchang(mesh):
+    """The largest difference from xDiT's attention, which takes only even shares, under each split."""
+    torch.manual_seed(0)
+    size, whole, found = mesh.world.size, torch.randn(3, 2, 48, 12, 8) * 2, {}
+    for ulysses, exchange in ((6, "qkv"), (3, "qkv"), (2, "qkv"), (1, "qkv"), (6, "keys")):
+        layout = Layout(mesh.arranged(Split(ring=size // ulysses, ulysses=ulysses)), 2, {"a": 48}, split=("a",))
+        own = [layout.cut(Tokens(each, "a")).contiguous() for each in whole]
+        ours = SequenceParallelAttention(layout, exchange=exchange).attend(SITES[0], torch_cpu, *own, None)
+        theirs = long_context_attention(ulysses, size // ulysses, on_gpu=False)(*own)
+        found[f"{ulysses} {exchange}"] = float((ours - theirs).abs().max())
+    return found
 
 
 def watch_ring(group):
@@ -119,7 +133,9 @@ if __name__ == "__main__":
     errors["through the host"] = worst_error(replace(flat, job=staged, ulysses=staged))
     mixed = [mesh.arranged(Split(ring=ring, ulysses=size // ring)) for ring in (2, 3)]
     errors["unequal"] = worst_error(mixed[0], [3, 1, 0.2, 2, 1, 1])
+    errors["gathered keys"] = worst_error(mesh.arranged(Split(rows=2, ulysses=3)), [3, 1, 0.2], exchange="keys")
     findings = {
+        "yunchang": against_yunchang(mesh),
         "staged sum": staged.all_reduce(torch.tensor([1.0, rank])).tolist(),
         "errors": errors,
         "8 bits": [worst_error(groups, wire=WireFormat(in_8_bits=True)) for groups in mixed],

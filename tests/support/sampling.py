@@ -9,6 +9,7 @@ from pathlib import Path
 CASES_A_RUN = {
     "families under Inductor": 1,
     "Inductor": 1,
+    "stacked under Inductor": 1,
     "commands": 1,
     "more processes": 2,
     "restarts": 5,

@@ -55,10 +55,14 @@ class FetchUnit:
         if not self.is_fetched:
             self.open()
 
-    def discard(self) -> None:
+    def release(self) -> None:
+        """Free its bytes until the next `fill`. Its buffers are kept, since the workers that share them keep theirs."""
         self._unbind()
         for flat in self._buffers:
             flat.empty()
+
+    def discard(self) -> None:
+        self.release()
         self._weights = self._patches = None
 
     def request(self) -> None:

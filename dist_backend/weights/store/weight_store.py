@@ -80,6 +80,16 @@ class WeightStore:
         for each in self.replicated.values():
             each.fill(self._device, self.patch_tensors)
 
+    def release(self, wanted: float) -> None:
+        """Take at least that many bytes off the device. The next `place` reads only those again."""
+        self.reset()
+        for unit in sorted(self.units, key=lambda unit: not unit.is_movable):
+            if wanted > 0:
+                wanted -= unit.held_bytes
+                unit.release()
+        for each in self.replicated.values() if wanted > 0 else ():
+            each.discard()
+
     def discard(self) -> None:
         self.reset()
         for unit in self.units:

@@ -36,8 +36,13 @@ def findings(tmp_path_factory):
 
 def test_attention_is_exact_with_fewer_tokens_or_heads_than_workers_and_at_prime_lengths(findings):
     errors = findings[0]["errors"]
-    assert len(errors) == 8
+    assert len(errors) == 9
     assert all(0 < error < 2e-5 for error in errors.values()), errors
+
+
+def test_attention_agrees_with_yunchang_at_even_sizes(findings):
+    for rank in findings:
+        assert len(rank["yunchang"]) == 5 and max(rank["yunchang"].values()) < 2e-5, rank["yunchang"]
 
 
 def test_a_sum_through_the_host_reaches_every_rank(findings):
@@ -53,8 +58,10 @@ def test_ring_computes_while_the_next_block_travels(findings):
     assert all([travelling for _, travelling in rank["ring"]] == lap * 2 for rank in findings)
 
 
-def test_ulysses_sends_keys_and_values_early_and_attends_to_one_batch_of_heads_while_the_others_travel(findings):
-    assert {rank["heads"][0] for rank in findings} == {"SSS SSS " + "SSS" + "WWWKS" * 3 + "WWW"}
+def test_ulysses_sends_half_the_keys_early_and_attends_to_one_batch_of_heads_while_the_others_travel(
+    findings,
+):
+    assert {rank["heads"][0] for rank in findings} == {"SS SS " + "SS" + "SSS" + "WWWKS" * 3 + "WWW"}
 
 
 def test_two_ring_workers_attend_to_their_own_keys_first_and_to_the_others_as_they_arrive(findings):

@@ -52,6 +52,29 @@ def test_the_choice_follows_the_size_the_batch_and_the_link(gpus, tokens, batch,
     assert options(gpus, tokens, batch, link, jobs)[0].split == chosen
 
 
+@pytest.mark.parametrize(
+    ("gpus", "tokens", "link", "group", "settings", "chosen"),
+    [
+        (2, 4096, 300e9, 1, {}, "qkv"),
+        (2, 4096, 8e9, 1, {}, "hidden"),
+        (2, 4096, 3e9, 1, {}, "recompute"),
+        (4, 4096, 8e9, 4, {}, "keys"),
+        (4, 4096, 8e9, 1, {}, "qkv"),
+        # A picture must repeat to the last bit when the degrees are given.
+        (2, 4096, 3e9, 1, {"ulysses_degree": 2}, "qkv"),
+        (2, 4096, 300e9, 1, {"ulysses_degree": 2, "exchange": "recompute"}, "recompute"),
+        (2, 4096, 8e9, 1, {"exchange_8bit": True}, "qkv"),
+    ],
+)
+def test_the_exchange_follows_the_link_and_the_heads(gpus, tokens, link, group, settings, chosen):
+    attention = replace(TERMS[0], heads=40 // group // 4 * 4, for_key=2 * SQUARE // group, group=group)
+    shape = replace(WAN_14B, terms=[attention, *TERMS[1:]], can_swap_hidden=True)
+    plan, work = make_plan(ParallelConfig(**settings), gpus), Work(1, {"video": tokens, "text": 512})
+    splits = planner.with_exchanges(plan, planner.allowed(plan, 1, 1, everyone=True), shape)
+    best = planner.ranked(plan, splits, work, shape, Rates(GPU, GPU, link, 3e-5), lambda split: 0, 0)[0]
+    assert best.split.exchange == chosen
+
+
 def test_a_faster_split_that_does_not_fit_is_passed_over_and_the_reason_says_so():
     ranked = options(4, 4096, 1, 0.3e9, room=3 * 10**8)
     assert ranked[0].split.workers > 1

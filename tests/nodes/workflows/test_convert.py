@@ -10,6 +10,7 @@ from comfyui_parallel_dit.nodes.workflows.convert import PARALLEL, STOCK, Host, 
 from comfyui_parallel_dit.nodes.workflows.forecast import FAMILY, Forecast, family_of
 from comfyui_parallel_dit.nodes.workflows.formats import open_workflow
 from comfyui_parallel_dit.nodes.workflows.graph import downstream, flatten
+from comfyui_parallel_dit.nodes.workflows.kinds import HELPERS
 from support.comfy import REPOSITORY
 from support.graphs import CONFIG, FLUX, Graph, chain
 from support.templates import every_template
@@ -46,8 +47,20 @@ def test_every_template_keeps_its_nodes_links_and_values_and_comes_back_the_same
         if all(node.kind != APPLY for node in nodes.values()):
             assert outline(there.workflow) == outline(template), name
         assert restore(there.workflow).workflow == template, name
-        left = [each.text for each in there.kept if nodes[each.node].kind != "VAELoader"]
+        left = [each.text for each in there.kept if nodes[each.node].kind not in HELPERS]
         assert all("detector" in text or "own pack" in text for text in left), name
+
+
+@pytest.mark.parametrize("has_model", [False, True])
+def test_the_upscaler_goes_to_the_workers_only_with_a_model(has_model):
+    graph = Graph()
+    upscaler = graph.add("UpscaleModelLoader", "4x.pth", makes="UPSCALE_MODEL")
+    graph.add("ImageUpscaleWithModel", makes="IMAGE", upscale_model=upscaler)
+    if has_model:
+        graph.add("KSampler", model=graph.add("UNETLoader", FLUX), makes="LATENT")
+    result = there_and_back(graph.saved)
+    assert flatten(result.workflow)["2"].kind == ("ParallelDiTImageUpscale" if has_model else "ImageUpscaleWithModel")
+    assert len(result.models) == has_model
 
 
 @pytest.mark.parametrize("patch", ["RescaleCFG", "TCFG", "FreSca", "Mahiro", "FluxKVCache", "TheirPatch"])

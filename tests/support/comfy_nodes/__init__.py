@@ -23,6 +23,7 @@ from server import PromptServer
 from . import architectures as architectures
 from . import controls as controls
 from . import patches as patches
+from . import sampling as sampling
 from . import stand_ins as stand_ins
 from . import text_encoders as text_encoders
 from . import vaes as vaes

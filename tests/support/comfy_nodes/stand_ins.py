@@ -1,5 +1,6 @@
 """Stand-ins for what stock nodes take from encoders, trainers and VAEs that ComfyUI builds only at full size."""
 
+import copy
 import os
 from types import SimpleNamespace
 
@@ -30,3 +31,16 @@ def TestSplatVae():
     """It has the sizes that TripoSplat's preview reads, and decodes nothing."""
     decoder = SimpleNamespace(gaussians_per_point=32, gs=SimpleNamespace(model_channels=64))
     return (SimpleNamespace(first_stage_model=decoder, vae_dtype=torch.float32),)
+
+
+@node({"upscale_model": "UPSCALE_MODEL", "change": "STRING"}, ("UPSCALE_MODEL",))
+def TestChangeUpscaler(upscale_model, change):
+    changed = copy.copy(upscale_model)
+    changed._model = module = copy.deepcopy(upscale_model.model)
+    if change == "hook":
+        module.register_forward_hook(lambda module, arguments, out: out.flip(-1))
+    elif change == "setting":
+        module.body[0].padding_mode = "reflect"
+    else:
+        module.body[0].weight.mul_(-1)
+    return (changed,)

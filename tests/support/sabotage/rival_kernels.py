@@ -1,4 +1,4 @@
-"""Gives a CPU worker two correct kernels, of which each rank finds a different one faster."""
+"""Gives a CPU worker more kernels: two correct ones, of which each rank finds another faster, or a lossy one."""
 
 import gc
 import sys
@@ -19,6 +19,24 @@ def install(rank):
 
             candidates.CANDIDATES[name] = candidates.Candidate(lambda lse, kernel=kernel: kernel)
         choice.suitable = lambda *call: names
+        freeze()
+
+    gc.freeze = once_the_backend_is_imported
+
+
+def install_sage():
+    """A stand-in for Sage, whose error is smooth, so that the order of a sum cannot tip a rounding."""
+
+    def once_the_backend_is_imported(freeze=gc.freeze):
+        candidates, choice, kernels = (
+            sys.modules[f"parallel_dit.dist_backend.attention.{name}"] for name in ("candidates", "choice", "kernels")
+        )
+
+        def load(needs_lse):
+            return lambda q, k, v, bias=None: kernels.torch_cpu(q * 1.01, k, v, bias, needs_lse)
+
+        candidates.CANDIDATES["sage"] = candidates.Candidate(load, lossy=candidates.CANDIDATES["sage"].lossy)
+        choice.suitable = lambda device, dtype, is_biased: ["torch_cpu"] + ["sage"] * (not is_biased)
         freeze()
 
     gc.freeze = once_the_backend_is_imported

@@ -48,6 +48,10 @@ def cue(moment, rank):
 
 
 def install(rank):
+    if os.environ.get("TEST_SAGE"):
+        import rival_kernels
+
+        return rival_kernels.install_sage()
     cue("start", rank)
     import torch
 

@@ -1,0 +1,63 @@
+"""An upscale model, rebuilt by spandrel from the client's weights, and running it on whole tiles."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import UnsupportedError
+from ..parallel.mesh import Mesh
+from ..protocol.messages import RunVae
+from .imports import show_optional_libraries
+from .vae_runner import TileRunner
+
+
+class ModuleStore:
+    """The `WeightStore` of a small module, which is on the device either whole or not at all."""
+
+    units = ()
+
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
+        self._module, self._device = module, device
+        self.size, self.held_bytes = sum(each.nbytes for each in module.state_dict().values()), 0
+
+    def place(self, *unused: Any) -> None:
+        self._module.to(self._device)
+        self.held_bytes = self.size
+
+    def release(self, wanted: float) -> None:
+        self.discard()
+
+    def discard(self) -> None:
+        self._module.cpu()
+        self.held_bytes = 0
+
+
+class UpscaleRunner(TileRunner):
+    def __init__(self, weights: Mapping[str, Tensor], device: torch.device, checkpoint: Callable[..., bool]) -> None:
+        super().__init__("in the upscale model", device, checkpoint)
+        self._model = _rebuilt(weights)
+        module = self._model.model
+        self.name, self.store = self._model.architecture.name, ModuleStore(module, device)
+        lists = (each for each in module.modules() if isinstance(each, nn.Sequential | nn.ModuleList))
+        for block in {each for listed in lists for each in listed if len(list(each.parameters())) > 2}:
+            block.register_forward_pre_hook(self._before_block)
+
+    def run(self, request: RunVae, mesh: Mesh) -> list[Tensor | None]:
+        return self._own_tiles(self._model, request, mesh.world.rank)
+
+
+def _rebuilt(weights: Mapping[str, Tensor]) -> Any:
+    show_optional_libraries()
+    try:
+        import spandrel
+
+        with contextlib.suppress(ImportError):
+            import spandrel_extra_arches
+
+            spandrel_extra_arches.install(ignore_duplicates=True)
+        return spandrel.ModelLoader().load_from_state_dict(dict(weights)).eval()
+    except Exception as error:
+        raise UnsupportedError(f"the workers cannot rebuild it from its weights ({error!r:.200})") from error

@@ -1,0 +1,38 @@
+"""Choosing a GPU for the text encoder. Stock's own node then moves it."""
+
+import logging
+from typing import Any
+
+import comfy.model_management as management
+import nodes as comfy_nodes
+import torch
+
+from ...dist_backend.planning.placement import GpuRoom, freest_gpu
+from ...dist_backend.utils.devices import free_gpu_bytes, gpu_count
+from .devices import plans_of_models, running_prompts
+from .remote import POOL
+
+
+def on_freest_gpu(clip: Any) -> Any:
+    select, count = comfy_nodes.NODE_CLASS_MAPPINGS.get("SelectCLIPDevice"), torch.cuda.device_count()
+    if management.get_torch_device().type != "cuda" or count < 2 or select is None:
+        remedy = " Start ComfyUI with --cuda-device all." * (select is not None and count < gpu_count())
+        logging.info("Parallel DiT: the text encoder stays where it is, since ComfyUI can use no other GPU.%s", remedy)
+        return clip
+    plans = plans_of_models(running_prompts()) or filter(None, [POOL.running_plan()])
+    sampling = {device for plan in plans for device in plan.local_devices}
+    rooms = [GpuRoom(_room(number), f"cuda:{number}" in sampling) for number in range(count)]
+    chosen = freest_gpu(rooms, clip.patcher.model_size(), management.get_torch_device().index or 0)
+    logging.info("Parallel DiT: the text encoder goes on GPU %d, which has %.1f GB.", chosen, rooms[chosen].size / 1e9)
+    return select.execute(clip, f"gpu:{chosen}")[0]
+
+
+def _room(number: int) -> int:
+    """What other programs leave, so that the choice does not depend on which models happen to be loaded.
+
+    NVML is asked, because asking CUDA would open a context on each GPU.
+    """
+    device, properties = torch.device("cuda", number), torch.cuda.get_device_properties(number)
+    if (free := free_gpu_bytes(str(properties.uuid))) is None:
+        return properties.total_memory
+    return free + torch.cuda.memory_reserved(device) + POOL.weight_bytes(str(device))

@@ -1,0 +1,38 @@
+"""Guiders and noise of the kinds that other packs have."""
+
+import comfy.samplers
+import torch
+
+from .registry import node
+
+
+class GuiderWithMemory(comfy.samplers.CFGGuider):
+    """A shallow copy would share its list."""
+
+    def sample(self, *args, **kwargs):
+        self.seen.clear()
+        return super().sample(*args, **kwargs)
+
+    def predict_noise(self, *args, **kwargs):
+        self.seen.append(super().predict_noise(*args, **kwargs))
+        return sum(self.seen) / len(self.seen)
+
+
+@node({"model": "MODEL", "positive": "CONDITIONING", "negative": "CONDITIONING"}, ("GUIDER",))
+def TestGuiderWithMemory(model, positive, negative):
+    guider = GuiderWithMemory(model)
+    guider.set_conds(positive, negative)
+    guider.seen = []
+    return (guider,)
+
+
+class FixedNoise:
+    seed = 0
+
+    def generate_noise(self, latent):
+        return torch.randn(latent["samples"].shape, generator=torch.Generator().manual_seed(3))
+
+
+@node({}, ("NOISE",))
+def TestFixedNoise():
+    return (FixedNoise(),)
