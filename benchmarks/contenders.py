@@ -14,6 +14,7 @@ import psutil
 import torch
 
 from ..dist_backend.errors import ParallelDiTError
+from ..dist_backend.planning.cost import Split
 from ..dist_backend.planning.plan import Plan
 from ..dist_backend.pool import ModelSpec, Pool
 from ..dist_backend.pool.environment import worker_environment
@@ -45,6 +46,11 @@ class Contender(Protocol):
 
 class NotInstalled(Exception):
     pass
+
+
+def plan_of(split: Split, devices: Sequence[str]) -> Plan:
+    """A plan that leaves the planner no other split."""
+    return Plan(tuple(devices[: split.workers]), split.ulysses, split.ring, data=split.rows, exchange=split.exchange)
 
 
 class Ours:
@@ -142,7 +148,7 @@ class Rival:
 def start_rival(
     stack: contextlib.ExitStack, command: str, devices: Sequence[str], workload: Workload, path: Path
 ) -> Rival:
-    """Start a `Rival` and run its first step. Raises `NotInstalled` if cache-dit or ComfyUI is needed and missing."""
+    """Start a `Rival` and run its first step. Raises `NotInstalled` if its library or ComfyUI is missing."""
     rival = stack.enter_context(contextlib.closing(Rival(command, devices, workload, path)))
     rival.step()
     return rival

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .turns import ratio
+from .turns import interval, ratio
 
 Figure = dict[str, Any]
 
@@ -19,7 +19,9 @@ def timed(
     name: str, above: list[float], below: list[float], at_most: float | None = None, at_least: float | None = None
 ) -> Figure:
     spans = (f"{min(times):.2f}-{max(times):.2f} s" for times in (above, below))
-    return figure(name, ratio(above, below), at_most, " against ".join(spans), at_least)
+    detail, ends = " against ".join(spans), interval(above, below)
+    detail = f"{ends[0]:.2f} to {ends[1]:.2f}; {detail}" if ends else detail
+    return figure(name, ratio(above, below), at_most, detail, at_least) | {"interval": ends}
 
 
 def difference(output: Tensor, reference: Tensor) -> float:

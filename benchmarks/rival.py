@@ -1,13 +1,15 @@
-"""A rival's process. `rival diffusers|cache-dit SETUP` runs one of those two, and other modules call `serve`.
+"""A rival's process. `rival diffusers|cache-dit|yunchang SETUP` runs one of those, and other modules call `serve`.
 
 Rivals stay out of our workers' processes, because cache-dit patches diffusers' classes.
 """
 
 import functools
+import importlib.util
 import json
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,6 +20,7 @@ from ..dist_backend.utils import system
 from ..dist_backend.worker.device import Device
 from .flux_workload import FluxWorkload
 from .workloads import Workload
+from .yunchang_attention import split_with_yunchang
 
 # The exit code of a rival that is not installed.
 ABSENT = 77
@@ -56,14 +59,24 @@ def _diffusers(setup: Setup) -> Forward:
     return functools.partial(setup.workload.plain_forward, model)
 
 
-def _cache_dit(setup: Setup) -> Forward:
-    try:
-        import cache_dit
-    except ModuleNotFoundError:
+def _joined(setup: Setup, library: str) -> Any:
+    """The model, once the processes have formed their group."""
+    if not importlib.util.find_spec(library):
         sys.exit(ABSENT)
-    backend = "gloo" if setup.device == "cpu" else "nccl"
-    dist.init_process_group(backend, store=dist.FileStore(setup.rendezvous), rank=setup.rank, world_size=setup.size)
-    model = setup.workload.read_model(setup.path).to(setup.device).eval()
+    backend, store = "gloo" if setup.device == "cpu" else "nccl", dist.FileStore(f"{setup.rendezvous}.{library}")
+    dist.init_process_group(backend, store=store, rank=setup.rank, world_size=setup.size)
+    return setup.workload.read_model(setup.path).to(setup.device).eval()
+
+
+def _yunchang(setup: Setup) -> Forward:
+    split_with_yunchang(model := _joined(setup, "yunchang"), setup.is_flux)
+    return functools.partial(setup.workload.plain_forward, model)
+
+
+def _cache_dit(setup: Setup) -> Forward:
+    model = _joined(setup, "cache_dit")
+    import cache_dit
+
     # cache-dit has an asynchronous Ulysses for Flux, and none for Wan.
     config = cache_dit.ParallelismConfig(ulysses_size=setup.size, ulysses_async=setup.is_flux)
     cache_dit.enable_cache(model, parallelism_config=config)
@@ -71,4 +84,4 @@ def _cache_dit(setup: Setup) -> Forward:
 
 
 if __name__ == "__main__":
-    serve(_cache_dit if sys.argv[1] == "cache-dit" else _diffusers)
+    serve({"diffusers": _diffusers, "cache-dit": _cache_dit, "yunchang": _yunchang}[sys.argv[1]])

@@ -17,21 +17,22 @@ from ..dist_backend.pool.link_settings import TRANSPORT_VARIABLE
 from .report.children import module_command
 
 NEEDS = "a network namespace for the slow link"
+MEGABITS = 400
 _UNSHARE = ("unshare", "--net", "--map-root-user")
-_LIMIT = "ip link set lo up && tc qdisc add dev lo root tbf rate 400mbit burst 128kb latency 200ms"
+_LIMIT = "ip link set lo up && tc qdisc add dev lo root tbf rate {}mbit burst 128kb latency 200ms"
 
 
 def is_available() -> bool:
-    probe = [*_UNSHARE, "sh", "-c", _LIMIT]
+    probe = [*_UNSHARE, "sh", "-c", _LIMIT.format(MEGABITS)]
     return bool(shutil.which("unshare")) and not subprocess.run(probe, capture_output=True).returncode
 
 
-def on_slow_link(function: Callable[..., Any], *arguments: Any) -> Any:
+def on_slow_link(function: Callable[..., Any], *arguments: Any, megabits: int = MEGABITS) -> Any:
     """Call a function of this package in a new process on the slow link. Its arguments and result are JSON data."""
     call = module_command(__name__, function.__module__, function.__name__, json.dumps(arguments))
     # Shared memory would go round the limit.
     environment = os.environ | {TRANSPORT_VARIABLE: "gloo"}
-    command = [*_UNSHARE, "sh", "-c", f'{_LIMIT} && exec "$@"', "sh", *call]
+    command = [*_UNSHARE, "sh", "-c", f'{_LIMIT.format(megabits)} && exec "$@"', "sh", *call]
     result = subprocess.run(command, stdout=subprocess.PIPE, env=environment)
     if result.returncode:
         raise ParallelDiTError("The measurement on the slow link failed. Its output is above.")

@@ -1,5 +1,6 @@
 """Timing contenders in turns, so that a change in the machine's speed affects them all alike."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -33,3 +34,14 @@ def time_steps(
 def ratio(numerators: list[float], denominators: list[float]) -> float:
     """The median of the ratios taken within each round."""
     return statistics.median(above / below for above, below in zip(numerators, denominators, strict=True))
+
+
+def interval(numerators: list[float], denominators: list[float]) -> tuple[float, float] | None:
+    """Two of the rounds' ratios that enclose the true median nine times in ten or more. It takes five rounds."""
+    ratios = sorted(above / below for above, below in zip(numerators, denominators, strict=True))
+    count, found, outside = len(ratios), None, 0.0
+    for at in range(count // 2):
+        # The chance that exactly `at` rounds fall below the median, or above it.
+        outside += 2 * math.comb(count, at) / 2**count
+        found = (ratios[at], ratios[-1 - at]) if outside <= 0.1 else found
+    return found

@@ -1,5 +1,6 @@
 """Nodes that write seeded files and inputs, and time each step. This file is copied alone into the server."""
 
+import io
 import json
 import math
 import os
@@ -11,10 +12,13 @@ import comfy.model_management as management
 import comfy.nested_tensor
 import comfy.sd
 import comfy.supported_models
+import comfy.text_encoders.wan
 import folder_paths
+import sentencepiece
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from safetensors.torch import save_file
+from spandrel.architectures.Compact import Compact
 from torch import Tensor
 
 NODE_CLASS_MAPPINGS: dict[str, type] = {}
@@ -22,13 +26,13 @@ NODE_CLASS_MAPPINGS: dict[str, type] = {}
 _TIMES: list[float] = []
 
 
-def _node(*outputs: str, **inputs: str) -> Callable[[Callable[..., Any]], None]:
-    """A decorator that registers a function as a node that ComfyUI never caches."""
+def _node(*outputs: str, is_cached: bool = False, **inputs: str) -> Callable[[Callable[..., Any]], None]:
+    """A decorator that registers a function as a node. Unless it `is_cached`, it runs in every prompt."""
 
     def register(function: Callable[..., Any]) -> None:
         members = {
             "INPUT_TYPES": staticmethod(lambda: {"required": {name: (kind,) for name, kind in inputs.items()}}),
-            "IS_CHANGED": staticmethod(lambda **unused: math.nan),
+            "IS_CHANGED": staticmethod(lambda **unused: 0 if is_cached else math.nan),
             "RETURN_TYPES": outputs,
             "OUTPUT_NODE": not outputs,
             "FUNCTION": "run",
@@ -91,7 +95,50 @@ def BenchWriteModel(name: str, description: str) -> None:
 def BenchWriteVae(name: str, shapes: str) -> None:
     """`shapes` are of the few weights from which ComfyUI knows which VAE to build."""
     meta_weights = comfy.sd.VAE({key: torch.zeros(shape) for key, shape in json.loads(shapes).items()}).get_sd()
+    torch.manual_seed(0)
     _save({key: _seeded(key, each.shape).bfloat16().cpu() for key, each in meta_weights.items()}, "vae", name)
+
+
+@_node(layers="INT")
+def BenchWriteUpscaler(layers: int) -> None:
+    """With 16 layers, it has the shape of Real-ESRGAN's model for videos."""
+    torch.manual_seed(0)
+    weights = {key: _seeded(key, each.shape).cpu() for key, each in Compact(num_conv=layers).state_dict().items()}
+    weights = {key: each / 10 if each.ndim == 1 else each for key, each in weights.items()}
+    _save(weights, "upscale_models", "upscaler.safetensors")
+
+
+@_node("CLIP", is_cached=True, layers="INT", hidden="INT")
+def BenchTextEncoder(layers: int, hidden: int) -> tuple[Any]:
+    """Wan's, with so many layers and a vocabulary of single letters."""
+    letters, words = io.BytesIO(), iter(["the quick brown fox jumps over a lazy dog"])
+    ids = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=words, model_writer=letters, model_type="char", **ids)
+    wan, sizes = comfy.text_encoders.wan, {"num_layers": layers, "d_ff": hidden, "vocab_size": 64}
+    target = comfy.supported_models_base.ClipTarget(wan.WanT5Tokenizer, wan.te())
+    tokenizer = {"spiece_model": torch.tensor(list(letters.getvalue()), dtype=torch.uint8)}
+    clip = comfy.sd.CLIP(target, tokenizer_data=tokenizer, model_options={"umt5xxl_model_config": sizes})
+    torch.manual_seed(0)
+    for key, weight in clip.cond_stage_model.state_dict().items():
+        # T5 does not scale its attention's scores.
+        weight.copy_(_seeded(key, weight.shape) / (8 if key.endswith(".q.weight") else 1))
+    return (clip,)
+
+
+@_node("IMAGE", shape="STRING")
+def BenchPictures(shape: str) -> tuple[Tensor]:
+    return (torch.rand(*json.loads(shape), 3, generator=torch.Generator().manual_seed(1)),)
+
+
+@_node("STRING", value="STRING", after="*")
+def BenchAfter(value: str, after: Any) -> tuple[str]:
+    return (value,)
+
+
+@_node("*", value="*")
+def BenchClock(value: Any) -> tuple[Any]:
+    _note_time()
+    return (value,)
 
 
 @_node("CONDITIONING", "LATENT", shapes="STRING")

@@ -24,7 +24,8 @@ _STEPS = 3
 def load(setup: Setup) -> Forward:
     if (comfyui := find_comfyui()) is None:
         sys.exit(ABSENT)
-    workers, folder, flags = int(sys.argv[1]), Path(tempfile.mkdtemp(dir=Path(setup.path).parent)), comfyui_flags(setup)
+    workers, folder = int(sys.argv[1]), Path(tempfile.mkdtemp(dir=Path(setup.path).parent))
+    flags = comfyui_flags(setup.workload.dtype, setup.device)
     if setup.device != "cpu" and not workers:
         flags += ["--cuda-device", setup.device.removeprefix("cuda:")]
     server, seeds, (latent, _, text) = Server(comfyui, folder, flags), itertools.count(), setup.workload.inputs()

@@ -25,7 +25,7 @@ class Server:
     def __init__(self, comfyui: Path, folder: Path, flags: Sequence[str], deadline: float = math.inf) -> None:
         """Every wait ends with an error at the `deadline`, which is on the clock of `time.monotonic`."""
         self.folder, self.deadline, nodes = folder, deadline, folder / "custom_nodes"
-        for name in ("diffusion_models", "loras", "vae"):
+        for name in ("diffusion_models", "loras", "vae", "upscale_models"):
             (folder / "models" / name).mkdir(parents=True, exist_ok=True)
         # Copies, because on Windows a link takes special rights.
         for name in ("nodes", "dist_backend"):

@@ -13,9 +13,9 @@ from ..rival import ABSENT, Forward, Setup, serve
 _DTYPE_FLAGS = {"float32": "--fp32-unet", "bfloat16": "--bf16-unet"}
 
 
-def comfyui_flags(setup: Setup) -> list[str]:
+def comfyui_flags(dtype: str, device: str) -> list[str]:
     # With --cpu, ComfyUI defaults to a slower attention than it uses on GPUs. The flag selects the faster one.
-    return ["--use-pytorch-cross-attention", _DTYPE_FLAGS[setup.workload.dtype], *["--cpu"] * (setup.device == "cpu")]
+    return ["--use-pytorch-cross-attention", _DTYPE_FLAGS[dtype], *["--cpu"] * (device == "cpu")]
 
 
 def start_comfyui(setup: Setup) -> None:
@@ -23,7 +23,7 @@ def start_comfyui(setup: Setup) -> None:
     if comfyui is None:
         sys.exit(ABSENT)
     sys.path.insert(0, str(comfyui))
-    sys.argv[1:] = comfyui_flags(setup)
+    sys.argv[1:] = comfyui_flags(setup.workload.dtype, setup.device)
     import comfy.options
 
     comfy.options.enable_args_parsing()

@@ -6,6 +6,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from ...dist_backend.planning.config import FROM_HIDDEN_STATE
 from ...dist_backend.planning.plan import Plan
 from ...dist_backend.pool import Pool
 from ..contenders import Ours
@@ -23,6 +24,8 @@ def measure_memory(workload: Workload, devices: tuple[str, ...], folder: Path) -
         if 1 < count <= len(available):
             plans[f"Ulysses {count}"] = Plan(available[:count], ulysses=count)
             plans[f"ring {count}"] = Plan(available[:count], ring=count)
+        for exchange in ("keys", *FROM_HIDDEN_STATE) if count == 2 <= len(available) else ():
+            plans[f"Ulysses 2, {exchange}"] = Plan(available[:2], 2, exchange=exchange)
     rows: dict[str, list[int]] = {}
     with returning_freed_tensors(), Pool() as pool:
         for name, plan in tqdm(plans.items(), "memory", leave=False):

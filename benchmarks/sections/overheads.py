@@ -129,7 +129,7 @@ def _one_at_half_speed(workload: Workload, two: tuple[str, ...], rounds: int, pa
     seconds = {name: [1 / each for each in listed] for name, listed in speeds.items()}
     return [
         figure("the slowed worker's speed / the other's", statistics.median(speeds["slow share"])),
-        timed("shares by speed: speed / the two speeds' sum", seconds["sum"], seconds["by speed"], at_least=0.9),
+        timed("shares by speed: speed / the two speeds' sum", seconds["sum"], seconds["by speed"], at_least=0.93),
         figure("    the quick worker's share of a step spent waiting", statistics.median(waits["by speed"])),
         timed("even shares: speed / the two speeds' sum", seconds["sum"], seconds["even"]),
     ]

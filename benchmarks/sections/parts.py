@@ -100,5 +100,5 @@ def against_limit(fields: dict[str, Any], devices: Sequence[str], rounds: int, f
     link = ", slow link" * (devices[0] == "cpu")
     return [
         timed(f"PipeFusion{link}, {name}: speed / limit", seconds["limit"], seconds[name], at_least=least)
-        for name, least in ((full, 0.85), (draining, None))
+        for name, least in ((full, 0.88), (draining, None))
     ]

@@ -10,10 +10,9 @@ from typing import Any
 
 from ...dist_backend.planning.cost import Split, Work
 from ...dist_backend.planning.plan import Plan
-from ...dist_backend.planning.planner import allowed
 from ...dist_backend.pool import ModelSpec, Pool
 from .. import slow_link
-from ..contenders import Ours
+from ..contenders import Ours, plan_of
 from ..figures import Figure, figure
 from ..turns import time_steps
 from ..workloads import Workload
@@ -30,12 +29,17 @@ def measure_planner(workload: Workload, devices: tuple[str, ...], rounds: int, f
     elif devices[0] == "cpu":
         absent.append(slow_link.NEEDS)
     figures: list[Figure] = []
+    good_choices = good_predictions = 0
     for case in cases:
         chosen, best, seconds = case["chosen"], case["best"], case["seconds"]
         predicted, measured = case["predicted"][chosen], seconds[chosen]
         figures.append(figure(f"{case['name']}: chosen / best", measured / seconds[best], 1.05, f"{chosen}; {best}"))
         detail = f"{predicted:.3f} against {measured:.3f} s"
         figures.append(figure("    predicted / measured", predicted / measured, 1.15, detail, 0.85))
+        good_choices += measured <= 1.05 * seconds[best]
+        good_predictions += abs(predicted / measured - 1) <= 0.15
+    figures.append(figure(f"choices within 5% of the best, of {len(cases)}", good_choices, at_least=len(cases)))
+    figures.append(figure("predictions within 15%", good_predictions, at_least=len(cases) * 7 // 8))
     figures.append(figure("different winners", len({case["best"] for case in cases}), at_least=3))
     return {"job": f"At most: {workload}", "figures": figures, "absent": absent, "cases": cases}
 
@@ -50,17 +54,15 @@ def compare(fields: dict[str, Any], devices: Sequence[str], rounds: int, file: s
         pools = {count: stack.enter_context(Pool()) for count in range(1, len(devices) + 1)}
 
         def contender(split: Split, workload: Workload, batch: int) -> Ours:
-            plan = Plan(devices[: split.workers], split.ulysses, split.ring, data=split.rows)
-            (ours := Ours(pools[split.workers], plan, workload, path, batch)).step()
+            (ours := Ours(pools[split.workers], plan_of(split, devices), workload, path, batch)).step()
             return ours
 
         for workload, batch in itertools.product(sizes, (1, 2)):
-            splits = allowed(automatic[len(devices)], 1, batch, everyone=False)
-            contenders = {str(split): contender(split, workload, batch) for split in splits}
-            times = time_steps(contenders, rounds, f"{workload.tokens} tokens x {batch}")[0]
             work = Work(batch, {"video": workload.tokens, "text": workload.text_tokens})
-            for count, plan in automatic.items():
-                options = pools[count].advise(model, plan, work).options
+            advice = {count: pools[count].advise(model, plan, work).options for count, plan in automatic.items()}
+            contenders = {str(each.split): contender(each.split, workload, batch) for each in advice[len(devices)]}
+            times = time_steps(contenders, rounds, f"{workload.tokens} tokens x {batch}")[0]
+            for count, options in advice.items():
                 predicted = {str(each.split): each.seconds for each in options}
                 seconds = {name: statistics.median(times[name]) * batch for name in predicted}
                 name = f"{count} workers, {batch} x {workload.tokens:,} tokens"

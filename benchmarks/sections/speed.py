@@ -15,7 +15,8 @@ from ..turns import ratio, time_steps
 from ..workloads import Workload
 
 ONE, LIMIT, ULYSSES, RING, DATA = "one worker", "limit", "Ulysses", "ring", "data parallel"
-CACHE_DIT, DIFFUSERS, STOCK = "cache-dit", "plain diffusers", "stock ComfyUI"
+PLANNED = "the planner's choice"
+CACHE_DIT, YUNCHANG, DIFFUSERS, STOCK = "cache-dit", "yunchang", "plain diffusers", "stock ComfyUI"
 
 
 def measure_speed(workload: Workload, devices: tuple[str, ...], rounds: int, folder: Path) -> dict[str, Any]:
@@ -62,6 +63,7 @@ def _contenders(
         contenders[LIMIT] = Independent(singles)
         contenders[ULYSSES] = Ours(pool, Plan(devices, ulysses=len(devices)), workload, path)
         contenders[CACHE_DIT] = start("rival cache-dit", devices)
+        contenders[YUNCHANG] = start("rival yunchang", devices)
     return contenders
 
 
@@ -69,6 +71,7 @@ def _targets(seconds: dict[str, list[float]]) -> list[dict[str, Any]]:
     wanted = [
         (ULYSSES, LIMIT, 0.97),
         (ULYSSES, CACHE_DIT, 1.0),
+        (ULYSSES, YUNCHANG, 1.0),
         (ONE, DIFFUSERS, 0.97),
         (ONE, STOCK, 0.97),
         (DATA, LIMIT, 0.97),

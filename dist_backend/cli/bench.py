@@ -20,6 +20,7 @@ from ...benchmarks.sections.memory import measure_memory
 from ...benchmarks.sections.overheads import measure_overheads
 from ...benchmarks.sections.parts import measure_parts
 from ...benchmarks.sections.planner import measure_planner
+from ...benchmarks.sections.prompt import PROMPT_WORKLOADS, measure_prompt
 from ...benchmarks.sections.scale import simulate_scale
 from ...benchmarks.sections.speed import measure_speed
 from ...benchmarks.sections.vae import VAE_WORKLOADS, measure_vae
@@ -34,17 +35,18 @@ from .table import megabytes, print_table
 _SPEED_JOBS = {size: jobs[0] for size, jobs in WORKLOADS.items()}
 # For each section: the title, the function, its job at each size, and the default number of rounds.
 _FIGURES: dict[str, Any] = {
-    "link": ("Hiding the link", measure_link, LINK_WORKLOADS, 5),
+    "link": ("Hiding the link", measure_link, LINK_WORKLOADS, 8),
+    "prompt": ("Whole prompts", measure_prompt, PROMPT_WORKLOADS, 5),
     "engine": ("The ComfyUI engine", measure_engine, _SPEED_JOBS, 7),
     "hosts": ("Two hosts", measure_hosts, _SPEED_JOBS, 5),
-    "overheads": ("Overheads", measure_overheads, _SPEED_JOBS, 3),
+    "overheads": ("Overheads", measure_overheads, _SPEED_JOBS, 5),
     "lossy": ("The lossy methods", measure_lossy, LOSSY_WORKLOADS, 3),
     "loading": ("Loading", measure_loading, WEIGHT_WORKLOADS, 5),
     "weights": ("Sharding, offload and quantised files", measure_weights, WEIGHT_WORKLOADS, 3),
-    "parts": ("Tensor parallel and PipeFusion", measure_parts, PIPELINE_WORKLOADS, 3),
+    "parts": ("Tensor parallel and PipeFusion", measure_parts, PIPELINE_WORKLOADS, 5),
     "planner": ("The planner", measure_planner, PLANNER_WORKLOADS, 5),
     "scale": ("Scale on paper", simulate_scale, WORKLOADS, 1),
-    "vae": ("The VAE", measure_vae, VAE_WORKLOADS, 3),
+    "vae": ("The VAE", measure_vae, VAE_WORKLOADS, 5),
 }
 
 

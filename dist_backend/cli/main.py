@@ -19,6 +19,7 @@ from .parsing import Parser, count, whole_number
 SECTIONS = (
     "speed",
     "link",
+    "prompt",
     "engine",
     "hosts",
     "overheads",
@@ -59,7 +60,7 @@ def _parser() -> Parser:
     bench = command("bench", "Measure speed and memory against rivals, stock ComfyUI and the targets.", "auto")
     bench.add_argument("--only", choices=SECTIONS, nargs="+")
     bench.add_argument("--size", choices=("reference", "real", "tiny"), help="default: real on GPUs, else reference")
-    bench.add_argument("--rounds", type=count, help="timed steps for each contender (default: 7, or 3 for long ones)")
+    bench.add_argument("--rounds", type=count, help="timed steps for each contender (default: 3 to 8, by section)")
     bench.add_argument("--json", type=Path, help="also write the figures to this file")
     bench.add_argument("--plot", type=Path, help="draw the speed and link sections' speed-ups in this PNG file")
     plan = command("plan", "Show how a model would be split at a size, and the alternatives.", "auto")

@@ -63,6 +63,7 @@ def test_the_bench_compares_like_with_like(tmp_path):
         "ring",
         "plain diffusers",
         "cache-dit",
+        "yunchang",
         "stock ComfyUI",
     }
     assert set(rows) | set(figures["speed"]["absent"]) == everyone
@@ -75,7 +76,7 @@ def test_the_bench_compares_like_with_like(tmp_path):
 @pytest.mark.rotating("commands")
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "section", ["link", "engine", "overheads", "lossy", "loading", "weights", "parts", "vae", "planner"]
+    "section", ["link", "prompt", "engine", "overheads", "lossy", "loading", "weights", "parts", "vae", "planner"]
 )
 def test_the_longer_benchmarks_print_each_figure_that_they_save(tmp_path, section):
     result, saved = bench(tmp_path, section)
