@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -60,14 +60,42 @@ class Stage:
         return self.number == self.count - 1
 
 
+@dataclass
+class PassShapes:
+    """What a chunk's last pass received and sent between this stage's blocks, as tensors that take no memory."""
+
+    received: list[Tensor] = field(default_factory=list)
+    sent: list[Tensor] = field(default_factory=list)
+
+
 class StageLink:
-    """One request's traffic between stages."""
+    """One request's traffic between stages.
+
+    Nothing travels until its receiver asks for it. So a stage asks for the next chunk before it computes this one.
+    """
 
     def __init__(self, stage: Stage, ahead: int) -> None:
         """Up to `ahead` sends may be unfinished before this stage waits for the next one."""
         self.stage, self._ahead = stage, ahead
         self._sent: deque[list[Transfer]] = deque()
         self._awaited: deque[list[Transfer]] = deque()
+        self._arriving: Callable[[], list[Tensor]] | None = None
+        # What the next stage has already asked for.
+        self._owed: list[Tensor] = []
+        self.begin(None, None)
+
+    def begin(self, current: PassShapes | None, following: PassShapes | None) -> None:
+        """Start a pass. The following one must not need this one's result."""
+        self._current, self._following = current or PassShapes(), following or PassShapes()
+
+    def send_activations(self, tensors: Sequence[Tensor]) -> None:
+        self.send(tensors)
+        self._current.sent, self._owed = _shapes_of(tensors), self._following.sent
+
+    def receive_activations(self, like: Sequence[Tensor]) -> list[Tensor]:
+        arrive, following = self._arriving or self.expect(like), self._following.received
+        self._current.received, self._arriving = _shapes_of(like), self.expect(following) if following else None
+        return arrive()
 
     def send(self, tensors: Sequence[Tensor]) -> None:
         link = self.stage.after
@@ -84,8 +112,15 @@ class StageLink:
         return lambda: [flat.view(shape) for flat, shape in zip(_wait(self._awaited.popleft()), shapes, strict=True)]
 
     def finish(self) -> None:
+        # After a cancel: a receive cannot be taken back.
+        if self._owed:
+            self.send(self._owed)
         for transfers in (*self._sent, *self._awaited):
             _wait(transfers)
+
+
+def _shapes_of(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [each.new_zeros(()).expand(each.shape) for each in tensors]
 
 
 def _wait(transfers: list[Transfer]) -> list[Tensor]:

@@ -25,10 +25,13 @@ def run_loop(
     chunks: int,
     exact: int,
     pack: Callable[[dict[str, Any]], ModelInputs],
-    one_pass: Callable[[ModelInputs, int | None, int], PendingOutputs | None],
+    one_pass: Callable[[ModelInputs, int | None, int, bool], PendingOutputs | None],
     on_step: Callable[[Stepped], None],
 ) -> Tensor:
-    """Run the loop. `one_pass` gets the inputs, a chunk and a call's index. Only the first stage's result is valid."""
+    """Run the loop. Only the first stage's result is valid.
+
+    `one_pass` gets the inputs, a chunk, a call's index, and whether this is the last step.
+    """
     calls, sigmas, latent = loop.calls, loop.sigmas, loop.start
     history, outputs = [latent], dict[int, Any]()
     awaited: deque[tuple[int, int, ModelInputs, PendingOutputs]] = deque()
@@ -61,7 +64,7 @@ def run_loop(
                 # Any further channels are conditioning.
                 x[:, : latent.shape[1]] = torch.cat([latent] * len(call.weights))
                 packed = pack({**call.inputs, "x": x, "timestep": call.timesteps[step]})
-                if pending := one_pass(packed, chunk, number):
+                if pending := one_pass(packed, chunk, number, step == len(sigmas) - 1):
                     awaited.append((step, number, packed, pending))
         if step:
             on_step(Stepped(step - 1, history[-1]))

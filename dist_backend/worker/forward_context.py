@@ -1,5 +1,6 @@
 """What the hooks need to know during one pass through the model."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +12,7 @@ from ..accel.step_cache import AttentionCache, FirstBlockCache
 from ..attention.kernels import Kernel
 from ..models.families.record import AttentionStreams
 from ..parallel.layout import Layout
-from ..parallel.pipeline import StageLink, StaleKeys
+from ..parallel.pipeline import PassShapes, StageLink, StaleKeys
 from ..parallel.sequence import SequenceParallelAttention
 from ..planning.approximations import Approximations
 from .block_edits import Nag
@@ -27,6 +28,8 @@ class ConditioningState:
     # The pool gives a conditioning a new epoch when its layout changes, which makes this state useless.
     epoch: int = 0
     stale: StaleKeys = field(default_factory=StaleKeys)
+    # By PipeFusion's chunk.
+    shapes: defaultdict[int, PassShapes] = field(default_factory=lambda: defaultdict(PassShapes))
     first_block: FirstBlockCache = field(default_factory=FirstBlockCache)
     broadcast: AttentionCache = field(default_factory=AttentionCache)
     windows: WindowAttention = field(default_factory=WindowAttention)

@@ -187,9 +187,9 @@ class BlockHook(nn.Module):
         link, tensors = context.stage_link, [each for each in results if isinstance(each, Tensor)]
         # Both ends act between the same two checkpoints, so that a cancel leaves nothing half sent.
         if link and number == own[-1] and not link.stage.is_last:
-            link.send(tensors)
+            link.send_activations(tensors)
         elif link and number == own[0] - 1:
-            arrived = iter(link.expect(tensors)())
+            arrived = iter(link.receive_activations(tensors))
             results = [None if each is None else next(arrived) for each in results]
         return tuple(results) if len(results) > 1 else results[0]
 

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from ..errors import InputError, UnsupportedError, name_some
 from ..models.families.record import AttentionStreams
 from ..parallel.layout import Layout, batch_size, stream_lengths
 from ..parallel.mesh import Mesh, ParallelGroups
-from ..parallel.pipeline import Stage, StageLink
+from ..parallel.pipeline import PassShapes, Stage, StageLink
 from ..parallel.sequence import SequenceParallelAttention
 from ..parallel.wire import WireFormat
 from ..planning.approximations import Approximations
@@ -191,7 +192,10 @@ class ModelRunner:
         call, packed, key = request.call, self._pack(self._fetched(job, fetch)), conditioning_key(job)
         state = self._state(call, request.groups.job_index)
         chunks = [None] if call.exact else range(call.chunks)
-        passes = [self._pass(request, packed, key, chunk, state) for chunk in chunks]
+        following = [state and state.shapes[chunk] for chunk in range(1, len(chunks))]
+        passes = [
+            self._pass(request, packed, key, each, state, after) for each, after in zip_longest(chunks, following)
+        ]
         whole: list[Any] = [None] * len(packed.outputs)
         for layout, outputs in filter(None, passes):
             whole = [layout.join(*each) for each in zip(outputs(), packed.outputs, whole, strict=True)]
@@ -200,8 +204,13 @@ class ModelRunner:
     def _loop(self, request: _Request, loop: Loop, fetch: Fetch, send_step: Callable[[Stepped], None]) -> Any:
         keys, states = [conditioning_key(each.inputs) for each in loop.calls], [ConditioningState() for _ in loop.calls]
 
-        def one_pass(packed: Any, chunk: int | None, number: int) -> PendingOutputs | None:
-            return self._pass(request, packed, keys[number], chunk, states[number])
+        def one_pass(packed: Any, chunk: int | None, number: int, is_last_step: bool) -> PendingOutputs | None:
+            chunks, following = request.call.chunks, None
+            if chunk is not None and chunks > 1:
+                next_chunk, next_number = divmod(chunk * len(states) + number + 1, len(states))
+                if next_chunk < chunks or not is_last_step:
+                    following = states[next_number].shapes[next_chunk % chunks]
+            return self._pass(request, packed, keys[number], chunk, states[number], following)
 
         def fetched(each: LoopForward) -> LoopForward:
             # Each step's timestep goes where the family wants it.
@@ -223,7 +232,13 @@ class ModelRunner:
         return _Prepared(layout, attention, kernels)
 
     def _pass(
-        self, request: _Request, packed: EditedInputs, key: str, chunk: int | None, state: ConditioningState | None
+        self,
+        request: _Request,
+        packed: EditedInputs,
+        key: str,
+        chunk: int | None,
+        state: ConditioningState | None,
+        following: PassShapes | None,
     ) -> PendingOutputs | None:
         """Take one chunk, or all the tokens, through this stage. Only the first stage gets the outputs."""
         call, link = request.call, request.stage_link
@@ -233,6 +248,8 @@ class ModelRunner:
             self._prepared[shape, chunk] = self._prepare(request, batch, lengths, chunk)
         prepared = self._prepared[shape, chunk]
         prepared.attention.begin(state.stale if state and link else None, key)
+        if link:
+            link.begin(state.shapes[chunk] if state and chunk is not None else None, following)
         layout = prepared.layout
         self._hooks.context = context = ForwardContext(
             **vars(prepared),
