@@ -19,7 +19,6 @@ def in_waves(
         count = len(tiles) if len(tiles) < (_TILES_AT_ONCE + 2) * workers else _TILES_AT_ONCE * workers
         return run([tiles.pop(0) for _ in range(count)])
 
-    # The first wave may start the workers, whose lives are tied to the thread that does.
     results = next_wave()
     with ThreadPoolExecutor(1) as thread:
         while results:

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from support import vaes
+from support import upscalers, vaes
 from support.cases import TOLERANCE, distance
 from support.comfy import PACK_FOLDER, PromptError, Server, wait_until
 from support.faults import Faults, wait_for_exit
@@ -122,6 +122,25 @@ def test_cancel_stops_inside_a_step_and_keeps_the_weights(server, faults, patch)
     loads = server.log().count("Parallel DiT: loaded")
     assert is_right(server, patch, is_ours_first=True)
     assert (server.pids(), server.log().count("Parallel DiT: loaded")) == (workers, loads)
+
+
+def test_a_cancel_keeps_the_workers_of_an_upscale_model(server, faults):
+    def frames(config, count):
+        return upscalers.queue(server, config, (count, 9, 11, 3), "esrgan")
+
+    frames(TWO, 3).result()
+    workers = server.pids()
+    faults.set("spin", "block", None, 0.1)
+    flow = frames(TWO, 200)
+    faults.wait()
+    # Past the first wave, another thread waits for the workers.
+    time.sleep(1.5)
+    server.request("/interrupt", {})
+    with pytest.raises(PromptError, match="execution_interrupted"):
+        flow.result()
+    faults.clear()
+    assert distance(frames(TWO, 3).result(), frames(STOCK, 3).result()) < 1e-6
+    assert server.pids() == workers
 
 
 @pytest.mark.rotating("restarts")
