@@ -159,7 +159,7 @@ def _whole_prompt(stock: _Graphs, ours: _Graphs, rounds: int) -> list[Figure]:
     _, sampling, vae = prompts["stock"].parts[-1]
     stock.steps = ours.steps = min(_MOST_STEPS, max(1, round(_SAMPLING_TO_VAE * vae / (sampling / 2))))
     seconds, last = time_steps(prompts, rounds, "a whole prompt")
-    figures = [timed(f"a prompt of {ours.steps} steps: speed / stock's", *seconds.values(), at_least=1.7)]
+    figures = [timed(f"a prompt of {ours.steps} steps: speed / stock's", seconds["stock"], seconds["ours"], at_least=1.7)]
     for at, part in enumerate(_PARTS):
         theirs, own = ([each[at] for each in prompt.parts[-rounds:]] for prompt in prompts.values())
         figures.append(timed(f"    {part}: speed / stock's", theirs, own))
@@ -170,7 +170,7 @@ def _whole_prompt(stock: _Graphs, ours: _Graphs, rounds: int) -> list[Figure]:
 def _upscale(stock: _Graphs, ours: _Graphs, rounds: int) -> list[Figure]:
     prompts = {"stock": stock.contender(stock.upscale), "ours": ours.contender(ours.upscale)}
     seconds, last = time_steps(prompts, rounds, "upscaling")
-    return [timed("upscaling: speed / stock's", *seconds.values(), at_least=1.75), _apart(last)]
+    return [timed("upscaling: speed / stock's", seconds["stock"], seconds["ours"], at_least=1.75), _apart(last)]
 
 
 def _variations(singles: list[_Graphs], ours: _Graphs, rounds: int) -> Figure:
@@ -179,7 +179,7 @@ def _variations(singles: list[_Graphs], ours: _Graphs, rounds: int) -> Figure:
 
     limit = Independent([prompt(each, _VARIATIONS // 2) for each in singles])
     seconds = time_steps({"limit": limit, "ours": prompt(ours, _VARIATIONS)}, rounds, "variations")[0]
-    return timed(f"{_VARIATIONS} variations: speed / limit", *seconds.values(), at_least=0.97)
+    return timed(f"{_VARIATIONS} variations: speed / limit", seconds["limit"], seconds["ours"], at_least=0.97)
 
 
 def _apart(last: dict[str, Step]) -> Figure:

@@ -72,7 +72,7 @@ def measure_rates(world: Group, device: Device, kernel: Kernel, dtype: torch.dty
     sending = 0 if device.is_gpu else min((time.process_time() - started) / sent, 1 / near[0])
     far = link(across, len(across)) if len(across) > 1 else (0, 0)
     pair = link(range(2 if world.rank < 2 else 0), 2)[0] if machine > 2 else 0
-    return Rates(alone, together, *near, pair, (), *far, sending=sending)
+    return Rates(alone, together, *near, pair, far_link=far[0], far_latency=far[1], sending=sending)
 
 
 def _link_bytes(device: Device, count: int) -> int:

@@ -82,8 +82,12 @@ def test_a_kept_rope_table_serves_only_its_own_conditioning(pool, model_file):
     pool.rest()
 
 
-@pytest.mark.parametrize("is_fast", [False, True], ids=["unpacked", "own kernel"])
-@pytest.mark.parametrize("kind", [*SAFETENSORS, *GGUF[:2], "Q4_K", "BF16"])
+@pytest.mark.parametrize(
+    ("kind", "is_fast"),
+    [(kind, False) for kind in (*SAFETENSORS, *GGUF[:2], "Q4_K", "BF16")]
+    # The other two kernels need a GPU.
+    + [(kind, True) for kind in SAFETENSORS if kind not in ("mxfp8", "nvfp4")],
+)
 def test_some_rows_of_a_layer_in_any_format_are_those_of_the_whole_layer(tmp_path, kind, is_fast):
     write_quantised("flux_schnell", kind, path := tmp_path / "model")
     precision = Dtypes(torch.float32, torch.float32, tuple(FORMATS) * is_fast)
