@@ -112,7 +112,7 @@ def BenchWriteUpscaler(layers: int) -> None:
 def BenchTextEncoder(layers: int, hidden: int) -> tuple[Any]:
     """Wan's, with so many layers and a vocabulary of single letters."""
     letters, words = io.BytesIO(), iter(["the quick brown fox jumps over a lazy dog"])
-    ids = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
+    ids: dict[str, Any] = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
     sentencepiece.SentencePieceTrainer.train(sentence_iterator=words, model_writer=letters, model_type="char", **ids)
     wan, sizes = comfy.text_encoders.wan, {"num_layers": layers, "d_ff": hidden, "vocab_size": 64}
     target = comfy.supported_models_base.ClipTarget(wan.WanT5Tokenizer, wan.te())

@@ -192,10 +192,9 @@ class ModelRunner:
         call, packed, key = request.call, self._pack(self._fetched(job, fetch)), conditioning_key(job)
         state = self._state(call, request.groups.job_index)
         chunks = [None] if call.exact else range(call.chunks)
-        following = [state and state.shapes[chunk] for chunk in range(1, len(chunks))]
-        passes = [
-            self._pass(request, packed, key, each, state, after) for each, after in zip_longest(chunks, following)
-        ]
+        following = [state.shapes[chunk] if state else None for chunk in range(1, len(chunks))]
+        pairs = zip_longest(chunks, following)
+        passes = [self._pass(request, packed, key, chunk, state, after) for chunk, after in pairs]
         whole: list[Any] = [None] * len(packed.outputs)
         for layout, outputs in filter(None, passes):
             whole = [layout.join(*each) for each in zip(outputs(), packed.outputs, whole, strict=True)]
