@@ -135,8 +135,8 @@ def measure_prompt(workload: PromptWorkload, devices: tuple[str, ...], rounds: i
         stack.callback(server.close)
         (own / "models" / "diffusion_models" / "model.safetensors").hardlink_to(path)
         width = workload.vae_width
-        shapes = {"decoder.middle.0.residual.0.gamma": [1], "decoder.head.0.gamma": [width]}
-        shapes |= {"decoder.head.2.weight": [3, width], "encoder.conv1.weight": [width, 3]}
+        shapes = {"decoder.middle.0.residual.0.gamma": [4 * width, 1, 1, 1], "decoder.head.0.gamma": [width, 1, 1, 1]}
+        shapes |= {"decoder.head.2.weight": [3, width, 3, 3, 3], "encoder.conv1.weight": [width, 3, 3, 3, 3]}
         files = {"vae": ("BenchWriteVae", {"name": "vae.safetensors", "shapes": json.dumps(shapes)})}
         server.run(files | {"upscaler": ("BenchWriteUpscaler", {"layers": workload.upscaler_layers})})
         names = "cpu" if two[0] == "cpu" else ",".join(each.removeprefix("cuda:") for each in on)
