@@ -32,7 +32,8 @@ def _node(*outputs: str, is_cached: bool = False, **inputs: str) -> Callable[[Ca
     def register(function: Callable[..., Any]) -> None:
         members = {
             "INPUT_TYPES": staticmethod(lambda: {"required": {name: (kind,) for name, kind in inputs.items()}}),
-            "IS_CHANGED": staticmethod(lambda **unused: 0 if is_cached else math.nan),
+            # A new NaN each time: within ComfyUI's cache keys, one object would equal itself.
+            "IS_CHANGED": staticmethod(lambda **unused: 0 if is_cached else float("nan")),
             "RETURN_TYPES": outputs,
             "OUTPUT_NODE": not outputs,
             "FUNCTION": "run",
