@@ -46,7 +46,11 @@ class UpscaleRunner(TileRunner):
             block.register_forward_pre_hook(self._before_block)
 
     def run(self, request: RunVae, mesh: Mesh) -> list[Tensor | None]:
-        return self._own_tiles(self._model, request, mesh.world.rank)
+        return self._own_tiles(self._upscaled, request, mesh.world.rank)
+
+    def _upscaled(self, tile: Tensor) -> Tensor:
+        # A loaded picture reaches the model in this layout in stock too. Convolutions are faster in it.
+        return self._model(tile.contiguous(memory_format=torch.channels_last))
 
 
 def _rebuilt(weights: Mapping[str, Tensor]) -> Any:
