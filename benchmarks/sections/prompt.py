@@ -41,7 +41,7 @@ class PromptWorkload:
 
 
 PROMPT_WORKLOADS = {
-    "reference": PromptWorkload(replace(WORKLOADS["reference"][0], grid=(1, 32, 48)), 32, (1, 8192), (2, 480, 832), 16),
+    "reference": PromptWorkload(replace(WORKLOADS["reference"][0], grid=(1, 32, 48)), 20, (1, 8192), (2, 480, 832), 16),
     "real": PromptWorkload(replace(WORKLOADS["real"][0], grid=(9, 30, 52)), 96, (24, 10240), (33, 480, 832), 16),
     "tiny": PromptWorkload(WORKLOADS["tiny"][0], 8, (1, 16), (2, 16, 16), 1),
 }
@@ -159,7 +159,8 @@ def _whole_prompt(stock: _Graphs, ours: _Graphs, rounds: int) -> list[Figure]:
     _, sampling, vae = prompts["stock"].parts[-1]
     stock.steps = ours.steps = min(_MOST_STEPS, max(1, round(_SAMPLING_TO_VAE * vae / (sampling / 2))))
     seconds, last = time_steps(prompts, rounds, "a whole prompt")
-    figures = [timed(f"a prompt of {ours.steps} steps: speed / stock's", seconds["stock"], seconds["ours"], at_least=1.7)]
+    title = f"a prompt of {ours.steps} steps: speed / stock's"
+    figures = [timed(title, seconds["stock"], seconds["ours"], at_least=1.7)]
     for at, part in enumerate(_PARTS):
         theirs, own = ([each[at] for each in prompt.parts[-rounds:]] for prompt in prompts.values())
         figures.append(timed(f"    {part}: speed / stock's", theirs, own))
