@@ -59,13 +59,15 @@ def compare(fields: dict[str, Any], devices: Sequence[str], rounds: int, file: s
 
         for workload, batch in itertools.product(sizes, (1, 2)):
             work = Work(batch, {"video": workload.tokens, "text": workload.text_tokens})
-            advice = {count: pools[count].advise(model, plan, work).options for count, plan in automatic.items()}
-            contenders = {str(each.split): contender(each.split, workload, batch) for each in advice[len(devices)]}
+            advice = {count: pools[count].advise(model, plan, work) for count, plan in automatic.items()}
+            splits = [each.split for each in advice[len(devices)].options]
+            contenders = {str(split): contender(split, workload, batch) for split in splits}
             times = time_steps(contenders, rounds, f"{workload.tokens} tokens x {batch}")[0]
-            for count, options in advice.items():
-                predicted = {str(each.split): each.seconds for each in options}
+            for count, advised in advice.items():
+                predicted = {str(each.split): each.seconds for each in advised.options}
                 seconds = {name: statistics.median(times[name]) * batch for name in predicted}
                 name = f"{count} workers, {batch} x {workload.tokens:,} tokens"
-                chosen, best = str(options[0].split), min(seconds, key=seconds.__getitem__)
+                chosen, best = next(iter(predicted)), min(seconds, key=seconds.__getitem__)
                 cases.append({"name": name, "chosen": chosen, "best": best, "seconds": seconds, "predicted": predicted})
+                cases[-1]["rates"] = advised.rates and asdict(advised.rates)
     return cases

@@ -48,6 +48,8 @@ class Advice:
     # Best first.
     options: list[Option]
     one_worker_seconds: float
+    # What the predictions were made from.
+    rates: Rates | None = None
 
 
 class SplitSelector:
@@ -115,7 +117,8 @@ class SplitSelector:
         splits = planner.with_exchanges(plan, splits, model.model_shape)
         undivided = replace(plan.undivided(), kernel=plan.kernel)
         (alone,) = self._options(model, undivided, work, [Split()], free)
-        return Advice(placement, weights, free, self._options(model, plan, work, splits, free - weights), alone.seconds)
+        options = self._options(model, plan, work, splits, free - weights)
+        return Advice(placement, weights, free, options, alone.seconds, self.rates(spec, plan))
 
     def _options(self, model: LoadedModel, plan: Plan, work: Work, splits: list[Split], room: int) -> list[Option]:
         assert model.model_shape is not None
