@@ -8,6 +8,8 @@ from typing import Any
 from comfy_execution.utils import get_executing_context
 from server import PromptServer
 
+from .jobs import FAST_ATTENTION, STEP_CACHES
+
 FAMILY, COMFYUI, STOCK = "family", "comfyui", "stock"
 
 
@@ -68,6 +70,8 @@ def _changes(patcher: Any) -> tuple[Any, ...]:
 
     inside = {name: each for name, each in patcher.object_patches.items() if name.startswith("diffusion_model")}
     options, wrappers = patcher.model_options.get("transformer_options", {}), patcher.wrappers.get("diffusion_model")
+    # These two never keep a model from the family engine.
+    options = {key: each for key, each in options.items() if key not in (STEP_CACHES, FAST_ATTENTION)}
     return tuple(map(listed, (options, inside, wrappers or {}, patcher.injections, patcher.weight_wrapper_patches)))
 
 

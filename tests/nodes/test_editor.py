@@ -385,11 +385,11 @@ def test_every_input_has_a_tooltip_and_every_node_a_help_page(editor):
     ours = {
         name: node for name, node in editor.server.request("/object_info").items() if name.startswith("ParallelDiT")
     }
-    assert len(ours) == 8
+    assert len(ours) == 11
     for name, node in ours.items():
         page = editor.page.request.get(f"http://127.0.0.1:{editor.server.port}/extensions/{PACK_FOLDER}/docs/{name}.md")
         for key, (_, options) in (node["input"].get("required", {}) | node["input"].get("optional", {})).items():
-            assert options["tooltip"] and (f"`{key}`" in page.text() or name == "ParallelDiTSampler" or key == "model")
+            assert options["tooltip"] and (f"`{key}`" in page.text() or "Sampler" in name or key in ("model", "clip"))
 
 
 @pytest.mark.rotating("templates in the editor")

@@ -114,7 +114,9 @@ def test_another_packs_kernel_gets_all_the_tokens_of_some_heads(check):
 
 
 def test_keys_and_values_can_be_gathered(check):
-    status = check(lambda flow: flow.patch(PATCH).sample(), TWO | {"exchange": "keys"}, case="flux_dev")
+    status = check(
+        lambda flow: flow.patch("TestAttentionClosures").sample(), TWO | {"exchange": "keys"}, case="flux_dev"
+    )
     assert status["split"]["exchange"] == "keys"
 
 

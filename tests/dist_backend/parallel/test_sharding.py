@@ -116,8 +116,12 @@ def fresh(small_devices, tmp_path):
         pool.unload(model)
 
 
+def weights_held(pool):
+    return {model["name"]: model["weight_bytes"] for model in pool.status()["models"]}
+
+
 def on_device(pool):
-    return [model["name"] for model in pool.status()["models"] if model["weight_bytes"]]
+    return [name for name, size in weights_held(pool).items() if size]
 
 
 def test_the_least_recently_used_model_leaves_first(fresh):
@@ -126,11 +130,13 @@ def test_the_least_recently_used_model_leaves_first(fresh):
     for model in (a, b, a, c):
         results.append(replay(pool, model, TWO))
         pool.rest()
-    assert on_device(pool) == ["a", "c"]
-    assert asked[0][0] == TWO.devices and asked[0][1] > pool.status()["models"][-1]["weight_bytes"] > asked[2][1]
+    whole = weights_held(pool)["c"]
+    assert weights_held(pool)["b"] < whole / 2 and weights_held(pool)["a"] == whole
+    assert asked[0][0] == TWO.devices and asked[0][1] > whole > asked[2][1]
     assert torch.equal(replay(pool, b, TWO), results[0])
-    assert on_device(pool) == ["c", "b"]
-    assert pool.vacate(1) > 25e6
+    held = weights_held(pool)
+    assert held["a"] < whole / 2 and held["b"] == held["c"] == whole
+    assert pool.vacate(held["a"] + whole) == held["a"] + whole
     assert on_device(pool) == ["b"]
 
 
