@@ -97,8 +97,9 @@ def _one_at_half_speed(workload: Workload, two: tuple[str, ...], rounds: int, pa
     cores = sorted(os.sched_getaffinity(0))[:2]
     with contextlib.ExitStack() as stack:
         pool, *pools = (stack.enter_context(Pool()) for _ in range(3))
-        ours = {"even": Ours(pool, Plan(two, 2, by_speed=False), workload, path)}
-        ours["by speed"] = Ours(pool, Plan(two, 2, by_speed=True), workload, path)
+        by_speed = {"Ulysses": Plan(two, 2, by_speed=True), "ring": Plan(two, ring=2, by_speed=True)}
+        plans = {"even": Plan(two, 2, by_speed=False), **by_speed}
+        ours = {name: Ours(pool, plan, workload, path) for name, plan in plans.items()}
         singles = [Ours(each, Plan(two[:1]), workload, path) for each in pools]
         Independent(singles).step()
         ours["even"].step()
@@ -107,32 +108,32 @@ def _one_at_half_speed(workload: Workload, two: tuple[str, ...], rounds: int, pa
         pids = [worker["pid"] for each in (pool, *pools) for worker in each.status()["workers"]]
         for pid, core in zip([*pids, busy.pid], [*cores, *cores, cores[1]], strict=True):
             os.sched_setaffinity(pid, {core})
-        for _ in range(2):
-            ours["by speed"].step()
+        for name in 2 * list(by_speed):
+            ours[name].step()
 
         def speed(contender: Contender, steps: int = 1) -> float:
             started = time.perf_counter()
             return sum(contender.step().count for _ in range(steps)) / (time.perf_counter() - started)
 
         speeds: dict[str, list[float]] = {name: [] for name in (*ours, "sum", "slow share")}
-        waits: dict[str, list[float]] = {name: [] for name in ours}
-        for name in turns(["even", "by speed", "sum"], rounds, "one at half speed"):
+        waits: dict[str, list[list[float]]] = {name: [] for name in ours}
+        for name in turns(["even", "Ulysses", "sum", "ring"], rounds, "one at half speed"):
             if name in ours:
                 speeds[name].append(speed(ours[name]))
-                quick = pool.status()["workers"][0]
-                waits[name].append(quick["wait_seconds"] * speeds[name][-1])
+                waits[name].append([each["wait_seconds"] * speeds[name][-1] for each in pool.status()["workers"]])
                 continue
             with ThreadPoolExecutor(2) as threads:
                 quick, slow = threads.map(speed, singles, (2, 1))
             speeds["sum"].append(quick + slow)
             speeds["slow share"].append(slow / quick)
     seconds = {name: [1 / each for each in listed] for name, listed in speeds.items()}
-    return [
-        figure("the slowed worker's speed / the other's", statistics.median(speeds["slow share"])),
-        timed("shares by speed: speed / the two speeds' sum", seconds["sum"], seconds["by speed"], at_least=0.93),
-        figure("    the quick worker's share of a step spent waiting", statistics.median(waits["by speed"])),
-        timed("even shares: speed / the two speeds' sum", seconds["sum"], seconds["even"]),
-    ]
+    figures = [figure("the slowed worker's speed / the other's", statistics.median(speeds["slow share"]))]
+    for name in by_speed:
+        title = f"{name}, shares by speed: speed / the two speeds' sum"
+        figures.append(timed(title, seconds["sum"], seconds[name], at_least=0.93))
+        for worker, shares in zip(("quick", "slowed"), zip(*waits[name], strict=True), strict=True):
+            figures.append(figure(f"    share of a step that the {worker} worker waits", statistics.median(shares)))
+    return [*figures, timed("even shares: speed / the two speeds' sum", seconds["sum"], seconds["even"])]
 
 
 def _in_a_server(workload: Workload, two: tuple[str, ...], rounds: int, path: Path) -> list[Figure]:
