@@ -14,6 +14,8 @@ from .plan import Plan
 _ATTENTION_PASSES = 24
 _HIDDEN_PASSES = 2
 _CALLS = 60
+# The request and the layers outside the blocks, which no split shares out, as a number of torch calls.
+_OUTER_CALLS = 250
 # The short probes are noisy, so smaller differences between workers are not believed.
 _UNEQUAL = 1.4
 
@@ -148,7 +150,7 @@ def seconds(plan: Plan, split: Split, work: Work, shape: ModelShape, rates: Rate
     latency = rates.far_latency if busy > plan.machine_size else rates.latency
     total += shape.blocks * latency * (split.jobs * split.rows > 1) + latency * (split.workers > 1)
     chunks = plan.patches or plan.stages
-    return total * (chunks + plan.stages - 1) / (chunks * plan.stages)
+    return total * (chunks + plan.stages - 1) / (chunks * plan.stages) + _OUTER_CALLS * compute.call
 
 
 def _term_seconds(
@@ -159,8 +161,9 @@ def _term_seconds(
     keys = shape.tokens(work, split, term.keys) if term.keys else 0
     total = (queries * term.for_query + keys * term.for_key) / plan.tensor * compute.product
     passes = _ATTENTION_PASSES * shape.width if term.keys else _HIDDEN_PASSES * inner
-    # The weights are read once however few the tokens.
-    total += (queries * passes + (term.for_query + term.for_key) / plan.tensor) * size * compute.byte
+    # The weights are read however few the tokens. A CPU's matrix product also makes a packed copy of them.
+    weights = (term.for_query + term.for_key) / plan.tensor * (2 if plan.devices[0] == "cpu" else 1)
+    total += (queries * passes + weights) * size * compute.byte
     total += _CALLS * compute.call
     if plan.tensor > 1:
         total += 2 * (1 - 1 / plan.tensor) * queries * shape.width * size / rates.link + 2 * rates.latency

@@ -15,6 +15,8 @@ from ..planning.cost import ComputeRates, Rates
 from .device import Device
 
 _ROUNDS = 7
+# The computing probes are repeated in this many sweeps, so that one slow or quick moment does not set a rate.
+_SWEEPS, _SWEEP_ROUNDS = 3, 2
 _CALLS = 200
 
 
@@ -22,18 +24,17 @@ def measure_rates(world: Group, device: Device, kernel: Kernel, dtype: torch.dty
     """Measure this worker's rates. Only rank 0's `alone` and `pair_link` count. Each machine has `machine` workers."""
     here, side = device.torch, 4096 if device.is_gpu else 768
 
-    def timed(action: Callable[[], object], together: bool) -> float:
+    def timed(action: Callable[[], object], together: bool, rounds: int = _ROUNDS) -> list[float]:
         if together:
             world.barrier(here)
         times = []
-        for _ in range(_ROUNDS + 1):
+        for _ in range(rounds + 1):
             device.finish()
             started = time.perf_counter()
             action()
             device.finish()
             times.append(time.perf_counter() - started)
-        # A mean and not the minimum: workers that share a core each have it to themselves now and then.
-        return statistics.fmean(sorted(times[1:])[:-1])
+        return times[1:]
 
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, dtype=dtype, device=here)
@@ -42,19 +43,23 @@ def measure_rates(world: Group, device: Device, kernel: Kernel, dtype: torch.dty
     large = random(4 * side, side)
     # Each action, with how many units (multiply-adds, bytes or calls) it takes.
     probes: dict[str, tuple[Callable[[], object], int]] = {
-        "product": (lambda: F.linear(matrix, matrix), side**3),
+        # As in a feed-forward, the weights are too large to stay in a cache.
+        "product": (lambda: F.linear(matrix[: side // 2], large), 2 * side**3),
         "attention": (lambda: kernel(tokens, tokens, tokens), 2 * tokens.numel() * tokens.shape[1]),
         "byte": (lambda: large * large, large.nbytes),
         "call": (lambda: [F.rms_norm(one, (1,)) for _ in range(_CALLS)], _CALLS),
     }
 
-    def compute(together: bool) -> ComputeRates:
-        return ComputeRates(**{name: timed(action, together) / units for name, (action, units) in probes.items()})
+    def sweep(together: bool) -> dict[str, list[float]]:
+        return {
+            name: [each / units for each in timed(action, together, _SWEEP_ROUNDS)]
+            for name, (action, units) in probes.items()
+        }
 
     def exchange(size: int, peers: Collection[int]) -> float:
         sizes = [size * (rank in peers) for rank in range(world.size)]
         flat = torch.zeros(sum(sizes), dtype=torch.uint8, device=here)
-        return timed(lambda: world.exchange(flat, sizes, sizes).wait(), together=True)
+        return _typical(timed(lambda: world.exchange(flat, sizes, sizes).wait(), together=True))
 
     def link(peers: Collection[int], count: int) -> tuple[float, float]:
         """Bytes a second, and the latency. `peers` are `count` ranks with this one among them, or none."""
@@ -62,9 +67,12 @@ def measure_rates(world: Group, device: Device, kernel: Kernel, dtype: torch.dty
         latency, seconds = exchange(1, peers), exchange(size, peers)
         return size * max(1, count - 1) / max(seconds - latency, seconds / 2), latency
 
-    together = compute(together=True)
-    world.barrier(here)
-    alone = compute(together=False) if world.rank == 0 else together
+    with_all, with_none = [], []
+    for _ in range(_SWEEPS):
+        with_all.append(sweep(together=True))
+        world.barrier(here)
+        with_none.append(sweep(together=False) if world.rank == 0 else with_all[-1])
+    together, alone = _compute_rates(with_all), _compute_rates(with_none)
     first, across = world.rank // machine * machine, range(world.rank % machine, world.size, machine)
     started = time.process_time()
     near = link(range(first, first + machine), machine)
@@ -73,6 +81,15 @@ def measure_rates(world: Group, device: Device, kernel: Kernel, dtype: torch.dty
     far = link(across, len(across)) if len(across) > 1 else (0, 0)
     pair = link(range(2 if world.rank < 2 else 0), 2)[0] if machine > 2 else 0
     return Rates(alone, together, *near, pair, far_link=far[0], far_latency=far[1], sending=sending)
+
+
+def _typical(times: list[float]) -> float:
+    """A mean and not the minimum: workers that share a core each have it to themselves now and then."""
+    return statistics.fmean(sorted(times)[:-1])
+
+
+def _compute_rates(sweeps: list[dict[str, list[float]]]) -> ComputeRates:
+    return ComputeRates(**{name: _typical([each for sweep in sweeps for each in sweep[name]]) for name in sweeps[0]})
 
 
 def _link_bytes(device: Device, count: int) -> int:
