@@ -29,6 +29,10 @@ _HEADER_BYTES = 2**16
 _CACHE_LINE = 64
 
 
+def ring_bytes(is_gpu: bool, peers: int) -> int:
+    return max(_SMALLEST_RING, _LANE_BYTES[is_gpu] // peers // _HEADER_BYTES * _HEADER_BYTES)
+
+
 def _copy_on_host(target: int, source: int, size: int, ready: None) -> None:
     ctypes.memmove(target, source, size)
 
@@ -38,8 +42,7 @@ class Inbox:
         self.rank, self.devices = rank, devices
         own, self._peers = devices[rank], [peer for peer in range(len(devices)) if peer != rank]
         self._driver = CudaDriver(own) if own.type == "cuda" else None
-        share = _LANE_BYTES[own.type == "cuda"] // len(self._peers) // _HEADER_BYTES * _HEADER_BYTES
-        self._capacity = max(_SMALLEST_RING, share)
+        self._capacity = ring_bytes(own.type == "cuda", len(self._peers))
         rings = LANES * len(self._peers) * self._capacity
         self.direct_peers = {peer for peer in self._peers if self._driver and peer_to_peer and self._reaches(peer)}
         self._segment, name = system.create_shared_memory(_HEADER_BYTES + rings)
