@@ -45,7 +45,7 @@ def measure_planner(workload: Workload, devices: tuple[str, ...], rounds: int, f
 
 
 def compare(fields: dict[str, Any], devices: Sequence[str], rounds: int, file: str) -> list[dict[str, Any]]:
-    largest, path, cases = Workload(**fields), Path(file), []
+    largest, path, cases = Workload(**fields), Path(file), list[dict[str, Any]]()
     model, devices = ModelSpec.of(path, largest.torch_dtype, fast=True), tuple(devices)
     sizes = [replace(largest, grid=(1, 8, 16)), largest]
     automatic = {count: Plan(devices[:count], count, automatic=True) for count in sorted({2, len(devices)})}
