@@ -15,6 +15,7 @@ from ..planning.plan import Plan
 from ..planning.planner import Option
 from ..protocol import messages as m
 from ..protocol.codec import map_leaves
+from ..utils import system
 from ..weights.header import short_name
 from ..weights.model_spec import ModelSpec
 from ..weights.patches import Patches
@@ -139,7 +140,8 @@ class SplitSelector:
             slowest = ComputeRates(*map(max, zip(*(astuple(each.together) for each in ranks), strict=True)))
             links = {name: min(getattr(each, name) for each in ranks) for name in _LINKS}
             speeds = [slowest.product / each.together.product for each in ranks]
-            self._rates[key] = replace(ranks[0], together=slowest, speeds=speeds, **links)
+            rates = replace(ranks[0], together=slowest, speeds=speeds, **links)
+            self._rates[key] = rates.on_cores(plan, system.usable_cores())
         return self._rates[key]
 
 

@@ -123,3 +123,10 @@ def test_the_link_is_measured_on_shared_memory_that_has_been_used_before(model_f
         mappings = psutil.Process(pool.status()["workers"][0]["pid"]).memory_maps()
         # The ring that it writes, and the one that it reads.
         assert sum(each.rss for each in mappings if "memfd" in each.path) >= 2 * ring_bytes(False, 1)
+
+
+def test_workers_that_outnumber_the_cores_are_slower_together_whatever_the_probes_saw():
+    rates = Rates(ComputeRates(1, 1, 1, 1), ComputeRates(1, 3, 1, 1), 1, 1, speeds=[1, 2, 1, 1])
+    assert rates.on_cores(Plan(("cpu",) * 4, 4), 2) == replace(rates, together=ComputeRates(2, 3, 2, 2), speeds=())
+    assert rates.on_cores(Plan(("cpu",) * 4, 4), 4) == rates
+    assert rates.on_cores(Plan(tuple(f"cuda:{at}" for at in range(4)), 4), 2) == rates
