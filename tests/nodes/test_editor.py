@@ -389,7 +389,7 @@ def test_every_input_has_a_tooltip_and_every_node_a_help_page(editor):
     for name, node in ours.items():
         page = editor.page.request.get(f"http://127.0.0.1:{editor.server.port}/extensions/{PACK_FOLDER}/docs/{name}.md")
         for key, (_, options) in (node["input"].get("required", {}) | node["input"].get("optional", {})).items():
-            assert options["tooltip"] and (f"`{key}`" in page.text() or "Sampler" in name or key in ("model", "clip"))
+            assert options["tooltip"] and (f"`{key}`" in page.text() or "Sampler" in name or key == "model")
 
 
 @pytest.mark.rotating("templates in the editor")
