@@ -1,5 +1,6 @@
 """Adding and removing nodes and links in a saved graph. Each link is on record at both its ends, and in a list."""
 
+from collections import defaultdict
 from typing import Any
 
 from .graph import INPUTS, LINK_FIELDS, OUTPUTS, Saved, link_of, subgraphs_of
@@ -44,6 +45,10 @@ class Wiring:
         self._graph, self._node_ids, self._link_ids = graph, node_ids, link_ids
         self._nodes = {str(node["id"]): node for node in graph["nodes"]}
         self._links = {link_of(each)["id"]: each for each in graph.get("links") or [] if each}
+        # The links at each input and output, so that an edit does not read all the graph's links.
+        self._by_end = defaultdict[tuple[str, str, Any], list[Any]](list)
+        for number in self._links:
+            self._index(number)
 
     def origin(self, number: Any) -> End | None:
         link = link_of(self._links.get(number, {}))
@@ -65,6 +70,7 @@ class Wiring:
         values = [number, *source, *target, kind]
         # The root of a version 0.4 workflow has its links as lists, and everything else as objects.
         self._links[number] = dict(zip(LINK_FIELDS, values, strict=True)) if "state" in self._graph else values
+        self._index(number)
         self._graph["links"] = self._graph.get("links") or []
         self._graph["links"].append(self._links[number])
         self._numbers_at(source).append(number)
@@ -115,8 +121,10 @@ class Wiring:
         del slots[slot]
 
     def disconnect(self, number: Any) -> None:
-        if (saved := self._links.pop(number, None)) is None:
+        if number not in self._links:
             return
+        self._unindex(number)
+        saved = self._links.pop(number)
         self._graph["links"].remove(saved)
         self._link_ids.free(number, self._graph)
         link, extra = link_of(saved), self._graph.get("extra") or {}
@@ -132,14 +140,19 @@ class Wiring:
             extra["linkExtensions"] = [each for each in extra["linkExtensions"] if each["id"] != number]
 
     def _links_at(self, end: End, side: str) -> list[Any]:
-        owner, slot = f"{side}_id", f"{side}_slot"
-        at, name = LINK_FIELDS.index(owner), str(end[0])
-        return [
-            number
-            for number, each in self._links.items()
-            for one, other in [(each[owner], each[slot]) if isinstance(each, dict) else each[at : at + 2]]
-            if other == end[1] and str(one) == name
-        ]
+        return list(self._by_end[side, str(end[0]), end[1]])
+
+    def _ends_of(self, number: Any) -> list[tuple[str, str, Any]]:
+        link = link_of(self._links[number])
+        return [(side, str(link.get(f"{side}_id")), link.get(f"{side}_slot")) for side in ("origin", "target")]
+
+    def _index(self, number: Any) -> None:
+        for end in self._ends_of(number):
+            self._by_end[end].append(number)
+
+    def _unindex(self, number: Any) -> None:
+        for end in self._ends_of(number):
+            self._by_end[end].remove(number)
 
     def _numbers_at(self, source: End) -> list[Any]:
         """An output's own list of its links."""
@@ -152,5 +165,7 @@ class Wiring:
 
     def _move(self, number: Any, **fields: Any) -> None:
         link = self._links[number]
+        self._unindex(number)
         for name, value in fields.items():
             link[name if isinstance(link, dict) else LINK_FIELDS.index(name)] = value
+        self._index(number)

@@ -1,7 +1,8 @@
 """Making a saved workflow's models parallel, and stock again."""
 
+import itertools
 import json
-import time
+import sys
 
 import pytest
 
@@ -268,8 +269,24 @@ def test_subgraphs_that_double_at_each_level_are_converted_up_to_the_limit():
         parallelise(nested(15))
 
 
+def lines_run_by(function, *arguments):
+    """A measure of work that is the same on any machine."""
+    count, previous = itertools.count(), sys.gettrace()
+
+    def trace(*event):
+        next(count)
+        return trace
+
+    sys.settrace(trace)
+    try:
+        function(*arguments)
+    finally:
+        sys.settrace(previous)
+    return next(count)
+
+
 @pytest.mark.parametrize(("models", "between"), [(1, "Reroute"), (1, "CFGNorm"), (100, "CFGNorm")])
-def test_two_thousand_nodes_are_converted_within_a_second(models, between):
+def test_two_thousand_nodes_are_converted_in_a_thousand_lines_of_python_each(models, between):
     graph = Graph()
     graph.add("ParallelDiTConfig", makes=CONFIG)
     for _ in range(models):
@@ -277,10 +294,8 @@ def test_two_thousand_nodes_are_converted_within_a_second(models, between):
         for _ in range(2000 // models - 2):
             node = graph.add(between, model=node)
         node = graph.add("KSampler", model=node)
-    family_of(FLUX)
-    start = time.process_time()
     ours = parallelise(graph.saved).workflow
-    assert time.process_time() - start < 1
+    assert lines_run_by(parallelise, graph.saved) < 2000 * 1000
     nodes = flatten(ours)
     assert str(node["id"]) in downstream(nodes, list(nodes)[-1])
 
