@@ -44,7 +44,7 @@ _FIGURES: dict[str, Any] = {
     "loading": ("Loading", measure_loading, WEIGHT_WORKLOADS, 5),
     "weights": ("Sharding, offload and quantised files", measure_weights, WEIGHT_WORKLOADS, 3),
     "parts": ("Tensor parallel and PipeFusion", measure_parts, PIPELINE_WORKLOADS, 5),
-    "planner": ("The planner", measure_planner, PLANNER_WORKLOADS, 5),
+    "planner": ("The planner", measure_planner, PLANNER_WORKLOADS, 3),
     "scale": ("Scale on paper", simulate_scale, WORKLOADS, 1),
     "vae": ("The VAE", measure_vae, VAE_WORKLOADS, 5),
 }

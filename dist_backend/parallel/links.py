@@ -1,21 +1,17 @@
 """Checking and measuring the links between workers."""
 
 import itertools
-import math
 import time
 from collections.abc import Callable
 
 import torch
 
 from .group import Group
-from .transport.inbox import ring_bytes
 from .transport.interface import LinkError
-from .transport.shared_memory import SharedMemory
 
 _TEST_ELEMENTS = 2**16
 _PROBE_BYTES = 32 * 2**20
 _PROBE_ROUNDS = 4
-_WARM_UP_BYTES = 2**20
 
 
 def self_test(world: Group, device: torch.device) -> None:
@@ -29,14 +25,6 @@ def self_test(world: Group, device: torch.device) -> None:
     for rank, part in enumerate(got.cpu().split(sizes)):
         if not torch.equal(part, pattern(rank, world.rank)):
             raise LinkError(f"The data from rank {rank} arrived changed.")
-
-
-def warm_up(world: Group, device: torch.device, backend: str | None) -> None:
-    """Before a short probe, go once round shared memory's rings, since a page's first use is ten times slower."""
-    if backend == SharedMemory.name:
-        flat = torch.zeros(_WARM_UP_BYTES, dtype=torch.uint8, device=device)
-        for _ in range(math.ceil(ring_bytes(device.type == "cuda", world.size - 1) / _WARM_UP_BYTES)):
-            world.all_gather(flat)
 
 
 def fastest(action: Callable[[], torch.Tensor], world: Group, device: torch.device) -> float:

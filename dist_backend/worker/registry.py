@@ -147,7 +147,6 @@ class ModelRegistry:
         largest = max((layer.stored.data for layer in layers), key=lambda data: data.size)
         probe = replace(largest, dtype=torch.uint8, shape=(min(largest.size, _PROBE_BYTES),))
         seconds = links.fastest(lambda: read_tensor(probe, device), world, device)
-        links.warm_up(world, device, self._mesh.backend)
         return TransferSpeeds(links.measure_gathering(world, device), probe.size / seconds)
 
     def _place_weights(self, message: m.PlaceWeights) -> int:

@@ -152,7 +152,6 @@ class Worker:
 
     def _measure_rates(self, message: m.MeasureRates) -> Rates:
         kernel = self._kernels.preferring(message.kernel)
-        links.warm_up(self._mesh.world, self._device.torch, self._mesh.backend)
         rates = measure_rates(self._mesh.world, self._device, kernel, message.dtype, message.machine_size)
         self._device.give_back()
         return rates

@@ -29,7 +29,7 @@ _HEADER_BYTES = 2**16
 _CACHE_LINE = 64
 
 
-def ring_bytes(is_gpu: bool, peers: int) -> int:
+def _ring_bytes(is_gpu: bool, peers: int) -> int:
     return max(_SMALLEST_RING, _LANE_BYTES[is_gpu] // peers // _HEADER_BYTES * _HEADER_BYTES)
 
 
@@ -37,12 +37,18 @@ def _copy_on_host(target: int, source: int, size: int, ready: None) -> None:
     ctypes.memmove(target, source, size)
 
 
+def _fault_in(ring: range) -> None:
+    """Read each page, as pinning does. Its first use is ten times slower, which would mislead the planner's probes."""
+    for address in ring[:: mmap.PAGESIZE]:
+        ctypes.string_at(address, 1)
+
+
 class Inbox:
     def __init__(self, rank: int, devices: Sequence[torch.device], peer_to_peer: bool) -> None:
         self.rank, self.devices = rank, devices
         own, self._peers = devices[rank], [peer for peer in range(len(devices)) if peer != rank]
         self._driver = CudaDriver(own) if own.type == "cuda" else None
-        self._capacity = ring_bytes(own.type == "cuda", len(self._peers))
+        self._capacity = _ring_bytes(own.type == "cuda", len(self._peers))
         rings = LANES * len(self._peers) * self._capacity
         self.direct_peers = {peer for peer in self._peers if self._driver and peer_to_peer and self._reaches(peer)}
         self._segment, name = system.create_shared_memory(_HEADER_BYTES + rings)
@@ -69,6 +75,8 @@ class Inbox:
             ring = range(rings + number * self._capacity, rings + (number + 1) * self._capacity)
             if driver and not on_gpu:
                 driver.pin(ring)
+            elif not driver:
+                _fault_in(ring)
             # These views also keep the segment mapped.
             written, read = (memoryview(segment)[(2 * number + at) * _CACHE_LINE :][:8].cast("Q") for at in (0, 1))
             is_writer = writer == self.rank

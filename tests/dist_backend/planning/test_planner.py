@@ -7,12 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from comfyui_parallel_dit.dist_backend.parallel.transport.inbox import ring_bytes
 from comfyui_parallel_dit.dist_backend.planning import planner
 from comfyui_parallel_dit.dist_backend.planning.config import ParallelConfig
 from comfyui_parallel_dit.dist_backend.planning.cost import ComputeRates, LayerShape, ModelShape, Rates, Split, Work
 from comfyui_parallel_dit.dist_backend.planning.plan import Plan, make_plan
-from comfyui_parallel_dit.dist_backend.pool import ModelSpec, Pool
+from comfyui_parallel_dit.dist_backend.pool import ModelSpec
 from support import recordings
 from support.cases import TOLERANCE, distance
 
@@ -112,17 +111,6 @@ def test_on_real_workers_a_new_size_changes_the_split_and_reads_no_weight(pool, 
     # One token cannot be shared, so the second worker is left idle.
     assert splits[0]["reason"].startswith("one worker, predicted")
     assert all(worker.io_counters().read_chars - was < 3e6 for worker, was in zip(workers, before, strict=True))
-
-
-@pytest.mark.skipif(not psutil.LINUX, reason="it reads Linux's list of mappings")
-def test_the_link_is_measured_on_shared_memory_that_has_been_used_before(model_file, monkeypatch):
-    monkeypatch.setenv("PARALLEL_DIT_TRANSPORT", "shared_memory")
-    plan, work = make_plan(ParallelConfig("cpu")), Work(1, {"video": 64, "text": 8})
-    with Pool() as pool:
-        pool.advise(ModelSpec.of(model_file("wan_t2v")), plan, work)
-        mappings = psutil.Process(pool.status()["workers"][0]["pid"]).memory_maps()
-        # The ring that it writes, and the one that it reads.
-        assert sum(each.rss for each in mappings if "memfd" in each.path) >= 2 * ring_bytes(False, 1)
 
 
 def test_workers_that_outnumber_the_cores_are_slower_together_whatever_the_probes_saw():

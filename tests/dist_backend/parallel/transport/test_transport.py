@@ -118,6 +118,14 @@ def test_shared_memory_opens_no_socket_and_no_file_that_a_kill_could_leave(pool)
     assert set(os.listdir("/dev/shm")) <= before
 
 
+def test_the_rings_pages_are_in_memory_before_the_first_request(model_file):
+    with Pool() as pool:
+        pool.load(ModelSpec.of(model_file("wan_t2v")), PLANS["ulysses"])
+        mappings = psutil.Process(pool.status()["workers"][0]["pid"]).memory_maps()
+        # In each of two lanes, the ring that it writes and the one that it reads.
+        assert sum(each.rss for each in mappings if "memfd" in each.path) >= 4 * 32 * 2**20
+
+
 @pytest.mark.skipif(not slow_link.is_available(), reason="no namespaces")
 def test_the_demo_runs_where_dev_shm_is_full(tmp_path):
     script = 'mount -t tmpfs -o size=4k tmpfs /dev/shm && exec "$0" demo --steps 1 --verbose'
