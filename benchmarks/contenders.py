@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -88,6 +88,21 @@ class Independent:
         with ThreadPoolExecutor(len(self._each)) as threads:
             steps = list(threads.map(lambda contender: contender.step(), self._each))
         return Step(steps[0].output, 0, max(step.peak_bytes for step in steps), sum(step.count for step in steps))
+
+
+@dataclass(frozen=True)
+class Watched:
+    """Notes the workers' mean share of each step spent waiting, for the link or for each other."""
+
+    ours: Contender
+    pool: Pool
+    shares: list[float] = field(default_factory=list)
+
+    def step(self) -> Step:
+        step, workers = self.ours.step(), self.pool.status()["workers"]
+        waiting, computing = (sum(each[name] for each in workers) for name in ("wait_seconds", "compute_seconds"))
+        self.shares.append(waiting / (waiting + computing))
+        return step
 
 
 class Rival:

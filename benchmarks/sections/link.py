@@ -5,7 +5,7 @@ import socket
 import statistics
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from ...dist_backend.planning.cost import Split, Work
 from ...dist_backend.planning.plan import Plan
 from ...dist_backend.pool import ModelSpec, Pool
 from .. import slow_link
-from ..contenders import Contender, Independent, NotInstalled, Ours, Step, plan_of, start_rival
+from ..contenders import Contender, Independent, NotInstalled, Ours, Step, Watched, plan_of, start_rival
 from ..figures import Figure, difference, figure, timed
 from ..flux_workload import FLUX_WORKLOADS, FluxWorkload
 from ..turns import ratio, time_steps
@@ -42,21 +42,6 @@ _CASES = (
     _Case("Wan, half the rate", False, slow_link.MEGABITS // 2, 2, False, 0.9),
     _Case("Flux", True, slow_link.MEGABITS, 1, True, 0.97),
 )
-
-
-@dataclass(frozen=True)
-class _Watched:
-    """Notes the workers' mean share of each step spent waiting, for the link or for each other."""
-
-    ours: Ours
-    pool: Pool
-    shares: list[float] = field(default_factory=list)
-
-    def step(self) -> Step:
-        step, workers = self.ours.step(), self.pool.status()["workers"]
-        waiting, computing = (sum(each[name] for each in workers) for name in ("wait_seconds", "compute_seconds"))
-        self.shares.append(waiting / (waiting + computing))
-        return step
 
 
 @dataclass(frozen=True)
@@ -107,7 +92,7 @@ def compare(number: int, fields: dict[str, Any], devices: Sequence[str], rounds:
         pool, model = stack.enter_context(Pool()), ModelSpec.of(path, workload.torch_dtype, fast=True)
         options = pool.advise(model, Plan(two, 2, automatic=True), work).options
         splits = [each.split for each in options if each.split.workers == 2][: case.splits]
-        ours = {str(each): _Watched(Ours(pool, plan_of(each, two), workload, path), pool) for each in splits}
+        ours = {str(each): Watched(Ours(pool, plan_of(each, two), workload, path), pool) for each in splits}
         singles = [Ours(stack.enter_context(Pool()), Plan((device,)), workload, path) for device in two]
         contenders: dict[str, Contender] = {**dict(reversed(ours.items())), LIMIT: Independent(singles)}
         for each in contenders.values():
@@ -128,7 +113,7 @@ def compare(number: int, fields: dict[str, Any], devices: Sequence[str], rounds:
 
 
 def _figures(
-    case: _Case, seconds: dict[str, list[float]], ours: dict[str, _Watched], last: dict[str, Step]
+    case: _Case, seconds: dict[str, list[float]], ours: dict[str, Watched], last: dict[str, Step]
 ) -> list[Figure]:
     chosen, figures = next(iter(ours)), []
     for name in (*ours, *(each for each in seconds if each not in (*ours, LIMIT))):

@@ -1,6 +1,7 @@
 """Tensor parallel and PipeFusion: the weights that each worker holds, the pipeline's speed, and what it loses."""
 
 import contextlib
+import statistics
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -13,12 +14,14 @@ from ...dist_backend.planning.plan import Plan
 from ...dist_backend.pool import DenoiseLoop, LoopForward, ModelSpec, Pool
 from ...dist_backend.pool.jobs import Job
 from .. import slow_link
-from ..contenders import Contender, Independent, Ours, Step
-from ..figures import Figure, psnr, sized, timed
+from ..contenders import Contender, Independent, Ours, Step, Watched
+from ..figures import Figure, figure, psnr, sized, timed
 from ..turns import time_steps
 from ..workloads import Workload
 
 _STEPS = 20
+# As many as the stages, which is the default, and twice as many.
+_CHUNKS = (2, 4)
 _DRAINING_CHUNKS = 8
 _SEEDS = 4
 
@@ -76,7 +79,7 @@ def _losses(pool: Pool, two: tuple[str, ...]) -> list[Figure]:
         return torch.cat([sample(pool, plan, seed, _STEPS) for seed in range(_SEEDS)])
 
     exact, figures = pictures(Plan(two, 2)), []
-    for chunks, warmup in ((2, 1), (8, 1), (2, 4)):
+    for chunks, warmup in ((2, 1), (4, 1), (8, 1), (2, 4)):
         lossy = pictures(Plan(two, stages=2, patches=chunks, warmup=warmup))
         figures.append(psnr(f"PipeFusion, demo model, {chunks} patches, warm-up {warmup}", lossy, exact))
     return figures
@@ -90,15 +93,17 @@ def against_limit(fields: dict[str, Any], devices: Sequence[str], rounds: int, f
             _Sampling(one, Plan((device,)), workload, path, _STEPS // 2)
             for one, device in zip(singles, devices, strict=True)
         ]
-        full, draining = "full pipeline, 2 patches", f"stock sampler, {_DRAINING_CHUNKS} patches"
-        contenders: dict[str, Contender] = {
-            full: _Sampling(pool, plan, workload, path, _STEPS, full=True),
-            "limit": Independent(halves),
-            draining: _Sampling(pool, replace(plan, patches=_DRAINING_CHUNKS), workload, path, _STEPS),
-        }
+        draining = _Sampling(pool, replace(plan, patches=_DRAINING_CHUNKS), workload, path, _STEPS)
+        full = {count: _Sampling(pool, replace(plan, patches=count), workload, path, _STEPS, True) for count in _CHUNKS}
+        watched = {f"full pipeline, {count} patches": Watched(each, pool) for count, each in full.items()}
+        (first, one), (second, other) = watched.items()
+        stock = f"stock sampler, {_DRAINING_CHUNKS} patches"
+        contenders: dict[str, Contender] = {first: one, "limit": Independent(halves), second: other, stock: draining}
         seconds = time_steps(contenders, rounds, "PipeFusion")[0]
-    link = ", slow link" * (devices[0] == "cpu")
-    return [
-        timed(f"PipeFusion{link}, {name}: speed / limit", seconds["limit"], seconds[name], at_least=least)
-        for name, least in ((full, 0.88), (draining, None))
-    ]
+    link, figures = ", slow link" * (devices[0] == "cpu"), []
+    for name in (*watched, stock):
+        title, least = f"PipeFusion{link}, {name}: speed / limit", 0.88 if name in watched else None
+        figures.append(timed(title, seconds["limit"], seconds[name], at_least=least))
+        if name in watched:
+            figures.append(figure("    share of the time spent waiting", statistics.median(watched[name].shares)))
+    return figures

@@ -13,9 +13,12 @@ from ...dist_backend.planning.plan import Plan
 from ...dist_backend.pool import ModelSpec, Pool
 from .. import slow_link
 from ..contenders import Ours, plan_of
-from ..figures import Figure, figure
-from ..turns import time_steps
+from ..figures import Figure, figure, timed
+from ..turns import ratio, time_steps
 from ..workloads import Workload
+
+# For each round in which every split is timed, the leaders get this many more.
+_FINAL_ROUNDS = 3
 
 
 def measure_planner(workload: Workload, devices: tuple[str, ...], rounds: int, folder: Path) -> dict[str, Any]:
@@ -33,10 +36,11 @@ def measure_planner(workload: Workload, devices: tuple[str, ...], rounds: int, f
     for case in cases:
         chosen, best, seconds = case["chosen"], case["best"], case["seconds"]
         predicted, measured = case["predicted"][chosen], seconds[chosen]
-        figures.append(figure(f"{case['name']}: chosen / best", measured / seconds[best], 1.05, f"{chosen}; {best}"))
+        figures.append(timed(f"{case['name']}: chosen / best", case["final"][chosen], case["final"][best], 1.05))
+        figures[-1]["detail"] += f"; {chosen}; {best}"
+        good_choices += figures[-1]["value"] <= 1.05
         detail = f"{predicted:.3f} against {measured:.3f} s"
         figures.append(figure("    predicted / measured", predicted / measured, 1.15, detail, 0.85))
-        good_choices += measured <= 1.05 * seconds[best]
         good_predictions += abs(predicted / measured - 1) <= 0.15
     figures.append(figure(f"choices within 5% of the best, of {len(cases)}", good_choices, at_least=len(cases)))
     figures.append(figure("predictions within 15%", good_predictions, at_least=len(cases) * 7 // 8))
@@ -67,7 +71,12 @@ def compare(fields: dict[str, Any], devices: Sequence[str], rounds: int, file: s
                 predicted = {str(each.split): each.seconds for each in advised.options}
                 seconds = {name: statistics.median(times[name]) * batch for name in predicted}
                 name = f"{count} workers, {batch} x {workload.tokens:,} tokens"
-                chosen, best = next(iter(predicted)), min(seconds, key=seconds.__getitem__)
+                # Among many noisy times the least is too low, so the leaders are compared on rounds of their own.
+                chosen, *others = predicted
+                leaders = {each: contenders[each] for each in (chosen, *sorted(others, key=seconds.__getitem__)[:2])}
+                final = time_steps(leaders, _FINAL_ROUNDS * rounds, name)[0]
+                best = max(final, key={each: ratio(final[chosen], final[each]) for each in final}.__getitem__)
+                seconds |= {each: statistics.median(times[each] + final[each]) * batch for each in final}
                 cases.append({"name": name, "chosen": chosen, "best": best, "seconds": seconds, "predicted": predicted})
-                cases[-1]["rates"] = advised.rates and asdict(advised.rates)
+                cases[-1] |= {"final": final, "rates": advised.rates and asdict(advised.rates)}
     return cases
