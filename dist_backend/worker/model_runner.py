@@ -129,7 +129,7 @@ class ModelRunner:
         if call.epoch != self._epoch:
             self._prepared, self._epoch = {}, call.epoch
         if call.entry in self.family.entry_points:
-            self._run_cache.begin(None, None, 0)
+            self._run_cache.begin(None, None, None, 0)
             exact = self._kernels.preferring("auto" if call.kernel in LOSSY_KERNELS else call.kernel)
             with Intercept(lambda q, k, v, bias: exact(q, k, v, bias)[0]):
                 result = getattr(self._module, call.entry)(**self._fetched(call.jobs[0], fetch))
@@ -265,7 +265,9 @@ class ModelRunner:
             is_traced=call.is_traced,
         )
         # A CUDA graph would go on reading the first prompt's cached values.
-        self._run_cache.begin((key, shape), chunk, 0 if call.compile == "cudagraphs" else call.run_cache_bytes)
+        budget = 0 if call.compile == "cudagraphs" else call.run_cache_bytes
+        rows = call.split.jobs, call.split.rows, call.split.workers, batch
+        self._run_cache.begin((key, rows, packed.nag, *lengths.items()), shape, chunk, budget)
         for fused in self._fused:
             fused.sends_early, fused.is_cut = request.groups.sequence_size > 1, call.split.exchange in FROM_HIDDEN_STATE
         with self._intercept:

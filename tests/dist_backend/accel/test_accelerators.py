@@ -10,6 +10,7 @@ import torch
 
 from comfyui_parallel_dit.dist_backend.planning.plan import Plan
 from comfyui_parallel_dit.dist_backend.pool import ModelSpec, Pool, split_selector
+from comfyui_parallel_dit.dist_backend.pool.balance import LoadBalancer
 from comfyui_parallel_dit.dist_backend.weights.patches import Patch
 from support import recordings
 from support.cases import CASES, ONE_OF_EACH_FAMILY, TOLERANCE, distance
@@ -55,6 +56,29 @@ def test_the_prompts_layers_run_once_a_run_within_the_budget(pool, traces, wan, 
     monkeypatch.setattr(split_selector, "_RUN_CACHE_SHARE", share)
     first = linear_layers(pool, traces, wan, 1)
     assert linear_layers(pool, traces, wan, 3) == 3 * first - 2 * kept
+
+
+def step_at_each(monkeypatch, *speeds):
+    waiting = list(speeds)
+    monkeypatch.setattr(LoadBalancer, "speeds", lambda *unused: waiting.pop(0))
+
+
+def test_the_prompts_layers_stay_cached_when_the_workers_shares_change(pool, traces, wan, monkeypatch):
+    monkeypatch.setattr(split_selector, "_RUN_CACHE_SHARE", 1)
+    steady = linear_layers(pool, traces, wan, 3)
+    step_at_each(monkeypatch, (), (1.3, 0.7), (0.9, 1.1))
+    assert linear_layers(pool, traces, wan, 3) == steady
+
+
+@pytest.mark.parametrize("case", ONE_OF_EACH_FAMILY)
+def test_what_was_kept_for_other_shares_changes_no_bit(pool, model_file, monkeypatch, case):
+    model = ModelSpec.of(model_file(CASES[case].model))
+    inputs, results = recordings.inputs_of(pool, model, ULYSSES, recordings.load(case)), []
+    for share in (1, 0):
+        monkeypatch.setattr(split_selector, "_RUN_CACHE_SHARE", share)
+        step_at_each(monkeypatch, (), (1.4, 0.6), (0.6, 1.4))
+        results.append(run(pool, model, ULYSSES, inputs, drift=range(3)))
+    assert distance(*results) == 0
 
 
 @pytest.mark.sampled
