@@ -122,13 +122,6 @@ class Rates(Struct):
     # Seconds of computing that a worker loses for each byte that it sends. A CPU worker's own core moves the bytes.
     sending: float = 0
 
-    def on_cores(self, plan: Plan, cores: int) -> "Rates":
-        """CPU workers that outnumber the cores take turns, which a short probe can miss."""
-        if plan.devices[0] != "cpu" or plan.machine_size <= cores:
-            return self
-        least = (each * plan.machine_size / cores for each in vars(self.alone).values())
-        return replace(self, together=ComputeRates(*map(max, vars(self.together).values(), least)), speeds=())
-
     def along_ring(self, plan: Plan, split: Split) -> tuple[float, float]:
         """The speed and the latency of the ring's slowest hop. Only the workers at a machine's edge send across."""
         edge, size = split.ulysses * plan.tensor, plan.machine_size

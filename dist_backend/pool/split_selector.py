@@ -2,17 +2,18 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from ..planning import planner
-from ..planning.cost import ComputeRates, ModelShape, Rates, Split, Work
+from ..planning.cost import ModelShape, Rates, Split, Work
 from ..planning.gain import Sampled
 from ..planning.placement import Placement
 from ..planning.plan import Plan
 from ..planning.planner import Option
+from ..planning.probed_rates import combined
 from ..protocol import messages as m
 from ..protocol.codec import map_leaves
 from ..utils import system
@@ -25,7 +26,6 @@ from .model_manager import LoadedModel, ModelManager
 
 # The run cache may take half of the spare memory, and at most this share of what the weights take.
 _RUN_CACHE_SHARE = 1 / 15
-_LINKS = ("link", "latency", "far_link", "far_latency")
 
 
 @dataclass(frozen=True)
@@ -137,11 +137,7 @@ class SplitSelector:
         key = spec.compute_dtype, plan.kernel
         if key not in self._rates:
             ranks = self._models.ask(m.MeasureRates(spec.compute_dtype, plan.kernel, plan.machine_size), plan)
-            slowest = ComputeRates(*map(max, zip(*(astuple(each.together) for each in ranks), strict=True)))
-            links = {name: min(getattr(each, name) for each in ranks) for name in _LINKS}
-            speeds = [slowest.product / each.together.product for each in ranks]
-            rates = replace(ranks[0], together=slowest, speeds=speeds, **links)
-            self._rates[key] = rates.on_cores(plan, system.usable_cores())
+            self._rates[key] = combined(ranks, plan, system.usable_cores())
         return self._rates[key]
 
 

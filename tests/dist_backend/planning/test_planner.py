@@ -111,10 +111,3 @@ def test_on_real_workers_a_new_size_changes_the_split_and_reads_no_weight(pool, 
     # One token cannot be shared, so the second worker is left idle.
     assert splits[0]["reason"].startswith("one worker, predicted")
     assert all(worker.io_counters().read_chars - was < 3e6 for worker, was in zip(workers, before, strict=True))
-
-
-def test_workers_that_outnumber_the_cores_are_slower_together_whatever_the_probes_saw():
-    rates = Rates(ComputeRates(1, 1, 1, 1), ComputeRates(1, 3, 1, 1), 1, 1, speeds=[1, 2, 1, 1])
-    assert rates.on_cores(Plan(("cpu",) * 4, 4), 2) == replace(rates, together=ComputeRates(2, 3, 2, 2), speeds=())
-    assert rates.on_cores(Plan(("cpu",) * 4, 4), 4) == rates
-    assert rates.on_cores(Plan(tuple(f"cuda:{at}" for at in range(4)), 4), 2) == rates
