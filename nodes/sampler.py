@@ -8,6 +8,12 @@ from .bridge.variations import MOST_VARIATIONS, SEEDS, batched, items_of
 from .config import CATEGORY
 
 
+def variations_input() -> io.Int.Input:
+    return io.Int.Input(
+        "variations", default=1, min=1, max=MOST_VARIATIONS, optional=True, tooltip="How many seeds to sample."
+    )
+
+
 class ParallelDiTSampler(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
@@ -46,14 +52,7 @@ class ParallelDiTSampler(io.ComfyNode):
                 io.Float.Input(
                     "denoise", default=1.0, min=0.0, max=1.0, step=0.01, tooltip="Below 1, some of the latent is kept."
                 ),
-                io.Int.Input(
-                    "variations",
-                    default=1,
-                    min=1,
-                    max=MOST_VARIATIONS,
-                    optional=True,
-                    tooltip="How many seeds to sample.",
-                ),
+                variations_input(),
             ],
             outputs=[io.Latent.Output(is_output_list=True)],
             # So that a list of prompts can be spread over the workers too.

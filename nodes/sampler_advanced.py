@@ -3,8 +3,9 @@ from typing import Any
 from comfy_api.latest import io
 
 from .bridge import compat
-from .bridge.variations import MOST_VARIATIONS, batched, items_of
+from .bridge.variations import batched, items_of
 from .config import CATEGORY
+from .sampler import variations_input
 
 
 class ParallelDiTSamplerAdvanced(io.ComfyNode):
@@ -22,14 +23,7 @@ class ParallelDiTSamplerAdvanced(io.ComfyNode):
                 io.Sampler.Input("sampler", tooltip="The sampling algorithm."),
                 io.Sigmas.Input("sigmas", tooltip="The noise at each step."),
                 io.Latent.Input("latent_image", tooltip="The latent to start from."),
-                io.Int.Input(
-                    "variations",
-                    default=1,
-                    min=1,
-                    max=MOST_VARIATIONS,
-                    optional=True,
-                    tooltip="How many seeds to sample.",
-                ),
+                variations_input(),
             ],
             outputs=[
                 io.Latent.Output(display_name="output", is_output_list=True),
