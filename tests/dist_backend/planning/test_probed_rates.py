@@ -1,6 +1,6 @@
 """Combining the workers' probes."""
 
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 import pytest
 
@@ -27,3 +27,8 @@ def test_the_probes_give_one_set_of_rates(plan, cores, probed, alone, together, 
     rates = combined(ranks, plan, cores)
     assert (astuple(rates.alone), astuple(rates.together)) == ((alone,) * 4, (together,) * 4)
     assert (list(rates.speeds), rates.link) == (speeds, 8)
+
+
+def test_taking_turns_bounds_each_rate_separately():
+    probed = Rates(ComputeRates(1, 1, 1, 1), ComputeRates(1, 3, 1, 1), 1, 1)
+    assert combined([probed] * 4, Plan(("cpu",) * 4, 4), 2) == replace(probed, together=ComputeRates(2, 3, 2, 2))
