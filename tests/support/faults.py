@@ -7,13 +7,14 @@ from pathlib import Path
 import psutil
 
 from .comfy import wait_until
+from .virtual_gpu import STARTUP
 
 
 class Faults:
     def __init__(self, folder):
         self._cue = Path(folder) / "fault.json"
         self._reached = self._cue.with_suffix(".reached")
-        self.environment = {"PYTHONPATH": str(Path(__file__).parent / "sabotage"), "TEST_FAULT": str(self._cue)}
+        self.environment = {"PYTHONPATH": str(STARTUP), "TEST_FAULT": str(self._cue)}
 
     def set(self, do, at, rank=1, seconds=0, unless=None):
         """A `rank` of None means all. `unless` names a variable whose presence in the worker mends the fault."""

@@ -1,4 +1,4 @@
-"""Makes a real worker misbehave on cue, from outside the product. Python runs this at start-up. See `faults.py`."""
+"""Makes a real worker misbehave on cue, from outside the product. See `faults.py`."""
 
 import builtins
 import ctypes
@@ -10,6 +10,8 @@ import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
+
+from support.virtual_gpu.activate import AfterImport
 
 
 def spin(seconds):
@@ -44,7 +46,37 @@ def cue(moment, rank):
         "hang": lambda: time.sleep(3600),
         "spin": lambda: spin(fault["seconds"]),
         "corrupt": lambda: "corrupt",
+        "skip": lambda: "skip",
+        "forbid waits": lambda: sys.modules["torch"].cuda.set_sync_debug_mode("error"),
     }[fault["do"]]()
+
+
+def cue_from_the_first_block(runner, rank):
+    """Before the blocks, a step's inputs are copied to the GPU. After the step, its result is copied back."""
+    cuda = sys.modules["torch"].cuda
+
+    def before_block(*args, real=runner._before_block, **kwargs):
+        cue("blocks", rank)
+        return real(*args, **kwargs)
+
+    def run(*args, real=runner.run):
+        try:
+            return real(*args)
+        finally:
+            if cuda.is_initialized():
+                cuda.set_sync_debug_mode("default")
+
+    runner._before_block, runner.run = before_block, run
+
+
+def cue_conv3d(module, rank):
+    """TEST_CONV3D stands for a torch whose conv3d wastes memory."""
+
+    def in_cudnn(*args, real=module._in_cudnn, **kwargs):
+        cue("conv3d", rank)
+        return real(*args, **kwargs)
+
+    module.wastes_memory, module._in_cudnn = lambda: bool(os.environ.get("TEST_CONV3D")), in_cudnn
 
 
 def install(rank):
@@ -60,7 +92,16 @@ def install(rank):
             cue("block", rank)
 
     def all_to_all_single(output, input, *args, real=torch.distributed.all_to_all_single, **kwargs):
-        return real(output, input + 1 if cue("exchange", rank) == "corrupt" else input, *args, **kwargs)
+        work = real(output, input + 1 if cue("exchange", rank) == "corrupt" else input, *args, **kwargs)
+        return SimpleNamespace(wait=lambda: work) if cue("wait for an exchange", rank) == "skip" else work
+
+    def wait_event(stream, event, real=torch.cuda.Stream.wait_event):
+        if cue(f"wait in {Path(sys._getframe(1).f_code.co_filename).name}", rank) != "skip":
+            real(stream, event)
+
+    def wait_stream(stream, other):
+        if cue(f"wait in {sys._getframe(1).f_code.co_name}", rank) != "skip":
+            stream.wait_event(other.record_event())
 
     def memmove(target, source, size, real=ctypes.memmove):
         if not sys._getframe(1).f_code.co_filename.endswith("inbox.py"):
@@ -80,6 +121,9 @@ def install(rank):
 
     torch.nn.modules.module.register_module_forward_pre_hook(before_module)
     torch.distributed.all_to_all_single = all_to_all_single
+    torch.cuda.Stream.wait_event, torch.cuda.Stream.wait_stream = wait_event, wait_stream
+    AfterImport("*.dist_backend.worker.model_runner", lambda module: cue_from_the_first_block(module.ModelRunner, rank))
+    AfterImport("*.dist_backend.worker.conv3d", lambda module: cue_conv3d(module, rank))
     torch.distributed.init_process_group = init_process_group
     ctypes.memmove = memmove
     builtins.open = open_file
@@ -89,7 +133,3 @@ def install(rank):
         import rival_kernels
 
         rival_kernels.install(rank)
-
-
-if len(sys.orig_argv) > 2 and sys.orig_argv[-2].endswith("boot.py"):
-    install(int(sys.orig_argv[-1]))
