@@ -21,6 +21,7 @@ from ..dist_backend.pool.environment import worker_environment
 from ..dist_backend.protocol import messages
 from ..dist_backend.protocol.codec import pack_message, read_message, write_frame
 from ..dist_backend.utils import system
+from ..dist_backend.utils.devices import as_seen_by
 from ..dist_backend.weights.patches import Patches
 from .flux_workload import FluxWorkload
 from .report.children import module_command
@@ -112,7 +113,8 @@ class Rival:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._processes = []
         is_flux = isinstance(workload, FluxWorkload)
-        for rank, device in enumerate(devices):
+        for rank in range(len(devices)):
+            device = as_seen_by(devices, rank)[rank]
             setup = Setup(workload, str(path), device, rank, len(devices), f"{path}.rendezvous", is_flux)
             self._processes.append(
                 subprocess.Popen(

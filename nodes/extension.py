@@ -3,7 +3,7 @@
 from comfy_api.latest import ComfyExtension, io
 
 from .apply import ParallelDiTApply
-from .bridge import compat, routes
+from .bridge import compat, devices, routes
 from .checkpoint_loader import ParallelDiTCheckpointLoader
 from .clip_device import ParallelDiTCLIPDevice
 from .config import ParallelDiTConfig
@@ -19,6 +19,7 @@ from .vae_loader import ParallelDiTVAELoader
 class ParallelDiTExtension(ComfyExtension):
     async def on_load(self) -> None:
         compat.warn_if_unsupported()
+        devices.show_workers_the_hidden_gpus()
         routes.register()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from ..utils import system
-from ..utils.devices import sees_all_gpus
+from ..utils.devices import visible_to
 from ..utils.envs import ADDRESS_VARIABLE, MODELS_VARIABLE, SECRET_VARIABLE
 
 # Set for another launcher's processes, or making diffusers attend in a way that cannot be intercepted.
@@ -19,7 +19,7 @@ _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_TH
 def worker_environment(
     devices: Sequence[str], rank: int, peer_to_peer: bool, interface: str | None = None, nccl_shm: bool = True
 ) -> dict[str, str]:
-    """The parent's environment, adjusted for a worker. CUDA_VISIBLE_DEVICES is kept, so GPU numbers match ComfyUI's.
+    """The parent's environment, adjusted for a worker. Its own GPU is its `cuda:0`.
 
     `devices` are this machine's. With no network `interface`, the workers talk over loopback alone.
     """
@@ -32,8 +32,6 @@ def worker_environment(
     environment.setdefault("OMP_NUM_THREADS", str(max(1, system.usable_cores() // len(devices))))
     # Ulysses, ring and the shards each have a communicator. Used at once, they can deadlock unless NCCL orders them.
     environment.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
-    if sees_all_gpus():
-        environment.pop("CUDA_VISIBLE_DEVICES", None)
     name = interface or system.loopback_interface()
     network = {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}
     # Between machines, the operator's own settings take priority.
@@ -49,7 +47,9 @@ def worker_environment(
         environment["CUDA_VISIBLE_DEVICES"] = "-1"
         if not environment.keys() & _KEEP_FREED_MEMORY.keys():
             environment |= _KEEP_FREED_MEMORY
-    elif devices.count(devices[rank]) > 1:
+    else:
+        environment |= visible_to(devices, rank)
+    if devices[rank] != "cpu" and devices.count(devices[rank]) > 1:
         # Only tests put several ranks on one GPU. NCCL allows it from 2.30, and before that between "hosts".
         environment |= {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_HOSTID": f"parallel-dit-{rank}"}
     if not peer_to_peer:

@@ -2,10 +2,11 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..errors import InputError
+from . import system
 
 # At 1, the workers see every GPU, whatever CUDA_VISIBLE_DEVICES hides from the process that starts them.
 ALL_GPUS_VARIABLE = "PARALLEL_DIT_ALL_GPUS"
@@ -23,6 +24,32 @@ def gpu_count() -> int:
         with _nvml() as nvml:
             return int(nvml.nvmlDeviceGetCount())
     return torch.cuda.device_count()
+
+
+def as_seen_by(devices: Sequence[str], rank: int) -> list[str]:
+    """The devices under the numbers that a worker has for them: its own GPU and GPU 0 change places.
+
+    So code that names ComfyUI's GPU, in any way and in any language, computes on the worker's own.
+    """
+    own = devices[rank]
+    return list(devices) if own == "cpu" else [{own: "cuda:0", "cuda:0": own}.get(each, each) for each in devices]
+
+
+def visible_to(devices: Sequence[str], rank: int) -> dict[str, str]:
+    """The variable that gives a GPU's worker those numbers."""
+    import torch
+
+    name = (
+        "HIP_VISIBLE_DEVICES" if torch.version.hip and "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
+    )
+    numbers = [int(each.removeprefix("cuda:")) for each in devices]
+    if os.environ.get(name) and not sees_all_gpus():
+        gpus = [each.strip() for each in os.environ[name].split(",")]
+    else:
+        gpus = [str(each) for each in range(max(gpu_count(), max(numbers) + 1))]
+    gpus[0], gpus[numbers[rank]] = gpus[numbers[rank]], gpus[0]
+    # On Windows, a process pays for its pinned memory on every GPU that it sees.
+    return {name: ",".join(gpus[:1] if system.IS_WINDOWS else gpus)}
 
 
 def free_gpu_bytes(uuid: str) -> int | None:

@@ -17,6 +17,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+# Its driver and its accounts of memory differ from Linux's. Code that only calls other functions tests `sys.platform`.
+IS_WINDOWS = sys.platform == "win32"
 _PR_SET_PDEATHSIG = 1
 _MFD_CLOEXEC = 1
 _PIPE_BYTES = 2**20
@@ -28,6 +30,18 @@ _PROCESS_SET_QUOTA_AND_TERMINATE = 0x101
 
 def loopback_interface() -> str:
     return {"darwin": "lo0", "win32": "Loopback Pseudo-Interface 1"}.get(sys.platform, "lo")
+
+
+def variable_at_start(name: str) -> str | None:
+    """An environment variable as this process was given it, whatever it has set since."""
+    if sys.platform == "win32":
+        import nt
+
+        # `os.environ` is a copy of this one.
+        return {each.upper(): value for each, value in nt.environ.items()}.get(name)
+    import psutil
+
+    return psutil.Process().environ().get(name)
 
 
 def usable_cores() -> int:

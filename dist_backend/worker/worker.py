@@ -27,6 +27,7 @@ from ..protocol import messages as m
 from ..protocol import precision
 from ..protocol.codec import Message
 from ..utils import system
+from ..utils.devices import as_seen_by
 from .channel import Channel
 from .constants import ConstantCache
 from .device import Device
@@ -109,12 +110,11 @@ class Worker:
 
     def _start(self, message: m.Start) -> m.Started:
         precision.apply(message.precision)
-        self._device = Device(message.devices[self._rank])
+        devices = as_seen_by(message.devices, self._rank)
+        self._device = Device(devices[self._rank])
         choosing = functools.partial(self._progress.compiling, "choosing an attention kernel")
         self._kernels = KernelSelector(self._device.torch, self._channel.agree_on_kernel, choosing)
-        self._endpoint = Endpoint(
-            message.transport, self._rank, message.devices, message.peer_to_peer, message.rendezvous_file
-        )
+        self._endpoint = Endpoint(message.transport, self._rank, devices, message.peer_to_peer, message.rendezvous_file)
         return m.Started(self._endpoint.address, system.free_shm_bytes())
 
     def _join(self, message: m.Join) -> m.Hardware:

@@ -1,7 +1,6 @@
 """Fitting a config to the devices of the machine that ComfyUI runs on."""
 
 import os
-import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -18,16 +17,16 @@ from ...dist_backend.planning.config_json import default_config, from_inputs
 from ...dist_backend.planning.parsing import parse_devices
 from ...dist_backend.planning.plan import Plan
 from ...dist_backend.pool import plan_for
+from ...dist_backend.utils import system
 from ...dist_backend.utils.devices import ALL_GPUS_VARIABLE, gpu_count, unusable_accelerator
 from ...dist_backend.utils.requirements import require_all
 
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
 _MODEL_NODES = ("ParallelDiTLoader", "ParallelDiTCheckpointLoader", "ParallelDiTApply")
 
 
 def plan_in_comfyui(config: ParallelConfig) -> Plan:
     require_all()
-    if hides_gpus_unasked(vars(sys.modules["__main__"]), vars(args), os.environ):
-        os.environ.setdefault(ALL_GPUS_VARIABLE, "1")
     if parse_devices(config.devices) == "auto" and not config.pool_name and not gpu_count():
         if (kind := management.get_torch_device().type) != "cpu":
             raise unusable_accelerator(kind)
@@ -77,10 +76,11 @@ def _config_of(loader: Mapping[str, Any], prompt: Mapping[str, Any]) -> Parallel
     return from_inputs(inputs) if is_known else None
 
 
-def hides_gpus_unasked(main: Mapping[str, Any], flags: Mapping[str, Any], environment: Mapping[str, str]) -> bool:
-    """Whether ComfyUI hid all but GPU 0 by itself, as it does on Windows. The workers should then still see them all.
+def show_workers_the_hidden_gpus() -> None:
+    """On Windows, ComfyUI hides all but GPU 0 from itself unless it is told otherwise. The workers still use them all.
 
-    ComfyUI's main.py keeps the earlier value of CUDA_VISIBLE_DEVICES in `cuda_visibility`.
+    A ComfyUI that restarts in place inherits the hiding as if it had been asked for, and our variable with it.
     """
-    told = main.get("cuda_visibility", ""), flags.get("cuda_device"), flags.get("default_device")
-    return told == (None, None, None) and environment.get("CUDA_VISIBLE_DEVICES") == "0"
+    was_asked = (args.cuda_device, args.default_device, system.variable_at_start(_VISIBLE)) != (None, None, None)
+    if system.IS_WINDOWS and not was_asked and os.environ.get(_VISIBLE) == "0":
+        os.environ.setdefault(ALL_GPUS_VARIABLE, "1")

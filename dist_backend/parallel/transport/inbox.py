@@ -58,7 +58,11 @@ class Inbox:
     def _reaches(self, peer: int) -> bool:
         """Whether this GPU and the peer's can access each other. Both workers come to the same answer."""
         pair = self.devices[self.rank], self.devices[peer]
-        return pair[0] == pair[1] or all(torch.cuda.can_device_access_peer(*each) for each in (pair, pair[::-1]))
+        if pair[0] == pair[1]:
+            return True
+        # On Windows a worker sees only its own GPU.
+        is_visible = pair[1].index < torch.cuda.device_count()
+        return is_visible and all(torch.cuda.can_device_access_peer(*each) for each in (pair, pair[::-1]))
 
     def connect(self, addresses: Sequence[InboxAddress]) -> list[dict[int, tuple[RingEnd, RingEnd]]]:
         """By lane and by peer, the end that writes to it and the end that reads from it."""
