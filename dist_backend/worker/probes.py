@@ -1,5 +1,6 @@
 """Measuring the rates that the planner works from."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Collection
@@ -18,11 +19,16 @@ _ROUNDS = 7
 # The computing probes are repeated in this many sweeps, so that one slow or quick moment does not set a rate.
 _SWEEPS, _SWEEP_ROUNDS = 3, 2
 _CALLS = 200
+# The probes grow through these sizes until a product takes this long, or the next size would not fit. A fast GPU needs
+# the largest to show its rate, which would take a slow device minutes.
+_SIDES, _ENOUGH_SECONDS = (768, 2048, 4096), 0.002
+# Their tensors together, as matrices of that side.
+_SQUARES = 12
 
 
 def measure_rates(world: Group, device: Device, kernel: Kernel, dtype: torch.dtype, machine: int) -> Rates:
     """Measure this worker's rates. Only rank 0's `alone` and `pair_link` count. Each machine has `machine` workers."""
-    here, side = device.torch, 4096 if device.is_gpu else 768
+    here = device.torch
 
     def timed(action: Callable[[], object], together: bool, rounds: int = _ROUNDS) -> list[float]:
         if together:
@@ -39,6 +45,13 @@ def measure_rates(world: Group, device: Device, kernel: Kernel, dtype: torch.dty
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, dtype=dtype, device=here)
 
+    def is_enough(side: int, following: int) -> bool:
+        if _SQUARES * following**2 * dtype.itemsize > device.free_bytes(world.size):
+            return True
+        rows, weights = random(side // 2, side), random(4 * side, side)
+        return min(timed(lambda: F.linear(rows, weights), False, _SWEEP_ROUNDS)) > _ENOUGH_SECONDS
+
+    side = next((each for each, following in itertools.pairwise(_SIDES) if is_enough(each, following)), _SIDES[-1])
     matrix, tokens, one = random(side, side), random(1, 2 * side, side // 512, USUAL_HEAD_DIM), random(1)
     large = random(4 * side, side)
     # Each action, with how many units (multiply-adds, bytes or calls) it takes.
