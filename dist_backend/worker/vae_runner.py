@@ -17,6 +17,7 @@ from ..utils.shares import shares, take
 from ..weights.header import Header
 from ..weights.store.replicated import ReplicatedWeight
 from ..weights.store.weight_store import WeightStore
+from .conv3d import DirectConv3d, wastes_memory
 from .model_runner import Checkpoint
 from .progress import Stop
 
@@ -61,6 +62,10 @@ class VaeRunner(TileRunner):
 
     def run(self, request: RunVae, mesh: Mesh) -> list[Tensor | None]:
         """This worker's part of each result."""
+        with DirectConv3d() if self._device.type == "cuda" and wastes_memory() else contextlib.nullcontext():
+            return self._run(request, mesh)
+
+    def _run(self, request: RunVae, mesh: Mesh) -> list[Tensor | None]:
         function, rank = getattr(self._module, request.entry), mesh.world.rank
         channels, scale = self._module.latent_channels, 1 if request.entry == "decode" else self._module.scale
         for each in request.tensors:
