@@ -70,7 +70,7 @@ class OneRank:
         self._constants = ConstantCache()
         plain = {name: [each.with_tensors(self.hold) for each in listed] for name, listed in patches.items()}
         parts.store.patch_tensors = dict(self._constants.on_host)
-        self.model.set_patches(plain, list(self._constants.on_host), merge=False)
+        self.model.set_patches(plain, list(self._constants.on_host))
         parts.store.place(1, None, 1.0, lambda activity: None)
         self._run_cache_bytes = parts.store.held_bytes // 15
         self.join(None)

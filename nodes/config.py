@@ -145,11 +145,6 @@ class ParallelDiTConfig(io.ComfyNode):
                     tooltip=f"To run on other machines, a pool's name from {POOLS_VARIABLE}. Empty uses this machine.",
                 ),
                 _switch(
-                    "merge_lora",
-                    "Merges LoRAs into quantised weights and rounds them again, as the stock loader does. "
-                    "A step is a little faster. When off, LoRAs stay separate and lose no precision.",
-                ),
-                _switch(
                     "strict",
                     "Makes it an error if the model cannot run on the workers. When off, it then runs as with "
                     "the stock loader, on one GPU, with a warning.",

@@ -5,6 +5,7 @@ import { convert } from "./convert.js";
 import { element } from "./dom.js";
 import { watchErrors } from "./errors.js";
 import { untilUndone } from "./graph.js";
+import { dropMergeLora } from "./migrate.js";
 import { showProgress } from "./progress.js";
 import { Sidebar } from "./sidebar.js";
 
@@ -38,6 +39,8 @@ app.registerExtension({
     watchErrors(() => sidebar.reveal());
   },
   nodeCreated(node) {
-    if (node.comfyClass === "ParallelDiTConfig") explainConfig(node);
+    if (node.comfyClass !== "ParallelDiTConfig") return;
+    dropMergeLora(node);
+    explainConfig(node);
   },
 });

@@ -14,7 +14,7 @@ from ...dist_backend.models.families.record import PER_STEP_INPUTS
 from ...dist_backend.pool import ModelSpec
 from ...dist_backend.protocol.codec import map_leaves
 from ...dist_backend.weights import quantisation
-from ...dist_backend.weights.patches import Patch
+from ...dist_backend.weights.patches import Merge, Patch
 from ...dist_backend.worker.device import Device
 from ..one_rank import FreeLink, OneRank
 
@@ -25,7 +25,10 @@ _STEPS = 3
 def measure(name: str, path: str) -> dict[int, float]:
     call, device = torch.load(path, map_location="cpu", weights_only=True), Device(name)
     quantisation.kitchen()
-    patches = {name: [Patch(**each) for each in listed] for name, listed in call["patches"].items()}
+    patches = {
+        name: [Patch(**each | {"merge": Merge(**each["merge"])}) for each in listed]
+        for name, listed in call["patches"].items()
+    }
     rank = OneRank(ModelSpec(**call["spec"]), device, patches)
     # As on a worker, only what changes at each step has still to reach the device.
     inputs = {

@@ -6,9 +6,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ...dist_backend.planning.plan import Plan
 from ...dist_backend.pool import Pool
-from ...dist_backend.weights.patches import Patch
+from ...dist_backend.weights.patches import Merge, Patch
 from .. import slow_link
 from ..contenders import Contender, NotInstalled, Ours, start_rival
 from ..figures import Figure, sized, timed
@@ -84,21 +86,20 @@ def _quantised(workload: Workload, devices: tuple[str, ...], rounds: int, folder
 
 
 def _with_a_lora(workload: Workload, devices: tuple[str, ...], rounds: int, path: Path) -> list[Figure]:
-    lora, targets = workload.lora(_LORA_RANK), {"live": 1.05, "merged": 1.01}
+    lora = workload.lora(_LORA_RANK)
     layers = [name.removesuffix(".lora_A.weight") for name in lora if name.endswith(".lora_A.weight")]
+    # The dtypes and the seed change the values, and not a step's time.
+    merge = Merge(torch.float32, torch.float32, torch.float8_e4m3fn, seed=1)
     patches = {
         f"{layer.removeprefix('diffusion_model.')}.weight": [
-            Patch("lora", {"down": lora[f"{layer}.lora_A.weight"], "up": lora[f"{layer}.lora_B.weight"]})
+            Patch("lora", {"down": lora[f"{layer}.lora_A.weight"], "up": lora[f"{layer}.lora_B.weight"]}, merge=merge)
         ]
         for layer in layers
     }
     with contextlib.ExitStack() as stack:
-        contenders: dict[str, Contender] = {}
-        for name in targets:
-            plan = Plan(devices, merge_lora=name == "merged")
-            contenders[name] = Ours(stack.enter_context(Pool()), plan, workload, path, patches=patches)
-            contenders[name].step()
-        contenders["stock"] = start_rival(stack, f"comfyui.stock {_LORA_RANK}", devices, workload, path)
-        seconds = time_steps(contenders, rounds, "LoRA")[0]
-    title = f"one worker, fp8, a {{}} LoRA of rank {_LORA_RANK}: step / stock's"
-    return [timed(title.format(name), seconds[name], seconds["stock"], most) for name, most in targets.items()]
+        ours = Ours(stack.enter_context(Pool()), Plan(devices), workload, path, patches=patches)
+        ours.step()
+        stock = start_rival(stack, f"comfyui.stock {_LORA_RANK}", devices, workload, path)
+        seconds = time_steps({"ours": ours, "stock": stock}, rounds, "LoRA")[0]
+    title = f"one worker, fp8, a LoRA of rank {_LORA_RANK}: step / stock's"
+    return [timed(title, seconds["ours"], seconds["stock"], 1.01)]

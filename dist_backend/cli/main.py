@@ -83,7 +83,7 @@ def _parser() -> Parser:
     report.add_argument("--output", type=Path, default=Path("parallel-dit-report.txt"), help="default: %(default)s")
     report.add_argument("--only", nargs="+", metavar="PART", help="doctor, tests, or models by name (default: all)")
     report.add_argument("--minutes", type=count, default=10, help="it ends within this time (default: %(default)s)")
-    report.add_argument("--tiny", action="store_true", help="small models on the CPU, to try the command itself")
+    report.add_argument("--tiny", action="store_true", help="small models, to try the command itself. It needs no GPU")
     worker = command("worker", "Lend this machine's devices to a pool. torchrun starts it, once for each.", "auto")
     worker.add_argument(
         "--models", type=Path, nargs="+", default=[], help="folders to find models in, besides the hub's cache"

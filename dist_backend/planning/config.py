@@ -63,7 +63,6 @@ class ParallelConfig:
     exchange_8bit: bool = False
     use_profiler: bool = False
     pool: str = ""
-    merge_lora: bool = False
     strict: bool = False
     exchange: str = "auto"
 
@@ -74,7 +73,7 @@ class ParallelConfig:
             value = getattr(self, name)
             if type(value) is not int or not least <= value <= most:
                 raise InputError(f"{name} is {value!r}. Set it to a whole number from {least} to {most}.")
-        for name in ("use_cfg_parallel", "share_by_speed", "exchange_8bit", "use_profiler", "merge_lora", "strict"):
+        for name in ("use_cfg_parallel", "share_by_speed", "exchange_8bit", "use_profiler", "strict"):
             if type(value := getattr(self, name)) is not bool:
                 raise InputError(f"{name} is {value!r}. Set it to true or false.")
         counts, stages = parse_block_counts(self.attn_layer_num_for_pp), self.pipefusion_parallel_degree

@@ -34,6 +34,8 @@ def from_json(text: str | bytes) -> ParallelConfig:
 
 
 def from_inputs(inputs: Mapping[str, Any]) -> ParallelConfig:
+    # Saved configs and workflows may have this setting. LoRAs are now always merged as ComfyUI merges them.
+    inputs = {name: value for name, value in inputs.items() if name != "merge_lora"}
     known = [field.name for field in fields(ParallelConfig)]
     if unknown := [name for name in inputs if name not in known]:
         raise InputError(f"A config has no setting {name_some(unknown)}. Its settings are {', '.join(known)}.")

@@ -54,7 +54,6 @@ class Plan:
     # One of `COMPILERS`.
     compile: str | None = None
     machines: Machines | None = None
-    merge_lora: bool = False
     # One of `EXCHANGES`. With "auto" the planner chooses if the plan is `automatic`, and otherwise it is "qkv".
     exchange: str = "auto"
 
@@ -180,7 +179,6 @@ def make_plan(config: ParallelConfig, gpus: int | None = None, machines: Machine
         in_8_bits=config.exchange_8bit,
         is_traced=config.use_profiler,
         machines=machines,
-        merge_lora=config.merge_lora,
         exchange=config.exchange,
     )
 

@@ -30,6 +30,8 @@ MakeRoom = Callable[[Sequence[str], int], None]
 
 # The assumed read speed of a file that is too large for RAM to cache: a modest SSD's.
 _DISK_BYTES_A_SECOND = 1e9
+# The scratch for merging a patch into a quantised matrix, over that for unpacking one.
+_MERGING = 3
 
 
 @dataclass
@@ -129,10 +131,10 @@ class ModelManager:
         return min(map(operator.sub, self.vacate(short, plan.patience, spare=model.spec), short))
 
     def patch(self, model: LoadedModel, plan: Plan, patches: Patches) -> None:
-        if not model.patches.has(patches, plan.merge_lora):
+        if not model.patches.has(patches):
             model.placement = None
             with self.loading_of(model.spec):
-                for message in model.patches.change_to(patches, plan.merge_lora):
+                for message in model.patches.change_to(patches):
                     self.ask(message, plan)
 
     def ready(self, model: LoadedModel, plan: Plan, patches: Patches, activations: int | None = None) -> None:
@@ -154,8 +156,8 @@ class ModelManager:
             log.info("Parallel DiT: loaded %s as %s, %s, in %.1f s", name, dtype, placement, time.monotonic() - started)
 
     def capacity(self, free: Sequence[int]) -> int:
-        """What the fullest device would have free with no model on it."""
-        return min(map(operator.add, free, self.held))
+        """What the fullest device would have free with no model on it, beyond what a worker leaves unused."""
+        return max(0, min(map(operator.add, free, self.held)))
 
     def choose_placement(self, model: LoadedModel, plan: Plan, footprint: Footprint, room: int) -> Placement:
         return choose_placement(plan, footprint, room, lambda: self._measure(model.spec, footprint, plan))
@@ -211,15 +213,16 @@ class ModelManager:
 
     def _fit(self, model: LoadedModel, plan: Plan) -> Placement:
         footprint, activations = model.footprint, model.activations
-        if footprint.unpacking:
-            # Patches on quantised weights are kept beside them.
-            footprint = replace(footprint, movable=footprint.movable + model.patches.nbytes)
+        if footprint.unpacking and model.patches.current:
+            # Patches may be kept beside quantised weights. Or they are merged, which takes more scratch than unpacking.
+            movable, unpacking = footprint.movable + model.patches.nbytes, _MERGING * footprint.unpacking
+            footprint = replace(footprint, movable=movable, unpacking=unpacking)
         asked = requested_placement(plan)
         free = self._free_for(model, plan, asked.bytes_needed(footprint))
         placement = self.choose_placement(model, plan, footprint, self.capacity(free) - activations)
         if placement not in (asked, model.announced):
             log.info(
-                "Parallel DiT: %s needs %.2f GB on each device at this size and %.2f GB is free, so it will be %s.",
+                "Parallel DiT: %s needs %.2f GB on each device at this size, with room for %.2f GB, so it will be %s.",
                 short_name(model.spec.path),
                 (asked.bytes_needed(footprint) + activations) / 1e9,
                 self.capacity(free) / 1e9,

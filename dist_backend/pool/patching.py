@@ -17,7 +17,6 @@ class SentPatches:
         self._model = model
         # The patches that the workers have. None during a change, when they may differ from each other.
         self.current: Patches | None = {}
-        self._is_merged = False
         # The tensors sent so far, by `id`. Holding a tensor keeps its id from being reused.
         self._held: dict[int, tuple[TensorRef, Tensor]] = {}
         self._slots = itertools.count()
@@ -26,10 +25,10 @@ class SentPatches:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for _, tensor in self._held.values())
 
-    def has(self, patches: Patches, merge: bool) -> bool:
-        return (patches is self.current and merge == self._is_merged) or (self.current == {} and not patches)
+    def has(self, patches: Patches) -> bool:
+        return patches is self.current or (self.current == {} and not patches)
 
-    def change_to(self, patches: Patches, merge: bool) -> Iterator[m.Request[None]]:
+    def change_to(self, patches: Patches) -> Iterator[m.Request[None]]:
         """The messages to send. The change counts as made only when the last has been answered."""
         earlier, self._held, self.current = self._held, {}, None
         held, batch, size = {}, {}, 0
@@ -48,5 +47,5 @@ class SentPatches:
             name: [patch.with_tensors(lambda tensor: held[id(tensor)][0]) for patch in listed]
             for name, listed in patches.items()
         }
-        yield m.SetPatches(self._model, plain, [slot.slot for slot, _ in held.values()], merge)
-        self._held, self.current, self._is_merged = held, patches, merge
+        yield m.SetPatches(self._model, plain, [slot.slot for slot, _ in held.values()])
+        self._held, self.current = held, patches

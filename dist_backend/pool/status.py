@@ -44,7 +44,7 @@ def phase_of(is_starting: bool, loading: str | None, heartbeats: Sequence[Heartb
 
 _PLAN_KEYS = (
     "devices ulysses ring cfg kernel patience fsdp offload data tensor stages patches stage_blocks warmup "
-    "automatic by_speed in_8_bits is_traced compile merge_lora exchange"
+    "automatic by_speed in_8_bits is_traced compile exchange"
 )
 _STEP_KEYS = "compute_seconds wait_seconds sent_bytes peak_bytes activation_bytes compiled_graphs kernels"
 

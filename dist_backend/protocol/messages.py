@@ -145,8 +145,6 @@ class SetPatches(Request[None]):
     model: str
     patches: Mapping[str, Sequence[Patch[TensorRef]]]
     slots: Sequence[str]
-    # Whether they are merged into quantised weights too.
-    merge: bool = False
 
 
 class CountTokens(Request["Work"]):

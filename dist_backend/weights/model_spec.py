@@ -1,6 +1,6 @@
 """How the pool names a model."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import field
 from pathlib import Path
 
@@ -31,6 +31,9 @@ class ModelSpec(Struct):
     spare: Collection[str] = field(default=(), repr=False, compare=False)
     # Set for a model that the ComfyUI engine runs: what tells it from any other.
     engine: str | None = None
+    # Whether ComfyUI would load it with dynamic VRAM, and by its names the dtypes in which it would then keep weights.
+    is_dynamic: bool = False
+    dtypes: Mapping[str, torch.dtype] = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
     def of(

@@ -15,6 +15,23 @@ from torch import Tensor
 from ..protocol.codec import Struct
 
 _Factor = TypeVar("_Factor")
+# The kinds that multiply the weight itself. They are worked out in fp32, whatever the `Merge`.
+_IN_FP32 = ("glora", "oft", "boft")
+
+
+class Merge(Struct):
+    """How ComfyUI adds patches to one weight. The last bit of a sum can decide which way it is rounded."""
+
+    # The dtypes of a patch's factors and their product, of the sum, and of the result if it is not quantised.
+    product: torch.dtype
+    total: torch.dtype
+    result: torch.dtype
+    # For rounding at random, to fp8 or to a quantised format.
+    seed: int
+
+    def is_coarser_than(self, compute: torch.dtype) -> bool:
+        """Whether it rounds more than computing with the weight does anyway."""
+        return min(self.total.itemsize, self.result.itemsize) < compute.itemsize
 
 
 class Patch(Struct, Generic[_Factor]):
@@ -31,6 +48,8 @@ class Patch(Struct, Generic[_Factor]):
     swapped: bool = False
     # The weight is first padded with zeros to this shape.
     grows_to: Sequence[int] | None = None
+    # The same for all of a weight's patches. With none they are added in fp32, or kept apart if it is quantised.
+    merge: Merge | None = None
 
     def with_tensors(self, find: Callable[[Any], Any]) -> "Patch":
         return replace(self, tensors={role: find(tensor) for role, tensor in self.tensors.items()})
@@ -46,9 +65,15 @@ class Patch(Struct, Generic[_Factor]):
         return self.is_low_rank or (self.kind in ("diff", "set") and not self.swapped and not self.grows_to)
 
     @property
+    def has_comfyuis_bits(self) -> bool:
+        """Whether `apply` takes ComfyUI's very steps for it. For other kinds the two sums differ in their last bits."""
+        has_core = any(role == "mid" or role.startswith("core") for role in self.tensors)
+        return self.kind not in _IN_FP32 and not has_core and not self.grows_to
+
+    @property
     def reads_weight(self) -> bool:
         """Whether the change to one value depends on the weight's other values."""
-        return "magnitude" in self.tensors or self.kind in ("glora", "oft", "boft")
+        return "magnitude" in self.tensors or self.kind in _IN_FP32
 
     def within(self: "Patch[Tensor]", rows: range) -> "Patch | None":
         """A rowwise patch as it applies to a tensor of only these rows."""
@@ -65,26 +90,42 @@ class Patch(Struct, Generic[_Factor]):
 Patches = Mapping[str, Sequence[Patch]]
 
 
+def merge_of(patches: Sequence[Patch]) -> Merge | None:
+    return patches[0].merge if patches else None
+
+
+def summing_dtype(patches: Sequence[Patch]) -> torch.dtype:
+    return merge.total if (merge := merge_of(patches)) else torch.float32
+
+
 def apply(weight: Tensor, patch: Patch) -> Tensor:
-    """Change the contiguous fp32 `weight`, in place unless it grows."""
+    """Change the contiguous `weight`, which is in the `summing_dtype`. That is done in place, unless it grows."""
     if patch.grows_to:
         sides = zip(reversed(weight.shape), reversed(patch.grows_to), strict=True)
         weight = F.pad(weight, [amount for old, new in sides for amount in (0, new - old)])
     part = weight.narrow(0, *patch.rows) if patch.rows else weight
-    t = {role: tensor.to(weight.device, torch.float32) for role, tensor in patch.tensors.items()}
+    if patch.kind in ("diff", "set"):
+        dtype = weight.dtype
+    else:
+        dtype = patch.merge.product if patch.merge and patch.kind not in _IN_FP32 else torch.float32
+    t = {role: _uploaded(tensor, weight.device).to(dtype) for role, tensor in patch.tensors.items()}
     if patch.kind == "set":
         part.copy_(t["value"])
-    elif patch.is_low_rank:
-        part.view(len(part), -1).addmm_(t["up"].flatten(1), t["down"].flatten(1), alpha=patch.strength * patch.scale)
-    else:
-        change = _CHANGES[patch.kind](t, part, patch).reshape(part.shape)
-        if patch.swapped:
-            change = change.roll(len(change) // 2, dims=0)
-        if "magnitude" in t:
-            part.lerp_(_renormed(part, part + patch.scale * change, t["magnitude"]), patch.strength)
-        else:
-            part.add_(change, alpha=patch.strength * (1 if patch.kind in ("oft", "boft") else patch.scale))
+        return weight
+    change = _CHANGES[patch.kind](t, part.float() if patch.kind in _IN_FP32 else part, patch).reshape(part.shape)
+    if patch.swapped:
+        change = change.roll(len(change) // 2, dims=0)
+    if "magnitude" not in t:
+        part += (patch.strength * (1 if patch.kind in ("oft", "boft") else patch.scale) * change).to(part.dtype)
+        return weight
+    renormed = _renormed(part, part + (patch.scale * change).to(part.dtype), t["magnitude"])
+    part.copy_(renormed if patch.strength == 1 else part + patch.strength * (renormed - part))
     return weight
+
+
+def _uploaded(tensor: Tensor, device: torch.device) -> Tensor:
+    """An offloaded layer is patched at every step, and the host must not wait for that."""
+    return (tensor.pin_memory() if tensor.is_cpu and device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def misfit(shape: Sequence[int], patch: Patch) -> str | None:
@@ -114,7 +155,7 @@ def _renormed(before: Tensor, after: Tensor, magnitude: Tensor) -> Tensor:
     by_row = len(magnitude) == len(before)
     others = [dim for dim in range(before.ndim) if dim != (0 if by_row else 1)]
     norms = torch.linalg.vector_norm(before if by_row else after, dim=others, keepdim=True)
-    return after.mul_(magnitude / (norms + torch.finfo(torch.float32).eps))
+    return after.mul_((magnitude / (norms + torch.finfo(before.dtype).eps)).to(before.dtype))
 
 
 def _product(t: Mapping[str, Tensor], suffix: str = "") -> Tensor:

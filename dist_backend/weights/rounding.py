@@ -1,6 +1,5 @@
 """Quantising a patched weight again, with the new scales and the seeded random rounding that ComfyUI would give it."""
 
-import zlib
 from dataclasses import replace
 
 import torch
@@ -14,16 +13,6 @@ from .quantisation import kitchen
 _FP8_MOST, _FP4_MOST = 448.0, 6.0
 # ComfyUI draws nvfp4's random numbers for about this many values at a time.
 _NVFP4_VALUES = 2**24
-
-
-def seed_of(name: str) -> int:
-    """The seed with which ComfyUI rounds this weight, from its name in the transformer."""
-    return zlib.crc32(f"diffusion_model.{name}".encode())
-
-
-def merging_dtype(device: torch.device) -> torch.dtype:
-    """The dtype in which ComfyUI adds a LoRA to a weight."""
-    return torch.float16 if device.type == "cuda" else torch.float32
 
 
 def requantised_layout(weight: Weight) -> Weight:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
 import torch
@@ -18,8 +18,8 @@ from ..planning.cost import ModelShape
 from ..utils.requirements import require
 from ..weights.formats import FORMATS
 from ..weights.header import FP8, Header, Weight, short_name
-from ..weights.keymap import Rows
-from ..weights.quantisation import QuantMethod
+from ..weights.keymap import Rows, rename
+from ..weights.quantisation import PLAIN_FP8, QuantMethod
 from ..weights.store.linear import FusedLinear, LinearSlice, StoredLinear
 from ..weights.store.parallel_linear import ParallelLinear
 from ..weights.store.replicated import ReplicatedWeight
@@ -39,6 +39,9 @@ class Dtypes:
     compute: torch.dtype
     # The formats whose fast kernels may be used.
     fast: Collection[str] = ()
+    # As in `ModelSpec`.
+    by_name: Mapping[str, torch.dtype] = field(default_factory=dict)
+    is_dynamic: bool = False
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,7 @@ def build_model(
         targets.setdefault(parts[0].source, []).append(name)
     linears = {name: each for name, each in module.named_modules() if isinstance(each, nn.Linear)}
     installed: dict[str, nn.Module] = {}
-    small = {}
+    small, by_name = {}, {rename(name, family.keys): each for name, each in precision.by_name.items()}
     # Matrices first: a bias needs its layer.
     for source, names in sorted(targets.items(), key=lambda item: item[1][0].endswith(".bias")):
         block = next((name for name in blocks if names[0].startswith(f"{name}.")), None)
@@ -90,6 +93,8 @@ def build_model(
         elif path in linears and header.is_quantised:
             # In a quantised file, ComfyUI's linear layers take no notice of `weight_dtype`.
             own = replace(precision, storage=precision.compute)
+        if stored.format is None:
+            own = replace(own, storage=by_name.get(rename(source, family.keys), own.storage))
         if path in linears and attribute == "weight":
             paths = [name.removesuffix(".weight") for name in names]
             sides = sum(linears[each].out_features for each in paths), linears[path].in_features
@@ -135,7 +140,10 @@ def _layer(
         through = precision.storage
         kept = through if through.itemsize < precision.compute.itemsize else precision.compute
     here = replace(stored, shape=cut.shape(stored.shape)) if cut else stored
-    quant = QuantMethod(here, kept, precision.fast, device) if stored.format or kept in FP8 else None
+    # Under dynamic VRAM, ComfyUI multiplies in plain fp8 only if the file has the weight so.
+    is_converted = precision.is_dynamic and stored.data.dtype != kept
+    fast = [each for each in precision.fast if not (each == PLAIN_FP8 and is_converted)]
+    quant = QuantMethod(here, kept, fast, device) if stored.format or kept in FP8 else None
     arguments = name, stored, through, kept, precision.compute, quant, precision.storage
     return ParallelLinear(cut, tensor.all_reduce, *arguments) if cut and tensor else StoredLinear(*arguments)
 

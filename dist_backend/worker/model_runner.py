@@ -26,7 +26,6 @@ from ..protocol.codec import map_leaves
 from ..protocol.messages import Execute, Inputs, Loop, LoopForward, Stepped
 from ..weights.keymap import rename
 from ..weights.patches import Patches
-from ..weights.rounding import seed_of
 from ..weights.store.linear import fused_in
 from .block_edits import EditedInputs, pack
 from .block_runner import BlockRunner, GetCompiler
@@ -87,15 +86,14 @@ class ModelRunner:
         # What the last request measured for a calibration: `[self-attentions, 4]`.
         self.measured: torch.Tensor | None = None
 
-    def set_patches(self, patches: Patches, slots: Sequence[str], merge: bool) -> None:
+    def set_patches(self, patches: Patches, slots: Sequence[str]) -> None:
         # ComfyUI's name for a weight may not be the file's, but both lead to the same parameter.
         keys = self.family.keys
         in_file = {rename(name, keys): name for name in self._names}
         if unknown := [name for name in patches if rename(name, keys) not in in_file]:
             raise UnsupportedError(f"A LoRA patches {name_some(unknown)}, which this {self.family.name} model lacks.")
         named = {in_file[rename(name, keys)]: listed for name, listed in patches.items()}
-        seeds = {in_file[rename(name, keys)]: seed_of(name) for name in patches if merge}
-        self.store.set_patches(named, slots, seeds)
+        self.store.set_patches(named, slots)
 
     def count(self, inputs: Inputs) -> Work:
         packed = self._pack(inputs)

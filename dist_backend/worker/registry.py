@@ -107,7 +107,8 @@ class ModelRegistry:
             stages = stage_blocks(count, message.stages, message.stage_blocks, short_name(spec.path))
             return stages[stage.number if stage else 0]
 
-        parts = build_model(header, Dtypes(spec.storage_dtype, compute, spec.fast), device, tensor, own_blocks)
+        dtypes = Dtypes(spec.storage_dtype, compute, spec.fast, spec.dtypes, spec.is_dynamic)
+        parts = build_model(header, dtypes, device, tensor, own_blocks)
         self._models[message.model] = ModelRunner(
             parts, self._kernels, self._before_block, self._get_compiler, tensor.size, stage
         )
@@ -132,7 +133,7 @@ class ModelRegistry:
         self[message.model].store.patch_tensors.update(message.tensors)
 
     def _set_patches(self, message: m.SetPatches) -> None:
-        self[message.model].set_patches(message.patches, message.slots, message.merge)
+        self[message.model].set_patches(message.patches, message.slots)
 
     def _get_free_memory(self, message: m.GetFreeMemory) -> int:
         for model in self._models.values():

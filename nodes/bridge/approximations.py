@@ -13,7 +13,7 @@ from ...dist_backend.errors import InputError
 from ...dist_backend.planning import calibration
 from ...dist_backend.planning.approximations import Approximations, FastAttention, StepCache
 from ...dist_backend.pool import Job
-from ...dist_backend.weights.patches import Patches
+from ...dist_backend.weights.patches import Patch, Patches
 from .jobs import FAST_ATTENTION, STEP_CACHES
 from .patcher import ParallelPatcher
 from .remote import RemoteModel
@@ -68,7 +68,7 @@ def _sample(
     function = getattr(executor.class_obj, "sampler_function", type(executor.class_obj))
     key = {
         "model": [remote.spec.path, str(remote.spec.storage_dtype), str(remote.spec.compute_dtype)],
-        "loras": _fingerprint(remote.patches) + " merged" * remote.plan.merge_lora,
+        "loras": _fingerprint(remote.patches),
         "latent": list(noise.shape),
         "sigmas": [float(f"{sigma:.5g}") for sigma in sigmas.tolist()],
         "sampler": getattr(function, "__name__", type(function).__name__),
@@ -111,5 +111,9 @@ def _fingerprint(patches: Patches) -> str:
     def start(tensor: Tensor) -> tuple[Any, ...]:
         return tensor.shape, float(tensor.flatten()[:_SAMPLED_VALUES].double().sum())
 
-    listed = {name: [vars(patch.with_tensors(start)) for patch in each] for name, each in sorted(patches.items())}
+    def described(patch: Patch) -> dict[str, Any]:
+        # Its `merge` follows from the model, which the calibration's key has too.
+        return {name: each for name, each in vars(patch.with_tensors(start)).items() if name != "merge"}
+
+    listed = {name: list(map(described, each)) for name, each in sorted(patches.items())}
     return hashlib.sha256(repr(listed).encode()).hexdigest()

@@ -1,14 +1,18 @@
 """ComfyUI's patches as plain data. Its loaders have already read the LoRA files and matched their keys."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import comfy.model_management as management
 import comfy.utils
 import torch
+from comfy.quant_ops import QuantizedTensor
 
-from ...dist_backend.weights.patches import Patch, misfit
+from ...dist_backend.weights.header import FP8
+from ...dist_backend.weights.patches import Merge, Patch, misfit
+from ..native.stock_layer import StockLayer, layers_of
 
 _PREFIX = "diffusion_model."
 # A MiniMax H3 LoRA may bring one output head for each step. The rest of that LoRA is wrong without them.
@@ -71,42 +75,62 @@ _ADAPTERS: dict[str, Callable[..., Patch]] = {
 }
 
 
-def patchable(model: torch.nn.Module) -> dict[str, tuple[int, ...]]:
-    """The shapes of the weights that ComfyUI patches. It skips buffers, and parameters of modules with sublayers."""
-    shapes: dict[str, tuple[int, ...]] = {}
-    for prefix, module in model.named_modules():
-        own = dict(module.named_parameters(prefix, recurse=False))
-        if own and all(next(child.parameters(), None) is None for child in module.children()):
-            shapes |= {name: tuple(weight.shape) for name, weight in own.items()}
-    return shapes
-
-
-def as_data(patches: Mapping[str, Sequence[Any]], shapes: Mapping[str, Sequence[int]]) -> dict[str, list[Patch]]:
-    """Convert ComfyUI's patches to `Patch` lists. One that does not fit is logged and left out, as in ComfyUI."""
-    plain: dict[str, list[Patch]] = {}
-    for key, listed in patches.items():
-        name = key.removeprefix(_PREFIX)
-        if name == key:
-            raise Unsupported(f"a patch outside the transformer, on {key}")
-        if name not in shapes:
-            logging.warning("The patch on %s is not applied, because ComfyUI patches no such table.", key)
-            continue
-        shape = shapes[name]
-        for entry in listed:
-            patch = _translate(key, *entry)
-            if patch.grows_to and (len(shape) != 2 or patch.grows_to[0] != shape[0]):
-                raise Unsupported(f"a patch that changes the shape of {key} to {patch.grows_to}")
-            patch = _reshaped(patch, shape)
-            if problem := misfit(shape, patch):
-                if name.startswith(_HEAD_BANKS) or patch.kind == "set":
-                    raise Unsupported(f"a LoRA that gives {key} another shape, as a bank of output heads does,")
-                logging.error(
-                    "ERROR %s %s is not applied: %s. Is this LoRA for another model?", patch.kind, key, problem
-                )
-            else:
-                plain.setdefault(name, []).append(patch)
-                shape = patch.grows_to or shape
+def as_data(patcher: Any, model: torch.nn.Module) -> dict[str, list[Patch]]:
+    """Convert a MODEL's patches to `Patch` lists. One that does not fit is logged and left out, as in ComfyUI."""
+    if outside := [key for key in patcher.patches if not key.startswith(_PREFIX)]:
+        raise Unsupported(f"a patch outside the transformer, on {outside[0]}")
+    plain, unapplied = {}, set(patcher.patches)
+    for name, module in layers_of(model):
+        layer = StockLayer(_PREFIX + name, module, patcher.patches, patcher.is_dynamic())
+        for key in layer.weights if layer.takes_patches else ():
+            unapplied.discard(f"{layer.name}.{key}")
+            if patches := _on_weight(layer, key, patcher):
+                plain[f"{name}.{key}"] = patches
+    for key in unapplied:
+        logging.warning("The patch on %s is not applied, because ComfyUI patches no such table.", key)
     return plain
+
+
+def _on_weight(layer: StockLayer, key: str, patcher: Any) -> list[Patch]:
+    weight, name = layer.weights[key], f"{layer.name}.{key}"
+    patches, is_quantised = _fitting(name, layer.patches_on(key), weight.shape), isinstance(weight, QuantizedTensor)
+    if is_quantised and patcher.is_dynamic() and not (patches or layer.paged_keys):
+        # Dynamic VRAM quantises a small layer again even if it has no patch.
+        patches = [Patch("diff", {"value": torch.zeros(weight.shape)})]
+    if not patches:
+        return []
+    is_random = is_quantised or layer.dtype(key) in FP8 or patcher.model.get_dtype() in FP8
+    if is_random and not weight.is_meta and (other := next((x for x in patches if not x.has_comfyuis_bits), None)):
+        raise Unsupported(f"a patch of the kind {other.kind} on {name}, whose sum is rounded at random")
+    merge = _merge(layer, key, patcher)
+    return [replace(patch, merge=merge) for patch in patches]
+
+
+def _merge(layer: StockLayer, key: str, patcher: Any) -> Merge:
+    """The table in `stock_layer.py` has the rules."""
+    if key in layer.paged_keys:
+        product = total = layer.likely_compute_dtype(patcher)
+    else:
+        is_patched, product = layer.patches_on(key), torch.float32
+        total = management.lora_compute_dtype(patcher.load_device) if is_patched else layer.weights[key].dtype
+    return Merge(product, total, layer.dtype(key), layer.seed(key))
+
+
+def _fitting(key: str, entries: Sequence[Any], shape: Sequence[int]) -> list[Patch]:
+    patches = []
+    for entry in entries:
+        patch = _translate(key, *entry)
+        if patch.grows_to and (len(shape) != 2 or patch.grows_to[0] != shape[0]):
+            raise Unsupported(f"a patch that changes the shape of {key} to {patch.grows_to}")
+        patch = _reshaped(patch, shape)
+        if problem := misfit(shape, patch):
+            if key.removeprefix(_PREFIX).startswith(_HEAD_BANKS) or patch.kind == "set":
+                raise Unsupported(f"a LoRA that gives {key} another shape, as a bank of output heads does,")
+            logging.error("ERROR %s %s is not applied: %s. Is this LoRA for another model?", patch.kind, key, problem)
+        else:
+            patches.append(patch)
+            shape = patch.grows_to or shape
+    return patches
 
 
 def _reshaped(patch: Patch, shape: Sequence[int]) -> Patch:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..header import FP8, Weight
 from ..keymap import Rows
-from ..patches import Patch, apply
+from ..patches import Patch, apply, merge_of, summing_dtype
 from ..quantisation import QuantMethod
 from ..tensor_shard import alignment, rows_of
 from .low_rank import StackedLoras
@@ -46,7 +46,7 @@ class StoredLinear(nn.Module):
         self.weight = nn.Parameter(torch.empty(0, dtype=compute), requires_grad=False)
         self.register_parameter("bias", None)
         self.patches: Sequence[Patch] = ()
-        self._seed: int | None = None
+        self._may_stay_apart = True
         # Those of `patches` that are applied at each call, and not merged into the matrix.
         self.live: Sequence[Patch] = ()
         self._loras: StackedLoras | None = None
@@ -54,16 +54,19 @@ class StoredLinear(nn.Module):
         self.tensors: dict[Any, Any] = {}
         self.patch_tensors: Mapping[Any, Tensor] = {}
 
-    def set_patches(self, patches: Sequence[Patch], seed: int | None = None) -> None:
-        """With a `seed`, the patches are merged into a quantised matrix, which is rounded again, as in ComfyUI."""
-        self.patches, self._seed = patches, seed
+    def set_patches(self, patches: Sequence[Patch]) -> None:
+        self.patches, merge = patches, merge_of(patches)
+        # Patches that are kept apart cost less to fetch, but are never rounded.
+        is_coarse = merge is not None and merge.is_coarser_than(self.weight.dtype) and self.stored.format != "gguf"
+        self._may_stay_apart = not is_coarse and not (merge and self._stock_rounds)
         self.in_features = max([self.stored.shape[1], *(patch.grows_to[1] for patch in patches if patch.grows_to)])
 
     def items(self, held: Mapping[str, Tensor], streamed: bool) -> dict[Any, TensorSource]:
         """The sources of its matrix and scales. This also decides which patches are `live`."""
-        can_merge, self.merged = not (streamed or any(patch.grows_to for patch in self.patches)), None
-        if can_merge and self.patches and self._seed is not None and self._stock_rounds:
-            self.live, self.merged = (), MergedWeight(self.stored, self._kept, self.patches, self._seed, held)
+        stays_apart, self.merged = streamed and self._may_stay_apart, None
+        can_merge = not (stays_apart or any(patch.grows_to for patch in self.patches))
+        if can_merge and merge_of(self.patches) and self._stock_rounds:
+            self.live, self.merged = (), MergedWeight(self.stored, self._kept, self.patches, held)
             return {(self.name, role): item for role, item in self.merged.items().items()}
         merges = can_merge and not self.quant
         self.live = () if merges else self.patches
@@ -74,7 +77,7 @@ class StoredLinear(nn.Module):
     def patch_items(self, held: Mapping[str, Tensor], streamed: bool) -> dict[Any, TensorSource]:
         """The sources of the tensors that its live patches need. Call this after `items`."""
         self._loras = None
-        if not all(patch.is_low_rank for patch in self.live):
+        if not all(patch.is_low_rank and self._may_stay_apart for patch in self.live):
             return {each.slot: from_host(held[each.slot]) for patch in self.live for each in patch.tensors.values()}
         if own := self._low_rank(resolved(self.live, held)):
             self._loras = StackedLoras(self.name, own, self.weight.dtype, tuple(self.live), streamed)
@@ -140,8 +143,9 @@ class StoredLinear(nn.Module):
         loras, quant = self._loras, self.quant
         if self.live and not loras:
             patches = resolved(self.live, self.patch_tensors)
-            matrix = self._patched(self._matrix(torch.float32, copy=True).contiguous(), patches)
-            return F.linear(x, matrix.to(x.dtype), bias)
+            matrix = self._patched(self._matrix(summing_dtype(patches), copy=True).contiguous(), patches)
+            merge = None if self._may_stay_apart else merge_of(patches)
+            return F.linear(x, (matrix.to(merge.result) if merge else matrix).to(x.dtype), bias)
         if quant and quant.is_fast:
             out = quant.multiply(x, self.tensors, bias)
         else:

@@ -1,4 +1,4 @@
-"""A quantised weight with its patches merged into it, as ComfyUI merges them. It then costs nothing at a step."""
+"""A quantised weight with its patches merged into it, as ComfyUI merges them."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import rounding
 from ..header import Weight
-from ..patches import Patch, apply
+from ..patches import Patch, apply, merge_of
 from ..quantisation import INTEGER_FORMATS, QuantMethod
 from ..reader import as_bytes, read_tensor
 from .sources import TensorSource, resolved, verbatim
@@ -17,15 +17,13 @@ from .sources import TensorSource, resolved, verbatim
 _UNCHANGED = ("input_scale", "pre_quant_scale")
 
 
-def merge(
-    stored: Weight, dtype: torch.dtype, patches: Sequence[Patch], seed: int, device: torch.device
-) -> dict[str, Tensor]:
+def merge(stored: Weight, dtype: torch.dtype, patches: Sequence[Patch], device: torch.device) -> dict[str, Tensor]:
     """The weight's `data`, in `dtype`, and its new scales."""
     tensors = {role: read_tensor(scale, device) for role, scale in stored.scales.items()}
     tensors["data"], quant = read_tensor(stored.data, device).to(dtype), QuantMethod(stored, dtype, (), device)
-    values = quant.unpack(tensors, rounding.merging_dtype(device)).contiguous()
-    for patch in patches:
-        values = _add(values, patch)
+    how = merge_of(patches)
+    assert how is not None
+    values, seed = functools.reduce(apply, patches, quant.unpack(tensors, how.total).contiguous()), how.seed
     if stored.format is None:
         return {"data": rounding.to_fp8(values, dtype, seed)}
     if stored.format in INTEGER_FORMATS:
@@ -35,24 +33,14 @@ def merge(
     return rounding.to_mxfp8(values, seed) if stored.format == "mxfp8" else rounding.to_nvfp4(values, seed)
 
 
-def _add(values: Tensor, patch: Patch) -> Tensor:
-    if not patch.is_low_rank:
-        return apply(values.float(), patch).to(values.dtype)
-    # Not one `addmm_`: the last bit of a sum can decide which way a value is rounded, so these are ComfyUI's steps.
-    up, down = (patch.tensors[role].to(values.device, torch.float32).flatten(1) for role in ("up", "down"))
-    part = values.narrow(0, *patch.rows) if patch.rows else values
-    part += (up @ down).mul_(patch.strength * patch.scale).to(values.dtype).view(part.shape)
-    return values
-
-
 class MergedWeight:
     """The sources of one merged weight's tensors. They share one merge, which is cached until `forget`."""
 
     def __init__(
-        self, stored: Weight, dtype: torch.dtype, patches: Sequence[Patch], seed: int, held: Mapping[str, Tensor]
+        self, stored: Weight, dtype: torch.dtype, patches: Sequence[Patch], held: Mapping[str, Tensor]
     ) -> None:
         self.layout, self._dtype, self._version = rounding.requantised_layout(stored), dtype, ("merged", *patches)
-        self._merged = functools.cache(functools.partial(merge, stored, dtype, resolved(patches, held), seed))
+        self._merged = functools.cache(functools.partial(merge, stored, dtype, resolved(patches, held)))
 
     def forget(self) -> None:
         self._merged.cache_clear()

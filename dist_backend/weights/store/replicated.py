@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from ..header import FP8, Weight
-from ..patches import Patch, apply
+from ..patches import Patch, apply, merge_of, summing_dtype
 from ..quantisation import QuantMethod
 from ..reader import read_tensor
-from ..rounding import merging_dtype, to_fp8
+from ..rounding import to_fp8
 from .sources import resolved
 
 
@@ -23,10 +23,8 @@ class ReplicatedWeight:
     through: torch.dtype
     kept: torch.dtype
     patches: Sequence[Patch] = ()
-    # As in `StoredLinear.set_patches`.
-    _seed: int | None = None
-    # The patches and the seed of the tensor on the device, or None if there is no tensor.
-    _written: tuple[Sequence[Patch], int | None] | None = None
+    # The patches of the tensor on the device, or None if there is no tensor.
+    _written: Sequence[Patch] | None = None
 
     @property
     def size(self) -> int:
@@ -36,11 +34,11 @@ class ReplicatedWeight:
     def held_bytes(self) -> int:
         return 0 if self._written is None else self.size
 
-    def set_patches(self, patches: Sequence[Patch], seed: int | None = None) -> None:
-        self.patches, self._seed = patches, seed
+    def set_patches(self, patches: Sequence[Patch]) -> None:
+        self.patches = patches
 
     def fill(self, device: torch.device, held: Mapping[str, Tensor]) -> None:
-        if self._written == (self.patches, self._seed):
+        if self._written == self.patches:
             return
         values = read_tensor(self.stored.data, device)
         if self.stored.format:
@@ -48,11 +46,11 @@ class ReplicatedWeight:
             values = QuantMethod(self.stored, values.dtype, (), device).unpack({"data": values} | scales, torch.float32)
         values = values.to(self.through)
         for patch in resolved(self.patches, held):
-            values = apply(values.float().contiguous(), patch)
-        if self._seed is not None and self.through in FP8:
-            values = to_fp8(values.to(merging_dtype(device)), self.through, self._seed)
+            values = apply(values.to(summing_dtype(self.patches)).contiguous(), patch)
+        if merge := merge_of(self.patches):
+            values = to_fp8(values, merge.result, merge.seed) if merge.result in FP8 else values.to(merge.result)
         self._set(values.to(self.kept))
-        self._written = self.patches, self._seed
+        self._written = self.patches
 
     def discard(self) -> None:
         self._written = None

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...utils.shares import end_to_end, select
 from ..header import Stored
-from ..patches import Patch, apply
+from ..patches import Patch, apply, summing_dtype
 from ..reader import as_bytes, read_into, read_tensor
 
 # How many bytes of fp32 values are converted and patched at a time.
@@ -65,8 +65,9 @@ def converted(
         step = max(1, _CHUNK_BYTES // (4 * row_values))
         for rows in [wanted[at : at + step] for at in range(0, len(wanted), step)] if by_rows else [range(count)]:
             values = read_tensor(stored, target.device, rows).to(through)
+            values = values.to(summing_dtype(patches)) if patches else values
             for patch in filter(None, [patch.within(rows) for patch in changes] if by_rows else changes):
-                values = apply(values.float(), patch)
+                values = apply(values, patch)
             first = rows.start * row_bytes
             low, high = max(start, first), min(stop, rows.stop * row_bytes)
             target[low - start : high - start] = as_bytes(values.to(through).to(dtype))[low - first : high - first]

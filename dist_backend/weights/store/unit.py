@@ -47,11 +47,8 @@ class FetchUnit:
             flat.empty()
 
     def fill(self) -> None:
-        for flat in () if self.streamed else self._buffers:
-            flat.fill()
-        for layer in self.layers:
-            if layer.merged:
-                layer.merged.forget()
+        if not self.streamed:
+            self._write()
         if not self.is_fetched:
             self.open()
 
@@ -66,9 +63,9 @@ class FetchUnit:
         self._weights = self._patches = None
 
     def request(self) -> None:
+        if self.streamed:
+            self._write()
         for flat in self._buffers:
-            if self.streamed:
-                flat.fill()
             flat.buffer.request()
 
     def open(self) -> None:
@@ -85,6 +82,13 @@ class FetchUnit:
             flat.buffer.close()
             if self.streamed:
                 flat.empty()
+
+    def _write(self) -> None:
+        for flat in self._buffers:
+            flat.fill()
+        for layer in self.layers:
+            if layer.merged:
+                layer.merged.forget()
 
     def _unbind(self) -> None:
         for layer in self.layers:

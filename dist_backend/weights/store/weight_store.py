@@ -42,14 +42,11 @@ class WeightStore:
     def held_bytes(self) -> int:
         return sum(each.held_bytes for each in self.units) + sum(each.held_bytes for each in self.replicated.values())
 
-    def set_patches(self, patches: Patches, slots: Sequence[str], seeds: Mapping[str, int]) -> None:
-        """The patches take effect at the next `place`. Held tensors that are not in `slots` are dropped.
-
-        A quantised weight that has one of the `seeds` is merged with its patches, and rounded again.
-        """
+    def set_patches(self, patches: Patches, slots: Sequence[str]) -> None:
+        """The patches take effect at the next `place`. Held tensors that are not in `slots` are dropped."""
         everything: dict[str, StoredLinear | ReplicatedWeight] = {**self.layers, **self.replicated}
         for name, each in everything.items():
-            each.set_patches(tuple(patches.get(name, ())), seeds.get(name))
+            each.set_patches(tuple(patches.get(name, ())))
         self.patch_tensors = {slot: self.patch_tensors[slot] for slot in slots}
 
     def place(

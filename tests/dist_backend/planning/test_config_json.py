@@ -32,6 +32,10 @@ def test_version_1_opens_with_defaults_for_what_it_leaves_out(encoding):
     assert from_json(text.encode(encoding)) == ParallelConfig(pipefusion_parallel_degree=2, attn_layer_num_for_pp="3,1")
 
 
+def test_a_config_that_sets_merge_lora_opens_with_its_other_settings():
+    assert from_json('{"version": 1, "merge_lora": true, "strict": true}') == ParallelConfig(strict=True)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

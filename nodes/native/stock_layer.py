@@ -1,0 +1,113 @@
+"""What stock ComfyUI makes of one layer's weights on a device. Its two ways of loading give different values.
+
+| Loading                     | A weight is kept in | A LoRA is added in                   | Rounding is seeded by |
+|-----------------------------|---------------------|--------------------------------------|-----------------------|
+| Static                      | the model's dtype   | fp16 on a GPU, from an fp32 product  | the weight's name     |
+| Dynamic VRAM, a paged layer | the model's dtype   | the dtype that the layer computes in | the layer's name      |
+| Dynamic VRAM, a small layer | the file's dtype    | fp16 on a GPU, from an fp32 product  | the weight's name     |
+
+Dynamic VRAM uses a paged layer's sum once before it rounds it, and for ever if the layer finds no room on the GPU.
+These are the values that it settles on when there is room.
+"""
+
+import functools
+from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import comfy.float
+import comfy.lora
+import comfy.model_management as management
+import comfy.ops
+import comfy.utils
+import torch
+from comfy.model_patcher import ModelPatcher
+from comfy.quant_ops import QuantizedTensor
+from torch import Tensor, nn
+
+# Dynamic VRAM pages in only layers of more bytes than this.
+_SMALL_LAYER_BYTES = 16 * 1024
+# The tensors that a layer's own code asks ComfyUI to cast.
+CAST_KEYS = ("weight", "bias")
+
+
+def layers_of(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """The modules whose weights ComfyUI patches. It skips buffers, and the parameters of a module with sublayers."""
+    for name, module in model.named_modules(prefix=prefix):
+        own = next(module.parameters(recurse=False), None)
+        if own is not None and all(next(child.parameters(), None) is None for child in module.children()):
+            yield name, module
+
+
+def model_dtype(module: nn.Module, key: str, tensor: Tensor) -> torch.dtype:
+    """The dtype in which ComfyUI built the module's tensor, which a file's may have replaced."""
+    declared = None if isinstance(tensor, QuantizedTensor) else getattr(module, f"{key}_comfy_model_dtype", None)
+    return declared or tensor.dtype
+
+
+class StockLayer:
+    def __init__(self, name: str, module: nn.Module, patches: Mapping[str, list[Any]], is_dynamic: bool) -> None:
+        """`name` is the one that the keys of `patches` begin with."""
+        self.name, self.module, self._patches, self._is_dynamic = name, module, patches, is_dynamic
+        self.weights: dict[str, Tensor] = dict(module.named_parameters(recurse=False))
+        # Dynamic VRAM patches only the layers that are ComfyUI's own.
+        self.takes_patches = not is_dynamic or hasattr(module, "comfy_cast_weights")
+        self.is_large = is_dynamic and self.takes_patches and management.module_size(module) > _SMALL_LAYER_BYTES
+        is_paged = self.is_large and not any(map(self._is_resized, self.weights))
+        self.paged_keys = [key for key in CAST_KEYS if is_paged and key in self.weights]
+
+    def patches_on(self, key: str) -> list[Any]:
+        return self._patches.get(f"{self.name}.{key}", []) if self.takes_patches else []
+
+    def dtype(self, key: str) -> torch.dtype:
+        weight = self.weights[key]
+        is_preloaded = self._is_dynamic and self.takes_patches and key not in self.paged_keys
+        return weight.dtype if is_preloaded else model_dtype(self.module, key, weight)
+
+    def seed(self, key: str) -> int:
+        return comfy.utils.string_to_seed(self.name if key in self.paged_keys else f"{self.name}.{key}")
+
+    def likely_compute_dtype(self, patcher: Any) -> torch.dtype:
+        """The dtype that a paged layer's patches will be added in, for where its first call cannot be waited for."""
+        if isinstance(self.module, comfy.ops.fp8_ops.Linear) and self.weights["weight"].dtype == torch.float8_e4m3fn:
+            return management.lora_compute_dtype(patcher.load_device)
+        # A layer that the model keeps in fp32, beside others that it does not, is given inputs in fp32.
+        is_precise = self.dtype("weight") == torch.float32 != patcher.model.get_dtype()
+        return torch.float32 if is_precise else patcher.model.get_dtype_inference()
+
+    def load(self, key: str, device: torch.device) -> Tensor:
+        """The weight on the device. One that is paged still lacks its patches: see `patch_paged`."""
+        weight = self.weights[key]
+        if key in self.paged_keys or not self.takes_patches:
+            return weight.to(device, copy=True).to(self.dtype(key))
+        usual, self.module._parameters[key] = self.module._parameters[key], weight.to(self.dtype(key))  # type: ignore[assignment]
+        try:
+            options = {"return_weight": True, "force_cast": self._is_dynamic}
+            return self._patcher.patch_weight_to_device(f"{self.name}.{key}", device, **options).to(device)
+        finally:
+            self.module._parameters[key] = usual
+
+    def patch_paged(self, key: str, loaded: Tensor, compute: torch.dtype | None) -> None:
+        """Add a paged weight's patches to what `load` returned, for a layer that computes in that dtype."""
+        if key not in self.paged_keys or not (patches := self.patches_on(key)):
+            return
+        values, seed = loaded.to(compute or loaded.dtype), self.seed(key)
+        values = values.dequantize() if isinstance(values, QuantizedTensor) else values
+        values = comfy.lora.calculate_weight(patches, values, f"{self.name}.{key}", intermediate_dtype=values.dtype)
+        if isinstance(loaded, QuantizedTensor):
+            loaded.copy_(loaded.requantize_from_float(values, scale="recalculate", stochastic_rounding=seed))
+        else:
+            loaded.copy_(comfy.float.stochastic_rounding(values, loaded.dtype, seed=seed))
+
+    def _is_resized(self, key: str) -> bool:
+        weight, patches = self.weights[key], self.patches_on(key)
+        return bool(patches) and comfy.lora.calculate_shape(patches, weight, key) != weight.shape
+
+    @functools.cached_property
+    def _patcher(self) -> Any:
+        """One that finds this layer under its name, even while a wrapper has rearranged the model."""
+        patcher = ModelPatcher(nn.Module(), torch.device("cpu"), torch.device("cpu"))
+        patcher.patches, patcher.model = self._patches, self.module
+        for part in reversed(self.name.split(".")):
+            patcher.model = SimpleNamespace(**{part: patcher.model})
+        return patcher
