@@ -143,6 +143,27 @@ class BlockHooks:
     def _linear(self, layer: Any, block: str | None, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs or not isinstance(x := args[0], Tensor):
             return layer._call_impl(*args, **kwargs)
+        x = self._enter_linear(layer, block, x)
+        return _on_own_tokens(layer._call_impl, x) if _is_stock(layer) else layer._call_impl(x)
+
+    def fused_linear(self, function: Callable[..., Tensor], layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """Runs ComfyUI's `linear_input_act`, which may hand a layer's weights to a kernel and never call the layer."""
+        hook = vars(layer).get("_compiled_call_impl")
+        if hook is None or not _is_stock(layer):
+            return function(layer, x, *args, **kwargs)
+        x, given = self._enter_linear(layer, hook.args[1], x), (*args, *kwargs.values())
+
+        def call(x: Tensor, *given: Any) -> Tensor:
+            return function(layer, x, *given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True)))
+
+        # The layer must not shard this worker's own tokens again.
+        del vars(layer)["_compiled_call_impl"]
+        try:
+            return _on_own_tokens(call, x, *given)
+        finally:
+            vars(layer)["_compiled_call_impl"] = hook
+
+    def _enter_linear(self, layer: Any, block: str | None, x: Tensor) -> Tensor:
         forward, tokens = self.forward, math.prod(x.shape[:-1])
         if block and not forward.is_in_block:
             # The model, or a patch, runs the block by another method than calling it.
@@ -152,8 +173,8 @@ class BlockHooks:
             forward.trace.count_gathers()
         if block and type(x) is Tensor and tokens >= forward.tokens and _is_long(x):
             x = self._shard(x, as_copy=False)
-        forward.trace.linear(x, layer.out_features)
-        return _on_own_tokens(layer._call_impl, x) if _is_stock(layer) else layer._call_impl(x)
+        forward.trace.linear(x, layer.in_features, layer.out_features)
+        return x
 
 
 def _ignore(tensor: Tensor) -> None:
@@ -176,13 +197,28 @@ def _nested(tensor: Tensor, shardings: list[Sharding], as_copy: bool) -> Tensor:
     return ShardedTensor(local, shardings[0], geometry_of(tensor), Memory(None if as_copy else Memory()))
 
 
-def _on_own_tokens(layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """Quantised layers have kernels of their own, which take only plain tensors."""
+def _on_own_tokens(layer: Callable[..., Tensor], x: Tensor, *others: Any) -> Tensor:
+    """Quantised layers have kernels of their own, which take only plain tensors.
+
+    Tensors among the `others`, such as a residual, line up with `x` as in broadcasting.
+    """
     if (sharding := sharding_of(x)) and sharding.dim < x.ndim - 1:
-        out = _on_own_tokens(layer, local_part(x, sharding, "linear"))
+        parts = (_lined_up(each, x, sharding) for each in others)
+        out = _on_own_tokens(layer, local_part(x, sharding, "linear"), *parts)
         return ShardedTensor(out, sharding, dense((*x.shape[:-1], out.shape[-1]), out.dtype), Memory())
-    if type(x) is ShardedTensor:
-        return layer(whole(x.gathered("a linear layer")))
+    x, *given = (
+        whole(each.gathered("a linear layer")) if type(each) is ShardedTensor else each for each in (x, *others)
+    )
     if x.numel():
-        return layer(x)
-    return (out := layer(x.new_zeros(1, x.shape[-1]))).new_empty((*x.shape[:-1], out.shape[-1]))
+        return layer(x, *given)
+    # A worker with no token. Kernels take no empty input, so one token of zeros shows the output's width and dtype.
+    x, shape = x.new_zeros(1, x.shape[-1]), x.shape[:-1]
+    given = [each.new_zeros(1, each.shape[-1]) if getattr(each, "ndim", 0) > 1 else each for each in given]
+    return (out := layer(x, *given)).new_empty((*shape, out.shape[-1]))
+
+
+def _lined_up(value: Any, x: Tensor, sharding: Sharding) -> Any:
+    dim = sharding.dim - x.ndim + getattr(value, "ndim", 0)
+    if not isinstance(value, Tensor) or dim < 0 or value.shape[dim] != x.shape[sharding.dim]:
+        return value
+    return local_part(value, Sharding(dim, sharding.partition), "linear")

@@ -1,5 +1,6 @@
 """What one forward computed and gathered, in the terms of the planner's cost model."""
 
+import math
 import statistics
 from collections import Counter
 
@@ -35,8 +36,8 @@ class Trace:
         if hidden is not None:
             self._width, self._itemsize = hidden.shape[-1], hidden.itemsize
 
-    def linear(self, x: Tensor, out: int) -> None:
-        self._layers[self._stream(x, x.numel() // max(1, x.shape[-1])), (), 0, out, x.shape[-1] * out, 0, 1] += 1
+    def linear(self, x: Tensor, inputs: int, outputs: int) -> None:
+        self._layers[self._stream(x, math.prod(x.shape[:-1])), (), 0, outputs, inputs * outputs, 0, 1] += 1
 
     def attention(self, q: Tensor, k: Tensor) -> None:
         queries, keys = (self._stream(each, each.shape[0] * each.shape[2]) for each in (q, k))

@@ -4,6 +4,7 @@ import collections
 import copyreg
 import enum
 import functools
+import importlib
 import random
 import types
 import weakref
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 from comfy.model_patcher import ModelPatcher
 
+from ..weights import FETCH
 from . import code, kinds
 from .kinds import Kind, Recipe
 from .origins import has_importable_name, is_importable, is_own
@@ -43,10 +45,11 @@ _STAYING += ("comfy.sd.VAE", "comfy.sd.CLIP", "comfy.utils.ProgressBar", "tqdm."
 _LOAD_STATE = (
     "comfy_cast_weights prev_comfy_cast_weights comfy_force_cast_weights comfy_patched_weights weight_function "
     "bias_function model_loaded_weight_memory model_offload_buffer_memory model_lowvram lowvram_patch_counter "
-    "current_weight_patches_uuid dynamic_vbars dynamic_pins _v _v_signature _v_weight _v_bias _pin _pin_state "
-    "weight_lowvram_function bias_lowvram_function _compiled_call_impl"
+    "current_weight_patches_uuid dynamic_vbars dynamic_pins _v _v_signature _v_weight _v_bias _v_block _pin _pins "
+    "_pin_state _prefetch seed_key weight_lowvram_function bias_lowvram_function _compiled_call_impl"
 )
-LOAD_STATE = frozenset(_LOAD_STATE.split())
+LOAD_STATE = frozenset([*_LOAD_STATE.split(), FETCH])
+_TRITON_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
 _PATCHER_STATE = ("model", "load_device", "offload_device", "object_patches", "object_patches_backup")
 
 
@@ -88,6 +91,18 @@ class MadeFrom(Kind):
 
 def _cached(function: Any, size: int | None) -> Any:
     return functools.lru_cache(size)(function)
+
+
+def _triton_kernel(function: Any, annotations: Any, defaults: Any, options: Any) -> Any:
+    """Triton reads the function's signature at once, before the mirror has filled the function in."""
+    function.__annotations__, function.__defaults__ = dict(annotations), defaults
+    return importlib.import_module("triton").jit(function, **dict(options))
+
+
+def _triton_recipe(kernel: Any) -> Recipe:
+    """Each process compiles a Triton kernel for itself, so only its function crosses."""
+    function, options = kernel.fn, tuple((name, getattr(kernel, name)) for name in _TRITON_OPTIONS)
+    return _triton_kernel, (function, tuple(function.__annotations__.items()), function.__defaults__, options)
 
 
 def _set_array(array: np.ndarray, data: bytes) -> None:
@@ -145,6 +160,8 @@ def _kind_of_instances(cls: type) -> Kind | None:
         return _LAYER
     if issubclass(cls, tuple | enum.Enum | np.generic | str | int | float):
         return None
+    if f"{cls.__module__}.{cls.__qualname__}" == "triton.runtime.jit.JITFunction":
+        return MadeFrom(_triton_recipe)
     is_bridge = is_own(cls.__module__) and ".nodes.native." not in cls.__module__
     if is_bridge or any(f"{each.__module__}.{each.__qualname__}".startswith(_STAYING) for each in cls.__mro__):
         return STAYS

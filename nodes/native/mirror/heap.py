@@ -7,6 +7,7 @@ its identity from call to call, and so does the state that a patch keeps in it.
 import gc
 import io
 import itertools
+import marshal
 import pickle
 import sys
 import types
@@ -174,6 +175,9 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.ModuleType):
             return code.module_recipe(value.__name__)
+        if isinstance(value, types.CodeType):
+            # cloudpickle would drop its file's name, which tracebacks show and Triton reads the source by.
+            return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
 
 

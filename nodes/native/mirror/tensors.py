@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from ..mapped_file import Location, MappedFile, locate, span_of
 from ..sharding.rules import whole
-from ..sharding.tensor import ShardedTensor, dense
+from ..sharding.tensor import DISPATCHER, ShardedTensor, dense
 from .kinds import Kind, Recipe, put
 
 # The key under which a tensor's new values are sent.
@@ -83,7 +83,8 @@ def _plain(tensor: Tensor) -> Tensor:
 
 def _from_file(location: Location, shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
     key = location.path, location.stamp
-    file = _FILES.get(key) or _FILES.setdefault(key, MappedFile.of(*key))
+    # A worker with a GPU computes, and writes, on its copies there.
+    file = _FILES.get(key) or _FILES.setdefault(key, MappedFile.of(*key, needs_writes=DISPATCHER.device.type == "cpu"))
     count = span_of(torch.empty_strided(shape, strides, device="meta"))
     return file.flat(location.start, count, dtype).as_strided(shape, strides).to(location.dtype)
 
@@ -136,10 +137,17 @@ class Tensors(Kind):
     def write(self, value: Any, key: Any, item: Any) -> None:
         if key != VALUES:
             put(vars(value), key, item)
-        elif type(value) is torch.nn.Parameter or (value.shape, value.dtype) != (item.shape, item.dtype):
-            value.data = item
-        else:
+        elif _can_take(value, item):
             value.copy_(item)
+        else:
+            value.data = item
+
+
+def _can_take(tensor: Tensor, values: Tensor) -> bool:
+    """Whether new values can be written into its memory, where its views see them too."""
+    is_read_only = (file := MappedFile.holding(tensor)) and file.is_read_only
+    is_alike = (tensor.shape, tensor.dtype) == (values.shape, values.dtype)
+    return is_alike and not is_read_only and type(tensor) is not torch.nn.Parameter
 
 
 def fingerprint(tensor: Tensor, is_weight: bool) -> Hashable:

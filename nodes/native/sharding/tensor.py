@@ -95,9 +95,7 @@ class ShardedTensor(Tensor):
         if self.sharding is None:
             return self.local
         DISPATCHER.on_gather(reason, self.numel() * self.itemsize)
-        order = sorted(range(self.ndim), key=lambda dim: -self.geometry[1][dim])
-        empty = torch.empty_permuted(self.shape, order, dtype=self.dtype, device=self.device)
-        return all_gather(whole(self.local), self.sharding, empty, DISPATCHER.device)
+        return all_gather(whole(self.local), self.sharding, empty_whole(self), DISPATCHER.device)
 
     def tolist(self) -> Any:
         return whole(self).tolist()
@@ -115,6 +113,12 @@ class ShardedTensor(Tensor):
         if (runner := DISPATCHER.runners.get(key)) is None:
             runner = DISPATCHER.runners[key] = _plan(op, tensors, args, kwargs)
         return runner(tensors, args, kwargs)
+
+
+def empty_whole(like: ShardedTensor) -> Tensor:
+    """A plain tensor of the whole shape, with its dims in the same order in memory."""
+    order = sorted(range(like.ndim), key=lambda dim: -like.geometry[1][dim])
+    return torch.empty_permuted(like.shape, order, dtype=like.dtype, device=like.device)
 
 
 def geometry_of(tensor: Tensor) -> Geometry:
