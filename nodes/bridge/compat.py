@@ -13,26 +13,32 @@ SUPPORTED = "0.27 to 0.33"
 _PATCHER_METHODS = (
     "add_wrapper add_wrapper_with_key cleanup detach get_free_memory get_key_patches loaded_size "
     "model_patches_models model_size partially_load partially_unload patch_model pre_run "
-    "get_combined_hook_patches inject_model patch_hooks prepare_state "
+    "get_clone_model_override get_combined_hook_patches inject_model is_dynamic patch_hooks "
+    "patch_weight_to_device prepare_state "
     "remove_wrappers_with_key state_dict_for_saving unpatch_model"
 )
 _RELIED_ON = {
     "comfyui_version": "__version__",
     "comfy.cli_args": "PerformanceFeature.Fp8MatrixMultiplication",
     "comfy.ldm.modules.attention": "get_attn_precision wrap_attn",
-    "comfy.lora": "calculate_shape",
+    "comfy.float": "stochastic_rounding",
+    "comfy.lora": "calculate_shape calculate_weight",
     "comfy.model_base": "BaseModel.get_dtype_inference BaseModel.load_model_weights",
     "comfy.model_detection": "model_config_from_unet",
     "comfy.model_management": "LoadedModel.model_load current_loaded_models free_memory get_torch_device "
-    "minimum_inference_memory sage_attention_enabled soft_empty_cache supports_fp8_compute supports_mxfp8_compute "
+    "get_all_torch_devices get_free_memory lora_compute_dtype minimum_inference_memory module_size "
+    "sage_attention_enabled soft_empty_cache supports_fp8_compute supports_mxfp8_compute "
     "supports_nvfp4_compute "
-    "throw_exception_if_processing_interrupted unet_dtype unet_manual_cast unet_offload_device",
-    "comfy.model_patcher": "CoreModelPatcher" + "".join(f" ModelPatcher.{each}" for each in _PATCHER_METHODS.split()),
+    "throw_exception_if_processing_interrupted unet_dtype unet_manual_cast",
+    "comfy.model_patcher": "CoreModelPatcher LowVramPatch"
+    + "".join(f" ModelPatcher.{each}" for each in _PATCHER_METHODS.split()),
     "comfy.model_sampling": "CONST",
+    "comfy.ops": "cast_bias_weight fp8_ops uncast_bias_weight",
+    "comfy.quant_ops": "QuantizedTensor",
     "comfy.sampler_helpers": "estimate_memory",
     "comfy.sd": "load_checkpoint_guess_config load_diffusion_model_state_dict VAE.decode_tiled VAE.encode_tiled",
     "comfy.supported_models_base": "BASE.get_model BASE.set_inference_dtype BASE.supported_inference_dtypes",
-    "comfy.utils": "calculate_parameters swap_scale_shift weight_dtype",
+    "comfy.utils": "calculate_parameters string_to_seed swap_scale_shift weight_dtype",
 }
 
 

@@ -22,15 +22,20 @@ _OUTER_WRAPPERS = (
     "calc_cond_batch",
     "apply_model",
 )
+# It has the model page its next block in ahead, through comfy-aimdo, which the workers do not use.
+_PREFETCH = "prefetch_dynamic_vbars"
+_CHANGED_FOR_THE_CALL = ("wrappers", "callbacks", _PREFETCH)
 _PLAIN = (bool, int, float, str)
 # What our own patcher notes on a MODEL. A change to these must not load the weights again.
-_OURS = ("made_by", "activation_bytes", "retries_workers")
+_OURS = ("made_by", "row_bytes", "retries_workers")
 
 
 class EngineJob(NamedTuple):
     call: Call
     # The caller's own `transformer_options`, which get what the model writes into its copy.
     options: dict[str, Any]
+    # ComfyUI's estimate for the call, on one device.
+    activation_bytes: int
 
 
 class EngineModel:
@@ -39,26 +44,21 @@ class EngineModel:
         self._weights: Weights | None = None
         self._made_from: tuple[Any, ...] = ()
         self._hook_patches: dict[tuple[Any, ...], dict[str, list[Any]]] = {}
-        # ComfyUI's estimate for this run, on one device.
-        self.activation_bytes = 0
 
     def take(self, patcher: Any, tree: Tree) -> None:
         """Have the next calls use this clone's weights. `tree` is its modules as it was loaded."""
         others = tuple(each.model for each in patcher.stock_class.model_patches_models(patcher))
         tree += tree_of(*others)
-        usual = vars(ModelPatcher(nn.Module(), patcher.load_device, patcher.offload_device))
-        own = {name: each for name, each in vars(patcher).items() if name not in usual and type(each) in _PLAIN}
-        settings = (
-            *(each for each in own.items() if each[0] not in _OURS),
-            ("force_cast_weights", patcher.force_cast_weights),
+        is_dynamic, dtype, wrappers = (
+            patcher.is_dynamic(),
+            patcher.model.manual_cast_dtype,
+            patcher.weight_wrapper_patches,
         )
-        dtype, wrappers = patcher.model.manual_cast_dtype, patcher.weight_wrapper_patches
-        made_from = patcher.patches_uuid, tree, dtype, patcher.stock_class, settings, dict(wrappers)
+        loading = patcher.stock_class, () if is_dynamic else _settings_of(patcher), is_dynamic
+        made_from = patcher.patches_uuid, tree, dtype, loading, dict(wrappers)
         if self._weights is None or made_from != self._made_from:
             patches = {key: list(each) for key, each in patcher.patches.items()}
-            self._weights = Weights(
-                self._model, others, tree, patches, dict(wrappers), dtype, patcher.stock_class, settings
-            )
+            self._weights = Weights(self._model, others, tree, patches, dict(wrappers), dtype, *loading)
             self._made_from = made_from
 
     def job(self, patcher: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> EngineJob:
@@ -67,13 +67,14 @@ class EngineModel:
         sent = {name: each for name, each in options.items() if name != "easycache" or method == "forward"}
         sent["wrappers"] = {name: each for name, each in options.get("wrappers", {}).items() if name not in outer}
         sent["callbacks"] = {name: each for name, each in options.get("callbacks", {}).items() if name[:3] != "on_"}
+        if sent.get(_PREFETCH):
+            sent[_PREFETCH] = False
         args = tuple(sent if each is options else each for each in args)
         named = tuple((name, sent if each is options else each) for name, each in kwargs.items())
-        x = args[0] if args else kwargs["x"]
-        batch, randomness = len(x if isinstance(x, torch.Tensor) else x[0]), Randomness.read(patcher.load_device)
+        batch, randomness = batch_of(args, kwargs), Randomness.read(patcher.load_device)
         overrides, autocast = self._code.overrides(), autocast_dtype(patcher.load_device)
         call = Call(method, args, named, sent, batch, self._hooks(patcher), overrides, randomness, autocast)
-        return EngineJob(call, options)
+        return EngineJob(call, options, batch * patcher.row_bytes)
 
     def _hooks(self, patcher: Any) -> dict[str, list[Any]] | None:
         if (hooks := patcher.current_hooks) is None:
@@ -91,9 +92,10 @@ class EngineModel:
             if {"sigmas", "sample_sigmas"} <= {*options}
             else None
         )
-        results = self.client.call_each(self._weights, [job.call for job in jobs], self.activation_bytes, steps)
-        for call, options in jobs:
-            options.update({name: each for name, each in call.options.items() if name not in ("wrappers", "callbacks")})
+        activations = max(job.activation_bytes for job in jobs)
+        results = self.client.call_each(self._weights, [job.call for job in jobs], activations, steps)
+        for call, options, _ in jobs:
+            options.update({name: each for name, each in call.options.items() if name not in _CHANGED_FOR_THE_CALL})
         return results
 
     def end_run(self) -> None:
@@ -105,7 +107,19 @@ class EngineModel:
         self.client.unload()
 
 
+def _settings_of(patcher: Any) -> tuple[tuple[str, Any], ...]:
+    """The plain attributes that another pack's class has added to a MODEL, and stock's one that loading reads."""
+    usual = vars(ModelPatcher(nn.Module(), patcher.load_device, patcher.offload_device))
+    own = ((name, each) for name, each in vars(patcher).items() if name not in usual and name not in _OURS)
+    return *(each for each in own if type(each[1]) in _PLAIN), ("force_cast_weights", patcher.force_cast_weights)
+
+
+def batch_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    x = args[0] if args else kwargs["x"]
+    return len(x if isinstance(x, torch.Tensor) else x[0])
+
+
 def options_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """A call's `transformer_options`, which each model takes in another place."""
-    given = (each for each in args if isinstance(each, dict) and {"prefetch_dynamic_vbars", "sigmas"} & each.keys())
+    given = (each for each in args if isinstance(each, dict) and {_PREFETCH, "sigmas"} & each.keys())
     return kwargs["transformer_options"] if "transformer_options" in kwargs else next(given, {})

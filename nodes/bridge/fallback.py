@@ -5,12 +5,17 @@ import math
 from typing import Any
 
 import comfy.model_management as management
+import comfy.ops
+import torch
 
 from ...dist_backend.errors import InputError
 from ...dist_backend.planning.config import memory_limit
 from ...dist_backend.planning.plan import Plan
+from ...dist_backend.weights.header import file_error
+from ..native.stock_layer import StockLayer, layers_of
 from .remote import POOL
 from .ways import STOCK, WAYS, Way, explain, running_node
+from .weightless import wrong_shapes
 
 # The key of our wrapper of `prepare_sampling`.
 WRAPPER = "parallel_dit"
@@ -30,9 +35,33 @@ def require_stock_allowed(way: Way, plan: Plan, is_strict: bool, model_bytes: in
     raise InputError(f"The model cannot run on the workers. {explain(way)} {remedy}")
 
 
+def require_fitting_weights(patcher: Any, name: str, failure: RuntimeError) -> None:
+    """Explain stock's failure, if the file is its cause. Dynamic VRAM loads a matrix of any shape into a layer."""
+    misfits = [
+        f"{path}.weight"
+        for path, layer in patcher.model.diffusion_model.named_modules()
+        if isinstance(layer, torch.nn.Linear)
+        and f"diffusion_model.{path}.weight" not in patcher.patches
+        and type(layer.weight) is torch.nn.Parameter
+        and layer.weight.shape != (layer.out_features, layer.in_features)
+    ]
+    if misfits and not isinstance(failure, torch.OutOfMemoryError):
+        raise file_error(name, wrong_shapes(misfits)) from failure
+
+
 def vacate_workers(way: Way) -> None:
     WAYS.report(way)
     POOL.vacate(math.inf)
+
+
+def page_in_patched_layers(patcher: Any) -> None:
+    """Dynamic VRAM uses a patched weight once before it rounds it. This is that use, so that every step is alike."""
+    for name, module in layers_of(patcher.model) if patcher.is_dynamic() and patcher.patches else ():
+        layer = StockLayer(name, module, patcher.patches, is_dynamic=True)
+        if any(map(layer.patches_on, layer.paged_keys)):
+            dtype = layer.likely_compute_dtype(patcher)
+            cast = comfy.ops.cast_bias_weight(module, None, dtype, patcher.load_device, dtype, offloadable=True)
+            comfy.ops.uncast_bias_weight(module, *cast)
 
 
 def always_stock(patcher: Any, reason: str, plan: Plan, is_strict: bool) -> Any:

@@ -44,7 +44,7 @@ class FamilyModel:
         remote = self.remote
         try:
             if remote.patches_uuid != patcher.patches_uuid:
-                remote.patches, remote.patches_uuid = lora.as_data(patcher.patches, remote.shapes), patcher.patches_uuid
+                remote.patches, remote.patches_uuid = lora.as_data(patcher, self._model), patcher.patches_uuid
             addon = addon_of(patcher.model_options.get("transformer_options", {}))
         except lora.Unsupported as error:
             return [str(error)]

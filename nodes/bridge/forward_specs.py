@@ -10,6 +10,7 @@ from .compat import refusal
 from .controlnets import qwen_control, z_image_control
 from .forward_spec import ForwardSpec
 from .jobs import FAST_ATTENTION
+from .mapped_weights import stock_dtype
 from .stock_options import Fields, control_residuals, nag, scaled_rope, skipped_blocks
 
 _MINIMAX_SHIFTS = ("minimax_h3_sigma_shift_video", "minimax_h3_sigma_shift_audio")
@@ -94,6 +95,13 @@ def _hunyuan_inputs(model: Any, fields: Fields, options: Fields) -> Fields:
         for step in (schedule == options["sigmas"][0]).nonzero()[:1, 0]:
             fields["next_sigma"] = schedule[step + 1]
     fields.pop("disable_time_r", None)
+    return fields
+
+
+def _cogvideox_inputs(model: Any, fields: Fields, options: Fields) -> Fields:
+    weight = model.patch_embed.proj.weight
+    if not weight.is_meta and stock_dtype(weight) != fields["x"].dtype:
+        raise refusal(["a patch embedding that ComfyUI computes in its weights' dtype, and not in the model's"])
     return fields
 
 
@@ -192,6 +200,9 @@ FORWARD_SPECS = {
     **dict.fromkeys(("HunyuanVideo15", "HunyuanVideo15_SR_Distilled"), _HUNYUAN),
     "SD3": ForwardSpec(fields=("y",), extractors=(skipped_blocks, control_residuals)),
     "Chroma": ForwardSpec(fields=("guidance",), spent=("y", *_REFERENCES), extractors=_IN_FLUX_BLOCKS),
-    **dict.fromkeys(("CogVideoX_T2V", "CogVideoX_I2V", "CogVideoX_Inpaint"), ForwardSpec(fields=("ofs",))),
+    **dict.fromkeys(
+        ("CogVideoX_T2V", "CogVideoX_I2V", "CogVideoX_Inpaint"),
+        ForwardSpec(fields=("ofs",), translate=_cogvideox_inputs),
+    ),
     **dict.fromkeys(("PixArtAlpha", "PixArtSigma"), ForwardSpec(fields=("c_size", "c_ar"))),
 }

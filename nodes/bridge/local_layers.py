@@ -3,13 +3,19 @@
 import functools
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import comfy.ops
 import torch
-from comfy.model_patcher import ModelPatcher
 from torch import nn
 
+from ..native.stock_layer import StockLayer
 from .mapped_weights import stock_dtype
+from .stand_ins import Entry, StandIns
+
+# torch calls this in place of a module, if it is set.
+_HOOK = "_compiled_call_impl"
 
 
 class LocalLayers:
@@ -22,28 +28,46 @@ class LocalLayers:
 
     def attach(self) -> None:
         for name, layer in self.layers.items():
-            vars(layer)["_compiled_call_impl"] = functools.partial(_call, self._before_call, name, weakref.ref(layer))
+            vars(layer)[_HOOK] = functools.partial(_call, self._before_call, name, weakref.ref(layer))
 
     def detach(self) -> None:
         for layer in self.layers.values():
-            vars(layer).pop("_compiled_call_impl", None)
+            vars(layer).pop(_HOOK, None)
+
+    def stand_in(self) -> Entry:
+        """Some of ComfyUI's code, such as a fused feed-forward, takes a layer's weights and never calls the layer."""
+        stock = comfy.ops.cast_bias_weight
+
+        def cast(layer: Any, *args: Any, **kwargs: Any) -> Any:
+            hook: Any = vars(layer).get(_HOOK)
+            if getattr(hook, "func", None) is not _call:
+                return stock(layer, *args, **kwargs)
+            before_call, name, reference = hook.args
+            with _loaded(before_call, name, reference, args):
+                return stock(layer, *args, **kwargs)
+
+        return vars(comfy.ops), "cast_bias_weight", cast
 
 
 def _call(before_call: Any, name: str, reference: Any, *args: Any, **kwargs: Any) -> Any:
+    with _loaded(before_call, name, reference, args):
+        return reference()._call_impl(*args, **kwargs)
+
+
+def _loaded(before_call: Any, name: str, reference: Any, args: tuple[Any, ...]) -> AbstractContextManager[None]:
     layer, patcher = reference(), (method := before_call()) and method(name)
-    usual = dict(layer._parameters)
-    try:
-        for key, weight in usual.items():
-            if weight is not None and "_compiled_call_impl" in vars(layer):
-                layer._parameters[key] = _as_loaded(weight, patcher, layer, key, f"diffusion_model.{name}.{key}")
-        return layer._call_impl(*args, **kwargs)
-    finally:
-        layer._parameters.update(usual)
-
-
-def _as_loaded(weight: torch.Tensor, patcher: Any, layer: nn.Module, key: str, name: str) -> Any:
-    weight = weight.to(patcher.load_device if patcher else weight.device, stock_dtype(weight))
-    if patcher and name in patcher.patches:
-        layer._parameters[key] = weight  # type: ignore[assignment]
-        return ModelPatcher.patch_weight_to_device(patcher, name, patcher.load_device, return_weight=True)
-    return weight
+    if _HOOK not in vars(layer):
+        # The model has just fallen back, and is loaded here.
+        return nullcontext()
+    if patcher:
+        stock = StockLayer(f"diffusion_model.{name}", layer, patcher.patches, patcher.is_dynamic())
+        loaded = {key: stock.load(key, patcher.load_device) for key in stock.weights}
+        compute = next((each.dtype for each in args if torch.is_tensor(each) and each.is_floating_point()), None)
+        for key, weight in loaded.items():
+            stock.patch_paged(key, weight, compute)
+    else:
+        loaded = {key: each.to(stock_dtype(each)) for key, each in layer.named_parameters(recurse=False)}
+    entries: list[Entry] = [(vars(layer), _HOOK, None), *((layer._parameters, *each) for each in loaded.items())]
+    if patcher and patcher.is_dynamic() and hasattr(layer, "comfy_cast_weights"):
+        entries.append((vars(layer), "comfy_cast_weights", True))
+    return StandIns(entries).placed(True)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ...dist_backend.weights.safetensors_file import read_safetensors
 from ..native.mapped_file import MappedFile
 from ..native.mirror.tensors import fingerprint
+from ..native.stock_layer import model_dtype
 
 
 class _Assigning(comfy.model_patcher.ModelPatcher):
@@ -30,10 +31,13 @@ def _assigning() -> Iterator[None]:
         comfy.model_patcher.CoreModelPatcher = usual
 
 
-def load_mapped(path: str, options: dict[str, Any]) -> Any:
+def load_mapped(path: str, options: dict[str, Any], is_dynamic: bool) -> Any:
     """The model that the stock loader builds from this safetensors file, or None if it knows none."""
     header = read_safetensors(path)
-    tensors = MappedFile.of(path, header.stamp).tensors(header)
+    # Under dynamic VRAM, stock's own mapping is read-only.
+    tensors = MappedFile.of(path, header.stamp, needs_writes=not is_dynamic).tensors(header)
+    # Under --highvram, stock would first make room for the whole model on its own GPU.
+    options = options | {"offload_device": torch.device("cpu")}
     with _assigning():
         patcher = comfy.sd.load_diffusion_model_state_dict(tensors, options, metadata=dict(header.metadata) or None)
     return patcher and patcher.model
@@ -52,15 +56,18 @@ class _Weight(NamedTuple):
     tensor: Tensor
     # None for a quantised tensor, which is replaced and never changed.
     data: Tensor | None
+    # The one that ComfyUI converts it to.
+    dtype: torch.dtype
     fingerprint: Hashable
 
 
 class MappedWeights:
     """The weights as they were loaded. They keep the file's dtype until this process has to compute with them."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, is_dynamic: bool) -> None:
+        """Under dynamic VRAM they keep it even then, as stock's do."""
         self._weights: list[_Weight] = []
-        self._is_converted = False
+        self._is_converted, self._is_dynamic = False, is_dynamic
         for prefix, module in model.named_modules():
             for table in (module._parameters, module._buffers):
                 for key, tensor in table.items():
@@ -68,12 +75,11 @@ class MappedWeights:
                         self._add(f"{prefix}.{key}".lstrip("."), module, table, key, tensor)
 
     def _add(self, name: str, module: nn.Module, table: Any, key: str, tensor: Tensor) -> None:
-        dtype = getattr(module, f"{key}_comfy_model_dtype", None)
-        # A quantised layer takes each of its tensors as the file has it.
-        if (file := MappedFile.holding(tensor)) and dtype and not getattr(module, "quant_format", None):
+        dtype = model_dtype(module, key, tensor)
+        if not self._is_dynamic and (file := MappedFile.holding(tensor)):
             file.dtypes[tensor.data_ptr() - file.address] = dtype
         data = None if hasattr(tensor, "__tensor_flatten__") else tensor.data
-        self._weights.append(_Weight(name, table, key, tensor, data, fingerprint(tensor, is_weight=True)))
+        self._weights.append(_Weight(name, table, key, tensor, data, dtype, fingerprint(tensor, is_weight=True)))
 
     def changed(self, values_too: bool) -> Iterator[str]:
         for each in self._weights:
@@ -94,17 +100,20 @@ class MappedWeights:
             self._is_converted = False
             for each in self._weights:
                 now = each.table.get(each.key)
-                if now is not None and _is_equal(now, each.tensor if each.data is None else each.data):
+                if now is not None and _is_equal(now, each.tensor if each.data is None else each.data, each.dtype):
                     each.table[each.key] = each.tensor
                     if each.data is not None:
                         each.tensor.data = each.data
 
 
-def _is_equal(now: Any, stored: Any) -> bool:
+def _is_equal(now: Any, stored: Any, converted: torch.dtype | None = None) -> bool:
     if hasattr(stored, "__tensor_flatten__"):
-        names = stored.__tensor_flatten__()[0]
-        return type(now) is type(stored) and all(_is_equal(getattr(now, name), getattr(stored, name)) for name in names)
-    if now.shape != stored.shape or now.dtype != stock_dtype(stored) or now.is_meta:
+        if type(now) is not type(stored):
+            return False
+        # Only this call gives a quantised tensor the attributes that it names.
+        names, others = (each.__tensor_flatten__()[0] for each in (now, stored))
+        return names == others and all(_is_equal(getattr(now, name), getattr(stored, name)) for name in names)
+    if now.shape != stored.shape or now.dtype not in (stored.dtype, converted) or now.is_meta:
         return False
     if now.data_ptr() == stored.data_ptr():
         return True

@@ -1,7 +1,8 @@
 """Sharing devices with ComfyUI, whose own accounting cannot see the workers."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import comfy.model_management as management
@@ -9,6 +10,11 @@ import torch
 from comfy.model_patcher import ModelPatcher
 
 from ...dist_backend.pool import Pool
+from ...dist_backend.utils import system
+from ...dist_backend.utils.devices import free_gpu_bytes
+
+# The bytes that ComfyUI asks for when it unloads all its models.
+EVERYTHING = 1e30
 
 
 class Weightless(ModelPatcher):
@@ -43,16 +49,26 @@ class DeviceMemory(Weightless):
     """
 
     pool: Pool
+    device: str
 
     def model_size(self) -> int:
-        return self.pool.weight_bytes(str(self.load_device))
+        return self.pool.weight_bytes(self.device)
 
     def partially_unload(self, device_to: torch.device, memory_to_free: float = 0, *args: Any, **kwargs: Any) -> int:
-        return self.pool.vacate(memory_to_free, self.pool.ranks_on(str(self.load_device)))
+        return self.pool.vacate(memory_to_free, self.pool.ranks_on(self.device))
 
     def unpatch_model(self, device_to: torch.device | None = None, unpatch_weights: bool = True) -> None:
         if unpatch_weights:
             self.partially_unload(self.offload_device, math.inf)
+
+
+class _OnHiddenDevice(management.LoadedModel):
+    """The entry for a GPU that ComfyUI cannot see. It is listed under ComfyUI's own, to hear of "Unload models"."""
+
+    def model_unload(self, memory_to_free: float | None = None, *args: Any, **kwargs: Any) -> bool:
+        # Anything less is a call for room on ComfyUI's own GPU, which this cannot give.
+        wants_everything = memory_to_free is None or memory_to_free > EVERYTHING / 10
+        return wants_everything and super().model_unload(memory_to_free, *args, **kwargs)
 
 
 class WorkerDevices:
@@ -63,25 +79,48 @@ class WorkerDevices:
 
     def announce(self, devices: Sequence[str]) -> None:
         """Add each device's `DeviceMemory` to ComfyUI's list. `load_models_gpu` would open a CUDA context on each."""
-        for device in devices:
-            if device not in self._entries:
-                self._entries[device] = DeviceMemory(WorkersMemory(), torch.device(device), torch.device("cpu"))
-                self._entries[device].pool = self._pool
-            entry = management.LoadedModel(self._entries[device])
+        if system.IS_WINDOWS and not self._entries:
+            management.get_free_memory = self._less_the_workers(management.get_free_memory)
+        for name in devices:
+            is_hidden = (device := torch.device(name)) not in management.get_all_torch_devices()
+            if name not in self._entries:
+                listed = management.get_torch_device() if is_hidden else device
+                self._entries[name] = DeviceMemory(WorkersMemory(), listed, torch.device("cpu"))
+                self._entries[name].pool, self._entries[name].device = self._pool, name
+            entry = (_OnHiddenDevice if is_hidden else management.LoadedModel)(self._entries[name])
             if entry not in management.current_loaded_models:
                 entry.model_load()
                 entry.currently_used = False
                 management.current_loaded_models.append(entry)
+
+    def _less_the_workers(self, get_free_memory: Callable[..., Any]) -> Callable[..., Any]:
+        """On Windows, CUDA reports other processes' memory as free. ComfyUI would never ask the workers for theirs."""
+
+        @functools.wraps(get_free_memory)
+        def corrected(dev: Any = None, torch_free_too: bool = False) -> Any:
+            device = dev or management.get_torch_device()
+            free, cached = get_free_memory(device, True)
+            if device.type == "cuda" and self._pool.ranks_on(str(device)) and self._pool.running_plan():
+                free = max(cached, free - _unseen_bytes(device))
+            return (free, cached) if torch_free_too else free
+
+        return corrected
+
+
+def _unseen_bytes(device: torch.device) -> int:
+    """What other processes have on that GPU and CUDA reports as free."""
+    by_nvml = free_gpu_bytes(str(torch.cuda.get_device_properties(device).uuid))
+    return 0 if by_nvml is None else max(0, torch.cuda.mem_get_info(device)[0] - by_nvml)
 
 
 def make_room(devices: Sequence[str], wanted: int) -> None:
     """Unload ComfyUI's own models from these devices, until each has `wanted` bytes free."""
     loaded = management.current_loaded_models
     ours = [entry for entry in loaded if getattr(entry.model, "is_weightless", False)]
-    # The list is newest first. What was loaded after the model being sampled belongs to the same run.
-    models = (at for at, entry in enumerate(loaded) if entry in ours and type(entry.model) is not DeviceMemory)
-    running = next(models, 0)
-    keep = [*ours, *loaded[:running]]
+    # The list is newest first. What was loaded with the model being sampled, or after it, belongs to the same run.
+    sampled = next((at for at, entry in enumerate(loaded) if getattr(entry.model, "is_sampling", False)), 0)
+    companions = [each.model for entry in ours for each in getattr(entry.model, "companions", ())]
+    keep = [*ours, *loaded[:sampled], *(entry for entry in loaded if getattr(entry.model, "model", None) in companions)]
     for device in {entry.device for entry in loaded if entry not in keep and str(entry.device) in devices}:
         management.free_memory(wanted + management.minimum_inference_memory(), device, keep_loaded=keep)
     # What ComfyUI has freed is of no use to another process until its allocator lets go.

@@ -1,12 +1,14 @@
 """Making a parallel MODEL, from a file or from another loader's MODEL."""
 
+import functools
 import logging
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import comfy.model_management as management
+import comfy.model_patcher
 import comfy.sd
 import torch
 from comfy.model_patcher import ModelPatcher
@@ -17,7 +19,7 @@ from ...dist_backend.planning.config_json import default_config
 from ...dist_backend.planning.plan import Plan
 from ...dist_backend.pool import ModelSpec
 from ...dist_backend.weights.files import file_stamp
-from ...dist_backend.weights.header import file_error
+from ...dist_backend.weights.header import file_error, short_name
 from ..native.client import EngineClient
 from ..workflows.forecast import PICKLES
 from . import precision
@@ -32,6 +34,7 @@ from .remote import POOL, RemoteModel
 from .router import Engines, Router
 from .weightless import FamilyFile, build_weightless
 
+_HOST = torch.device("cpu")
 _UNET_MODULES = ("comfy.ldm.modules.diffusionmodules.openaimodel", "comfy.ldm.cascade.")
 _UNET = "a U-Net, whose convolutions cannot be shared out by token"
 
@@ -46,37 +49,53 @@ def load_model(
     path: str, config: ParallelConfig | None, weight_dtype: str = "default", as_stock: Callable[[], Any] | None = None
 ) -> Any:
     """`as_stock` loads the MODEL as the node's stock counterpart does, for a model that stays in this process."""
-    config = config or default_config()
-    plan, options = _plan(config), precision.stock_options(weight_dtype)
+    options = precision.stock_options(weight_dtype)
     as_stock = as_stock or (lambda: comfy.sd.load_diffusion_model(path, model_options=options))
+    return _load(path, config or default_config(), weight_dtype, as_stock, comfy.model_patcher.CoreModelPatcher)
+
+
+def _load(path: str, config: ParallelConfig, weight_dtype: str, as_stock: Callable[[], Any], stock_class: type) -> Any:
+    plan, device = _plan(config), management.get_torch_device()
     if path.lower().endswith(PICKLES):
         return always_stock(as_stock(), "a pickled file, which the workers never open", plan, config.strict)
-    file, model = _read(path, weight_dtype)
+    is_dynamic = stock_class(torch.nn.Module(), device, _HOST).is_dynamic()
+    file, model = _read(path, weight_dtype, is_dynamic)
     if model is not None and _is_unet(model):
         return always_stock(as_stock(), _UNET, plan, config.strict)
     has_values = model is not None
     model = model if has_values or isinstance(file, str) else file.model
-    inner, model.device = model.diffusion_model, management.unet_offload_device()
-    code, weights = ModelCode(inner), MappedWeights(inner)
+    inner, model.device = model.diffusion_model, _HOST
+    code, weights = ModelCode(inner), MappedWeights(inner, is_dynamic)
     family: FamilyModel | str
     if isinstance(file, str):
         family = file
     else:
-        family = FamilyModel(inner, code, weights, _remote(model, file.spec, plan, file.shapes), file.forward_spec)
+        # For GGUF, ComfyUI's model here is an imitation, whose dtypes say nothing.
+        dtypes = {} if file.is_quantised and not has_values else precision.stored_dtypes(inner, is_dynamic)
+        spec = replace(file.spec, is_dynamic=is_dynamic, dtypes=dtypes)
+        family = FamilyModel(inner, code, weights, _remote(model, spec, plan), file.forward_spec)
     engine = _engine(model, code, path, file_stamp(path), plan, config) if has_values else "which has no weights here"
-    patcher = ModelPatcher(model, management.get_torch_device(), management.unet_offload_device())
+    patcher = stock_class(model, device, _HOST)
     if has_values:
-        patcher.cached_patcher_init = comfy.sd.load_diffusion_model, (path, options)
-    return make_parallel(patcher, Router(inner, Engines(plan, config.strict, family, engine, weights, has_values)))
+        patcher.cached_patcher_init = comfy.sd.load_diffusion_model, (path, precision.stock_options(weight_dtype))
+    # Only the first load can need `as_stock`, which may hold on to a whole checkpoint.
+    load_static = functools.partial(_load, path, config, weight_dtype, _never, ModelPatcher)
+    engines = Engines(plan, config.strict, family, engine, weights, load_static, has_values)
+    return make_parallel(patcher, Router(inner, engines))
 
 
-def _read(path: str, weight_dtype: str) -> tuple[FamilyFile | str, Any]:
+def _never() -> NoReturn:
+    raise InputError("The model's file changed on disk after the loader read it. Queue the prompt again.")
+
+
+def _read(path: str, weight_dtype: str, is_dynamic: bool) -> tuple[FamilyFile | str, Any]:
     """What the family engine makes of the file or why it cannot, and stock's model or None. At least one is there."""
+    options = precision.stock_options(weight_dtype)
     try:
         file = build_weightless(path, weight_dtype)
     except InputError as error:
         try:
-            model = load_mapped(path, precision.stock_options(weight_dtype))
+            model = load_mapped(path, options, is_dynamic)
         except Exception as stocks:
             if isinstance(error, UnsupportedError) and not isinstance(stocks, InputError | OSError):
                 raise file_error(
@@ -87,10 +106,17 @@ def _read(path: str, weight_dtype: str) -> tuple[FamilyFile | str, Any]:
             raise
         return getattr(error, "things", [f"a file that the family engine cannot read ({error})"])[0], model
     try:
-        return file, load_mapped(path, precision.stock_options(weight_dtype))
-    except Exception:
-        # Such as GGUF, a diffusers folder, or a file that is too large to map.
-        logging.debug("Only the family engine can load %s.", path, exc_info=True)
+        return file, load_mapped(path, options, is_dynamic)
+    except InputError:
+        # It is no safetensors file, but GGUF or a diffusers folder.
+        return file, None
+    except Exception as error:
+        # Such as a file that is too large to map, or a layout that this ComfyUI does not know.
+        logging.warning(
+            "Parallel DiT: ComfyUI cannot load %s (%.300r), so it runs only on the family engine, and takes no patch.",
+            short_name(path),
+            error,
+        )
         return file, None
 
 
@@ -106,17 +132,22 @@ def apply(patcher: Any, config: ParallelConfig | None) -> Any:
         return always_stock(patcher, "a MODEL with no diffusion model of the usual kind", plan, config.strict)
     if _is_unet(model):
         return always_stock(patcher, _UNET, plan, config.strict)
-    # ComfyUI's dynamic loading keeps weights in memory that only its own process can reach.
-    patcher = patcher.clone(disable_dynamic=True) if patcher.is_dynamic() else patcher.clone()
-    model = patcher.model
-    inner = model.diffusion_model
+    if patcher.is_dynamic() and type(patcher).load is not comfy.model_patcher.CoreModelPatcher.load:
+        return always_stock(patcher, "a MODEL that pages its weights in by code of its own", plan, config.strict)
+    inner, ours = model.diffusion_model, patcher.clone()
+    # Under --highvram, the weights would otherwise stay on ComfyUI's GPU beside the worker's.
+    ours.offload_device = _HOST
+
+    def load_static() -> Any:
+        return apply(patcher.clone(disable_dynamic=True), config)
+
     engine = _engine(model, ModelCode(inner), type(model).__name__, "", plan, config)
-    router = Router(inner, Engines(plan, config.strict, "a model from another loader", engine, None))
-    return make_parallel(patcher, router)
+    engines = Engines(plan, config.strict, "a model from another loader", engine, None, load_static)
+    return make_parallel(ours, Router(inner, engines))
 
 
-def _remote(owner: object, spec: ModelSpec, plan: Plan, shapes: dict[str, tuple[int, ...]]) -> RemoteModel:
-    remote = RemoteModel(spec, plan, shapes)
+def _remote(owner: object, spec: ModelSpec, plan: Plan) -> RemoteModel:
+    remote = RemoteModel(spec, plan)
     weakref.finalize(owner, remote.close).atexit = False
     return remote
 
@@ -131,7 +162,7 @@ def _engine(
     spec = ModelSpec(path, stamp, model.get_dtype(), model.get_dtype_inference())
     client = EngineClient(POOL, spec, type(model).__name__, plan, may_decline=not config.strict)
     engine = EngineModel(model.diffusion_model, code, client)
-    _remote(engine, client.spec, plan, {})
+    _remote(engine, client.spec, plan)
     return engine
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import comfy.sampler_helpers
@@ -12,6 +13,7 @@ from ..native.calls import rounded
 from .compat import refusal
 from .fallback import WRAPPER, vacate_workers
 from .mapped_weights import stock_dtype
+from .memory import EVERYTHING
 from .router import Router
 from .ways import WAYS, Way, running_node
 
@@ -28,24 +30,39 @@ class ParallelPatcher(ModelPatcher):
     # Set once this clone has fallen back, and kept unless stock has failed too.
     stock_way: Way | None = None
     retries_workers = False
-    activation_bytes = 0
+    # What stock would want free for this sampling's activations, for each row of a batch.
+    row_bytes = 0
+    # The models that this sampling runs in this process, such as a ControlNet.
+    companions: Sequence[Any] = ()
 
     @property
     def is_weightless(self) -> bool:
         return self.stock_way is None
 
     @property
-    def _is_running(self) -> bool:
+    def is_sampling(self) -> bool:
         return self.model.current_patcher is self
 
-    def clone(self, *args: Any, **kwargs: Any) -> Any:
-        cls, other = type(self), super().clone(*args, **kwargs)
-        if other.model is not self.model:
+    def get_clone_model_override(self) -> tuple[Any, ...]:
+        """ComfyUI keeps this to make further clones on the same modules, and reads only its own two items."""
+        return *super().get_clone_model_override(), self.router
+
+    def clone(self, disable_dynamic: bool = False, model_override: Any = None, force_deepcopy: bool = False) -> Any:
+        is_made_static = disable_dynamic and self.is_dynamic()
+        if is_made_static and not (model_override or force_deepcopy):
+            # As in stock, hook LoRAs and TorchCompileModel get modules of their own, which are loaded statically.
+            model_override = self.router.engines.load_static().get_clone_model_override()
+        # Another pack's class may take none of these.
+        given = {"disable_dynamic": is_made_static, "model_override": model_override, "force_deepcopy": force_deepcopy}
+        other = super().clone(**{name: value for name, value in given.items() if value})
+        stock_class = ModelPatcher if is_made_static else self.stock_class
+        router = self.router if other.model is self.model else model_override and model_override[-1]
+        if not isinstance(router, Router):
             # A deep copy, which is a stock model of its own.
-            other.__class__, other.size = self.stock_class, 0
+            other.__class__, other.size = stock_class, 0
             other.remove_wrappers_with_key("prepare_sampling", WRAPPER)
             return other
-        other.__class__, other.router, other.made_by = cls, self.router, running_node()
+        other.__class__, other.router, other.made_by = _class_over(stock_class), router, running_node()
         return other
 
     def model_size(self) -> int:
@@ -77,7 +94,7 @@ class ParallelPatcher(ModelPatcher):
         if not self.is_weightless:
             self.router.hand_over()
             return super().partially_load(device_to, *args, **kwargs)
-        if self._is_running and self.router.is_active(self):
+        if self.is_sampling and self.router.is_active(self):
             self.inject_model()
             return 0
         self._unload_here()
@@ -93,9 +110,13 @@ class ParallelPatcher(ModelPatcher):
         return 0
 
     def _unload_here(self) -> None:
-        """Undo what another clone has loaded in this process."""
+        """Undo what another clone, or a loader under --highvram, has put on this process's GPU."""
         is_loaded = self.model.current_weight_patches_uuid is not None or self.model.model_loaded_weight_memory > 0
+        is_loaded |= any(each.device != self.offload_device for each in self.model.diffusion_model.parameters())
         super().unpatch_model(self.offload_device, unpatch_weights=is_loaded)
+        if is_loaded and self.is_dynamic():
+            # The line above has asked our own method for this, which frees nothing.
+            super().partially_unload(self.offload_device, EVERYTHING)
 
     def partially_unload(self, *args: Any, **kwargs: Any) -> int:
         return 0 if self.is_weightless else super().partially_unload(*args, **kwargs)
@@ -103,14 +124,14 @@ class ParallelPatcher(ModelPatcher):
     def unpatch_model(self, device_to: torch.device | None = None, unpatch_weights: bool = True) -> None:
         if not self.is_weightless:
             super().unpatch_model(device_to, unpatch_weights)
-        elif not self._is_running:
+        elif not self.is_sampling:
             # ComfyUI may "unload" this model to make room in the middle of its own run, which needs its object patches.
             super().unpatch_model(unpatch_weights=False)
 
     def detach(self, unpatch_all: bool = True) -> Any:
         if not hasattr(self, "router"):
             return self.model
-        if self.is_weightless and self._is_running:
+        if self.is_weightless and self.is_sampling:
             # With `unpatch_all`, ComfyUI only wants memory, of which this has none to give.
             return self.model if unpatch_all else super().detach(unpatch_all)
         self.router.deactivate(self)
@@ -125,7 +146,7 @@ class ParallelPatcher(ModelPatcher):
     def pre_run(self) -> None:
         super().pre_run()
         if self.is_weightless:
-            self.router.begin_run(self, self.activation_bytes)
+            self.router.begin_run(self)
 
     def prepare_state(self, *args: Any, **kwargs: Any) -> None:
         super().prepare_state(*args, **kwargs)
@@ -135,6 +156,7 @@ class ParallelPatcher(ModelPatcher):
         # Within a `SamplingGroup`, the other members are still sampling.
         if self.router.group is None:
             super().cleanup()
+            self.companions = ()
             self.router.end_run()
 
     def get_key_patches(self, *args: Any, **kwargs: Any) -> dict[str, list[Any]]:
@@ -165,7 +187,7 @@ def _if_stock(wrapper: Any, executor: Any, *args: Any, **kwargs: Any) -> Any:
 def _prepare_sampling(executor: Any, patcher: Any, noise_shape: Any, conds: Any, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(patcher, ParallelPatcher):
         return executor(patcher, noise_shape, conds, *args, **kwargs)
-    if not patcher._is_running:
+    if not patcher.is_sampling:
         WAYS.begin_run()
     if patcher.retries_workers:
         patcher.stock_way, patcher.retries_workers = None, False
@@ -173,13 +195,16 @@ def _prepare_sampling(executor: Any, patcher: Any, noise_shape: Any, conds: Any,
         vacate_workers(patcher.stock_way)
         return executor(patcher, noise_shape, conds, *args, **kwargs)
     if patcher.load_device.type != "cpu":
-        patcher.activation_bytes = int(comfy.sampler_helpers.estimate_memory(patcher, noise_shape, conds)[0])
+        # The first estimate is for the prompt and the negative prompt together, and the second for one of them.
+        patcher.row_bytes = int(comfy.sampler_helpers.estimate_memory(patcher, noise_shape, conds)[1] / noise_shape[0])
     # The activations are on the workers, and the pool makes room for them.
     factor, patcher.model.memory_usage_factor = patcher.model.memory_usage_factor, 0
     try:
-        return executor(patcher, noise_shape, conds, *args, **kwargs)
+        prepared = executor(patcher, noise_shape, conds, *args, **kwargs)
     finally:
         patcher.model.memory_usage_factor = factor
+    patcher.companions = [*patcher.companions, *prepared[2]]
+    return prepared
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from comfy.cli_args import PerformanceFeature, args
 
 from ...dist_backend.weights.header import FP8, Header
 from ...dist_backend.weights.quantisation import INTEGER_FORMATS, PLAIN_FP8
+from ..native.stock_layer import StockLayer, layers_of
 from .compat import refusal
 
 COMPUTE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -46,6 +47,12 @@ def set_dtypes(
     takes_device = len(inspect.signature(model_config.set_inference_dtype).parameters) > 2
     model_config.set_inference_dtype(storage, cast, **{"device": device} if takes_device else {})
     return storage
+
+
+def stored_dtypes(model: torch.nn.Module, is_dynamic: bool) -> dict[str, torch.dtype]:
+    """The dtype in which stock keeps each of the layers' weights."""
+    layers = (StockLayer(name, each, {}, is_dynamic) for name, each in layers_of(model))
+    return {f"{layer.name}.{key}": layer.dtype(key) for layer in layers for key in layer.weights}
 
 
 def fast_formats(header: Header, weight_dtype: str) -> tuple[str, ...]:

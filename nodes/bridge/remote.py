@@ -37,8 +37,8 @@ _CLOSED: set[ModelSpec] = set()
 class RemoteModel:
     """Shared by a loader's MODEL and all its clones. The workers load the file at its first call."""
 
-    def __init__(self, spec: ModelSpec, plan: Plan, shapes: dict[str, tuple[int, ...]]) -> None:
-        self.spec, self.plan, self.shapes = spec, plan, shapes
+    def __init__(self, spec: ModelSpec, plan: Plan) -> None:
+        self.spec, self.plan = spec, plan
         self._as_loaded = spec
         # The patches of the clone in use, and its `patches_uuid`.
         self.patches: Patches = {}
@@ -60,8 +60,8 @@ class RemoteModel:
         return POOL.transcode(self.spec, self.plan, entry, tensors, whole, room)
 
     def use(self, dtype: torch.dtype, force_cast: bool, addon: tuple[str, str] | None) -> None:
-        """Set the dtype and ControlNet. `force_cast` (`ModelComputeDtype`) turns quantised kernels off, as in stock."""
-        fast = () if force_cast else self._as_loaded.fast
+        """Set the dtype and ControlNet. As in stock's static loading, `force_cast` turns quantised kernels off."""
+        fast = () if force_cast and not self.spec.is_dynamic else self._as_loaded.fast
         wanted = replace(self._as_loaded, compute_dtype=dtype, fast=fast, addon=addon)
         if wanted != self.spec:
             _CLOSED.add(self.spec)
@@ -81,7 +81,7 @@ class RemoteHelper:
     """A VAE or an upscale model in the workers, which drop it when this object goes."""
 
     def __init__(self, spec: ModelSpec, config: ParallelConfig | None) -> None:
-        self.model = RemoteModel(spec, plan_in_comfyui(config or default_config()), {})
+        self.model = RemoteModel(spec, plan_in_comfyui(config or default_config()))
         self._default = None if config else self.model.plan
         self._models_plans = functools.lru_cache(1)(plans_of_models)
         weakref.finalize(self, self.model.close).atexit = False

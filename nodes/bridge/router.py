@@ -3,6 +3,7 @@
 import functools
 import logging
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +18,8 @@ from ...dist_backend.protocol.codec import map_leaves
 from ..native.calls import Tree, arranged_as, tree_of
 from ..native.mirror.origins import is_foreign
 from .compat import refusal
-from .engine_model import EngineJob, EngineModel, options_in
-from .fallback import require_stock_allowed, vacate_workers
+from .engine_model import EngineJob, EngineModel, batch_of, options_in
+from .fallback import page_in_patched_layers, require_fitting_weights, require_stock_allowed, vacate_workers
 from .family_model import COMPILE_SETTINGS, FamilyModel
 from .forward_spec import forward_name
 from .jobs import FAST_ATTENTION, STEP_CACHES
@@ -40,6 +41,8 @@ class Engines:
     engine: EngineModel | str
     # None if the model came from another loader.
     weights: MappedWeights | None
+    # Makes the MODEL again, on other modules, for ComfyUI to load without dynamic VRAM.
+    load_static: Callable[[], Any]
     # False for a file that only the workers can read, whose model here has shapes and no values.
     has_values: bool = True
 
@@ -83,9 +86,7 @@ class Router:
             if not self.engines.weights:
                 self._layers.detach()
 
-    def begin_run(self, patcher: Any, activation_bytes: int) -> None:
-        if self._engine:
-            self._engine.activation_bytes = activation_bytes
+    def begin_run(self, patcher: Any) -> None:
         if self._not_family and not self.engines.has_values:
             raise refusal(self._not_family)
         self._stand_ins.drop()
@@ -95,7 +96,7 @@ class Router:
             return self._fall_back(patcher, f"a patch outside the transformer, on {outside[0]}")
         names = self.family.entry_points if self.family and not self._not_family else ()
         methods = ((vars(self._model), name, functools.partial(self._entry_point, name)) for name in names)
-        self._stand_ins = StandIns([*methods, *grown_weights(patcher)])
+        self._stand_ins = StandIns([*methods, *grown_weights(patcher), self._layers.stand_in()])
         self._stand_ins.place(True)
 
     def begin_step(self) -> None:
@@ -135,12 +136,14 @@ class Router:
             try:
                 return self._on_workers(patcher, method, args, kwargs)
             except _NeedsStockError as error:
-                self._fall_back(patcher, error.reason)
+                self._fall_back(patcher, error.reason, batch_of(args, kwargs))
         try:
             return getattr(self._model, method)(*args, **kwargs)
-        except BaseException:
+        except BaseException as error:
             # The fault was in the input, then, and the next prompt may well run on the workers.
             patcher.retries_workers = True
+            if self._engine and isinstance(error, RuntimeError):
+                require_fitting_weights(patcher, self._engine.client.spec.path, error)
             raise
 
     def _on_workers(self, patcher: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -224,7 +227,8 @@ class Router:
         except UnsupportedError as error:
             return [UnsupportedError(str(error), error.things)] * len(jobs)
 
-    def _fall_back(self, patcher: Any, reason: str) -> None:
+    def _fall_back(self, patcher: Any, reason: str, batch: int = 1) -> None:
+        """`batch` is that of the call under way, which ComfyUI can no longer split to fit."""
         if patcher.stock_way:
             return
         if not self.engines.has_values:
@@ -238,7 +242,8 @@ class Router:
         vacate_workers(way)
         self._stand_ins.drop()
         with arranged_as(tree):
-            management.load_models_gpu([patcher], memory_required=self._engine.activation_bytes if self._engine else 0)
+            management.load_models_gpu([patcher, *patcher.companions], memory_required=batch * patcher.row_bytes)
+            page_in_patched_layers(patcher)
             # The call that is under way may have hook LoRAs, which were only noted.
             patcher.patch_hooks(hooks)
 

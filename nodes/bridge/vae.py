@@ -86,7 +86,7 @@ class ParallelVAE(comfy.sd.VAE):
     def get_sd(self) -> dict[str, Tensor]:
         """The weights are on the workers, so stock loads them from the file again."""
         header = read_part(self._spec.path, self._spec.vae or "")
-        tensors = MappedFile.of(self._spec.path, self._spec.stamp).tensors(header)
+        tensors = MappedFile.of(self._spec.path, self._spec.stamp, needs_writes=False).tensors(header)
         return comfy.sd.VAE(sd=tensors, metadata=dict(header.metadata)).get_sd()
 
     def encode_tiled(self, *args: Any, **kwargs: Any) -> Tensor:

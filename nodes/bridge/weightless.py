@@ -15,7 +15,7 @@ from ...dist_backend.weights.files import read_header
 from ...dist_backend.weights.formats import require_known
 from ...dist_backend.weights.header import Header, Weight
 from ...dist_backend.weights.reader import read_tensor
-from . import compat, lora, precision
+from . import compat, precision
 from .family_check import disagreement
 from .forward_spec import ForwardSpec
 from .forward_specs import FORWARD_SPECS
@@ -38,8 +38,7 @@ class FamilyFile(NamedTuple):
     model: Any
     spec: ModelSpec
     forward_spec: ForwardSpec
-    # Of the weights that a LoRA can patch.
-    shapes: dict[str, tuple[int, ...]]
+    is_quantised: bool
 
 
 def identify(path: str) -> DetectedModel:
@@ -74,7 +73,7 @@ def build_weightless(path: str, weight_dtype: str = "default") -> FamilyFile:
     fast = precision.fast_formats(header, weight_dtype)
     triton = header.is_quantised and precision.uses_triton()
     spec = ModelSpec(path, header.stamp, storage, model.get_dtype_inference(), fast, triton, spare=spare)
-    return FamilyFile(model, spec, forward_spec, lora.patchable(inner))
+    return FamilyFile(model, spec, forward_spec, header.is_quantised)
 
 
 def _give_shapes(model: Any, header: Header, meta_weights: dict[str, torch.Tensor]) -> None:
@@ -89,9 +88,11 @@ def _give_shapes(model: Any, header: Header, meta_weights: dict[str, torch.Tenso
         # Packed weights with no quantisation record also have the wrong shapes, and that has a better message.
         require_known(header)
         names = re.findall(r"size mismatch for (\S+):", str(error)) or [repr(error)]
-        raise header.error(
-            f"has weights of the wrong shape for its model: {name_some(names)}. Use a complete file of it."
-        ) from None
+        raise header.error(wrong_shapes(names)) from None
+
+
+def wrong_shapes(names: list[str]) -> str:
+    return f"has weights of the wrong shape for its model: {name_some(names)}. Use a complete file of it."
 
 
 def _spare(model: Any, meta_weights: dict[str, torch.Tensor]) -> list[str]:

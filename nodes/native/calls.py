@@ -45,6 +45,8 @@ class Weights:
     # The class of the MODEL, which is another pack's if that pack has a format of its own, and its plain settings.
     patcher: type
     settings: tuple[tuple[str, Any], ...]
+    # Whether the MODEL is loaded with dynamic VRAM.
+    is_dynamic: bool
 
 
 class Randomness(NamedTuple):

@@ -18,17 +18,21 @@ from .attention import ShardedAttention
 from .attention_hooks import AttentionHooks
 from .blocks import BlockHooks, Forward
 from .calls import Call, Randomness, Weights
+from .dynamic_weights import DynamicWeights
+from .kernel_hooks import KernelHooks
 from .mirror.heap import Heap, Node, Update
 from .mirror.kinds import State
 from .mirror.unavailable import Unavailable
 from .sharding.partition import Axis
 from .sharding.rules import whole
 from .sharding.tensor import DISPATCHER, ShardedTensor
+from .static_weights import StaticWeights
 from .trace import Trace
 from .weights import WorkerWeights
 
 _OVERRIDE = "optimized_attention_override"
 _attention_hooks = functools.cache(AttentionHooks)
+_kernel_hooks = functools.cache(KernelHooks)
 _axis = functools.cache(Axis)
 
 
@@ -37,7 +41,7 @@ class ComfyEngine:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._heap, self._blocks = device, Heap(device, is_worker=True), BlockHooks()
-        self._hooks = _attention_hooks()
+        self._hooks, self._kernels = _attention_hooks(), _kernel_hooks()
         self._calls: Sequence[Call] = ()
         self._attentions: dict[EngineContext, ShardedAttention] = {}
         # What the last answer changed, until it is known to have arrived.
@@ -65,7 +69,7 @@ class ComfyEngine:
         self._calls = values[-1]
         if self._weights is None or self._weights.source is not weights:
             self.release()
-            self._weights = WorkerWeights(weights, self._device)
+            self._weights = (DynamicWeights if weights.is_dynamic else StaticWeights)(weights, self._device)
         return m.EngineWeights(self._weights.total_bytes, self._weights.is_placed, self.held_bytes)
 
     def _before_change(self, node: Node) -> None:
@@ -93,6 +97,7 @@ class ComfyEngine:
         self._calls, self._attentions = (), {}
         self._blocks.end_run()
         self._hooks.own_kernels.clear()
+        self._kernels.end_run()
         DISPATCHER.runners.clear()
 
     @torch.inference_mode()
@@ -113,6 +118,7 @@ class ComfyEngine:
         attention = self._attentions.setdefault(context, ShardedAttention(context, sequence))
         self._blocks.forward, self._hooks.current, attention.trace = forward, attention, trace
         DISPATCHER.on_gather = trace.gather
+        self._kernels.begin_call(self._blocks)
         try:
             with _refusing():
                 with self._patched(call):
@@ -161,7 +167,7 @@ class ComfyEngine:
         with contextlib.ExitStack() as stack:
             for owner, name, value in call.overrides:
                 undo = (setattr, owner, name, vars(owner)[name]) if name in vars(owner) else (delattr, owner, name)
-                setattr(owner, name, value)
+                setattr(owner, name, self._kernels.wrapped(owner, name, value))
                 stack.callback(*undo)
             if call.autocast:
                 stack.enter_context(torch.autocast(self._device.type, call.autocast))

@@ -1,13 +1,14 @@
 """A safetensors file as tensors that take no memory until they are read. A write to one never reaches the file."""
 
 import mmap
+import warnings
 import weakref
 from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...dist_backend.utils.system import written_pages
+from ...dist_backend.utils import system
 from ...dist_backend.weights.files import file_stamp
 from ...dist_backend.weights.header import Header, file_error
 
@@ -29,16 +30,19 @@ class MappedFile(mmap.mmap):
     path: str
     stamp: str
     address: int
+    is_read_only: bool
     # By where a tensor starts, if the model keeps it in another dtype than the file does.
     dtypes: dict[int, torch.dtype]
 
     @classmethod
-    def of(cls, path: str, stamp: str) -> "MappedFile":
+    def of(cls, path: str, stamp: str, needs_writes: bool) -> "MappedFile":
+        """Without `needs_writes` it is read-only on Windows, which would charge all of it to the commit limit."""
+        is_read_only = system.IS_WINDOWS and not needs_writes
         with open(path, "rb") as file:
-            self = cls(file.fileno(), 0, access=mmap.ACCESS_COPY)
+            self = cls(file.fileno(), 0, access=mmap.ACCESS_READ if is_read_only else mmap.ACCESS_COPY)
         if file_stamp(path) != stamp:
             raise file_error(path, "changed on disk after the loader read it. Queue the prompt again.")
-        self.path, self.stamp, self.dtypes = path, stamp, {}
+        self.path, self.stamp, self.dtypes, self.is_read_only = path, stamp, {}, is_read_only
         self.address = self.flat(0, 1, torch.uint8).data_ptr()
         cls._open.add(self)
         return self
@@ -50,7 +54,11 @@ class MappedFile(mmap.mmap):
         return next((each for each in cls._open if 0 <= tensor.data_ptr() - each.address < len(each)), None)
 
     def flat(self, start: int, count: int, dtype: torch.dtype) -> Tensor:
-        return torch.frombuffer(self, dtype=dtype, count=count, offset=start) if count else torch.empty(0, dtype=dtype)
+        if not count:
+            return torch.empty(0, dtype=dtype)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given buffer is not writable")
+            return torch.frombuffer(self, dtype=dtype, count=count, offset=start)
 
     def tensors(self, header: Header) -> dict[str, Tensor]:
         stored = {name: weight.data for name, weight in header.entries.items()}
@@ -61,7 +69,7 @@ class MappedFile(mmap.mmap):
 
     def is_as_stored(self, start: int, size: int) -> bool:
         """Whether nothing has been written there. Only Linux can tell. Elsewhere samples are compared."""
-        if (written := written_pages(self.address + start, size)) is False:
+        if (written := system.written_pages(self.address + start, size)) is False:
             return True
         # A page may have been written for the sake of the next tensor.
         middle, last = start + size // 2, max(start, start + size - _SAMPLE_BYTES)

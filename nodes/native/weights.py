@@ -1,87 +1,98 @@
-"""A worker's copy of a model's weights, which ComfyUI's own `ModelPatcher` patches, places and offloads."""
+"""A worker's copy of a model's weights. Wherever they are placed, their values are those of stock with room enough."""
 
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import comfy.hooks
 import torch
 from torch import Tensor, nn
 
-from .calls import Weights, arranged_as
+from .calls import Weights
 
-_NO_LIMIT = 1e32
+# Where a layer keeps its `Fetch`, if the tensors to compute with are not its own parameters.
+FETCH = "_parallel_dit_fetch"
+# Takes the dtype that the layer computes in, and gives its weight and bias on the device.
+Fetch = Callable[[torch.dtype | None], Mapping[str, Tensor]]
+
+
+def with_fetched_weights(cast_bias_weight: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps the function through which each of ComfyUI's layers gets its weights when it is not simply loaded."""
+
+    @functools.wraps(cast_bias_weight)
+    def cast(layer: Any, input: Any = None, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if (fetch := vars(layer).get(FETCH)) is None:
+            return cast_bias_weight(layer, input, dtype, *args, **kwargs)
+        usual = dict(layer._parameters)
+        layer._parameters.update(fetch(kwargs.get("compute_dtype") or dtype or getattr(input, "dtype", None)))
+        try:
+            return cast_bias_weight(layer, input, dtype, *args, **kwargs)
+        finally:
+            layer._parameters.update(usual)
+
+    return cast
 
 
 class WorkerWeights:
+    """What the two ways of loading share: a record of the modules as they arrived, to go back to."""
+
+    total_bytes: int
+
     def __init__(self, weights: Weights, device: torch.device) -> None:
-        self.source, self._device = weights, device
-        self._hook_patches: dict[str, list[Any]] | None = None
-        holder = nn.Module()
-        holder.diffusion_model, holder.others = weights.model, nn.ModuleList(weights.others)
-        holder.manual_cast_dtype = weights.manual_cast_dtype  # type: ignore[assignment]
-        self._patcher = patcher = weights.patcher(holder, device, torch.device("cpu"))
-        vars(patcher).update(weights.settings)
-        patcher.patches, patcher.weight_wrapper_patches = weights.patches, weights.weight_wrappers
-        patcher.hook_mode = comfy.hooks.EnumHookMode.MinVram
+        self.source, self._device, self.is_placed = weights, device, False
+        # It gives the weights the names that the patches have for them.
+        self._holder = nn.Module()
+        self._holder.diffusion_model, self._holder.others = weights.model, nn.ModuleList(weights.others)
         tables: list[dict[str, Any]] = [
             table for module, _ in weights.tree for table in (module._parameters, module._buffers)
         ]
+        for table in tables:
+            # Under --highvram, ComfyUI makes a patch's own model on its GPU.
+            for name, each in table.items():
+                if each is not None and each.is_cuda:
+                    _move_to_host(table, name, each)
         # Putting these back frees the device with no copy to the host, where they are the file's own pages.
         self._unloaded = [(table, name, each, _data(each)) for table in tables for name, each in table.items()]
         self._owned = {*map(id, tables), *(id(each) for _, _, each, _ in self._unloaded if each is not None)}
-        with arranged_as(self.source.tree):
-            self.total_bytes = patcher.model_size()
-        self.is_placed = False
 
     @property
     def held_bytes(self) -> int:
-        return self._patcher.loaded_size()
+        raise NotImplementedError
+
+    def place(self, budget: float) -> None:
+        """Put as much on the device as `budget` bytes hold. The rest is fetched as each layer runs."""
+        raise NotImplementedError
+
+    def release(self, wanted: float) -> None:
+        """Take at least that many bytes off the device. `place` brings back only those."""
+        raise NotImplementedError
+
+    def apply_hooks(self, patches: dict[str, list[Any]] | None) -> bool:
+        """Put a call's hook LoRAs in force, and return whether any weight has changed."""
+        raise NotImplementedError
 
     def owns(self, value: object) -> bool:
         """Whether loading changes this object, so that the model must be unloaded before anything else does."""
         return id(value) in self._owned
 
-    def place(self, budget: float) -> None:
-        """Put as much on the device as `budget` bytes hold. ComfyUI fetches the rest as each layer runs."""
-        if not self.is_placed or self._hook_patches or budget < self.held_bytes:
-            self.evict()
-        more = _NO_LIMIT if budget >= self.total_bytes else max(budget - self.held_bytes, 0.1)
-        with arranged_as(self.source.tree):
-            self._patcher.partially_load(self._device, more)
-        self.is_placed = True
-
-    def release(self, wanted: float) -> None:
-        """Take at least that many bytes off the device. `place` brings back only those."""
-        if self._hook_patches or wanted >= self.held_bytes:
-            return self.evict()
-        with arranged_as(self.source.tree):
-            if self._patcher.partially_unload(self._patcher.offload_device, wanted) < wanted:
-                self.evict()
-
     def evict(self) -> None:
-        with arranged_as(self.source.tree):
-            self._patcher.unpatch_model()
         for table, name, tensor, data in self._unloaded:
             table[name] = tensor
             if data is not None:
                 tensor.data = data
         for module, _ in self.source.tree:
+            vars(module).pop(FETCH, None)
             if hasattr(module, "prev_comfy_cast_weights"):
                 module.comfy_cast_weights = vars(module).pop("prev_comfy_cast_weights")
-        self.is_placed, self._hook_patches = False, None
-
-    def apply_hooks(self, patches: dict[str, list[Any]] | None) -> bool:
-        """Returns whether any weight has changed."""
-        if patches is self._hook_patches:
-            return False
-        group, hook = comfy.hooks.HookGroup(), comfy.hooks.WeightHook()
-        group.add(hook)
-        self._patcher.hook_patches = {hook.hook_ref: patches or {}}
-        with arranged_as(self.source.tree):
-            self._patcher.patch_hooks(group if patches else None)
-        self._hook_patches = patches
-        return True
+        self.is_placed = False
 
 
 def _data(tensor: Any) -> Tensor | None:
     """A quantised tensor is replaced when it moves, and any other has its data replaced."""
     return None if tensor is None or hasattr(tensor, "__tensor_flatten__") else tensor.data
+
+
+def _move_to_host(table: dict[str, Any], name: str, tensor: Tensor) -> None:
+    if _data(tensor) is None:
+        table[name] = nn.Parameter(tensor.cpu(), requires_grad=False)
+    else:
+        tensor.data = tensor.data.cpu()
