@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import comfy.model_management as management
 import comfy.nested_tensor
@@ -50,6 +51,10 @@ def _note_time() -> None:
     _TIMES.append(time.perf_counter())
 
 
+# Under dynamic VRAM, ComfyUI's linear layers have no weights until a file's are loaded. With this they do.
+_with_all_weights = mock.patch("comfy.memory_management.aimdo_enabled", False)
+
+
 def _seeded(name: str, shape: torch.Size | tuple[int, ...]) -> Tensor:
     """Random weights, scaled so that activations keep a usual size, since a GPU's speed depends on the values too."""
     noise = torch.randn(shape, device=management.get_torch_device())
@@ -66,6 +71,7 @@ def _save(tensors: dict[str, Tensor], folder: str, name: str, header: dict[str, 
 
 
 @_node(name="STRING", description="STRING")
+@_with_all_weights
 def BenchWriteModel(name: str, description: str) -> None:
     """Write a model in ComfyUI's layout. `description` has the fields of `report.models.Model`, and `quantisation`."""
     model, weights, lora = json.loads(description), dict[str, Tensor](), dict[str, Tensor]()
@@ -93,6 +99,7 @@ def BenchWriteModel(name: str, description: str) -> None:
 
 
 @_node(name="STRING", shapes="STRING")
+@_with_all_weights
 def BenchWriteVae(name: str, shapes: str) -> None:
     """`shapes` are of the few weights from which ComfyUI knows which VAE to build."""
     meta_weights = comfy.sd.VAE({key: torch.zeros(shape) for key, shape in json.loads(shapes).items()}).get_sd()
@@ -110,6 +117,7 @@ def BenchWriteUpscaler(layers: int) -> None:
 
 
 @_node("CLIP", is_cached=True, layers="INT", hidden="INT")
+@_with_all_weights
 def BenchTextEncoder(layers: int, hidden: int) -> tuple[Any]:
     """Wan's, with so many layers and a vocabulary of single letters."""
     letters, words = io.BytesIO(), iter(["the quick brown fox jumps over a lazy dog"])
@@ -162,7 +170,10 @@ def BenchTimed(model: Any, call_path: str) -> tuple[Any]:
 
     def save_call(job: Any, options: Any) -> Any:
         remote, started = model.router.family.remote, time.perf_counter()
-        patches = {name: [vars(patch) for patch in each] for name, each in remote.patches.items()}
+        patches = {
+            name: [vars(patch) | {"merge": vars(patch.merge)} for patch in each]
+            for name, each in remote.patches.items()
+        }
         torch.save({"spec": vars(remote.spec), "patches": patches, "inputs": job.everything}, call_path)
         # Saving is no part of the wait for the first step.
         _TIMES[0], remote.override = _TIMES[0] + time.perf_counter() - started, None

@@ -4,7 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 from ...dist_backend.utils import system
@@ -25,9 +25,7 @@ def module_command(module: str, *arguments: str) -> list[str]:
 
 
 @contextlib.contextmanager
-def start_module(
-    module: str, *arguments: str, variables: Mapping[str, str] | None = None
-) -> Iterator["subprocess.Popen[str]"]:
+def start_module(module: str, *arguments: str) -> Iterator["subprocess.Popen[str]"]:
     """Run a module with the repository as its working folder. The process is killed when the `with` block ends."""
     with subprocess.Popen(
         module_command(module, *arguments),
@@ -35,7 +33,7 @@ def start_module(
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         cwd=ROOT,
-        env={**os.environ, "PYTHONIOENCODING": "utf-8", "PYTHONUNBUFFERED": "1", **(variables or {})},
+        env={**os.environ, "PYTHONIOENCODING": "utf-8", "PYTHONUNBUFFERED": "1"},
         encoding="utf-8",
         errors="replace",
         **system.tied_to_parent(),

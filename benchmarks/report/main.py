@@ -78,9 +78,9 @@ class Report:
             raise TimeoutError
         return seconds
 
-    def _output_of(self, module: str, *arguments: str, **variables: str) -> tuple[str, int | None]:
+    def _output_of(self, module: str, *arguments: str) -> tuple[str, int | None]:
         """Run a module. Returns its output, and its exit code or None if it ran out of time."""
-        with start_module(module, *arguments, variables=variables) as child:
+        with start_module(module, *arguments) as child:
             try:
                 return child.communicate(timeout=self._left())[0], child.returncode
             except subprocess.TimeoutExpired:
@@ -95,10 +95,7 @@ class Report:
 
     def _tests(self) -> None:
         flags = ["tests/gpu", "-m", "essential", "-v", "--tb=line", "-rf", "-p", "no:cacheprovider", "--timeout=90"]
-        if self._is_tiny:
-            output, code = self._output_of("pytest", *flags, "-k", "wan_t2v", PARALLEL_DIT_GPU_TESTS_ON_CPU="1")
-        else:
-            output, code = self._output_of("pytest", *flags)
+        output, code = self._output_of("pytest", *flags, *(["-k", "wan_t2v"] if self._is_tiny else ["--exhaustive"]))
         results = re.findall(r"^(tests\S+::.*) (PASSED|FAILED|ERROR|SKIPPED)\b", output, re.MULTILINE)
         if not results and code is not None:
             raise ParallelDiTError(f"No test ran. They need pytest, pytest-timeout and hypothesis.\n{output}")
@@ -117,7 +114,7 @@ class Report:
                 # Started early, so that its imports are over by the time that it is needed.
                 child = stack.enter_context(start_module(f"{__package__}.share"))
             timing = Timing(self._running_server, model)
-            for run, settings in runs(model, self._devices).items():
+            for run, settings in runs(self._devices).items():
                 with self._attempt(f"{name}, {run}"):
                     self._say_row(timing.run(run, *settings))
             if isinstance(model, Model):
@@ -155,7 +152,7 @@ def run(arguments: Namespace) -> int:
     parts = arguments.only or [*_SHARES, *(TINY if arguments.tiny else MODELS)]
     if unknown := [name for name in parts if name not in (*_SHARES, *MODELS)]:
         raise InputError(f"The report has no part {unknown[0]!r:.40}. Choose from {', '.join((*_SHARES, *MODELS))}.")
-    devices = make_plan(ParallelConfig("cpu" if arguments.tiny else arguments.devices)).devices
+    devices = make_plan(ParallelConfig(arguments.devices)).devices
     if devices[0] == "cpu" and not arguments.tiny:
         raise InputError("The report is for GPUs, and torch sees none. Run the doctor, or try the command with --tiny.")
     started, seconds = time.monotonic(), 60 * arguments.minutes - _SPARE_SECONDS
@@ -165,7 +162,7 @@ def run(arguments: Namespace) -> int:
         tempfile.TemporaryDirectory(prefix="parallel-dit-", dir=arguments.output.resolve().parent) as folder,
         contextlib.closing(Report(file, Path(folder), devices, seconds, arguments.tiny)) as report,
     ):
-        report.say("Parallel DiT report" + ": tiny models on the CPU, whose figures mean nothing" * arguments.tiny)
+        report.say("Parallel DiT report" + ": tiny models, whose figures mean nothing" * arguments.tiny)
         for name in parts:
             report.run_part(name)
         outcome = f"Failed or out of time: {'; '.join(report.failed)}." if report.failed else "Nothing failed."

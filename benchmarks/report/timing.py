@@ -32,13 +32,11 @@ class Row:
     detail: str = ""
 
 
-def runs(model: Model | Vae, devices: tuple[str, ...]) -> dict[str, tuple[dict[str, Any] | None, float | None]]:
+def runs(devices: tuple[str, ...]) -> dict[str, tuple[dict[str, Any] | None, float | None]]:
     """For each run's name: the config node's inputs (None for stock), and the target for its time over stock's."""
-    on_cpu, has_lora = devices[0] == "cpu", isinstance(model, Model) and model.lora_rank
+    on_cpu = devices[0] == "cpu"
     one = {"devices": "cpu" if on_cpu else devices[0], "ulysses_degree": 1}
-    found: dict[str, Any] = {"stock": (None, None), "one worker": (one, 1.05 if has_lora else 1.02)}
-    if has_lora:
-        found["one worker, merge_lora"] = one | {"merge_lora": True}, 1.01
+    found: dict[str, Any] = {"stock": (None, None), "one worker": (one, 1.02)}
     if len(devices) > 1 and not on_cpu:
         found[f"{len(devices)} workers"] = {"devices": ",".join(devices)}, None
     return found

@@ -1,5 +1,6 @@
 """`parallel-dit report`, in its tiny mode."""
 
+import itertools
 import os
 import re
 import subprocess
@@ -8,6 +9,7 @@ import sys
 import pytest
 
 from support.comfy import REPOSITORY
+from support.virtual_gpu.machine import VirtualGpus
 
 pytestmark = [pytest.mark.comfyui, pytest.mark.slow]
 
@@ -18,17 +20,19 @@ def report(folder, *flags, **variables):
     return result, "".join(path.read_text() for path in folder.iterdir())
 
 
-def test_it_tests_times_and_writes_one_file_to_paste(tmp_path):
-    result, text = report(tmp_path, "--tiny", "--minutes", "14")
+def test_it_tests_times_and_writes_one_file_to_paste(tmp_path, tmp_path_factory):
+    gpus = VirtualGpus(tmp_path_factory.mktemp("gpus"))
+    result, text = report(tmp_path, "--tiny", "--minutes", "14", **gpus.environment)
     assert result.returncode == 0, result.stdout + result.stderr
     assert text in result.stdout and "Nothing failed." in text
     _, doctor, tests, wan, flux, vae = text.split("\n== ")
-    assert re.search(r"torch +2", doctor) and "shared_memory" in doctor
+    assert re.search(r"torch +2", doctor) and "nccl" in doctor
     assert re.search(r"^[1-9]\d* passed", tests, re.MULTILINE)
-    for part, run in ((wan, "one worker, merge_lora"), (flux, "one worker"), (vae, "one worker")):
-        assert float(re.search(rf"{run} .* of stock +(\S+) from stock", part)[1]) < 1e-4
+    for part, run in itertools.product((wan, flux, vae), ("one worker", "2 workers")):
+        # With no flags these GPUs compute in half precision. This is four times bf16's.
+        assert float(re.search(rf"{run} .* of stock +(\S+) from stock", part)[1]) < 0.032
     assert re.findall(r"share of (\d), simulated +[\d.]+ ms", wan + flux) == list("248248")
-    assert "torch_cpu" in wan
+    assert re.search("torch_(flash|cudnn|efficient)", wan)
 
 
 def test_one_failure_does_not_stop_the_rest(tmp_path):
