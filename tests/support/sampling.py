@@ -14,7 +14,6 @@ CASES_A_RUN = {
     "more processes": 2,
     "restarts": 5,
     "templates in the editor": 1,
-    "recordings on a fake GPU": 6,
     "stock model nodes": 8,
     "formats on the ComfyUI engine": 2,
     "architectures on two workers": 4,

@@ -1,27 +1,23 @@
 """GPUs that are hidden, shared with other programs, or of another maker; and libraries that are too old."""
 
-import json
 import re
 from importlib import metadata
-from types import SimpleNamespace
 
 import pynvml
 import pytest
 import torch
 
-from comfyui_parallel_dit.benchmarks.checkout import find_comfyui
 from comfyui_parallel_dit.dist_backend.errors import InputError
 from comfyui_parallel_dit.dist_backend.planning.config import ParallelConfig
-from comfyui_parallel_dit.dist_backend.planning.plan import make_plan
+from comfyui_parallel_dit.dist_backend.planning.plan import Plan, make_plan
+from comfyui_parallel_dit.dist_backend.pool import Pool
 from comfyui_parallel_dit.dist_backend.pool.environment import worker_environment
 from comfyui_parallel_dit.dist_backend.utils import requirements
-from comfyui_parallel_dit.dist_backend.utils.devices import ALL_GPUS_VARIABLE
+from comfyui_parallel_dit.dist_backend.utils.devices import ALL_GPUS_VARIABLE, as_seen_by
 from comfyui_parallel_dit.dist_backend.weights.files import read_header
-from comfyui_parallel_dit.dist_backend.worker.device import Device
 from comfyui_parallel_dit.dist_backend.worker.loader import Dtypes, build_model
 from support.comfy import REPOSITORY
-from support.fake_cuda import stand_ins
-from support.workflow import host_is_old
+from support.virtual_gpu.machine import GB, VirtualGpus
 
 
 @pytest.mark.parametrize(("kind", "name"), [("xpu", "an Intel GPU"), ("mps", "an Apple GPU")])
@@ -42,38 +38,29 @@ def test_workers_can_be_given_the_gpus_that_their_parent_does_not_see(monkeypatc
     monkeypatch.setenv(ALL_GPUS_VARIABLE, "1")
     devices = make_plan(ParallelConfig()).devices
     assert devices == ("cuda:0", "cuda:1", "cuda:2")
-    assert "CUDA_VISIBLE_DEVICES" not in worker_environment(devices, 2, True)
+    assert worker_environment(devices, 2, True)["CUDA_VISIBLE_DEVICES"] == "2,1,0"
 
 
-@pytest.mark.comfyui
-def test_only_comfyuis_own_hiding_of_gpus_is_undone(server):
-    unset, hidden = {"cuda_visibility": None}, {"CUDA_VISIBLE_DEVICES": "0"}
-    cases = [
-        (unset, {}, hidden),
-        (unset, {}, {}),
-        (unset, {"cuda_device": "0"}, hidden),
-        ({"cuda_visibility": "0"}, {}, hidden),
-        ({}, {}, hidden),
-    ]
-    assert server.ask("TestHidesGpus", cases=json.dumps(cases)) == [True, False, False, False, False]
-    kept = r'\n {8}cuda_visibility = os.environ.get\("CUDA_VISIBLE_DEVICES"\)'
-    assert host_is_old() or re.search(kept, (find_comfyui() / "main.py").read_text())
+@pytest.mark.parametrize(("visible", "seen"), [(None, "1,0,2"), ("5, 3,GPU-abc", "3,5,GPU-abc")])
+def test_a_workers_gpu_changes_places_with_gpu_0(monkeypatch, visible, seen):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
+    devices = ["cuda:2", "cuda:1", "cuda:0"]
+    assert worker_environment(devices, 1, True)["CUDA_VISIBLE_DEVICES"] == seen
+    assert as_seen_by(devices, 1) == ["cuda:2", "cuda:0", "cuda:1"]
 
 
-def test_free_memory_leaves_out_what_nvml_sees_other_programs_use(monkeypatch):
-    def handle(uuid):
-        if uuid != "GPU-abc":
-            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
-
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (23 * 10**9, 24 * 10**9))
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", handle)
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", lambda handle: SimpleNamespace(free=9 * 10**9))
-    for uuid, free in (("abc", 9 * 10**9), ("unknown to NVML", 23 * 10**9)):
-        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device, uuid=uuid: SimpleNamespace(uuid=uuid))
-        with stand_ins():
-            device = Device("cuda:1")
-            assert device.describe().free_bytes == free
-            assert free - 2**30 < device.free_bytes(2) < free
+@pytest.mark.slow
+def test_free_memory_leaves_out_what_other_programs_use_although_cuda_on_windows_does_not(tmp_path):
+    gpus = VirtualGpus(tmp_path, as_on_windows=True)
+    hog = "import time, torch; held = torch.empty(2**30, device='cuda:1'); print(flush=True); time.sleep(300)"
+    with gpus.start("-c", hog) as other, gpus.for_new_processes(), Pool() as pool:
+        try:
+            other.stdout.readline()
+            first, second = (each["free_bytes"] / GB for each in pool.examine(Plan(("cuda:0", "cuda:1"), 2)))
+        finally:
+            other.kill()
+    assert first - second == pytest.approx(4, abs=0.1)
 
 
 @pytest.fixture
