@@ -10,9 +10,9 @@ from hypothesis import settings
 from comfyui_parallel_dit.benchmarks.checkout import find_comfyui
 from comfyui_parallel_dit.dist_backend.planning.config import CACHE_VARIABLE
 from comfyui_parallel_dit.dist_backend.pool import Pool
-from support.comfy import Server
+from support.comfy import FP32, Server
 from support.editor import CHROMIUM
-from support.machine import GPU_TESTS_ON_CPU, WINE_HOME
+from support.machine import WINE_HOME
 from support.models import write_model
 from support.sampling import CASES_A_RUN, commit_seed, covering, rotating
 
@@ -57,7 +57,6 @@ def pytest_collection_modifyitems(config, items):
     missing = {
         "comfyui": None if find_comfyui() or os.environ.get("COMFYUI_PATH") else NO_COMFYUI,
         "browser": None if CHROMIUM else "no Chromium: install it, or set CHROMIUM",
-        "gpu": None if torch.cuda.is_available() or GPU_TESTS_ON_CPU else "no CUDA device",
         "wine": None if (WINE_HOME / "installed").exists() else "no Wine: run scripts/windows-python --install",
     }
     for item, (marker, reason) in itertools.product(items, missing.items()):
@@ -95,5 +94,30 @@ def pool():
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("comfyui"), "--preview-method", "latent2rgb") as server:
+    flags, variables = (*FP32, "--preview-method", "latent2rgb"), {"TEST_AS_IF_FULL_SIZE": "1"}
+    with Server(tmp_path_factory.mktemp("comfyui"), *flags, gpus=4, environment=variables) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def static_server(tmp_path_factory):
+    """Under dynamic VRAM, stock itself crashes on a node that writes to a file's weights or copies them."""
+    with Server(tmp_path_factory.mktemp("static"), *FP32, "--disable-dynamic-vram") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def cpu_server(tmp_path_factory):
+    """For what cannot run on virtual GPUs, such as compiled code, and for ComfyUI's --cpu itself."""
+    with Server(tmp_path_factory.mktemp("cpu"), gpus=0) as server:
+        yield server
+
+
+@pytest.fixture(autouse=True)
+def restart_crashed_servers(request):
+    """So that one crash fails one test."""
+    servers = [request.getfixturevalue(name) for name in ("server", "static_server") if name in request.fixturenames]
+    yield
+    for each in servers:
+        if each.process.poll() is not None:
+            each.start()

@@ -19,7 +19,7 @@ import torch
 from comfyui_parallel_dit.dist_backend.models.families import detect
 from comfyui_parallel_dit.dist_backend.weights.files import read_header
 from support.cases import AXES, CASES, SPLITS, TOLERANCE, Case, distance
-from support.comfy import PromptError, Server
+from support.comfy import FP32, PromptError, Server
 from support.loras import lora
 from support.models import weights, write_model
 from support.nodes import NODES
@@ -225,7 +225,7 @@ if __name__ == "__main__":
     parser.add_argument("--draws", type=int, default=200)
     parser.add_argument("--first", type=int, nargs="+", default=[0])
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, Server(folder) as server:
+    with tempfile.TemporaryDirectory() as folder, Server(folder, *FP32, gpus=4) as server:
         outcomes, differences = search(server, [at + each for at in arguments.first for each in range(arguments.draws)])
     print(dict(outcomes))
     sys.exit(bool(differences))

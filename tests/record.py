@@ -12,7 +12,7 @@ from support.workflow import record
 
 if __name__ == "__main__":
     cases = sys.argv[1:] or CASES
-    with tempfile.TemporaryDirectory() as folder, Server(folder) as server:
+    with tempfile.TemporaryDirectory() as folder, Server(folder, gpus=0) as server:
         for name in {CASES[each].model for each in cases} if sys.argv[1:] else MODELS:
             layout = server.ask("TestLayout", config=description(MODELS[name]))
             lines = (f"{json.dumps(key)}: {json.dumps(shape)}" for key, shape in layout.items())

@@ -20,7 +20,7 @@ import psutil
 
 from support import vaes
 from support.cases import CASES, SPLITS, TOLERANCE, Case, distance
-from support.comfy import PromptError, Server, wait_until
+from support.comfy import FP32, PromptError, Server, wait_until
 from support.loras import lora
 from support.models import weights, write_model
 from support.nodes import loader, model_patch, residuals
@@ -147,7 +147,7 @@ def soak(server, prompts, seed, events=None):
 
     def prompt(index, split, event):
         seed, index = rng.choice(SEEDS), len(jobs) - 1 if event == "replace" else index
-        config = SPLITS[split] | {"merge_lora": True, "watchdog_seconds": WATCHDOG_SECONDS * (event == "pause")}
+        config = SPLITS[split] | {"watchdog_seconds": WATCHDOG_SECONDS * (event == "pause")}
         flow = jobs[index].queue(server, config, seed)
         if event != "nothing":
             # Mostly in mid-run, and sometimes while the workers start or load.
@@ -191,7 +191,7 @@ if __name__ == "__main__":
     parser.add_argument("--prompts", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, Server(folder) as server:
+    with tempfile.TemporaryDirectory() as folder, Server(folder, *FP32) as server:
         outcomes, usages = soak(server, arguments.prompts, arguments.seed)
     print(f"All {arguments.prompts} prompts ended, and no result was wrong: {dict(outcomes)}")
     for name in MOST_GROWTH:

@@ -7,7 +7,7 @@ import tempfile
 
 from support.architectures import ARCHITECTURES
 from support.cases import TOLERANCE
-from support.comfy import REPOSITORY, Server
+from support.comfy import FP32, REPOSITORY, Server
 from support.sweep import RING_2, ULYSSES_2, ULYSSES_3, ways_of
 
 WAYS = {"family": "family engine", "comfyui": "ComfyUI engine", "stock": "stock"}
@@ -39,7 +39,7 @@ def row(name, results):
 def main():
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     results = collections.defaultdict(list)
-    with tempfile.TemporaryDirectory() as folder, Server(folder) as server:
+    with tempfile.TemporaryDirectory() as folder, Server(folder, *FP32, gpus=4) as server:
         for configs in ((ULYSSES_2, RING_2), (ULYSSES_3,)):
             for name in ARCHITECTURES:
                 results[name] += (found := [each for config in configs for each in ways_of(server, name, config)])

@@ -116,7 +116,7 @@ def test_the_folder_runs_as_the_command_with_nothing_installed(tmp_path, clone):
 @pytest.mark.slow
 def test_a_plain_clone_gives_working_nodes_where_the_package_is_not_installed(tmp_path, clone):
     (tmp_path / "comfyui_parallel_dit.py").write_text("raise ImportError('not installed')")
-    with Server(tmp_path / "comfyui", environment={"PYTHONPATH": str(tmp_path)}, pack=clone) as server:
+    with Server(tmp_path / "comfyui", gpus=0, environment={"PYTHONPATH": str(tmp_path)}, pack=clone) as server:
         ours, stock = (Workflow(server, "flux_dev", config).sample().run() for config in ({}, STOCK))
     assert distance(ours, stock) < TOLERANCE
 

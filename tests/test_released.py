@@ -106,7 +106,7 @@ def test_each_route_has_its_keys(server):
     assert not any(lacking(keys, status[part] if part else status) for part, keys in STATUS.items())
     assert (status["plan"]["ulysses"], status["split"]["teams"], status["workers"][1]["place"]) == (2, 1, "idle")
 
-    plan = server.request("/parallel_dit/plan", {"devices": "cpu"})
+    plan = server.request("/parallel_dit/plan", {"devices": "0,1"})
     assert not lacking("problem workers remarks", plan) and not lacking("device machine parts", plan["workers"])
     assert not lacking("what part of", plan["workers"][0]["parts"])
     saved = {"nodes": [{"id": 1, "type": "UNETLoader", "widgets_values": [server.model_file("wan_t2v")]}]}

@@ -58,3 +58,12 @@ def test_a_frozen_windows_worker_ends_when_its_parent_is_killed(tmp_path):
         finally:
             parent.kill()
     wait_for_exit([pid], 20)
+
+
+def test_a_variable_is_known_as_it_was_before_comfyui_set_it():
+    script = (
+        "import os, runpy, sys; at_start = runpy.run_path(sys.argv[1])['variable_at_start']; "
+        "os.environ.update(GIVEN='later', ADDED='later'); print(at_start('GIVEN'), at_start('ADDED'))"
+    )
+    command = ["env", "GIVEN=first", PYTHON, "-c", script, REPOSITORY / "dist_backend" / "utils" / "system.py"]
+    assert subprocess.run(command, text=True, **PIPES).stdout.split()[-2:] == ["first", "None"]

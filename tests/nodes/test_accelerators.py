@@ -26,7 +26,8 @@ def sampled(server, config, node=None, case="wan_t2v", sampling=STEPS, **inputs)
 @pytest.mark.rotating("Inductor")
 @pytest.mark.skipif(not shutil.which("g++"), reason="no C++ compiler")
 @pytest.mark.slow
-def test_compiled_sharded_blocks_match_stock_and_compile_once_for_any_seed_prompt_and_lora(server):
+def test_compiled_sharded_blocks_match_stock_and_compile_once_for_any_seed_prompt_and_lora(cpu_server):
+    server = cpu_server
     name, graphs = server.lora_file(lora("wan_t2v")), []
     for seed, text_tokens, strength in ((5, 5, 1.0), (6, 9, 1.0), (7, 79, 0.5), (8, 3, 0)):
         case = replace(CASES["wan_t2v"], text_tokens=(text_tokens,) * 2)
@@ -40,7 +41,8 @@ def test_compiled_sharded_blocks_match_stock_and_compile_once_for_any_seed_promp
 
 
 @pytest.mark.slow
-def test_cudagraphs_on_the_cpu_gives_the_same_result_and_says_that_it_has_none(server):
+def test_cudagraphs_on_the_cpu_gives_the_same_result_and_says_that_it_has_none(cpu_server):
+    server = cpu_server
     assert distance(sampled(server, TWO, "TorchCompileModel", backend="cudagraphs"), sampled(server, STOCK)) < TOLERANCE
     assert "CUDA graphs cannot be used with the CPU" in server.log()
     sampled(server, TWO)

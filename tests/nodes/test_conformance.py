@@ -11,7 +11,7 @@ from comfyui_parallel_dit.dist_backend.models.families import all_families, buil
 from support import loras, templates
 from support.cases import AXES, CASES, CONFORMANCE, TOLERANCE, distance
 from support.catalogue import REAL
-from support.models import description, header_of, metadata, write_model
+from support.models import description, header_of, metadata
 from support.quantised import write_quantised
 from support.workflow import STOCK, Workflow, skip_unless_host_has
 
@@ -38,23 +38,18 @@ def test_the_latent_is_the_stock_loaders(server, stock, family, split):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_sharded_fp8_file_with_a_lora_is_the_stock_loader_on_its_weights(server, family):
+def test_a_sharded_fp8_file_with_a_lora_gives_the_stock_loaders_latent(server, family):
     skip_unless_host_has(case := CONFORMANCE[family])
     model = CASES[case].model
-    plain = write_quantised(model, "fp8", server.models / f"{model}_in_fp8.safetensors")
-    write_model(
-        model, server.models / f"{model}_unpacked.safetensors", {name: each.float() for name, each in plain.items()}
-    )
+    write_quantised(model, "fp8", path := server.models / f"{model}_in_fp8.safetensors")
     lora = server.lora_file(loras.lora(model))
-    ours, theirs, without = (
-        Workflow(server, case, config, f"{model}_{file}.safetensors").lora(patch, 0.5).sample(steps=2).run()
-        for config, file, patch in (
-            (SPLITS["sharded"], "in_fp8", lora),
-            (STOCK, "unpacked", lora),
-            (STOCK, "unpacked", None),
-        )
-    )
-    assert distance(ours, theirs) < TOLERANCE < distance(theirs, without) / 10
+
+    def flow(config, lora):
+        return Workflow(server, case, config, path.name).lora(lora, 0.5).in_fp32().sample(steps=1)
+
+    theirs = flow(STOCK, lora).settled()
+    assert distance(flow(SPLITS["sharded"], lora).run(), theirs) < TOLERANCE
+    assert distance(flow(STOCK, None).run(), theirs) > 10 * TOLERANCE
 
 
 @pytest.mark.parametrize("family", [each for each in FAMILIES if each not in templates.WITHOUT_A_TEMPLATE])

@@ -112,9 +112,10 @@ def test_a_quantised_checkpoint_gives_stocks_picture_through_its_own_vae(server,
 
     def picture(loader):
         flow = Workflow(server, "wan_t2v", STOCK)
-        config = {"config": flow.add("ParallelDiTConfig", devices="cpu", **SHARDED)} if "DiT" in loader else {}
+        config = {"config": flow.add_config(SHARDED)} if "DiT" in loader else {}
         flow.model = flow.add(loader, ckpt_name="all_in_one.safetensors", **config)
-        image = flow.sample().add("VAEDecode", samples=flow.latent, vae=[flow.model[0], 2])
+        vae = [flow.model[0], 2]
+        image = flow.in_fp32().sample().add("VAEDecode", samples=flow.latent, vae=vae)
         flow.latent = flow.add("TestAsLatent", image=image)
         return flow.run()
 

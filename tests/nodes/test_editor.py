@@ -4,30 +4,23 @@ import json
 import os
 import re
 import signal
-import subprocess
-import sys
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from comfyui_parallel_dit.nodes.workflows.convert import STOCK
 from support import stand_ins
-from support.comfy import PACK_FOLDER, REPOSITORY, Server, wait_until
-from support.editor import CHROMIUM, FLAGS, PARALLELISE, RESTORE, Editor
+from support.comfy import PACK_FOLDER, Server, wait_until
+from support.editor import CHROMIUM, EXAMPLES, FLAGS, PARALLELISE, RESTORE, SMALL, Editor
 from support.faults import Faults
 from support.models import write_model
 from support.templates import every_template, workflows
-from support.workflow import host_is_old
 
 TEMPLATE_PARTS = 20
 
 pytestmark = [pytest.mark.comfyui, pytest.mark.browser, pytest.mark.slow]
 expect.set_options(timeout=90_000)
 
-EXAMPLES = sorted((REPOSITORY / "example_workflows").glob("*.json"))
-# What each release's examples were, with what the editor made of them. Never change these.
-SAVED = sorted((REPOSITORY / "tests" / "saved").glob("*/*.json"))
-SMALL = {"width": 48, "height": 32, "length": 5, "steps": 4}
 # Its loaders are in a subgraph, and get their files from outside it.
 TEMPLATE = "flux_dev_full_text_to_image"
 MARKUP = "<img src=x onerror=document.title='ran'>"
@@ -148,45 +141,12 @@ def test_a_stock_template_is_converted_run_cancelled_saved_and_converted_back(ed
     assert editor.prompt() == prompt and graph(editor.saved()) == graph(before)
 
 
-@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
-def test_an_example_is_in_the_template_browser_and_runs(editor, path):
-    assert path.stem in editor.server.request("/workflow_templates")[PACK_FOLDER]
-    address = f"{editor.page.url.split('#')[0]}api/workflow_templates/{PACK_FOLDER}/{path.stem}"
-    assert editor.page.request.get(f"{address}.jpg").headers["content-type"] == "image/jpeg"
-    editor.open(editor.page.request.get(f"{address}.json").json())
-    assert editor.page.evaluate("app.canvas.ds.scale") >= 0.75
-    editor.screenshot(path.stem)
-    editor.type_in(**SMALL)
-    editor.server.finish(job := editor.server.queue(editor.prompt()))
-    (output,) = editor.server.request(f"/history/{job}")[job]["outputs"].values()
-    assert len(output["images"]) == (4 if path.stem.startswith("Variations") else 1)
-    assert len(editor.server.status()["workers"]) == 2
-
-
-@pytest.mark.parametrize("path", SAVED, ids=lambda path: f"{path.parent.name} {path.stem}")
-def test_a_workflow_that_a_release_saved_opens_whole(editor, path):
-    if host_is_old():
-        pytest.skip("the stock nodes had other inputs before ComfyUI 0.33")
-    editor.open(json.loads(path.read_text()))
-    now, then = editor.prompt(), json.loads(path.with_suffix(".prompt").read_text())
-    assert now.keys() == then.keys()
-    for at, node in then.items():
-        assert now[at]["class_type"] == node["class_type"]
-        assert {name: now[at]["inputs"].get(name) for name in node["inputs"]} == node["inputs"]
-
-
-def test_the_api_example_saves_a_picture(editor, tmp_path):
-    client = [sys.executable, REPOSITORY / "example_workflows" / "api" / "client.py", "a fox", "--size", "32"]
-    subprocess.run([*client, "--server", f"http://127.0.0.1:{editor.server.port}"], cwd=tmp_path, check=True)
-    assert [path.read_bytes()[1:4] for path in tmp_path.iterdir()] == [b"PNG"]
-
-
 def test_the_config_node_draws_its_plan_and_says_at_once_what_does_not_fit(editor):
     editor.open(example("Quantised"))
     editor.look_at("ParallelDiTConfig")
     view = editor.page.locator(".pdit-config")
     expect(view).to_contain_text("Work1/22/2")
-    editor.type_in(ulysses_degree=4, use_cfg_parallel=True, fsdp_degree=2)
+    editor.type_in(devices="cpu", ulysses_degree=4, use_cfg_parallel=True, fsdp_degree=2)
     expect(view.locator("td")).to_have_count(3 * 8)
     assert view.evaluate(
         "view => [view, ...view.querySelectorAll('*')].every(each => each.scrollWidth <= view.clientWidth)"
@@ -264,7 +224,7 @@ def test_after_a_run_the_sidebar_leads_with_the_models_gain_and_not_the_vaes(edi
     split, first = status["split"], status["last_run"]["workers"][0]
     is_shared = split["ulysses"] * split["ring"] > 1
     expect(panel.locator(".pdit-gain")).to_contain_text("(estimated)" if is_shared else "It ran on one")
-    expect(panel.locator(".pdit-plan")).to_contain_text("cut into 2 parts" if is_shared else "One CPU worker does all")
+    expect(panel.locator(".pdit-plan")).to_contain_text("cut into 2 parts" if is_shared else "One GPU does all")
     assert "automatic" not in panel.locator(".pdit-plan").text_content()
     assert not re.search("Ulysses|ring", panel.locator(".pdit-plan").inner_text())
     share = first["compute_seconds"] / (first["compute_seconds"] + first["wait_seconds"])
@@ -274,22 +234,22 @@ def test_after_a_run_the_sidebar_leads_with_the_models_gain_and_not_the_vaes(edi
     editor.open(example("Quantised"))
     editor.type_in(**SMALL | {"steps": 3}, ulysses_degree=2)
     editor.run()
-    expect(panel.locator(".pdit-gain")).to_contain_text(re.compile(r"\d. the speed of one CPU worker \(estimated\)"))
+    expect(panel.locator(".pdit-gain")).to_contain_text(re.compile(r"\d. the speed of one GPU \(estimated\)"))
     expect(panel.locator(".pdit-plan")).to_contain_text(re.compile("cut into 2 parts.*Ran as: Ulysses 2"))
     editor.screenshot("gain")
 
 
 def test_the_sharded_example_runs_on_one_device(editor):
     editor.open(example("Quantised"))
-    editor.type_in(**SMALL, ulysses_degree=1)
+    editor.type_in(**SMALL, devices="0")
     editor.server.finish(editor.server.queue(editor.prompt()))
-    expect(editor.sidebar().locator(".pdit-gain")).to_contain_text("It ran on one CPU worker")
+    expect(editor.sidebar().locator(".pdit-gain")).to_contain_text("It ran on one GPU")
 
 
 def test_the_sidebar_warns_of_a_run_as_stock_even_with_no_workers(editor):
     panel = editor.sidebar()
     editor.open(example("Quantised"))
-    editor.type_in(**SMALL, ulysses_degree=1)
+    editor.type_in(**SMALL, devices="0")
     patch = editor.add("TestHoldsLock", MARKUP)
     connect = """id => {
         const [before, patch, sampler] = [4, id, 5].map(each => app.rootGraph.getNodeById(each));
@@ -358,11 +318,11 @@ def test_the_sidebar_explains_a_failure_and_recovers_from_a_dead_pool_and_a_dead
     expect(alert).to_have_count(0)
     assert server.status()["last_error"] is None
     panel.get_by_role("button", name="Run the doctor").click()
-    expect(panel).to_contain_text(re.compile(r"The doctor says.*run on the CPU.*To 1: [\d.]+ GB/s"))
+    expect(panel).to_contain_text(re.compile(r"The doctor says.*To 1: [\d.]+ GB/s"))
     assert editor.is_on_top(editor.findings().locator(".pdit-advice").first)
     editor.screenshot("doctor")
     os.kill(server.pids()[1], signal.SIGKILL)
-    expect(panel).to_contain_text(re.compile(r"rank 1 \(cpu\) was killed.*ended with an error", re.DOTALL))
+    expect(panel).to_contain_text(re.compile(r"rank 1 \(cuda:1\) was killed.*ended with an error", re.DOTALL))
     editor.screenshot("dead")
 
     assert editor.errors == []

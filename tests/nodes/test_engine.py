@@ -23,7 +23,8 @@ PATCH = "TestBlockClosure"
 @pytest.fixture
 def check(server):
     def compare(build, config=TWO, engine="comfyui", case="wan_t2v", tolerance=TOLERANCE, **options):
-        expected = build(Workflow(server, case, STOCK, **options)).run()
+        stock = build(Workflow(server, case, STOCK, **options))
+        expected = stock.settled() if options else stock.run()
         assert distance(build(Workflow(server, case, config, **options)).run(), expected) < tolerance
         status = server.status()
         assert status["way"]["engine"] == engine, status["way"]
@@ -66,11 +67,11 @@ def test_a_quantised_file_with_a_lora(server, check, kind):
     name = server.lora_file(lora("wan_t2v"))
 
     def run(config, **changes):
-        return Workflow(server, "wan_t2v", config, file).lora(name).patch(PATCH).sample(**changes).run()
+        return Workflow(server, "wan_t2v", config, file).lora(name).in_fp32().patch(PATCH).sample(**changes).settled()
 
     # Each rounding of a layer's input tips one way or the other with the last bit, in stock too.
     allowed = 3 * distance(run(STOCK, cfg=3.000001), run(STOCK)) if kind in ROUNDS_INPUTS else 0
-    check(lambda flow: patched(flow.lora(name)), file=file, tolerance=max(allowed, TOLERANCE))
+    check(lambda flow: patched(flow.lora(name).in_fp32()), file=file, tolerance=max(allowed, TOLERANCE))
 
 
 @pytest.mark.parametrize(("stored", "asked"), [(torch.bfloat16, "default"), (torch.float32, "fp8_e4m3fn")])
@@ -81,10 +82,10 @@ def test_weights_are_converted_as_stock_loads_them(server, check, stored, asked)
         server.lora_file(lora("wan_t2v")),
     )
     options = {"file": file, "weight_dtype": asked}
-    check(lambda flow: patched(flow.lora(name)), **options)
-    check(lambda flow: flow.lora(name).patch("TestHoldsLock").sample(), engine="stock", **options)
+    check(lambda flow: patched(flow.lora(name).in_fp32()), **options)
+    check(lambda flow: flow.lora(name).in_fp32().patch("TestHoldsLock").sample(), engine="stock", **options)
     # After a run as stock, the weights are known to be the file's again.
-    check(Workflow.sample, engine="family", **options)
+    check(lambda flow: flow.in_fp32().sample(), engine="family", **options)
 
 
 def test_a_lora_that_widens_the_input(server, check):
@@ -140,13 +141,24 @@ def test_the_stock_model_and_its_parallel_clone_take_turns(server):
     assert distance(run(TWO), run(STOCK)) < TOLERANCE
 
 
-def test_the_planner_leaves_to_stock_what_gathers_would_slow_down(check):
-    def build(flow):
-        return flow.patch("TestGatherEverywhere").sample()
+def test_apply_after_a_loader_that_cannot_load_its_model_again(server):
+    def flow():
+        return Workflow(server, "wan_t2v", STOCK).patch("TestForgetLoader")
 
-    assert check(build)["way"]["gathers_in_a_block"] == 20
-    way = check(lambda flow: flow.patch("TestGatherEverywhere").sample(cfg=1.0), {"devices": "cpu"}, "stock")["way"]
-    assert "20 time(s) in each block, for aten::sort" in way["reason"]
+    expected = flow().sample().run()
+    assert all(distance(each, expected) < TOLERANCE for each in flow().apply(TWO).sample().twice())
+    assert server.status()["way"]["engine"] == "comfyui"
+
+
+def test_the_planner_leaves_to_stock_what_gathers_would_slow_down(check, cpu_server):
+    """On CPU workers, since the rates of virtual GPUs mean nothing."""
+    assert check(lambda flow: flow.patch("TestGatherEverywhere").sample())["way"]["gathers_in_a_block"] == 20
+    flows = (
+        Workflow(cpu_server, "wan_t2v", each).patch("TestGatherEverywhere") for each in (STOCK, {"devices": "cpu"})
+    )
+    assert distance(*(each.sample(cfg=1.0).run() for each in flows)) < TOLERANCE
+    way = cpu_server.status()["way"]
+    assert way["engine"] == "stock" and "20 time(s) in each block, for aten::sort" in way["reason"]
 
 
 def test_the_workers_give_up_their_memory_for_stock(server, check):

@@ -32,7 +32,7 @@ SPARE = {
 
 def sample(server, case, config, file=None):
     skip_unless_host_has(case if isinstance(case, str) else case.model)
-    return Workflow(server, case, config, file).sample(steps=1).run()
+    return Workflow(server, case, config, file).in_fp32().sample(steps=1).run()
 
 
 @pytest.mark.parametrize("case", SPARE)
@@ -66,7 +66,9 @@ def test_sd3_under_diffusers_names(server):
 )
 def test_a_gguf_file_whose_shapes_have_lost_their_leading_ones(server, case):
     write_gguf(CASES[case].model, gguf.GGMLQuantizationType.F32, path := server.models / f"{case}.gguf")
-    assert distance(sample(server, case, TWO, path.name), sample(server, case, STOCK)) < TOLERANCE
+    widened = {name: each.float() for name, each in weights(CASES[case].model).items()}
+    same = write_model(CASES[case].model, server.models / f"{case}_in_fp32.safetensors", widened)
+    assert distance(sample(server, case, TWO, path.name), sample(server, case, STOCK, same.name)) < TOLERANCE
 
 
 def test_an_ltx_2_file_with_no_connectors_runs_unless_the_prompt_needs_them(server):

@@ -7,15 +7,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from comfyui_parallel_dit.dist_backend.weights import gguf_file
-from comfyui_parallel_dit.dist_backend.weights.files import read_header
 from comfyui_parallel_dit.dist_backend.weights.formats import FORMATS
-from comfyui_parallel_dit.dist_backend.weights.quantisation import INTEGER_FORMATS
-from comfyui_parallel_dit.dist_backend.worker.loader import Dtypes, build_model
 from support.cases import AXES, CASES, TOLERANCE, distance
-from support.comfy import PromptError, Server
+from support.comfy import PromptError
 from support.loras import lora
 from support.models import write_model
-from support.quantised import GGUF, MARKED, PLAIN, ROUNDS_INPUTS, SAFETENSORS, quantise, write_quantised
+from support.quantised import GGUF, MARKED, ROUNDS_INPUTS, SAFETENSORS, write_quantised
 from support.workflow import STOCK, Workflow, host_is_old, skip_unless_host_has
 
 pytestmark = [pytest.mark.comfyui, pytest.mark.slow]
@@ -39,7 +36,8 @@ class Files:
 
     def run(self, config, file, lora=None):
         # One call: more steps would only blur the difference between rounding and a mistake.
-        return Workflow(self.server, self.case, config, file).lora(lora).sample(steps=1, cfg=1.0).run()
+        flow = Workflow(self.server, self.case, config, file).lora(lora).in_fp32().sample(steps=1, cfg=1.0)
+        return flow.settled() if lora and config is STOCK else flow.run()
 
 
 @pytest.fixture(scope="module")
@@ -51,18 +49,16 @@ def check(files, kind, config, lora):
     ours = files.run(config, files.quantised, lora)
     if "offload" not in config:
         assert files.server.status()["models"][-1]["fsdp"] == config.get("fsdp_degree", 1)
-    exact = files.stock(files.plain, lora)
+    # Stock reads no GGUF.
+    file = files.plain if kind in GGUF else files.quantised
+    expected, allowed = files.stock(file, lora), TOLERANCE
     if kind in ROUNDS_INPUTS:
         # Each rounding of an input tips one way or the other with the order of a sum, so stock's error is the bound.
-        allowed = 1.5 * distance(files.stock(files.quantised, lora), exact)
-    else:
-        allowed = TOLERANCE
-        # Stock reads no GGUF, and rounds a patched quantised weight again at random. Then `exact` is the only oracle.
-        if kind not in GGUF and (lora is None or kind in PLAIN):
-            assert distance(ours, files.stock(files.quantised, lora)) < TOLERANCE
-    assert distance(ours, exact) < allowed
+        exact = files.stock(files.plain, lora)
+        expected, allowed = exact, 1.5 * distance(expected, exact)
+    assert distance(ours, expected) < allowed
     if lora:
-        assert distance(files.stock(files.plain, None), exact) > allowed, "a dropped LoRA would pass"
+        assert distance(files.stock(files.plain, None), expected) > allowed, "a dropped LoRA would pass"
 
 
 @pytest.mark.sampled
@@ -74,15 +70,13 @@ def test_each_format(files, kind, config, patched):
     check(each, kind, config, each.lora if patched else None)
 
 
+@pytest.mark.parametrize("patched", [False, True], ids=["", "lora"])
 @pytest.mark.parametrize("kind", ["int8", "int8_convrot", "w4a4", "w4a8"])
-def test_a_format_that_rounds_its_input_gives_a_layer_the_very_output_that_stock_does(server, files, kind):
+def test_a_format_that_rounds_its_input_gives_a_layer_the_very_output_that_stock_does(server, files, kind, patched):
     """For these formats the bound on a whole model is wide, and in four bits so wide that a wrong layer would pass."""
-    file, layer = files("flux_dev", kind).quantised, "double_blocks.0.img_attn.qkv"
-    stock = server.ask("TestLayer", file=file, layer=layer)
-    dtypes = Dtypes(torch.float32, torch.float32, INTEGER_FORMATS)
-    store = build_model(read_header(str(server.models / file)), dtypes, torch.device("cpu")).store
-    store.place(1, None, 1.0, lambda activity: None)
-    assert distance(store.layers[f"{layer}.weight"](stock["input"]), stock["output"]) < 1e-6
+    each, layer = files("flux_dev", kind), "double_blocks.0.img_attn.qkv"
+    stock, ours = server.ask("TestLayer", file=each.quantised, lora=each.lora if patched else "", layer=layer)
+    assert distance(ours, stock) < 1e-6
 
 
 def test_every_format_that_the_pack_reads_is_tested():
@@ -149,28 +143,11 @@ def test_one_dropped_scale_is_outside_the_bound(server, files, kind):
 @pytest.mark.parametrize("case", ["flux_dev", "wan21_i2v", "ltx23_i2v"])
 def test_weight_dtype_rounds_what_stock_rounds(server, case, weight_dtype):
     skip_unless_host_has(case)
-    ours, stock = (Workflow(server, case, each, weight_dtype=weight_dtype).sample().run() for each in (SHARDED, STOCK))
-    assert distance(ours, stock) < TOLERANCE
+    flows = (Workflow(server, case, each, weight_dtype=weight_dtype) for each in (SHARDED, STOCK))
+    assert distance(*(each.in_fp32().sample().run() for each in flows)) < TOLERANCE
 
 
 def test_weight_dtype_on_a_file_that_is_quantised_already(server, files):
     file = files("flux_dev", "fp8").quantised
-    ours, stock = (Workflow(server, "flux_dev", each, file, "fp8_e4m3fn").sample().run() for each in (SHARDED, STOCK))
-    assert distance(ours, stock) < TOLERANCE
-
-
-def test_fp8_kernels_are_used_where_stock_uses_them(tmp_path):
-    """With this flag stock multiplies in fp8 on the CPU too, through the calls that it makes on a GPU."""
-    with Server(tmp_path, "--supports-fp8-compute") as server:
-        for kind, weight_dtype in (("fp8", "default"), ("plain_e4m3fn", "fp8_e4m3fn_fast")):
-            tensors, _, plain = quantise("flux_dev", kind)
-            for name, each in ((kind, tensors), (f"{kind}_unpacked", plain)):
-                write_model("flux_dev", server.models / f"{name}.safetensors", each)
-
-            def run(config, name, weight_dtype=weight_dtype):
-                flow = Workflow(server, "flux_dev", config, f"{name}.safetensors", weight_dtype)
-                return flow.sample(steps=1, cfg=1.0).run()
-
-            exact = run(STOCK, f"{kind}_unpacked", "default")
-            ours, stocks = (distance(run(config, kind), exact) for config in (SHARDED, STOCK))
-            assert 100 * TOLERANCE < stocks / 1.5 < ours < 1.5 * stocks
+    flows = (Workflow(server, "flux_dev", each, file, "fp8_e4m3fn") for each in (SHARDED, STOCK))
+    assert distance(*(each.in_fp32().sample().run() for each in flows)) < TOLERANCE

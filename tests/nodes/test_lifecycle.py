@@ -11,7 +11,7 @@ import pytest
 
 from support import upscalers, vaes
 from support.cases import TOLERANCE, distance
-from support.comfy import PACK_FOLDER, PromptError, Server, wait_until
+from support.comfy import FP32, PACK_FOLDER, PromptError, Server, wait_until
 from support.faults import Faults, wait_for_exit
 from support.models import weights, write_model
 from support.workflow import STOCK, Workflow
@@ -28,7 +28,7 @@ def faults(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def own_server(tmp_path_factory, faults):
-    with Server(tmp_path_factory.mktemp("lifecycle"), environment=faults.environment) as server:
+    with Server(tmp_path_factory.mktemp("lifecycle"), *FP32, environment=faults.environment) as server:
         yield server
 
 
@@ -68,7 +68,7 @@ def test_comfyui_holds_no_weights_and_later_prompts_reload_nothing(server):
     status = server.status()
     assert (status["state"], status["plan"]["ulysses"], status["models"][0]["family"]) == ("idle", 2, "Flux.1")
     for rank, worker in enumerate(status["workers"]):
-        assert (worker["rank"], worker["device"]) == (rank, "cpu")
+        assert (worker["rank"], worker["device"]) == (rank, f"cuda:{rank}")
         assert worker["weight_bytes"] > 0 and worker["compute_seconds"] > 0 and worker["wait_seconds"] > 0
     assert len(re.findall(r"\[Parallel DiT rank \d\] Attention kernel", server.log())) == server.log().count(
         "started in"
@@ -147,12 +147,12 @@ def test_a_cancel_keeps_the_workers_of_an_upscale_model(server, faults):
 @pytest.mark.parametrize(
     ("do", "config", "patch", "message"),
     [
-        ("raise", TWO, None, r"rank 1 \(cpu\) failed.*a bug in a block.*Traceback"),
-        ("kill", TWO, None, r"rank 1 \(cpu\) was killed"),
-        ("freeze", TWO | {"watchdog_seconds": 2}, None, r"for 2 s.*rank 1 \(cpu\) is frozen"),
+        ("raise", TWO, None, r"rank 1 \(cuda:1\) failed.*a bug in a block.*Traceback"),
+        ("kill", TWO, None, r"rank 1 \(cuda:1\) was killed"),
+        ("freeze", TWO | {"watchdog_seconds": 2}, None, r"for 2 s.*rank 1 \(cuda:1\) is frozen"),
         ("raise", TWO | {"strict": True}, "TestAttentionClosures", r"fails in the workers.*a bug in a block"),
-        ("kill", TWO, "TestAttentionClosures", r"rank 1 \(cpu\) was killed"),
-        ("freeze", TWO | {"watchdog_seconds": 2}, "TestAttentionClosures", r"for 2 s.*rank 1 \(cpu\) is frozen"),
+        ("kill", TWO, "TestAttentionClosures", r"rank 1 \(cuda:1\) was killed"),
+        ("freeze", TWO | {"watchdog_seconds": 2}, "TestAttentionClosures", r"for 2 s.*rank 1 \(cuda:1\) is frozen"),
     ],
 )
 def test_a_workers_failure_reaches_the_user_and_the_queue_goes_on(server, faults, do, config, patch, message):
@@ -167,11 +167,11 @@ def test_a_workers_failure_reaches_the_user_and_the_queue_goes_on(server, faults
 def test_unloading_models_gives_the_weights_back_and_keeps_the_workers(server):
     assert is_right(server)
     workers = server.status()["workers"]
-    before = [psutil.Process(worker["pid"]).memory_info().rss for worker in workers]
+    before = [sum(server.gpus.used(worker["pid"])) for worker in workers]
     server.request("/free", {"unload_models": True})
     for worker, was in zip(workers, before, strict=True):
-        process, left = psutil.Process(worker["pid"]), was - 0.9 * worker["weight_bytes"]
-        wait_until(lambda process=process, left=left: process.memory_info().rss < left, 10)
+        pid, left = worker["pid"], was - 0.9 * worker["weight_bytes"]
+        wait_until(lambda pid=pid, left=left: sum(server.gpus.used(pid)) < left, 10)
     assert wait_until(lambda: all(model["weight_bytes"] == 0 for model in server.status()["models"]), 10)
     assert is_right(server)
     assert server.pids() == [worker["pid"] for worker in workers]
@@ -277,11 +277,3 @@ def test_moved_internals_are_named_and_comfyui_still_starts(tmp_path):
         pytest.raises(PromptError, match=r"lacks comfy.model_detection.model_config_from_unet.*Update Parallel DiT"),
     ):
         Workflow(server, "flux_dev", TWO).sample().run()
-
-
-@pytest.mark.rotating("restarts")
-def test_comfyuis_dtype_flag_holds(tmp_path):
-    with Server(tmp_path, "--bf16-unet") as server:
-        # An fp32 file, so that rounding it to bf16 shows.
-        ours, stock = (Workflow(server, "wan_t2v", config).sample().run() for config in ({"ulysses_degree": 1}, STOCK))
-    assert distance(ours, stock) < TOLERANCE

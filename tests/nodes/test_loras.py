@@ -6,15 +6,9 @@ import psutil
 import pytest
 import torch
 
-from comfyui_parallel_dit.dist_backend.protocol.codec import TensorRef
-from comfyui_parallel_dit.dist_backend.weights.files import read_header
-from comfyui_parallel_dit.dist_backend.weights.patches import Patch
-from comfyui_parallel_dit.dist_backend.weights.quantisation import INTEGER_FORMATS
-from comfyui_parallel_dit.dist_backend.weights.rounding import seed_of
-from comfyui_parallel_dit.dist_backend.worker.loader import Dtypes, build_model
 from support.cases import AXES, CASES, PICTURE, POOLED, TOLERANCE, distance
 from support.loras import KINDS, flux_control, flux_in_diffusers_names, lora, on_small_weights
-from support.models import seeded, write_model
+from support.models import seeded
 from support.quantised import write_quantised
 from support.workflow import STOCK, Workflow, skip_unless_host_has
 
@@ -26,23 +20,26 @@ QKV = "double_blocks.0.img_attn.qkv"
 
 @pytest.fixture(scope="module")
 def quantised(server):
-    """The names of an fp8 file and of the plain one that it stands for."""
-    plain = write_quantised("flux_dev", "fp8", server.models / "patched_fp8.safetensors")
-    return "patched_fp8.safetensors", write_model("flux_dev", server.models / "patched_plain.safetensors", plain).name
+    write_quantised("flux_dev", "fp8", path := server.models / "patched_fp8.safetensors")
+    return path.name
 
 
-def run(server, case, config, *loras, file=None):
+def flow_of(server, case, config, *loras, file=None):
     flow = Workflow(server, case, config, file)
     for name, strength in loras:
         flow.lora(name, strength)
-    return flow.sample(steps=2).run()
+    return (flow.in_fp32() if file else flow).sample(steps=2)
 
 
-def check(server, case, *loras, files=(None, None), config=SHARDED):
+def run(*arguments, **options):
+    return flow_of(*arguments, **options).run()
+
+
+def check(server, case, *loras, file=None, config=SHARDED):
     named = [(server.lora_file(tensors), strength) for tensors, strength in loras]
-    stock = run(server, case, STOCK, *named, file=files[1])
-    assert distance(run(server, case, config, *named, file=files[0]), stock) < TOLERANCE
-    assert distance(run(server, case, STOCK, *named[:-1], file=files[1]), stock) > 100 * TOLERANCE
+    stock = flow_of(server, case, STOCK, *named, file=file).settled()
+    assert distance(run(server, case, config, *named, file=file), stock) < TOLERANCE
+    assert distance(run(server, case, STOCK, *named[:-1], file=file), stock) > 100 * TOLERANCE
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -52,14 +49,14 @@ def test_each_kind_merged_into_shards(server, kind):
 
 @pytest.mark.parametrize("kind", ["kohya", "dora", "dora_by_column", "lokr", "boft", "diff"])
 def test_each_kind_on_quantised_shards(server, quantised, kind):
-    check(server, "flux_dev", (lora("flux_dev", kind), 0.7), files=quantised)
+    check(server, "flux_dev", (lora("flux_dev", kind), 0.7), file=quantised)
 
 
 @pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["peft", "dora", "lokr"])
 @pytest.mark.parametrize("packed", [False, True], ids=["plain", "fp8"])
 def test_on_some_rows_of_a_fused_layer(server, quantised, packed, kind):
-    check(server, "flux_dev", (flux_in_diffusers_names(kind), 1.0), files=quantised if packed else (None, None))
+    check(server, "flux_dev", (flux_in_diffusers_names(kind), 1.0), file=quantised if packed else None)
 
 
 @pytest.mark.sampled
@@ -67,7 +64,7 @@ def test_on_some_rows_of_a_fused_layer(server, quantised, packed, kind):
 @pytest.mark.parametrize("packed", [False, True], ids=["plain", "fp8"])
 def test_on_layers_cut_by_tensor_parallel(server, quantised, packed, kind):
     loras = (flux_in_diffusers_names(), 1.0), (lora("flux_dev", kind), 0.7)
-    check(server, "flux_dev", *loras, files=quantised if packed else (None, None), config=AXES["tensor"])
+    check(server, "flux_dev", *loras, file=quantised if packed else None, config=AXES["tensor"])
 
 
 @pytest.mark.parametrize("offload", ["none", "model", "sequential"])
@@ -136,60 +133,17 @@ def test_a_lora_that_was_saved_transposed_is_reshaped_as_in_stock(server, quanti
     up, down = (f"diffusion_model.{QKV}.lora_{side}.weight" for side in "BA")
     usual = lora("flux_dev", only=QKV)
     transposed = {up: usual[down].T.contiguous(), down: usual[up].T.contiguous()}
-    for files in ((None, None), quantised):
-        check(server, "flux_dev", (transposed, 1.0), files=files, config=config)
+    for file in (None, quantised):
+        check(server, "flux_dev", (transposed, 1.0), file=file, config=config)
 
 
-def merged_distances(server, kind, *loras, config=WHOLE, weight_dtype="default"):
-    """From stock on the same quantised file: with `merge_lora`, and without."""
-    file, names = f"merged_{kind}.safetensors", [(server.lora_file(tensors), strength) for tensors, strength in loras]
-    write_quantised("flux_dev", kind, server.models / file)
-
-    def sample(config):
-        flow = Workflow(server, "flux_dev", config, file, weight_dtype)
-        for name, strength in names:
-            flow.lora(name, strength)
-        return flow.sample(steps=1, cfg=1).run()
-
-    stock = sample(STOCK)
-    return [distance(sample(config | {"merge_lora": merge}), stock) for merge in (True, False)]
-
-
-@pytest.mark.parametrize("kind", ["fp8", "fp8_e5m2", "legacy_fp8", "mxfp8", "nvfp4"])
-def test_merge_lora_rounds_as_stock_does(server, kind):
-    loras = (lora("flux_dev"), 0.8), (flux_in_diffusers_names(), -0.5)
-    merged, apart = merged_distances(server, kind, *loras, config=SHARDED)
-    assert merged < TOLERANCE < apart / 10
-
-
-@pytest.mark.parametrize("kind", ["fp8", "nvfp4"])
-def test_merge_lora_rounds_as_stock_does_under_tensor_parallel(server, kind):
-    merged, apart = merged_distances(server, kind, (lora("flux_dev"), 0.8), config=AXES["tensor"])
-    assert merged < TOLERANCE < apart / 10
-
-
-def test_merge_lora_rounds_matrices_and_biases_as_stock_does_under_an_fp8_weight_dtype(server):
-    loras = (lora("flux_dev"), 0.8), (on_small_weights("flux_dev"), 0.5)
-    merged, apart = merged_distances(server, "plain_e4m3fn", *loras, weight_dtype="fp8_e4m3fn")
-    assert merged < TOLERANCE < apart / 10
-
-
-def test_merge_lora_rounds_nothing_where_stock_widens_the_file(server):
-    assert max(merged_distances(server, "plain_e4m3fn", (lora("flux_dev"), 0.8))) < TOLERANCE
-
-
-@pytest.mark.parametrize("kind", ["int8", "int8_convrot", "w4a4", "w4a8"])
-def test_merge_lora_gives_an_integer_layer_the_very_output_that_stock_does(server, kind):
-    """A whole model would not do: these formats round each input too, which magnifies the order of a sum."""
-    file, tensors = f"merged_{kind}.safetensors", lora("flux_dev", only=QKV)
-    write_quantised("flux_dev", kind, server.models / file)
-    stock = server.ask("TestPatchedLayer", file=file, lora=server.lora_file(tensors), layer=QKV)
-    cpu, header = torch.device("cpu"), read_header(str(server.models / file))
-    store = build_model(header, Dtypes(torch.float32, torch.float32, INTEGER_FORMATS), cpu).store
-    store.patch_tensors, name = stock["factors"], f"{QKV}.weight"
-    patch, outputs = Patch("lora", {role: TensorRef(role) for role in ("up", "down")}, scale=stock["scale"]), []
-    for seeds in ({name: seed_of(name)}, {}):
-        store.set_patches({name: [patch]}, ["up", "down"], seeds)
-        store.place(1, None, 1.0, lambda place: None)
-        outputs.append(store.layers[name](stock["input"]))
-    assert distance(outputs[0], stock["output"]) < 1e-6 < 1e-3 < distance(outputs[1], stock["output"])
+@pytest.mark.sampled
+@pytest.mark.parametrize("config", [SHARDED, AXES["tensor"]], ids=["sharded", "tensor"])
+@pytest.mark.parametrize("loading", ["server", "static_server"])
+@pytest.mark.parametrize("kind", ["fp8", "fp8_e5m2", "legacy_fp8", "nvfp4", "plain_e4m3fn"])
+def test_several_loras_on_a_quantised_weight_are_rounded_once_as_in_stock(request, loading, kind, config):
+    server = request.getfixturevalue(loading)
+    if not (path := server.models / f"stacked_{kind}.safetensors").exists():
+        write_quantised("flux_dev", kind, path)
+    loras = (on_small_weights("flux_dev"), 0.5), (lora("flux_dev"), 0.8), (flux_in_diffusers_names(), -0.5)
+    check(server, "flux_dev", *loras, file=path.name, config=config)

@@ -38,7 +38,7 @@ def lab(tmp_path_factory):
         patch.setenv(SECRET_VARIABLE, secrets.token_hex())
         with TwoHosts(folders, apart, faults.environment) as hosts:
             patch.setenv(POOLS_VARIABLE, f"lab={hosts.address}")
-            with Server(tmp_path_factory.mktemp("comfyui")) as server:
+            with Server(tmp_path_factory.mktemp("comfyui"), gpus=0) as server:
                 for folder in folders:
                     shutil.copy(server.models / server.model_file("flux_dev"), folder)
                 stock = Workflow(server, "flux_dev", STOCK).sample().run()

@@ -57,8 +57,8 @@ def test_every_stock_node_that_takes_and_returns_a_model_has_a_case(server):
 
 
 @pytest.mark.parametrize("name", [pytest.param(key, marks=COMPILING if "Compile" in key else ROTATING) for key in ALL])
-def test_a_stock_node_matches_stock(server, name):
-    use = ALL[name]
+def test_a_stock_node_matches_stock(request, name):
+    use, server = ALL[name], request.getfixturevalue("cpu_server" if "Compile" in name else "server")
 
     def run(config):
         return use.sample(add_node(use.workflow(server, config), name.split(",")[0], **use.inputs))
@@ -72,17 +72,20 @@ def test_a_stock_node_matches_stock(server, name):
         assert way["engine"] != "stock", way
 
 
-def test_a_saved_merge_has_stocks_weights(server):
-    def saved(config):
+def test_a_saved_merge_has_stocks_weights(server, static_server):
+    """Under dynamic VRAM, stock itself saves the small layers with their patches applied twice."""
+
+    def saved(server, config):
         flow, prefix = Workflow(server, WAN, config), f"merge_{server.new_name()}"
         add_node(flow, "ModelMergeSimple", model2=other_model, ratio=0.7)
         add_node(flow, "LoraLoaderModelOnly", lora_name=lora_file(WAN))
         server.finish(server.queue(add_node(flow, "ModelSave", filename_prefix=prefix).nodes))
         return load_file(next((server.folder / "output").glob(f"{prefix}_*")))
 
-    expected = saved(STOCK)
+    expected = saved(static_server, STOCK)
     assert expected
-    torch.testing.assert_close(saved(TWO), expected, rtol=0, atol=0)
+    for each in (server, static_server):
+        torch.testing.assert_close(saved(each, TWO), expected, rtol=0, atol=0)
 
 
 def test_a_saved_parallel_vae_has_stocks_weights(server):

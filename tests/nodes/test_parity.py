@@ -36,7 +36,6 @@ def test_half_precision_is_about_as_close_to_fp32_as_stocks(server, stock, dtype
     skip_unless_host_has(CASES[case].model)
 
     def error(config):
-        # On a CPU, --bf16-unet only stores bf16. This node makes ComfyUI compute in it too.
         ours = Workflow(server, case, config).patch("ModelComputeDtype", dtype=dtype).sample().run()
         return distance(ours, stock(case))
 
@@ -67,9 +66,9 @@ def test_the_recorded_layouts_are_still_comfyuis(server, name):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_recorded_calls_are_still_true(server, case):
+def test_the_recorded_calls_are_still_true(cpu_server, case):
     skip_unless_host_has(CASES[case].model)
-    new, old = record(server, case), recordings.load(case)
+    new, old = record(cpu_server, case), recordings.load(case)
     # Rounding errors in bf16 differ from one processor to another.
     assert new.pop("bf16_distance") == pytest.approx(old.pop("bf16_distance"), rel=0.5)
     assert recordings.differences(new, old) == []

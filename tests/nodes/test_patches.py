@@ -19,8 +19,8 @@ ENGINES = {
     "TestBlockClosure": "comfyui",
     # It writes through a view that had to be gathered.
     "TestBlockWritesInPlace": "stock",
-    "TestCopyOfModel": "stock",
     "TestBlockDrawsNoise": "comfyui",
+    "TestNamesItsGpu": "comfyui",
     "TestSparseAttention": "comfyui",
     "TestAttentionByHead": "comfyui",
     "TestBlockForward": "comfyui",
@@ -37,7 +37,7 @@ ENGINES = {
     "TestSetMethodWhileSampling": "comfyui",
 }
 FOR_FLUX = ["TestAttentionClosures", "TestOwnWeights"]
-FOR_GOOD = ["TestSetMethod", "TestSetAttribute", "TestSetModule", "TestSetClass", "TestWriteWeight"]
+FOR_GOOD = ["TestSetMethod", "TestSetAttribute", "TestSetModule", "TestSetClass"]
 
 
 @pytest.fixture(scope="module")
@@ -89,6 +89,16 @@ def test_a_change_to_the_modules_matches_stock_and_leaves_the_file_alone(server,
     path = server.models / own_file(server, node)
     before = path.read_bytes()
     check(lambda flow: flow.patch(node).sample(), "comfyui", file=path.name)
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize(("node", "engine"), [("TestWriteWeight", "comfyui"), ("TestCopyOfModel", "stock")])
+def test_a_write_to_the_weights_or_a_copy_of_them_matches_stock_and_leaves_the_file_alone(static_server, node, engine):
+    path = static_server.models / own_file(static_server, node)
+    before, plain = path.read_bytes(), Workflow(static_server, WAN, STOCK).sample().run()
+    stock, ours = (Workflow(static_server, WAN, each, path.name).patch(node).sample().run() for each in (STOCK, TWO))
+    assert distance(ours, stock) < TOLERANCE < distance(plain, stock) / 10
+    assert static_server.status()["way"]["engine"] == engine
     assert path.read_bytes() == before
 
 

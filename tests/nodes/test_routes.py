@@ -32,7 +32,7 @@ def test_an_unknown_charset_is_refused_with_its_cause(server):
     connection.close()
 
 
-@pytest.mark.parametrize("inputs", [{"ring_degree": 0}, {"devices": [0]}, {"watchdog_seconds": None}, {"fast": 1}])
+@pytest.mark.parametrize("inputs", [{"ring_degree": 0}, {"devices": [9]}, {"watchdog_seconds": None}, {"fast": 1}])
 def test_a_config_that_cannot_be_used_gets_its_problem(server, inputs):
     assert server.request("/parallel_dit/plan", inputs)["problem"]
 

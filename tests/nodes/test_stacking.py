@@ -25,7 +25,7 @@ PARTS = ("sage", "cache", "lora")
 @pytest.fixture(scope="module")
 def stacked(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stacking")
-    with Server(folder, environment=Faults(folder).environment | {"TEST_SAGE": "1"}) as server:
+    with Server(folder, gpus=0, environment=Faults(folder).environment | {"TEST_SAGE": "1"}) as server:
         name = server.lora_file(lora("wan_t2v"))
 
         def run(config, parts=PARTS):

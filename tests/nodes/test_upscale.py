@@ -38,13 +38,13 @@ def test_one_tile_is_left_to_stock_with_no_warning(server):
 
 
 @pytest.mark.parametrize(("change", "reason"), [("hook", "another node has patched it"), ("setting", "another result")])
-def test_a_model_that_is_more_than_its_weights_runs_as_stock_with_a_warning(server, change, reason):
-    assert reason in check(server, TWO, (3, 20, 30, 3), change=change)[0]
+def test_a_model_that_is_more_than_its_weights_runs_as_stock_with_a_warning(static_server, change, reason):
+    assert reason in check(static_server, TWO, (3, 20, 30, 3), change=change)[0]
 
 
-def test_changed_weights_reach_the_workers(server):
-    check(server, TWO, (3, 20, 30, 3))
-    assert "runs as stock" not in check(server, TWO, (3, 20, 30, 3), change="weights")[0]
+def test_changed_weights_reach_the_workers(static_server):
+    check(static_server, TWO, (3, 20, 30, 3))
+    assert "runs as stock" not in check(static_server, TWO, (3, 20, 30, 3), change="weights")[0]
 
 
 def test_a_picture_with_alpha_fails_as_it_does_in_stock(server):

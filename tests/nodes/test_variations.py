@@ -51,8 +51,8 @@ def test_variations_run_side_by_side_and_each_is_the_stock_nodes_for_its_seed(se
 
 
 def test_the_planner_gives_each_variation_a_whole_replica_and_an_odd_one_still_runs(server):
-    assert check(server, {}, variations=4)["split"]["teams"] == 2
-    check(server, {}, variations=3, sampler="dpmpp_2m_sde")
+    assert check(server, {"devices": "0,1"}, variations=4)["split"]["teams"] == 2
+    check(server, {"devices": "0,1"}, variations=3, sampler="dpmpp_2m_sde")
 
 
 def test_a_stock_model_makes_its_variations_one_after_another(server):

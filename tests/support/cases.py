@@ -258,3 +258,13 @@ def distance(ours, reference):
     assert [each.shape for each in ours] == [each.shape for each in reference]
     errors = [(a.float() - b.float()).abs().max() / b.float().abs().max() for a, b in zip(ours, reference, strict=True)]
     return float(torch.stack(errors).max())
+
+
+def rms_distance(ours, reference):
+    """The root mean square of the errors. It varies less than the largest, so two roundings can be compared by it."""
+    return float(
+        torch.cat([(a.float() - b.float()).flatten() for a, b in zip(ours, reference, strict=True)])
+        .square()
+        .mean()
+        .sqrt()
+    )

@@ -16,12 +16,18 @@ import torch
 from safetensors.torch import save_file
 
 from comfyui_parallel_dit.benchmarks.checkout import find_comfyui
+from comfyui_parallel_dit.dist_backend.errors import InputError
+from comfyui_parallel_dit.dist_backend.planning.config import ParallelConfig
+from comfyui_parallel_dit.dist_backend.planning.plan import make_plan
 
 from .models import MODELS, write_model
+from .virtual_gpu.machine import VirtualGpus
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 # A real user's folder may have dots and hyphens in its name.
 PACK_FOLDER = "ComfyUI-ParallelDiT.v1"
+# On a GPU ComfyUI would compute in half precision, whose rounding would hide small faults.
+FP32 = ("--fp32-unet", "--fp32-vae", "--fp32-text-enc")
 MODEL_FOLDERS = ("diffusion_models", "loras", "checkpoints", "vae", "model_patches", "text_encoders")
 
 
@@ -40,7 +46,8 @@ class PromptError(Exception):
 
 
 class Server:
-    def __init__(self, folder, *flags, environment=None, pack=REPOSITORY):
+    def __init__(self, folder, *flags, gpus=2, environment=None, pack=REPOSITORY):
+        """`gpus` are `VirtualGpus`, or how many of the usual kind. With 0, ComfyUI is started with --cpu."""
         self.folder = Path(folder)
         self.models = self.folder / "models" / "diffusion_models"
         self._names = itertools.count()
@@ -50,16 +57,11 @@ class Server:
         (self.folder / "custom_nodes" / "test_nodes").symlink_to(Path(__file__).parent / "comfy_nodes")
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
-        command = [sys.executable, "main.py", "--cpu", "--disable-api-nodes", "--listen", "127.0.0.1"]
-        command += [
-            "--port",
-            str(self.port),
-            "--base-directory",
-            str(self.folder),
-            "--database-url",
-            "sqlite:///:memory:",
-        ]
-        self._command, self._environment = [*command, *flags], environment or {}
+        self.gpus = (VirtualGpus(self.folder, gpus) if isinstance(gpus, int) else gpus) if gpus else None
+        command = [sys.executable, "main.py", "--disable-api-nodes", "--listen", "127.0.0.1", "--port", str(self.port)]
+        command += ["--base-directory", str(self.folder), "--database-url", "sqlite:///:memory:"]
+        self._command = [*command, *flags, *["--cpu"] * (not gpus)]
+        self._environment = (self.gpus.environment if self.gpus else {}) | (environment or {})
         self.start()
 
     def start(self):
@@ -115,6 +117,18 @@ class Server:
 
     def pids(self):
         return [worker["pid"] for worker in self.status()["workers"]]
+
+    def config(self, settings):
+        """The inputs of a config node, with as many devices as its degrees take, or two if those are left open."""
+        if "devices" in settings or "pool" in settings:
+            return settings
+        if not self.gpus:
+            return {"devices": "cpu"} | settings
+        try:
+            count = len(make_plan(ParallelConfig("cpu", **settings), gpus=0).devices)
+        except (InputError, TypeError):
+            count = 2
+        return {"devices": ",".join(map(str, range(count)))} | settings
 
     def new_name(self):
         return f"{next(self._names)}.pt"

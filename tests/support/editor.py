@@ -4,7 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
-from .comfy import PACK_FOLDER, wait_until
+from .comfy import PACK_FOLDER, REPOSITORY, wait_until
 
 CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -12,6 +12,8 @@ FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "
 FLAGS += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 SETTINGS = {"Comfy.TutorialCompleted": True, "Comfy.Graph.CanvasInfo": False, "Comfy.Minimap.Visible": False}
 PARALLELISE, RESTORE = "Parallelise this workflow", "Use the stock loaders again"
+EXAMPLES = sorted((REPOSITORY / "example_workflows").glob("*.json"))
+SMALL = {"width": 48, "height": 32, "length": 5, "steps": 4}
 
 
 class Editor:

@@ -74,6 +74,15 @@ def write_model(name, path, tensors=None):
     return path
 
 
+def write_deep_wan(path, blocks=30):
+    """About 100 MB, which is more than an allocator's rounding."""
+    tensors = weights("wan_t2v")
+    block = {name.removeprefix("blocks.0."): each.shape for name, each in tensors.items() if "blocks.0." in name}
+    for number in range(2, blocks):
+        tensors |= {(name := f"blocks.{number}.{key}"): weight(name, shape) for key, shape in block.items()}
+    return write_model("wan_t2v", path, tensors)
+
+
 def header_of(shapes, metadata=None):
     """The header of a file that need not exist."""
     entries = {name: Weight.plain(Stored(torch.float32, tuple(shape))) for name, shape in shapes.items()}

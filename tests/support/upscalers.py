@@ -25,7 +25,7 @@ def queue(server, config, shape, kind="compact", change=None):
     flow = Workflow(server, Case("wan_t2v", 1, (shape,)), STOCK)
     model = flow.add("UpscaleModelLoader", model_name=model_file(server, kind))
     model = flow.add("TestChangeUpscaler", upscale_model=model, change=change) if change else model
-    link = {"config": flow.add("ParallelDiTConfig", devices="cpu", **config)} if config else {}
+    link = {"config": flow.add_config(config)} if config else {}
     node = "ImageUpscaleWithModel" if config is STOCK else "ParallelDiTImageUpscale"
     image = flow.add(node, upscale_model=model, image=flow.add("TestAsImage", latent=flow.latent), **link)
     flow.latent = flow.add("TestAsLatent", image=image)

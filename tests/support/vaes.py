@@ -49,7 +49,7 @@ def write(server, kind):
 def queue(server, file, config, node, shape, **options):
     """`config` is as for `Workflow`. The input is a latent of that shape, or an image."""
     flow = Workflow(server, Case("wan_t2v", 1, (shape,)), STOCK)
-    link = {"config": flow.add("ParallelDiTConfig", devices="cpu", **config)} if config else {}
+    link = {"config": flow.add_config(config)} if config else {}
     if file.startswith(("wan22", "minimax")):
         vae = flow.add("TestNarrowVaeLoader", vae_name=file)
         vae = vae if config is STOCK else flow.add("TestMakeParallel", vae=vae, vae_name=file, **link)

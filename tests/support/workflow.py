@@ -19,17 +19,20 @@ class Workflow:
         self.server, self.config, self.nodes = server, config, {}
         case = CASES[case] if isinstance(case, str) else case
         self.model = self.load(file or case.model, weight_dtype)
-        inputs = self.add("TestInputs", name=server.upload(case.inputs()))[0]
+        self._case, inputs = case, self.add("TestInputs", name=server.upload(case.inputs()))[0]
         self.positive, self.negative, self.latent = ([inputs, output] for output in range(3))
 
     def add(self, class_type, **inputs):
         self.nodes[node := str(len(self.nodes) + 1)] = {"class_type": class_type, "inputs": inputs}
         return [node, 0]
 
+    def add_config(self, config):
+        return self.add("ParallelDiTConfig", **self.server.config(config))
+
     def load(self, model, weight_dtype="default"):
         inputs = {"unet_name": self.server.model_file(model), "weight_dtype": weight_dtype}
         if self.config:
-            inputs["config"] = self.add("ParallelDiTConfig", **({"devices": "cpu"} | self.config))
+            inputs["config"] = self.add_config(self.config)
         return self.add("UNETLoader" if self.config is STOCK else "ParallelDiTLoader", **inputs)
 
     def patch(self, class_type, **inputs):
@@ -38,7 +41,7 @@ class Workflow:
 
     def apply(self, config):
         """Make a stock MODEL parallel, which puts it on the ComfyUI engine."""
-        return self.patch("ParallelDiTApply", config=self.add("ParallelDiTConfig", **({"devices": "cpu"} | config)))
+        return self.patch("ParallelDiTApply", config=self.add_config(config))
 
     def lora(self, tensors, strength=1.0):
         """`tensors` are a LoRA's, or the name that `Server.lora_file` gave it. None adds no node."""
@@ -46,6 +49,10 @@ class Workflow:
             name = tensors if isinstance(tensors, str) else self.server.lora_file(tensors)
             self.patch("LoraLoaderModelOnly", lora_name=name, strength_model=strength)
         return self
+
+    def in_fp32(self):
+        """On a GPU, ComfyUI computes with fp8 and quantised weights in half precision, even under --fp32-unet."""
+        return self.patch("ModelComputeDtype", dtype="fp32")
 
     def sample(self, class_type="KSampler", **changes):
         seed = {} if class_type == "KSamplerAdvanced" else {"seed": 5, "denoise": 1.0}
@@ -65,6 +72,19 @@ class Workflow:
 
     def run(self):
         return self.queue().result()
+
+    def twice(self):
+        """The results of queueing it two times. The second finds what the first has left in ComfyUI and the workers."""
+        first = self.run()
+        # A file of another name has ComfyUI sample again, and keep the rest.
+        inputs = next(each for each in self.nodes.values() if each["class_type"] == "TestInputs")
+        inputs["inputs"]["name"] = self.server.upload(self._case.inputs())
+        self.prompt = self.server.queue(self.nodes)
+        return first, self.result()
+
+    def settled(self):
+        """Under dynamic VRAM, stock's first step uses a LoRA's sums before they are rounded. A second run does not."""
+        return self.twice()[1]
 
 
 def record(server, case):

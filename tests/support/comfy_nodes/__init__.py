@@ -1,9 +1,6 @@
 """A node pack that the tests install beside ours, in place of text encoders, VAEs and savers."""
 
-import gc
-import importlib
 import json
-import mmap
 import os
 import sys
 import time
@@ -17,18 +14,18 @@ import comfy.supported_models
 import comfy.utils
 import folder_paths
 import torch
-from comfy.cli_args import args
 from server import PromptServer
 
 from . import architectures as architectures
 from . import controls as controls
+from . import memory as memory
 from . import patches as patches
 from . import sampling as sampling
 from . import stand_ins as stand_ins
 from . import text_encoders as text_encoders
 from . import vaes as vaes
 from .registry import NODE_CLASS_MAPPINGS as NODE_CLASS_MAPPINGS
-from .registry import node, put
+from .registry import from_the_pack, node, put, with_all_weights
 
 
 def nested(tensors):
@@ -84,7 +81,8 @@ def TestLayout(config, name):
     """The names and shapes of the weights of ComfyUI's class for this config."""
     model_config = config_of(config)
     model_config.set_inference_dtype(torch.float32, None)
-    model = model_config.get_model({}, "", device=torch.device("meta"))
+    with with_all_weights():
+        model = model_config.get_model({}, "", device=torch.device("meta"))
     return put(name, {key: list(value.shape) for key, value in model.diffusion_model.state_dict().items()})
 
 
@@ -109,9 +107,8 @@ def in_bf16(model, forward, x, timestep, *args, **kwargs):
 @node({"model": "MODEL", "name": "STRING", "also_bf16": "BOOLEAN"}, ("MODEL",))
 def TestRecord(model, name, also_bf16):
     """Save the stock model's last call, as the bridge would have sent it, and what it returned."""
-    bridge = next(module for module in list(sys.modules) if module.endswith(".nodes.bridge"))
-    forward_spec = importlib.import_module(f"{bridge}.forward_spec")
-    rules = importlib.import_module(f"{bridge}.forward_specs").FORWARD_SPECS[type(model.model.model_config).__name__]
+    forward_spec = from_the_pack("nodes.bridge.forward_spec")
+    rules = from_the_pack("nodes.bridge.forward_specs").FORWARD_SPECS[type(model.model.model_config).__name__]
     inner, texts = model.model.diffusion_model, []
     forward = getattr(type(inner), forward_spec.forward_name(inner)).__get__(inner)
 
@@ -142,34 +139,38 @@ def TestRecord(model, name, also_bf16):
 @node({"layouts": "STRING", "name": "STRING"}, is_output=True)
 def TestDetect(layouts, name):
     """The names and shapes of the weights of the model that our loader makes ComfyUI detect in these ones."""
-    bridge = next(module for module in list(sys.modules) if module.endswith(".nodes.bridge"))
     path = os.path.join(folder_paths.get_input_directory(), layouts)
-    model = importlib.import_module(f"{bridge}.weightless").build_weightless(path).model.diffusion_model
+    model = from_the_pack("nodes.bridge.weightless").build_weightless(path).model.diffusion_model
     return put(name, {key: list(value.shape) for key, value in model.state_dict().items()})
 
 
 @node({"file": "STRING", "lora": "STRING", "layer": "STRING", "name": "STRING"}, is_output=True)
-def TestPatchedLayer(file, lora, layer, name):
-    """What one layer of the stock model makes of an input under a LoRA, and that LoRA as ComfyUI read it."""
-    model = comfy.sd.load_diffusion_model(folder_paths.get_full_path("diffusion_models", file))
-    tensors = comfy.utils.load_torch_file(folder_paths.get_full_path("loras", lora))
-    model = comfy.sd.load_lora_for_models(model, None, tensors, 1.0, 0)[0]
-    comfy.model_management.load_models_gpu([model], force_full_load=True)
-    up, down, alpha, *_ = model.patches[f"diffusion_model.{layer}.weight"][0][1].weights
-    module = model.model.diffusion_model.get_submodule(layer)
-    x = torch.randn(1, 5, module.in_features, generator=torch.Generator().manual_seed(0))
-    factors, scale = {"up": up.clone(), "down": down.clone()}, 1.0 if alpha is None else alpha / len(down)
-    return put(name, {"input": x, "output": module(x), "factors": factors, "scale": scale})
+def TestLayer(file, lora, layer, name):
+    """What one layer makes of an input, under a LoRA or none: in the stock model, and in the family engine."""
+    path = folder_paths.get_full_path("diffusion_models", file)
+    model = comfy.sd.load_diffusion_model(path)
+    if lora:
+        loaded = comfy.utils.load_torch_file(folder_paths.get_full_path("loras", lora))
+        model = comfy.sd.load_lora_for_models(model, None, loaded, 1.0, 0)[0]
+    inner, dtype = model.model.diffusion_model, model.model.get_dtype_inference()
+    loader, codec = from_the_pack("dist_backend.worker.loader"), from_the_pack("dist_backend.protocol.codec")
+    dtypes = loader.Dtypes(dtype, dtype, from_the_pack("dist_backend.weights.quantisation").INTEGER_FORMATS)
+    header = from_the_pack("dist_backend.weights.files").read_header(path)
+    store = loader.build_model(header, dtypes, model.load_device).store
 
+    def hold(tensor):
+        store.patch_tensors[slot := str(len(store.patch_tensors))] = tensor
+        return codec.TensorRef(slot)
 
-@node({"file": "STRING", "layer": "STRING", "name": "STRING"}, is_output=True)
-def TestLayer(file, layer, name):
-    """What one layer of the stock model makes of an input."""
-    model = comfy.sd.load_diffusion_model(folder_paths.get_full_path("diffusion_models", file))
-    comfy.model_management.load_models_gpu([model], force_full_load=True)
-    module = model.model.diffusion_model.get_submodule(layer)
-    x = torch.randn(1, 5, module.in_features, generator=torch.Generator().manual_seed(0))
-    return put(name, {"input": x, "output": module(x)})
+    patches = from_the_pack("nodes.bridge.lora").as_data(model, inner).get(key := f"{layer}.weight", ())
+    store.set_patches({key: [each.with_tensors(hold) for each in patches]}, list(store.patch_tensors))
+    store.place(1, None, 1.0, lambda activity: None)
+    comfy.model_management.load_models_gpu([model])
+    module = inner.get_submodule(layer)
+    x = torch.randn(1, 5, module.in_features, generator=torch.Generator().manual_seed(0)).to(model.load_device, dtype)
+    # The first call uses a LoRA's sum before it is rounded.
+    module(x)
+    return put(name, (module(x).cpu(), store.layers[key](x).cpu()))
 
 
 @node({"name": "STRING"}, is_output=True)
@@ -192,40 +193,6 @@ def TestThirdPartyPatch(model, kind):
         inner.someones_note, inner.forward_orig = 3, inner.forward_orig
         inner.register_forward_hook(lambda module, args, out: out * 2)
     return (model,)
-
-
-@node({"model": "MODEL", "name": "STRING"}, is_output=True)
-def TestWeightsHeld(model, name):
-    """The bytes of the model's weights that are in this process's memory, to the page."""
-    held = 0
-    with open("/proc/self/pagemap", "rb") as pages:
-        for each in model.model.diffusion_model.state_dict().values():
-            pages.seek(each.data_ptr() // mmap.PAGESIZE * 8)
-            held += sum(flags >> 7 for flags in pages.read(each.nbytes // mmap.PAGESIZE * 8)[7::8]) * mmap.PAGESIZE
-    return put(name, held)
-
-
-@node({"latent": "LATENT", "action": "STRING", "name": "STRING"}, ("LATENT",))
-def TestMemory(latent, action, name):
-    """Between two samplers: act as one side does when it is short of memory, and save what each side then has."""
-    # An earlier test's patch may refer to its own MODEL, which then lingers.
-    gc.collect()
-    management, cpu = comfy.model_management, torch.device("cpu")
-    bridge = next(module for module in list(sys.modules) if module.endswith(".nodes.bridge"))
-    memory, pool = (importlib.import_module(f"{bridge}.{each}") for each in ("memory", "remote"))
-    if action == "comfyui needs a little":
-        # RAM's free bytes change from moment to moment, so the shortfall is put as `free_memory` would put it.
-        ours = (each for each in management.current_loaded_models if type(each.model) is memory.DeviceMemory)
-        next(ours).model_unload(1)
-    elif action == "comfyui needs everything":
-        management.free_memory(1e15, cpu)
-    else:
-        memory.make_room(["cpu"], 10**15)
-    own = [
-        type(each.model).__name__ for each in management.loaded_models() if not getattr(each, "is_weightless", False)
-    ]
-    put(name, (own, [each["name"] for each in pool.POOL.status()["models"] if each["weight_bytes"]]))
-    return (latent,)
 
 
 @node({"latent": "LATENT"}, ("IMAGE",))
@@ -259,13 +226,6 @@ def TestBatchList(latent):
 @node({"image": "IMAGE"}, ("LATENT",))
 def TestAsLatent(image):
     return ({"samples": image},)
-
-
-@node({"cases": "STRING", "name": "STRING"}, is_output=True)
-def TestHidesGpus(cases, name):
-    bridge = next(module for module in list(sys.modules) if module.endswith(".nodes.bridge"))
-    hides = importlib.import_module(f"{bridge}.devices").hides_gpus_unasked
-    return put(name, [hides(main, vars(args) | flags, environment) for main, flags, environment in json.loads(cases)])
 
 
 @node({"text": "STRING"}, ("*",))

@@ -13,9 +13,9 @@ import folder_paths
 import torch
 from safetensors.torch import save_file
 
-from .registry import node, put
+from .registry import node, put, with_all_weights
 
-# A file with more values than this holds them in bf16, which ComfyUI widens to fp32 on a CPU.
+# A file with more values than this holds them in bf16.
 MOST_IN_FP32 = 2_000_000
 QUERY_OR_KEY = re.compile(r"norm_(added_)?[qk]|[qk]_(rms_)?norm|(query|key)_norm|ln_[qk]|to_[qk]\.1\.")
 
@@ -82,7 +82,8 @@ def TestWriteArchitecture(description, metadata, file, name):
     extras = {key: seeded_weight(key, shape) for key, shape in description["extra_weights"].items()}
     model_config = model_config_of(description)
     model_config.set_inference_dtype(torch.float32, None)
-    model = model_config.get_model(dict(extras), "").diffusion_model
+    with with_all_weights():
+        model = model_config.get_model(dict(extras), "").diffusion_model
     tables = {f"{path}.weight" for path, module in model.named_modules() if isinstance(module, torch.nn.Embedding)}
     layout = model.state_dict()
     dtype = torch.float32 if sum(each.numel() for each in layout.values()) <= MOST_IN_FP32 else torch.bfloat16

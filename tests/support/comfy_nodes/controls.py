@@ -6,15 +6,15 @@ import sys
 import comfy.controlnet
 import comfy.ldm.flux.controlnet
 import comfy.ldm.lumina.controlnet
+import comfy.model_management
 import comfy.model_patcher
 import comfy.ops
 import comfy.utils
 import folder_paths
 import torch
 
-from .registry import node, put
+from .registry import node, put, with_all_weights
 
-CPU = torch.device("cpu")
 PARTS = {"operations": comfy.ops.manual_cast, "dtype": torch.float32}
 
 
@@ -38,7 +38,8 @@ def network(kind, config):
         "multitalk": lambda: stock_module().MultiTalkModelPatch,
         "supir": lambda: supir_without_adapters,
     }
-    return kinds[kind]()(**json.loads(config), **PARTS)
+    with with_all_weights():
+        return kinds[kind]()(**json.loads(config), **PARTS)
 
 
 @node({"kind": "STRING", "config": "STRING", "name": "STRING"}, is_output=True)
@@ -53,9 +54,10 @@ def TestControlLoader(kind, config, file):
         comfy.utils.load_torch_file(folder_paths.get_full_path("model_patches", file)),
     )
     model.load_state_dict(stock_module().z_image_convert(weights) if kind == "z_image" else weights)
+    device = comfy.model_management.get_torch_device()
     if kind == "flux":
-        return None, comfy.controlnet.ControlNet(model, load_device=CPU, extra_conds=["y", "guidance"])
-    return comfy.model_patcher.ModelPatcher(model, CPU, CPU), None
+        return None, comfy.controlnet.ControlNet(model, load_device=device, extra_conds=["y", "guidance"])
+    return comfy.model_patcher.CoreModelPatcher(model, device, comfy.model_management.unet_offload_device()), None
 
 
 class Residuals(torch.nn.Module):
@@ -66,6 +68,9 @@ class Residuals(torch.nn.Module):
     def __init__(self, kind, width):
         super().__init__()
         self.kind, self.width = kind, width
+        # Dynamic VRAM cannot load a model that has no weights.
+        self.unused = comfy.ops.manual_cast.Linear(8, 8)
+        self.unused.load_state_dict(torch.nn.Linear(8, 8).state_dict())
 
     def forward(self, x, **others):
         tokens = torch.nn.functional.avg_pool2d(x.flatten(1, -3), 2, ceil_mode=True).flatten(2).mT
@@ -74,4 +79,4 @@ class Residuals(torch.nn.Module):
 
 @node({"kind": "STRING", "width": "INT"}, ("CONTROL_NET",))
 def TestResiduals(kind, width):
-    return (comfy.controlnet.ControlNet(Residuals(kind, width), load_device=CPU),)
+    return (comfy.controlnet.ControlNet(Residuals(kind, width), load_device=comfy.model_management.get_torch_device()),)

@@ -1,7 +1,11 @@
 """Making a node of a function."""
 
+import importlib
 import os
+import sys
+from unittest import mock
 
+import comfy.memory_management
 import folder_paths
 import torch
 
@@ -31,3 +35,14 @@ def node(inputs, outputs=(), is_output=False, **more):
 def put(name, value):
     torch.save(value, os.path.join(folder_paths.get_output_directory(), name))
     return ()
+
+
+def with_all_weights():
+    """Under dynamic VRAM, ComfyUI's linear layers have no weights until a file's are loaded. Within this they do."""
+    return mock.patch.object(comfy.memory_management, "aimdo_enabled", False)
+
+
+def from_the_pack(module):
+    """The pack's package is named after its folder."""
+    bridge = next(each for each in list(sys.modules) if each.endswith(".nodes.bridge"))
+    return importlib.import_module(bridge.removesuffix("nodes.bridge") + module)

@@ -1,7 +1,6 @@
 """ComfyUI's own VAE classes, made narrow."""
 
 import functools
-import importlib
 import json
 import sys
 from unittest import mock
@@ -9,7 +8,7 @@ from unittest import mock
 import folder_paths
 import torch
 
-from .registry import node, put
+from .registry import from_the_pack, node, put, with_all_weights
 
 
 def tiny_vae(kind, config="null"):
@@ -39,7 +38,7 @@ def tiny_vae(kind, config="null"):
 
 @node({"kind": "STRING", "config": "STRING", "name": "STRING"}, is_output=True)
 def TestVaeLayout(kind, config, name):
-    with torch.device("meta"):
+    with torch.device("meta"), with_all_weights():
         return put(name, {key: list(value.shape) for key, value in tiny_vae(kind, config).state_dict().items()})
 
 
@@ -54,6 +53,5 @@ def TestNarrowVaeLoader(vae_name):
 
 @node({"vae": "VAE", "vae_name": "STRING", "config": "PARALLEL_DIT_CONFIG"}, ("VAE",))
 def TestMakeParallel(vae, vae_name, config):
-    bridge = next(module for module in list(sys.modules) if module.endswith(".nodes.bridge"))
     path = folder_paths.get_full_path("vae", vae_name)
-    return (importlib.import_module(f"{bridge}.vae_choice").parallel_vae(vae, path, [""], config),)
+    return (from_the_pack("nodes.bridge.vae_choice").parallel_vae(vae, path, [""], config),)

@@ -1,6 +1,7 @@
 """Nodes that change a model in each of the ways that other packs do. They are for Wan, unless they say Flux."""
 
 from . import caches as caches
+from . import gpu as gpu
 from . import kernels as kernels
 from . import modules as modules
 from . import objects as objects

@@ -51,19 +51,3 @@ def TestGatherEverywhere(model, transformer):
             return sort_tokens_often(block, args, type(block).forward(block, *args, **kwargs))
 
         model.add_object_patch(f"diffusion_model.blocks.{index}.forward", forward)
-
-
-@patch_node()
-def TestSparseAttention(model, transformer):
-    """As sparse video attentions do: each head keeps the blocks of keys that score highest, and those nearby."""
-
-    def attend(stock, q, k, v, heads, **options):
-        if q.shape[1] != k.shape[1]:
-            return stock(q, k, v, heads, **options)
-        places = torch.arange(q.shape[1])
-        scores = torch.einsum("bqhd,bkhd->bhk", *(each.unflatten(2, (heads, -1)) for each in (q, k)))
-        best = scores >= scores.topk(len(places) // 4).values[..., -1:]
-        is_seen = best[:, :, None] | ((places[:, None] - places).abs() < 5)
-        return stock(q, k, v, heads, **options | {"mask": torch.zeros(is_seen.shape).masked_fill(~is_seen, -1e9)})
-
-    model.model_options["transformer_options"]["optimized_attention_override"] = attend

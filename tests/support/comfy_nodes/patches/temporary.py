@@ -83,7 +83,7 @@ def TestSwitchingGuider(model, positive, negative, cfg):
 @patch_node()
 def TestUnderAutocast(model, transformer):
     def wrapper(apply_model, call):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(call["input"].device.type, torch.bfloat16):
             return apply_model(call["input"], call["timestep"], **call["c"])
 
     model.set_model_unet_function_wrapper(wrapper)
