@@ -13,7 +13,9 @@ from ..dist_backend.attention.intercept import Intercept
 from ..dist_backend.attention.kernels import heads_first
 
 
-def long_context_attention(ulysses: int, ring: int, on_gpu: bool) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+def long_context_attention(
+    ulysses: int, ring: int, on_gpu: bool, dtype: torch.dtype = torch.float32
+) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     """For `[batch, tokens, heads, dim]`, with even shares. Raises `ModuleNotFoundError` if yunchang is missing."""
     import yunchang
     import yunchang.kernels
@@ -23,13 +25,16 @@ def long_context_attention(ulysses: int, ring: int, on_gpu: bool) -> Callable[[T
         cpu_kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
         yunchang.kernels.attention._scaled_dot_product_flash_attention = cpu_kernel
     yunchang.set_seq_parallel_pg(ulysses, ring, dist.get_rank(), dist.get_world_size())
-    return yunchang.LongContextAttention(attn_type=yunchang.kernels.AttnType.TORCH_FLASH)
+    # On a GPU the flash kernel takes only half precision.
+    kernel = "TORCH_EFFICIENT" if on_gpu and dtype == torch.float32 else "TORCH_FLASH"
+    return yunchang.LongContextAttention(attn_type=yunchang.kernels.AttnType[kernel])
 
 
 def split_with_yunchang(model: Any, is_flux: bool) -> None:
     """Cut the tokens of diffusers' Wan or Flux before its blocks and gather its output, much as xDiT does."""
     rank, size = dist.get_rank(), dist.get_world_size()
-    attention, plain = long_context_attention(size, 1, model.device.type == "cuda"), F.scaled_dot_product_attention
+    attention = long_context_attention(size, 1, model.device.type == "cuda", model.dtype)
+    plain = F.scaled_dot_product_attention
 
     def own(tensor: Tensor, dim: int = 1) -> Tensor:
         return tensor.chunk(size, dim)[rank]

@@ -181,7 +181,7 @@ def test_workers_get_the_parents_environment_without_its_allocator(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "7")
     environment = worker_environment(("cuda:0", "cuda:1"), 1, peer_to_peer=True)
     assert environment["PYTORCH_CUDA_ALLOC_CONF"] == "max_split_size_mb:64"
-    assert environment["CUDA_VISIBLE_DEVICES"] == "3,1"
+    assert environment["CUDA_VISIBLE_DEVICES"] == "1,3"
     assert environment["NCCL_SOCKET_IFNAME"].startswith("=lo")
     assert environment["OMP_NUM_THREADS"] == "7"
 
