@@ -1,5 +1,8 @@
 """torch's process-wide precision switches, copied to the workers so that they round as their parent would."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from .messages import Precision
@@ -28,3 +31,14 @@ def apply(switches: Precision) -> None:
         setattr(torch.backends.cuda.matmul, name, switches[name])
     torch.backends.cuda.matmul.allow_tf32 = switches["matmul_tf32"]
     torch.backends.cudnn.allow_tf32 = switches["cudnn_tf32"]
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Within this, a GPU computes fp32 as exactly as a CPU does."""
+    before = read()
+    apply({**before, "matmul_tf32": False, "cudnn_tf32": False})
+    try:
+        yield
+    finally:
+        apply(before)

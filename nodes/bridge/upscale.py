@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ...dist_backend.errors import OutOfMemoryError, UnsupportedError
 from ...dist_backend.planning.config import ParallelConfig
 from ...dist_backend.pool import ModelSpec
+from ...dist_backend.protocol.precision import without_tf32
 from ...dist_backend.weights.reader import as_bytes
 from ..native.mirror.origins import is_foreign
 from .memory import Weightless, WorkersMemory
@@ -24,9 +25,7 @@ from .tiles import in_waves
 _CPU = torch.device("cpu")
 # Stock's estimate of a tile's activations, as a multiple of its bytes times the model's scale.
 _ACTIVATIONS = 384
-_PROBE_SIDE = 32
-# A GPU may convolve in TF32, so the probe there shows only that the two models are not different ones.
-_PROBE_TOLERANCE = {True: 1e-4, False: 2e-2}
+_PROBE_SIDE, _PROBE_TOLERANCE = 32, 1e-4
 _REMOTES: "weakref.WeakKeyDictionary[nn.Module, RemoteHelper]" = weakref.WeakKeyDictionary()
 
 
@@ -83,7 +82,7 @@ def _on_workers(model: Any, image: Tensor, config: ParallelConfig | None) -> Ten
 
     prepare_workers(plan)
     if not known or known.model.spec != spec:
-        _require_same_result(model, run, plan.devices[0] == "cpu")
+        _require_same_result(model, run)
     _REMOTES[model.model] = remote
     with closing(in_waves(tiles, len(plan.devices), run)) as results:
         return _stock(_StandIn(model.scale, lambda tile: next(results)), image)
@@ -110,9 +109,10 @@ def _spec_of(model: Any, weights: dict[str, Tensor]) -> ModelSpec:
     return ModelSpec(f"{model.architecture.name} {model.scale}x {checksum:08x}", "", model.dtype, model.dtype)
 
 
-def _require_same_result(model: Any, run: Callable[[list[Tensor]], list[Tensor]], on_cpu: bool) -> None:
+def _require_same_result(model: Any, run: Callable[[list[Tensor]], list[Tensor]]) -> None:
     """Some of a model's settings leave no trace in its weights."""
     probe = torch.rand(1, model.input_channels, _PROBE_SIDE, _PROBE_SIDE, generator=torch.Generator().manual_seed(0))
-    (theirs,), own = run([probe]), model(probe.to(model.device)).cpu()
-    if theirs.shape != own.shape or not torch.allclose(theirs, own, 0, _PROBE_TOLERANCE[on_cpu]):
+    with without_tf32():
+        (theirs,), own = run([probe]), model(probe.to(model.device)).cpu()
+    if theirs.shape != own.shape or not torch.allclose(theirs, own, 0, _PROBE_TOLERANCE):
         raise UnsupportedError("the model that the workers rebuild from its weights gives another result.")

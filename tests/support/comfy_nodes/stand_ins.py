@@ -37,6 +37,8 @@ def TestSplatVae():
 def TestChangeUpscaler(upscale_model, change):
     changed = copy.copy(upscale_model)
     changed._model = module = copy.deepcopy(upscale_model.model)
+    if patcher := getattr(changed, "patcher", None):
+        changed.patcher = type(patcher)(module, patcher.load_device, patcher.offload_device)
     if change == "hook":
         module.register_forward_hook(lambda module, arguments, out: out.flip(-1))
     elif change == "setting":
