@@ -61,8 +61,8 @@ def make_jobs(server):
         Job(replace(CASES["wan_t2v"], shapes=((1, 16, 2, 5, 3),)), after=_decoded),
         Job(CASES["flux_kontext"], before=lambda flow: flow.lora(loras[0], 0.5).lora(loras[1])),
         Job(replace(CASES["flux_dev"], shapes=((1, 16, 33, 30),)), before=lambda flow: residuals(flow, "Flux.1")),
-        Job(CASES["flux_dev"], "soak_fp8.safetensors"),
-        Job(CASES["flux_dev"], "soak_fp8.safetensors", lambda flow: flow.lora(loras[0])),
+        Job(CASES["flux_dev"], "soak_fp8.safetensors", Workflow.in_fp32),
+        Job(CASES["flux_dev"], "soak_fp8.safetensors", lambda flow: flow.lora(loras[0]).in_fp32()),
         Job(CASES["qwen_edit_2511"], before=_block_wise_control),
         Job(CASES["ltx23_i2v"]),
         # The ComfyUI engine, with a LoRA and with a cache's state; and the fallback.
@@ -89,7 +89,8 @@ def stock_results(server, jobs, versions):
     results = {}
     for version in versions:
         put_in_place(server, version, name := f"{version}.safetensors")
-        for (index, job), seed in itertools.product(enumerate(jobs), SEEDS):
+        # With a LoRA, stock's first run differs from its later ones. No prompt has that one's seed.
+        for (index, job), seed in itertools.product(enumerate(jobs), (0, *SEEDS)):
             if job.file == REPLACED:
                 results[index, seed, version] = replace(job, file=name).queue(server, STOCK, seed).result()
             else:

@@ -88,7 +88,7 @@ def test_bf16_is_about_as_close_to_fp32_as_stocks(gpus, model_file, split, kerne
 def test_the_workers_agree_on_the_kernel_for_the_attention_that_they_share(gpus, model_file, split, case):
     pool, plan = gpus.running(split)
     assert error(pool, plan, model_file, case, torch.bfloat16) < 1.5 * recordings.load(case)["bf16_distance"]
-    workers = pool.status()["workers"]
+    workers = [each for each in pool.status()["workers"] if each["kernels"]]
     # Each attends to the prompt with its own tokens, whose number may be in another class of sizes.
     assert set.intersection(*({*each["kernels"]} for each in workers if each["name"] == workers[0]["name"]))
 

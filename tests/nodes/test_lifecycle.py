@@ -13,7 +13,7 @@ from support import upscalers, vaes
 from support.cases import TOLERANCE, distance
 from support.comfy import FP32, PACK_FOLDER, PromptError, Server, wait_until
 from support.faults import Faults, wait_for_exit
-from support.models import weights, write_model
+from support.models import weights, write_deep_wan, write_model
 from support.workflow import STOCK, Workflow
 
 pytestmark = [pytest.mark.comfyui, pytest.mark.deadlines]
@@ -165,7 +165,8 @@ def test_a_workers_failure_reaches_the_user_and_the_queue_goes_on(server, faults
 
 
 def test_unloading_models_gives_the_weights_back_and_keeps_the_workers(server):
-    assert is_right(server)
+    # torch's allocator gives back only whole segments, of up to 20 MB.
+    Workflow(server, "wan_t2v", TWO, write_deep_wan(server.models / "deep.safetensors").name).sample(steps=1).run()
     workers = server.status()["workers"]
     before = [sum(server.gpus.used(worker["pid"])) for worker in workers]
     server.request("/free", {"unload_models": True})

@@ -89,6 +89,8 @@ def test_a_lora_that_widens_the_input_and_then_its_removal(server):
 
 @pytest.mark.parametrize("config", [WHOLE, SHARDED], ids=["whole", "sharded"])
 def test_a_change_reads_only_the_weights_that_it_touches_and_never_drifts(server, config):
+    # Other shares would change the order of a sum.
+    config = config | {"share_by_speed": False}
     name = server.lora_file(lora("flux_dev", only="double_blocks.1.img_attn.proj"))
     plain, first = run(server, "flux_dev", config), run(server, "flux_dev", config, (name, 1.0))
     workers = [psutil.Process(pid) for pid in server.pids()]

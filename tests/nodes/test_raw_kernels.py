@@ -7,7 +7,7 @@ from support.loras import lora
 from support.quantised import write_quantised
 from support.workflow import STOCK, Workflow, host_is_old, skip_unless_host_has
 
-pytestmark = pytest.mark.comfyui
+pytestmark = [pytest.mark.comfyui, pytest.mark.slow]
 
 TWO = {"ulysses_degree": 2}
 

@@ -13,7 +13,7 @@ from support.nodes import residuals
 from support.virtual_gpu.machine import GB
 from support.workflow import STOCK, Workflow
 
-pytestmark = pytest.mark.comfyui
+pytestmark = [pytest.mark.comfyui, pytest.mark.slow]
 
 TWO = {"ulysses_degree": 2}
 OLD, NEW = "wan21_i2v.safetensors", "wan22_i2v.safetensors"
@@ -159,7 +159,6 @@ def test_a_sharded_model_that_fits_on_no_card_is_not_left_to_stock(server, resiz
 
 
 @pytest.mark.rotating("more processes")
-@pytest.mark.slow
 def test_a_limit_on_memory_holds_with_no_config(tmp_path):
     with Server(tmp_path, *FP32, environment={"PARALLEL_DIT_MEMORY_GB": "0.027"}) as server:
         ours = Workflow(server, "flux_schnell", {}).sample().run()

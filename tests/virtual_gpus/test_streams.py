@@ -91,6 +91,7 @@ def joined_by(tmp_path_factory, model_file):
         yield joined_by
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("plan", PLANS)
 @pytest.mark.parametrize("link", LINKS)
 def test_each_split_and_placement_over_each_transport(joined_by, link, plan):

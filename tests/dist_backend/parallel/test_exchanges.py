@@ -97,7 +97,7 @@ def test_some_rows_of_a_layer_in_any_format_are_those_of_the_whole_layer(tmp_pat
     on_keys = Patch("lora", {slot: TensorRef(slot) for slot in held}, rows=(256, 256))
     for patches in ({}, {name: [on_keys]}):
         store.patch_tensors = held
-        store.set_patches(patches, list(held), {})
+        store.set_patches(patches, list(held))
         store.place(1, None, 1, lambda activity: None)
         for rows in (range(128), range(128, 384), range(640, layer.out_features), range(64, 192)):
             with torch.inference_mode():
