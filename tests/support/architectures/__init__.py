@@ -31,6 +31,7 @@ def architecture_file(server, name):
             "narrowed": {"architecture": json.dumps(model)},
         }[architecture.source]
         description = model | {"prefix": architecture.prefix, "extra_weights": architecture.extra_weights}
+        description["needs_fp32"] = architecture.needs_fp32
         server.ask(
             "TestWriteArchitecture", description=json.dumps(description), metadata=json.dumps(metadata), file=file
         )

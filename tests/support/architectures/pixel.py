@@ -66,7 +66,7 @@ def prompt_ids(name):
 
 PIXEL = {
     "ChromaRadiance": image(RADIANCE, pixels(4), {"guidance": 2.0}),
-    "ZImagePixelSpace": image(Z_PIXEL, pixels(4)),
+    "ZImagePixelSpace": image(Z_PIXEL, pixels(4), needs_fp32=True),
     "PixelDiTT2I": image(PIXEL_DIT, pixels(4), prefix="core."),
     "PiD": image(PID, pixels(16), {"lq_latent": seeded("low", 1, 16, 6, 7), "degrade_sigma": torch.tensor([0.1])}),
     "HiDreamO1": image(HIDREAM_O1, pixels(32), prompt_ids("positive"), negative=prompt_ids("negative")),

@@ -42,6 +42,8 @@ class Architecture:
     extra_weights: dict = field(default_factory=dict)
     # For a class with no setting for its depth: how many to keep of each list of blocks.
     blocks_kept: dict = field(default_factory=dict)
+    # Under dynamic VRAM some classes compute a part in their file's dtype, so a large file cannot be in bf16.
+    needs_fp32: bool = False
 
     def inputs(self):
         """What the `TestInputs` node reads."""

@@ -21,7 +21,7 @@ LTX_CLIP = (1, 128, *FRAMES_UNPATCHED)
 MINIMAX = catalogue.MINIMAX | {"num_attention_heads": 6, "token_refiner_num_layers": 2}
 COG = catalogue.COG | {"num_attention_heads": 6}
 # Its first noise level is so high that the sampler's own rounding from there would near the tolerance.
-COG_OPTIONS = {"source": "shapes", "sampling": {"denoise": 0.6}}
+COG_OPTIONS = {"source": "shapes", "sampling": {"denoise": 0.6}, "needs_fp32": True}
 MOCHI = {
     "image_model": "mochi_preview",
     "depth": 3,

@@ -86,7 +86,8 @@ def TestWriteArchitecture(description, metadata, file, name):
         model = model_config.get_model(dict(extras), "").diffusion_model
     tables = {f"{path}.weight" for path, module in model.named_modules() if isinstance(module, torch.nn.Embedding)}
     layout = model.state_dict()
-    dtype = torch.float32 if sum(each.numel() for each in layout.values()) <= MOST_IN_FP32 else torch.bfloat16
+    is_small = sum(each.numel() for each in layout.values()) <= MOST_IN_FP32
+    dtype = torch.float32 if is_small or description["needs_fp32"] else torch.bfloat16
     tensors = {}
     for key, value in layout.items():
         if value.is_floating_point():
