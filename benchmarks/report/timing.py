@@ -4,7 +4,6 @@ import itertools
 import json
 import statistics
 import subprocess
-import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -84,9 +83,9 @@ class Timing:
     def _unload(self) -> None:
         """Unload every model, so that the next run has the whole GPU. The workers keep running."""
         self._server.ask("/free", {"unload_models": True})
+        # ComfyUI sleeps through a request that comes while it collects garbage. It always looks again after a prompt.
+        self._server.run({"wake": ("PreviewAny", {"source": ""})})
         self._server.wait_for(lambda: not any(worker["weight_bytes"] for worker in self._workers()))
-        # ComfyUI acts on the request once its queue is idle, and does not say when.
-        time.sleep(0.3)
 
     def _graph(self, config: dict[str, Any] | None) -> dict[str, Any]:
         model, link = self._model, {} if config is None else {"config": ["config", 0]}

@@ -7,7 +7,7 @@ import pytest
 
 from support import stand_ins
 from support.cases import TOLERANCE, distance
-from support.comfy import FP32, Server, wait_until
+from support.comfy import FP32, Server
 from support.loras import lora
 from support.models import write_deep_wan
 from support.virtual_gpu.machine import VirtualGpus
@@ -87,8 +87,8 @@ def test_each_side_makes_room_although_cuda_reports_the_others_memory_as_free(wi
 def test_unloading_models_empties_the_gpu_that_comfyui_cannot_see(windows):
     assert after(windows, "comfyui needs everything")[2][1], "room on GPU 0 costs GPU 1 nothing"
     full = windows.gpus.used()[1]
-    windows.request("/free", {"unload_models": True})
-    wait_until(lambda: windows.gpus.used()[1] < full - 0.9 * (windows.models / DEEP).stat().st_size, 20)
+    left = full - 0.9 * (windows.models / DEEP).stat().st_size
+    windows.free(lambda: windows.gpus.used()[1] < left, unload_models=True)
 
 
 def test_with_no_second_gpu_in_sight_the_text_encoder_stays_and_the_log_says_so(windows):

@@ -12,7 +12,7 @@ import pytest
 from support import upscalers, vaes
 from support.cases import TOLERANCE, distance
 from support.comfy import FP32, PACK_FOLDER, PromptError, Server, wait_until
-from support.faults import Faults, wait_for_exit
+from support.faults import Faults, is_running, wait_for_exit
 from support.models import weights, write_deep_wan, write_model
 from support.workflow import STOCK, Workflow
 
@@ -169,11 +169,10 @@ def test_unloading_models_gives_the_weights_back_and_keeps_the_workers(server):
     Workflow(server, "wan_t2v", TWO, write_deep_wan(server.models / "deep.safetensors").name).sample(steps=1).run()
     workers = server.status()["workers"]
     before = [sum(server.gpus.used(worker["pid"])) for worker in workers]
-    server.request("/free", {"unload_models": True})
+    server.free(lambda: all(model["weight_bytes"] == 0 for model in server.status()["models"]), unload_models=True)
     for worker, was in zip(workers, before, strict=True):
         pid, left = worker["pid"], was - 0.9 * worker["weight_bytes"]
         wait_until(lambda pid=pid, left=left: sum(server.gpus.used(pid)) < left, 10)
-    assert wait_until(lambda: all(model["weight_bytes"] == 0 for model in server.status()["models"]), 10)
     assert is_right(server)
     assert server.pids() == [worker["pid"] for worker in workers]
 
@@ -182,8 +181,7 @@ def test_unloading_models_ends_a_frozen_worker_long_before_the_watchdog(server):
     Workflow(server, "flux_dev", TWO | {"watchdog_seconds": 3600}).sample().run()
     workers = server.pids()
     os.kill(workers[1], signal.SIGSTOP)
-    server.request("/free", {"unload_models": True})
-    wait_for_exit(workers, 15)
+    server.free(lambda: not any(map(is_running, workers)), unload_models=True)
     assert is_right(server)
 
 
@@ -210,8 +208,7 @@ def test_many_doctors_block_no_route_and_a_cancel_ends_them_and_the_prompt(serve
 def test_freeing_everything_ends_the_workers(server, route, body):
     assert is_right(server)
     workers = server.pids()
-    server.request(route, body)
-    wait_for_exit(workers, 15)
+    server.free(lambda: not any(map(is_running, workers)), route, **body)
     assert server.status()["state"] == "stopped"
     assert is_right(server)
 
@@ -220,8 +217,7 @@ def test_freeing_everything_also_ends_workers_whose_model_has_gone(server):
     assert is_right(server)
     workers = server.pids()
     Workflow(server, "flux_dev", STOCK).sample().run()
-    server.request("/api/free", {"free_memory": True})
-    wait_for_exit(workers, 15)
+    server.free(lambda: not any(map(is_running, workers)), "/api/free", free_memory=True)
 
 
 def test_files_of_one_name_in_several_folders_do_not_pile_up(server):

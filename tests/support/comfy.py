@@ -1,5 +1,6 @@
 """A real ComfyUI server on loopback, with this pack and the tests' nodes installed."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -111,6 +112,14 @@ class Server:
                 return json.loads(response.read() or "null")
         except urllib.error.HTTPError as error:
             raise PromptError("rejected", {"exception_message": error.read().decode()}) from None
+
+    def free(self, is_done, route="/free", **flags):
+        """It asks again every 2 s, since ComfyUI sleeps through a request that comes while it collects garbage."""
+        for _ in range(8):
+            self.request(route, flags)
+            with contextlib.suppress(AssertionError):
+                return wait_until(is_done, 2)
+        raise AssertionError(f"{route} had no effect")
 
     def status(self):
         return self.request("/parallel_dit/status")
