@@ -63,3 +63,5 @@ def interpret_tritons() -> None:
         InterpretedFunction(function).run(*map(_at_its_address, args), **named)
 
     JITFunction.run = run
+    # A kernel may call others, as `tl.sum` is.
+    JITFunction.__call__ = lambda inner, *args, **kwargs: InterpretedFunction(inner.fn)(*args, **kwargs)

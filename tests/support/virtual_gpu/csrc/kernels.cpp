@@ -130,6 +130,8 @@ private:
         if (value.isDevice()) return c10::Device(c10::kCPU);
         if (argument.name() == "generator") return next_generator(value);
         return map_tensors(value, [&](const Tensor &given) {
+            // As a real kernel's access does, this ends a storage's copy-on-write.
+            if (is_written(argument)) given.storage().mutable_data();
             Tensor host = given.is_cuda() ? on_host(given) : given;
             if (narrow_) host = host.to(at::kFloat);
             pairs_.push_back({given, host, is_written(argument)});

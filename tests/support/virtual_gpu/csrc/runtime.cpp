@@ -168,6 +168,10 @@ cudaError_t cudaMemcpyAsync(void *target, const void *source, size_t size, cudaM
     return cudaSuccess;
 }
 
+cudaError_t cudaMemcpy(void *target, const void *source, size_t size, cudaMemcpyKind kind) {
+    return cudaMemcpyAsync(target, source, size, kind, nullptr);
+}
+
 cudaError_t cudaMemsetAsync(void *target, int value, size_t size, cudaStream_t stream) {
     stream_of(stream).run([=] { memset(target, value, size); });
     return cudaSuccess;
