@@ -42,10 +42,10 @@ def run(arguments: Namespace) -> int:
     call = request.call_of(arguments, prompts, kind.__name__, loading.parameters_of(kind))
     dtype = getattr(torch, arguments.dtype or ("float32" if plan.devices[0] == "cpu" else "bfloat16"))
     request.require_fits(arguments, index)
-    merges = [(name, loras.read(kind, path, scale)) for name, path, scale in lora_files]
+    merges = [part for name, path, scale in lora_files for part in loras.read(kind, path, scale, name).items()]
     pipeline = loading.load(source, index, kind, dtype, in_memory=[name for name, _ in merges])
     for name, lora in merges:
-        loras.merge(getattr(pipeline, name), lora)
+        loras.merge(getattr(pipeline, name, None), lora)
     cache = StepCache() if arguments.use_fbcache else None
     with ParallelPipeline(pipeline, plan, arguments.use_parallel_vae, cache, lambda: folder, _Phases()) as parallel:
         _save_memory(pipeline, arguments, plan)

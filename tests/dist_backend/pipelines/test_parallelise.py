@@ -3,6 +3,7 @@
 import diffusers
 import pytest
 import torch
+from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
 
 from comfyui_parallel_dit import FastAttention, ParallelConfig, parallelise
 from comfyui_parallel_dit.dist_backend.errors import InputError
@@ -42,6 +43,35 @@ def test_weights_that_were_changed_in_memory_are_the_ones_used(pool, folder):
     with parallelise(pipeline, CONFIG) as parallel:
         assert distance(pipelines.call(parallel, "pixart"), stock) < TOLERANCE < distance(stock, before)
     assert not list(cache_folder().glob("changed-weights-*"))
+
+
+class Damped(FluxAttnProcessor):
+    def __call__(self, *args, **kwargs):
+        out = super().__call__(*args, **kwargs)
+        return tuple(each / 2 for each in out) if isinstance(out, tuple) else out / 2
+
+
+def halve_the_output(pipeline):
+    stock = pipeline.transformer.proj_out.forward
+    pipeline.transformer.proj_out.forward = lambda x: stock(x) / 2
+
+
+CHANGES = {
+    "another attention processor": lambda pipeline: pipeline.transformer.set_attn_processor(Damped()),
+    "another forward at proj_out": halve_the_output,
+    "another eps": lambda pipeline: setattr(pipeline.transformer.norm_out.norm, "eps", 9.0),
+    "another padding_mode": lambda pipeline: setattr(pipeline.vae.decoder.conv_in, "padding_mode", "circular"),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_model_that_a_program_has_changed_gives_plain_diffusers_result(pool, folder, caplog, change):
+    before = pipelines.call(pipeline := pipelines.load(folder("flux")), "flux")
+    CHANGES[change](pipeline)
+    stock = pipelines.call(pipeline, "flux")
+    with parallelise(pipeline, CONFIG) as parallel:
+        assert distance(pipelines.call(parallel, "flux"), stock) < TOLERANCE < distance(stock, before) / 10
+    assert change in caplog.text and caplog.text.count("It runs as plain diffusers") == 1
 
 
 def test_what_the_workers_would_leave_out_is_refused_by_name(pool, folder):
