@@ -9,6 +9,7 @@ from .clip_device import ParallelDiTCLIPDevice
 from .config import ParallelDiTConfig
 from .fast_attention import ParallelDiTFastAttention
 from .loader import ParallelDiTLoader
+from .native.mirror import baseline
 from .sampler import ParallelDiTSampler
 from .sampler_advanced import ParallelDiTSamplerAdvanced
 from .step_cache import ParallelDiTStepCache
@@ -21,6 +22,7 @@ class ParallelDiTExtension(ComfyExtension):
         compat.warn_if_unsupported()
         devices.show_workers_the_hidden_gpus()
         routes.register()
+        baseline.record()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [

@@ -3,7 +3,7 @@
     python tests/differential.py --draws 2000
 
 A draw's number seeds its family, sizes, dtype, weight scale, conditioning, nodes and split. `--first N --draws 1`
-repeats one.
+repeats one. With `--patches`, it seeds a patch from `support/drawn_patches.py` instead.
 """
 
 import argparse
@@ -18,6 +18,7 @@ import torch
 
 from comfyui_parallel_dit.dist_backend.models.families import detect
 from comfyui_parallel_dit.dist_backend.weights.files import read_header
+from support import drawn_patches
 from support.cases import AXES, CASES, SPLITS, TOLERANCE, Case, distance
 from support.comfy import FP32, PromptError, Server
 from support.loras import lora
@@ -206,11 +207,16 @@ def compare(server, each):
     return "same" if distance(ours, stock) < TOLERANCE else f"DIFFERS: by {distance(ours, stock):.1e}"
 
 
-def search(server, numbers):
-    """Counts of the outcomes, and a line for each difference. Draws with as many workers run together."""
-    outcomes, differences = Counter(), []
+def compare_each(server, numbers):
+    """Draws with as many workers run together."""
     for number in sorted(numbers, key=lambda number: (draw(number).workers, draw(number).case.model)):
-        outcome = compare(server, each := draw(number))
+        yield (each := draw(number)), compare(server, each)
+
+
+def search(server, numbers, of_patches=False):
+    """Counts of the outcomes, and a line for each difference."""
+    outcomes, differences = Counter(), []
+    for each, outcome in (drawn_patches.compare_each if of_patches else compare_each)(server, numbers):
         outcomes[outcome.partition(":")[0]] += 1
         if outcome.startswith("DIFFERS"):
             differences.append(f"{outcome}\n    {each}")
@@ -224,8 +230,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--draws", type=int, default=200)
     parser.add_argument("--first", type=int, nargs="+", default=[0])
+    parser.add_argument("--patches", action="store_true")
     arguments = parser.parse_args()
+    numbers = [at + each for at in arguments.first for each in range(arguments.draws)]
     with tempfile.TemporaryDirectory() as folder, Server(folder, *FP32, gpus=4) as server:
-        outcomes, differences = search(server, [at + each for at in arguments.first for each in range(arguments.draws)])
+        outcomes, differences = search(server, numbers, arguments.patches)
     print(dict(outcomes))
     sys.exit(bool(differences))

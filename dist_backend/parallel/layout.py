@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..models.families.record import Tokens
-from ..utils.limits import MAX_TOKENS
+from ..utils.limits import require_few_tokens
 from ..utils.shares import end_to_end, scatter, select, spans
 from .mesh import ParallelGroups
 
@@ -28,11 +28,7 @@ def stream_lengths(inputs: Mapping[str, Any]) -> dict[str, int]:
                 "Check that the latent, its mask and the conditioning are not empty and were made for one size."
             )
     lengths = {stream: max(found) for stream, found in sizes.items()}
-    if sum(lengths.values()) > MAX_TOKENS:
-        raise InputError(
-            f"This size makes {sum(lengths.values()):,} tokens, and the limit is {MAX_TOKENS:,}. "
-            "Lower the resolution or the length."
-        )
+    require_few_tokens(sum(lengths.values()))
     return lengths
 
 

@@ -100,13 +100,16 @@ class EngineSession:
         choice = Choice(options[0].split, (), 0, planner.explain(options), options[0].seconds * options[0].split.jobs)
         return Prediction(choice, seconds(plan.undivided(), Split(), trace.work, trace.shape, rates))
 
-    def call(self, choice: Choice, steps: Sequence[int] | None) -> list[m.EngineAnswer]:
-        """Every rank's answer."""
+    def call(
+        self, choice: Choice, steps: Sequence[int] | None, keeps_changes: bool, exact_kernel: str | None = None
+    ) -> list[m.EngineAnswer]:
+        """Every rank's answer. With an `exact_kernel` the call uses that, and none of the plan's approximations."""
         plan, scheduler = self._plan, self._scheduler
+        kernel, in_8_bits = exact_kernel or plan.kernel, plan.in_8_bits and not exact_kernel
         is_traced = plan.is_traced and scheduler.profile.has_room_for_a_trace
         scheduler.selector.last = choice
         answers: list[m.EngineAnswer] = scheduler.sample(
-            m.CallEngine(self._key, choice.split, plan.kernel, plan.in_8_bits, is_traced), plan, steps
+            m.CallEngine(self._key, choice.split, kernel, in_8_bits, is_traced, keeps_changes), plan, steps
         )
         if trace := answers[0].trace:
             scheduler.profile.last_call = scheduler.selector.sampled(
@@ -114,8 +117,8 @@ class EngineSession:
             )
         return answers
 
-    def fetch(self, number: int) -> Tensor:
-        data = self._models.finish(m.FetchFromEngine(self._key, number), self._plan)[0]
+    def fetch(self, numbers: Sequence[int], was_answered: bool) -> Tensor:
+        data = self._models.finish(m.FetchFromEngine(self._key, numbers, was_answered), self._plan)[0]
         assert data is not None
         return data
 

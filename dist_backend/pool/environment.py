@@ -30,6 +30,9 @@ def worker_environment(
         if options:
             environment[name] = ",".join(options)
     environment.setdefault("OMP_NUM_THREADS", str(max(1, system.usable_cores() // len(devices))))
+    # Every worker runs a patch's code, and must go through its sets in the same order.
+    if not environment.get("PYTHONHASHSEED", "").isdigit():
+        environment["PYTHONHASHSEED"] = "0"
     # Ulysses, ring and the shards each have a communicator. Used at once, they can deadlock unless NCCL orders them.
     environment.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
     name = interface or system.loopback_interface()

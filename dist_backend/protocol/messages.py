@@ -305,6 +305,8 @@ class EngineAnswer(Struct):
     next_number: int
     # Whether the call changed anything that a later one could read.
     keeps_state: bool
+    # A hash of what it computed, in which one job's workers must agree.
+    history: int
     # From each job's first worker: an update with the result, and with those changes.
     pickled: Tensor | None = None
     blobs: Sequence[Tensor] = ()
@@ -319,13 +321,16 @@ class CallEngine(Request[EngineAnswer]):
     kernel: str
     in_8_bits: bool
     is_traced: bool
+    # Without this, only the results are wanted, and what else the calls change is undone.
+    keeps_changes: bool
 
 
 class FetchFromEngine(Request["Tensor | None"]):
-    """The bytes of a tensor that a call has left with you. Rank 0 answers with them."""
+    """The bytes of the memory that these tensors share, which calls have left with you. Rank 0 answers with them."""
 
     model: str
-    number: int
+    numbers: Sequence[int]
+    was_answered: bool
 
 
 class EndRun(Request[None]):

@@ -1,5 +1,7 @@
 """Bounds set above any real use. Past one, the answer is a refusal rather than a huge allocation."""
 
+from ..errors import InputError
+
 MAX_WORKERS = 64
 # A CPU worker idles at about 800 MB, so a slip of the finger could otherwise exhaust the machine.
 MAX_CPU_WORKERS = 16
@@ -14,3 +16,10 @@ MAX_STEPS = 10_000
 MAX_PATCHES = 1024
 # Counted with every subgraph expanded.
 MAX_WORKFLOW_NODES = 10_000
+
+
+def require_few_tokens(count: int) -> None:
+    if count > MAX_TOKENS:
+        raise InputError(
+            f"This size makes {count:,} tokens, and the limit is {MAX_TOKENS:,}. Lower the resolution or the length."
+        )

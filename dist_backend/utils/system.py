@@ -1,4 +1,4 @@
-"""Every call that differs between operating systems. Imports nothing heavy: workers use it before torch."""
+"""The calls that differ between operating systems. Imports nothing heavy: workers use it before torch."""
 
 import contextlib
 import ctypes
@@ -203,16 +203,3 @@ def resident_memory() -> tuple[int, int]:
         return 0, 0
     kilobytes = dict(re.findall(r"(VmRSS|VmHWM):\s*(\d+)", status))
     return int(kilobytes.get("VmRSS", 0)) * 1024, int(kilobytes.get("VmHWM", 0)) * 1024
-
-
-def written_pages(address: int, size: int) -> bool | None:
-    """Whether this process has written to that part of a private mapping of a file. None where it cannot tell."""
-    first, stop = address // mmap.PAGESIZE, -(-(address + size) // mmap.PAGESIZE)
-    try:
-        with open("/proc/self/pagemap", "rb") as pages:
-            pages.seek(8 * first)
-            flags = pages.read(8 * (stop - first))[7::8]
-    except OSError:
-        return None
-    # The top bits say: present, swapped, and still the file's.
-    return any(each & 0xC0 and not each & 0x20 for each in set(flags))

@@ -39,8 +39,8 @@ class Engine(Protocol):
     def update(self, message: m.UpdateEngine, blobs: Sequence[Tensor]) -> m.EngineWeights: ...
     def place(self, budget: float) -> int: ...
     def release(self, wanted: float) -> None: ...
-    def call(self, context: EngineContext) -> m.EngineAnswer: ...
-    def fetch(self, number: int) -> Tensor: ...
+    def call(self, context: EngineContext, keeps_changes: bool) -> m.EngineAnswer: ...
+    def fetch(self, message: m.FetchFromEngine) -> Tensor: ...
     def end_run(self) -> None: ...
 
 
@@ -84,7 +84,7 @@ class EngineRegistry:
         return held
 
     def _fetch(self, message: m.FetchFromEngine) -> Tensor | None:
-        data = self.engines[message.model].fetch(message.number)
+        data = self.engines[message.model].fetch(message)
         return None if self._mesh.world.rank else data
 
     def call(self, message: m.CallEngine) -> m.EngineAnswer:
@@ -97,7 +97,7 @@ class EngineRegistry:
             self._contexts[key] = EngineContext(groups, jobs, wire, exchange, kernel, self._checkpoint)
         # Separate jobs may take different branches.
         self._mesh.stats.is_comparable = message.split.jobs == 1
-        return self.engines[message.model].call(self._contexts[key])
+        return self.engines[message.model].call(self._contexts[key], message.keeps_changes)
 
     def _checkpoint(self, activity: str, expected: int) -> None:
         self._device.keep_pace(self._mesh.progress)

@@ -12,7 +12,7 @@ SUPPORTED = "0.27 to 0.33"
 
 _PATCHER_METHODS = (
     "add_wrapper add_wrapper_with_key cleanup detach get_free_memory get_key_patches loaded_size "
-    "model_patches_models model_size partially_load partially_unload patch_model pre_run "
+    "model_patches_models model_size model_state_dict partially_load partially_unload patch_model pre_run "
     "get_clone_model_override get_combined_hook_patches inject_model is_dynamic patch_hooks "
     "patch_weight_to_device prepare_state "
     "remove_wrappers_with_key state_dict_for_saving unpatch_model"

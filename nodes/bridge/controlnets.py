@@ -14,7 +14,9 @@ from ...dist_backend.errors import InputError
 from ...dist_backend.weights.files import file_stamp, read_part
 from ...dist_backend.weights.header import Header
 from ...dist_backend.weights.reader import read_tensor
+from ..native.fingerprints import weight_fingerprint
 from .compat import refusal
+from .module_changes import has_hooks_or_patches
 from .stock_options import Fields, is_stock, take_patches
 
 _FOLDER = "model_patches"
@@ -25,7 +27,8 @@ _FUN_NAMES = {
     ".q_norm.": (".norm_q.",),
     ".k_norm.": (".norm_k.",),
 }
-_FILES: "weakref.WeakKeyDictionary[Any, tuple[str, str]]" = weakref.WeakKeyDictionary()
+# Each model's file, and the fingerprints of the weights that it was found by.
+_FILES: "weakref.WeakKeyDictionary[Any, tuple[tuple[str, str], list[Any]]]" = weakref.WeakKeyDictionary()
 # Each patch's encoded picture, and the size that it is for.
 _HINTS: "weakref.WeakKeyDictionary[Any, tuple[Any, torch.Tensor]]" = weakref.WeakKeyDictionary()
 
@@ -42,9 +45,12 @@ def addon_of(options: Fields) -> tuple[str, str] | None:
     model = patches[0].model_patch.model
     if getattr(model, "broken", False):
         raise refusal(["version 2.0 of Z-Image's Fun ControlNet, whose refiners are empty (2.1 works)"])
-    if model not in _FILES or not _is_unchanged(*_FILES[model]):
-        _FILES[model] = _find(model)
-    return _FILES[model]
+    if has_hooks_or_patches(model, patches[0].model_patch):
+        raise refusal(["a ControlNet that another node has patched"])
+    weights = [weight_fingerprint(each) for each in model.state_dict().values()]
+    if model not in _FILES or _FILES[model][1] != weights or not _is_unchanged(*_FILES[model][0]):
+        _FILES[model] = _find(model), weights
+    return _FILES[model][0]
 
 
 def _is_unchanged(path: str, stamp: str) -> bool:

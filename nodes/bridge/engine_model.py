@@ -1,17 +1,22 @@
 """A model on the ComfyUI engine: a clone's weights and a call's arguments, as the workers need them."""
 
+import functools
+import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import comfy.model_management as management
 import torch
 from comfy.model_patcher import ModelPatcher
 from torch import nn
 
-from ..native.calls import Call, Randomness, Tree, Weights, autocast_dtype, tree_of
+from ...dist_backend.planning.config import LOSSY_KERNELS
+from ..native.calls import Call, Overrides, Randomness, Tree, Weights, autocast_dtype, tree_of
 from ..native.client import EngineClient
 from .jobs import step_of
-from .model_code import ModelCode
+from .model_code import ModelCode, lora_code
 from .remote import prepare_workers
+from .verification import VERDICTS, with_other_last_bits
 
 # These have been run by the time that the model is called, or are run after it.
 _OUTER_WRAPPERS = (
@@ -27,7 +32,7 @@ _PREFETCH = "prefetch_dynamic_vbars"
 _CHANGED_FOR_THE_CALL = ("wrappers", "callbacks", _PREFETCH)
 _PLAIN = (bool, int, float, str)
 # What our own patcher notes on a MODEL. A change to these must not load the weights again.
-_OURS = ("made_by", "row_bytes", "retries_workers")
+_OURS = ("made_by", "row_bytes", "retries_workers", "is_preparing")
 
 
 class EngineJob(NamedTuple):
@@ -45,8 +50,8 @@ class EngineModel:
         self._made_from: tuple[Any, ...] = ()
         self._hook_patches: dict[tuple[Any, ...], dict[str, list[Any]]] = {}
 
-    def take(self, patcher: Any, tree: Tree) -> None:
-        """Have the next calls use this clone's weights. `tree` is its modules as it was loaded."""
+    def take(self, patcher: Any, tree: Tree, overrides: Overrides) -> None:
+        """Have the next calls use this clone's weights, given its modules and the LoRAs' code as it was loaded."""
         others = tuple(each.model for each in patcher.stock_class.model_patches_models(patcher))
         tree += tree_of(*others)
         is_dynamic, dtype, wrappers = (
@@ -55,10 +60,17 @@ class EngineModel:
             patcher.weight_wrapper_patches,
         )
         loading = patcher.stock_class, () if is_dynamic else _settings_of(patcher), is_dynamic
-        made_from = patcher.patches_uuid, tree, dtype, loading, dict(wrappers)
+        made_from = (
+            patcher.patches_uuid,
+            tree,
+            dtype,
+            loading,
+            dict(wrappers),
+            [(*each[:2], id(each[2])) for each in overrides],
+        )
         if self._weights is None or made_from != self._made_from:
             patches = {key: list(each) for key, each in patcher.patches.items()}
-            self._weights = Weights(self._model, others, tree, patches, dict(wrappers), dtype, *loading)
+            self._weights = Weights(self._model, others, tree, patches, dict(wrappers), dtype, *loading, overrides)
             self._made_from = made_from
 
     def job(self, patcher: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> EngineJob:
@@ -72,8 +84,9 @@ class EngineModel:
         args = tuple(sent if each is options else each for each in args)
         named = tuple((name, sent if each is options else each) for name, each in kwargs.items())
         batch, randomness = batch_of(args, kwargs), Randomness.read(patcher.load_device)
-        overrides, autocast = self._code.overrides(), autocast_dtype(patcher.load_device)
-        call = Call(method, args, named, sent, batch, self._hooks(patcher), overrides, randomness, autocast)
+        overrides = *self._code.overrides(), *lora_overrides(patcher)
+        surroundings = overrides, randomness, autocast_dtype(patcher.load_device), logging.getLogger().level
+        call = Call(method, args, named, sent, batch, self._hooks(patcher), *surroundings)
         return EngineJob(call, options, batch * patcher.row_bytes)
 
     def _hooks(self, patcher: Any) -> dict[str, list[Any]] | None:
@@ -83,7 +96,7 @@ class EngineModel:
             self._hook_patches[key] = patcher.get_combined_hook_patches(hooks)
         return self._hook_patches[key] or None
 
-    def run_each(self, jobs: Sequence[EngineJob]) -> list[Any]:
+    def run_each(self, jobs: Sequence[EngineJob], is_alone: bool) -> list[Any]:
         assert self._weights is not None
         prepare_workers(self.client.plan)
         options = jobs[0].options
@@ -93,10 +106,20 @@ class EngineModel:
             else None
         )
         activations = max(job.activation_bytes for job in jobs)
-        results = self.client.call_each(self._weights, [job.call for job in jobs], activations, steps)
+        admit = functools.partial(VERDICTS.admit, type(self._model), activations)
+        results = self.client.call_each(self._weights, [job.call for job in jobs], activations, steps, admit, is_alone)
         for call, options, _ in jobs:
             options.update({name: each for name, each in call.options.items() if name not in _CHANGED_FOR_THE_CALL})
         return results
+
+    def try_out(self, job: EngineJob) -> list[Any]:
+        """The workers' result, and theirs with other last bits in the latent. Nothing is changed."""
+        assert self._weights is not None
+        kernel = self.client.plan.kernel
+        if kernel in LOSSY_KERNELS and not management.sage_attention_enabled():
+            kernel = "auto"
+        calls = job.call, with_other_last_bits(job.call)
+        return self.client.try_each(self._weights, calls, job.activation_bytes, kernel)
 
     def end_run(self) -> None:
         self._hook_patches = {}
@@ -107,6 +130,10 @@ class EngineModel:
         self.client.unload()
 
 
+def lora_overrides(patcher: Any) -> Overrides:
+    return lora_code().overrides() if patcher.patches or patcher.hook_patches else ()
+
+
 def _settings_of(patcher: Any) -> tuple[tuple[str, Any], ...]:
     """The plain attributes that another pack's class has added to a MODEL, and stock's one that loading reads."""
     usual = vars(ModelPatcher(nn.Module(), patcher.load_device, patcher.offload_device))
@@ -114,9 +141,14 @@ def _settings_of(patcher: Any) -> tuple[tuple[str, Any], ...]:
     return *(each for each in own if type(each[1]) in _PLAIN), ("force_cast_weights", patcher.force_cast_weights)
 
 
-def batch_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+def latent_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+    """Of video and audio, the video."""
     x = args[0] if args else kwargs["x"]
-    return len(x if isinstance(x, torch.Tensor) else x[0])
+    return x if isinstance(x, torch.Tensor) else x[0]
+
+
+def batch_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    return len(latent_of(args, kwargs))
 
 
 def options_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -17,8 +17,8 @@ from .forward_spec import ForwardSpec, forward_name, named_arguments
 from .jobs import job_for
 from .known_patches import OVERRIDE, chosen_kernel
 from .mapped_weights import MappedWeights
-from .model_code import ModelCode
-from .module_changes import ModuleChanges
+from .model_code import ModelCode, lora_code
+from .module_changes import ModuleChanges, describe
 from .precision import COMPUTE_DTYPES
 from .remote import RemoteModel
 
@@ -41,6 +41,8 @@ class FamilyModel:
         """Have the next calls use this clone's LoRAs and settings, or say what it has that they cannot."""
         if things := _unsupported(patcher) or list(self._weights.changed(values_too=True))[:2]:
             return things
+        if patcher.patches and (things := describe(lora_code().overrides())):
+            return things[:2]
         remote = self.remote
         try:
             if remote.patches_uuid != patcher.patches_uuid:
@@ -56,7 +58,8 @@ class FamilyModel:
 
     def changes(self) -> list[str]:
         """What nodes have done to the modules themselves."""
-        return [*self._changes.find(), *self._weights.changed(values_too=False)]
+        of_loras = describe(lora_code().overrides()) if self.remote.patches else ()
+        return [*of_loras, *self._changes.find(), *self._weights.changed(values_too=False)]
 
     def job(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Job, dict[str, Any], torch.device]:
         """A call's job, its options, and the device for its result. Raises `UnsupportedError` if it is not exact."""

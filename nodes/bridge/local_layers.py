@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ..native.stock_layer import StockLayer
+from ..native.weight_guard import guards_paused
 from .mapped_weights import stock_dtype
 from .stand_ins import Entry, StandIns
 
@@ -43,14 +44,14 @@ class LocalLayers:
             if getattr(hook, "func", None) is not _call:
                 return stock(layer, *args, **kwargs)
             before_call, name, reference = hook.args
-            with _loaded(before_call, name, reference, args):
+            with guards_paused(), _loaded(before_call, name, reference, args):
                 return stock(layer, *args, **kwargs)
 
         return vars(comfy.ops), "cast_bias_weight", cast
 
 
 def _call(before_call: Any, name: str, reference: Any, *args: Any, **kwargs: Any) -> Any:
-    with _loaded(before_call, name, reference, args):
+    with guards_paused(), _loaded(before_call, name, reference, args):
         return reference()._call_impl(*args, **kwargs)
 
 

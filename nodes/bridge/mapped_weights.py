@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from ...dist_backend.weights.safetensors_file import read_safetensors
+from ..native.fingerprints import as_plain, is_shell, tensors_in, weight_fingerprint
 from ..native.mapped_file import MappedFile
-from ..native.mirror.tensors import fingerprint
-from ..native.stock_layer import model_dtype
+from ..native.stock_layer import CAST_KEYS, model_dtype
 
 
 class _Assigning(comfy.model_patcher.ModelPatcher):
@@ -45,7 +45,7 @@ def load_mapped(path: str, options: dict[str, Any], is_dynamic: bool) -> Any:
 
 def stock_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype that the stock loader would have given this weight."""
-    file = MappedFile.holding(tensor)
+    file = None if is_shell(tensor) else MappedFile.holding(tensor := as_plain(tensor))
     return file.dtypes.get(tensor.data_ptr() - file.address, tensor.dtype) if file else tensor.dtype
 
 
@@ -79,13 +79,16 @@ class MappedWeights:
         if not self._is_dynamic and (file := MappedFile.holding(tensor)):
             file.dtypes[tensor.data_ptr() - file.address] = dtype
         data = None if hasattr(tensor, "__tensor_flatten__") else tensor.data
-        self._weights.append(_Weight(name, table, key, tensor, data, dtype, fingerprint(tensor, is_weight=True)))
+        self._weights.append(_Weight(name, table, key, tensor, data, dtype, _fingerprint(tensor)))
 
     def changed(self, values_too: bool) -> Iterator[str]:
         for each in self._weights:
             is_same = each.table.get(each.key) is each.tensor
-            if not is_same or (values_too and fingerprint(each.tensor, is_weight=True) != each.fingerprint):
+            if not is_same or (values_too and _fingerprint(each.tensor) != each.fingerprint):
                 yield f"a change to the weight {each.name}"
+
+    def views(self) -> Iterator[Tensor]:
+        return (each.data for each in self._weights if each.data is not None)
 
     def convert(self) -> None:
         """Make the weights what the stock loader's would be."""
@@ -95,15 +98,21 @@ class MappedWeights:
                 each.tensor.data = each.tensor.to(dtype)
 
     def restore(self) -> None:
-        """Go back to the file's pages, except for weights that a node has changed meanwhile."""
+        """Go back to the file's pages, except for weights that a node has changed or moved meanwhile."""
         if self._is_converted:
             self._is_converted = False
             for each in self._weights:
                 now = each.table.get(each.key)
-                if now is not None and _is_equal(now, each.tensor if each.data is None else each.data, each.dtype):
+                if now is None or (self._is_dynamic and each.key in CAST_KEYS and now.is_cuda):
+                    continue
+                if _is_equal(now, each.tensor if each.data is None else each.data, each.dtype):
                     each.table[each.key] = each.tensor
                     if each.data is not None:
                         each.tensor.data = each.data
+
+
+def _fingerprint(weight: Tensor) -> Hashable:
+    return frozenset(map(weight_fingerprint, tensors_in(weight)))
 
 
 def _is_equal(now: Any, stored: Any, converted: torch.dtype | None = None) -> bool:

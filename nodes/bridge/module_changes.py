@@ -6,7 +6,10 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from ..native.calls import Overrides
+from ..native.mirror.baseline import contents, tables_in
 from ..native.mirror.classify import LOAD_STATE
+from ..native.mirror.origins import is_foreign, is_pack_code
 from .known_patches import is_chunked_feed_forward
 from .model_code import ModelCode
 
@@ -21,6 +24,8 @@ class _AsLoaded(NamedTuple):
     kind: type
     attributes: dict[str, Any]
     children: dict[str, Any]
+    # The contents of the attributes that can be changed in place.
+    tables: dict[str, Any]
 
 
 class ModuleChanges:
@@ -28,15 +33,16 @@ class ModuleChanges:
         """Hooks on the top module and a replaced `forward` there run in this process, so they do not count."""
         self._code = code
         self._loaded = [
-            _AsLoaded(f"{name}." * bool(name), each, type(each), dict(vars(each)), dict(each._modules))
+            _AsLoaded(f"{name}." * bool(name), each, type(each), dict(vars(each)), dict(each._modules), _tables(each))
             for name, each in model.named_modules()
         ]
 
     def find(self) -> Iterator[str]:
         """Describe each change. It runs at every step, since some packs change the model only during a call."""
-        for owner, name, _ in self._code.overrides():
-            yield f"a replaced {owner.__name__}.{name}"
-        for prefix, module, kind, attributes, children in self._loaded:
+        yield from describe(self._code.overrides())
+        for prefix, module, kind, attributes, children, tables in self._loaded:
+            for name in (name for name, before in tables.items() if contents(vars(module).get(name)) != before):
+                yield f"a change to {prefix}{name}"
             if prefix and (module._forward_hooks or module._forward_pre_hooks):
                 yield f"a forward hook on {prefix[:-1]}"
             if type(module) is not kind:
@@ -62,6 +68,28 @@ class ModuleChanges:
         if type(old) in _PLAIN and type(old) is type(new) and repr(old) == repr(new):
             return False
         return hasattr(type(module), name) or self._code.may_read(name)
+
+
+def has_hooks_or_patches(model: nn.Module, patcher: Any) -> bool:
+    """For a model that another loader has made, so that its first state is not known."""
+    if patcher and (patcher.patches or patcher.object_patches):
+        return True
+    methods = {type(each).forward for each in model.modules()}
+    is_replaced = any(is_foreign(each) and is_pack_code(getattr(each, "__globals__", {})) for each in methods)
+    return is_replaced or any(
+        "forward" in vars(each) or each._forward_hooks or each._forward_pre_hooks for each in model.modules()
+    )
+
+
+def describe(overrides: Overrides) -> list[str]:
+    return [
+        "a forward hook on every module" if name.startswith("_global_") else f"a replaced {owner.__name__}.{name}"
+        for owner, name, _ in overrides
+    ]
+
+
+def _tables(module: nn.Module) -> dict[str, Any]:
+    return tables_in({name: each for name, each in vars(module).items() if name[0] != "_" and name not in LOAD_STATE})
 
 
 def _function(value: Any, module: nn.Module) -> Any:

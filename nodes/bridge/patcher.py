@@ -3,18 +3,22 @@
 import functools
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
+import comfy.model_management as management
 import comfy.sampler_helpers
 import torch
 from comfy.model_patcher import ModelPatcher
 
 from ..native.calls import rounded
 from .compat import refusal
-from .fallback import WRAPPER, vacate_workers
+from .fallback import WRAPPER, page_in_patched_layers, vacate_workers
 from .mapped_weights import stock_dtype
 from .memory import EVERYTHING
 from .router import Router
+from .stand_ins import StandIns, integer_weights_to_save
+from .token_limit import require_small_latent
 from .ways import WAYS, Way, running_node
 
 _COMPILE = "torch.compile"
@@ -25,11 +29,14 @@ class ParallelPatcher(ModelPatcher):
 
     stock_class: type = ModelPatcher
     router: Router
+    current_hooks: Any
     # The node that made this clone.
     made_by: str | None = None
     # Set once this clone has fallen back, and kept unless stock has failed too.
     stock_way: Way | None = None
     retries_workers = False
+    # Whether ComfyUI is loading it for a sampling.
+    is_preparing = False
     # What stock would want free for this sampling's activations, for each row of a batch.
     row_bytes = 0
     # The models that this sampling runs in this process, such as a ControlNet.
@@ -96,8 +103,37 @@ class ParallelPatcher(ModelPatcher):
             return super().partially_load(device_to, *args, **kwargs)
         if self.is_sampling and self.router.is_active(self):
             self.inject_model()
+            self.router.watch_weights(self, True)
             return 0
-        self._unload_here()
+        self._put_on_workers()
+        self.router.activate(self)
+        self.model.device = device_to
+        return 0
+
+    def load_here(self, batch: int) -> None:
+        """Load it as stock does, for a call of that many rows, which may be under way. `stock_way` must be set."""
+        hooks = self.current_hooks
+        with self._object_patches_left_alone():
+            management.load_models_gpu([self, *self.companions], memory_required=batch * self.row_bytes)
+        page_in_patched_layers(self)
+        # The call may have hook LoRAs, which were only noted.
+        self.patch_hooks(hooks)
+
+    def unload_here(self) -> None:
+        """The inverse of `load_here`."""
+        hooks, self.stock_way, self.retries_workers = self.current_hooks, None, False
+        with self._object_patches_left_alone():
+            self._put_on_workers()
+        self.router.activate(self)
+        self.model.device, self.current_hooks = self.load_device, hooks
+
+    def _object_patches_left_alone(self) -> AbstractContextManager[None]:
+        """They are in place, and setting them again would undo what a wrapper has set over one for this call."""
+        return StandIns((self.__dict__, name, {}) for name in ("object_patches", "object_patches_backup")).placed(True)
+
+    def _put_on_workers(self) -> None:
+        self.router.watch_weights(self, False)
+        self._unload_weights()
         weights = self.router.engines.weights
         if self.injections and weights:
             # A bypass LoRA takes its dtype from the weight that it is on.
@@ -105,11 +141,8 @@ class ParallelPatcher(ModelPatcher):
         self.patch_model(load_weights=False)
         if weights:
             weights.restore()
-        self.router.activate(self)
-        self.model.device = device_to
-        return 0
 
-    def _unload_here(self) -> None:
+    def _unload_weights(self) -> None:
         """Undo what another clone, or a loader under --highvram, has put on this process's GPU."""
         is_loaded = self.model.current_weight_patches_uuid is not None or self.model.model_loaded_weight_memory > 0
         is_loaded |= any(each.device != self.offload_device for each in self.model.diffusion_model.parameters())
@@ -132,6 +165,9 @@ class ParallelPatcher(ModelPatcher):
         if not hasattr(self, "router"):
             return self.model
         if self.is_weightless and self.is_sampling:
+            if not unpatch_all:
+                # ComfyUI is about to load this model again, or another clone of it.
+                self.router.watch_weights(self, False)
             # With `unpatch_all`, ComfyUI only wants memory, of which this has none to give.
             return self.model if unpatch_all else super().detach(unpatch_all)
         self.router.deactivate(self)
@@ -161,18 +197,35 @@ class ParallelPatcher(ModelPatcher):
 
     def get_key_patches(self, *args: Any, **kwargs: Any) -> dict[str, list[Any]]:
         self._require_values("reading the model's weights (a model merge)")
-        found = super().get_key_patches(*args, **kwargs)
+        # It reads them through `model_state_dict`, and needs no converted copy.
+        with StandIns([(self.__dict__, "model_state_dict", super().model_state_dict)]).placed(True):
+            found = super().get_key_patches(*args, **kwargs)
         for listed in found.values():
             weight, convert = listed[0]
             if stock_dtype(weight) != weight.dtype:
                 listed[0] = weight, functools.partial(rounded, stock_dtype(weight), convert)
         return found
 
+    def model_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self._have_stocks_weights()
+        return super().model_state_dict(*args, **kwargs)
+
+    def patch_weight_to_device(self, *args: Any, **kwargs: Any) -> Any:
+        self._have_stocks_weights()
+        return super().patch_weight_to_device(*args, **kwargs)
+
     def state_dict_for_saving(self, *args: Any, **kwargs: Any) -> Any:
         self._require_values("saving the model's weights")
-        if weights := self.router.engines.weights:
-            weights.convert()
-        return super().state_dict_for_saving(*args, **kwargs)
+        self._have_stocks_weights()
+        with StandIns(integer_weights_to_save(self)).placed(True):
+            return super().state_dict_for_saving(*args, **kwargs)
+
+    def _have_stocks_weights(self) -> None:
+        """For a node that reads them: in stock's dtypes, and loaded if the node has asked for that."""
+        if self.is_weightless and not self.is_sampling and self.router.engines.has_values:
+            self.router.load_for_node(self)
+            if weights := self.router.engines.weights:
+                weights.convert()
 
     def _require_values(self, purpose: str) -> None:
         if not self.router.engines.has_values:
@@ -191,18 +244,23 @@ def _prepare_sampling(executor: Any, patcher: Any, noise_shape: Any, conds: Any,
         WAYS.begin_run()
     if patcher.retries_workers:
         patcher.stock_way, patcher.retries_workers = None, False
+    patcher.stock_way = patcher.stock_way or patcher.router.way_of_changed_loras(patcher)
     if patcher.stock_way:
         vacate_workers(patcher.stock_way)
         return executor(patcher, noise_shape, conds, *args, **kwargs)
+    # A node that cuts the latent into windows or tiles makes smaller calls of the model.
+    if not {"context_handler", "model_function_wrapper"} & patcher.model_options.keys():
+        require_small_latent(patcher.model.diffusion_model, noise_shape)
     if patcher.load_device.type != "cpu":
         # The first estimate is for the prompt and the negative prompt together, and the second for one of them.
         patcher.row_bytes = int(comfy.sampler_helpers.estimate_memory(patcher, noise_shape, conds)[1] / noise_shape[0])
     # The activations are on the workers, and the pool makes room for them.
     factor, patcher.model.memory_usage_factor = patcher.model.memory_usage_factor, 0
+    patcher.is_preparing = True
     try:
         prepared = executor(patcher, noise_shape, conds, *args, **kwargs)
     finally:
-        patcher.model.memory_usage_factor = factor
+        patcher.model.memory_usage_factor, patcher.is_preparing = factor, False
     patcher.companions = [*patcher.companions, *prepared[2]]
     return prepared
 

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,17 +10,21 @@ from typing import Any
 
 import comfy.model_management as management
 import torch
+from comfy_execution.utils import get_executing_context
 from torch import nn
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves
 
 from ...dist_backend.errors import InputError, UnsupportedError
 from ...dist_backend.planning.plan import Plan
 from ...dist_backend.protocol.codec import map_leaves
-from ..native.calls import Tree, arranged_as, tree_of
+from ..native.calls import USES_WEIGHTS, Overrides, Tree, arranged_as, tree_of
+from ..native.client import PackCode, SharedStateError
+from ..native.fingerprints import tensors_in
 from ..native.mirror.origins import is_foreign
 from .compat import refusal
-from .engine_model import EngineJob, EngineModel, batch_of, options_in
-from .fallback import page_in_patched_layers, require_fitting_weights, require_stock_allowed, vacate_workers
+from .engine_model import EngineJob, EngineModel, batch_of, latent_of, lora_overrides, options_in
+from .fallback import require_fitting_weights, require_stock_allowed
 from .family_model import COMPILE_SETTINGS, FamilyModel
 from .forward_spec import forward_name
 from .jobs import FAST_ATTENTION, STEP_CACHES
@@ -28,7 +33,10 @@ from .mapped_weights import MappedWeights
 from .remote import POOL, prepare_workers
 from .sampling_group import SamplingGroup
 from .stand_ins import StandIns, grown_weights
+from .token_limit import require_small_latent
+from .verification import DISAGREES, VERDICTS, UnverifiedError, agree
 from .ways import COMFYUI, FAMILY, STOCK, WAYS, Way, explain, patching_nodes
+from .weight_use import WeightUse
 
 
 @dataclass
@@ -58,7 +66,11 @@ class Router:
         self.group: SamplingGroup | None = None
         self._active: Any = lambda: None
         self._tree: Tree = ()
-        self._stand_ins = StandIns()
+        self._lora_overrides: Overrides = ()
+        self._stand_ins, self._weight_use = StandIns(), WeightUse(self._before_weight_use)
+        # The node that has had ComfyUI load the model for another purpose than sampling.
+        self._loaded_by: object = None
+        self._changed_loras: tuple[object, Way] | None = None
         # Why this run has left the family engine, and the layers that its steps have called in this process.
         self._not_family: list[str] = []
         self._called: set[str] | None = None
@@ -74,13 +86,23 @@ class Router:
         vars(self._model)["_compiled_call_impl"] = functools.partial(_call, weakref.ref(self), weakref.ref(self._model))
         with self._stand_ins.placed(False):
             self._not_family = self.family.take(patcher) if self.family else [str(self.engines.family)]
-        self._called, self._is_taken = None, False
+        self._called, self._is_taken, self._lora_overrides = None, False, lora_overrides(patcher)
+        self._loaded_by = None if patcher.is_preparing or patcher.is_sampling else get_executing_context()
+        self.watch_weights(patcher, bool(self._loaded_by or patcher.is_sampling))
+
+    def watch_weights(self, patcher: Any, is_watched: bool) -> None:
+        self._weight_use.stop()
+        if is_watched:
+            ours = self.engines.weights.views() if self.engines.weights else ()
+            with self._stand_ins.placed(False):
+                self._weight_use.watch(self._model, (*ours, *tensors_in(patcher.patches)))
 
     def is_active(self, patcher: Any) -> bool:
         return self._active() is patcher
 
     def deactivate(self, patcher: Any) -> None:
         if self._active() in (patcher, None):
+            self._weight_use.stop()
             self._active, self._tree = lambda: None, ()
             vars(self._model).pop("_compiled_call_impl", None)
             if not self.engines.weights:
@@ -98,6 +120,7 @@ class Router:
         methods = ((vars(self._model), name, functools.partial(self._entry_point, name)) for name in names)
         self._stand_ins = StandIns([*methods, *grown_weights(patcher), self._layers.stand_in()])
         self._stand_ins.place(True)
+        self.watch_weights(patcher, True)
 
     def begin_step(self) -> None:
         self._called = set()
@@ -105,6 +128,7 @@ class Router:
     def end_run(self) -> None:
         self._called = None
         self._stand_ins.drop()
+        self._weight_use.stop()
         if self._engine:
             self._engine.end_run()
         POOL.rest()
@@ -137,6 +161,9 @@ class Router:
                 return self._on_workers(patcher, method, args, kwargs)
             except _NeedsStockError as error:
                 self._fall_back(patcher, error.reason, batch_of(args, kwargs))
+        return self._as_stock(patcher, method, args, kwargs)
+
+    def _as_stock(self, patcher: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
             return getattr(self._model, method)(*args, **kwargs)
         except BaseException as error:
@@ -147,8 +174,13 @@ class Router:
             raise
 
     def _on_workers(self, patcher: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        require_small_latent(self._model, latent_of(args, kwargs).shape)
         if torch.is_grad_enabled() and self._wants_gradients(patcher, (*args, *kwargs.values())):
             raise _NeedsStockError("a call that needs gradients")
+        if self._weight_use.is_written_through_a_view():
+            raise _NeedsStockError(USES_WEIGHTS)
+        if _has_pack_mode():
+            raise _NeedsStockError("a mode that takes over torch's operations")
         if self.family and not self._not_family:
             try:
                 job, options, device = self.family.job(args, kwargs)
@@ -169,19 +201,60 @@ class Router:
         if self._engine is None:
             raise _NeedsStockError(f"{reason}, {self.engines.engine}")
         if not self._is_taken:
-            self._engine.take(patcher, self._tree)
+            self._engine.take(patcher, self._tree, self._lora_overrides)
             self._is_taken = True
             if COMPILE_SETTINGS in patcher.model_options:
                 why = explain(Way(COMFYUI, reason, self._nodes_behind(patcher)))
                 logging.warning("Parallel DiT: TorchCompileModel has no effect outside the family engine. %s", why)
         try:
-            result = self.run(self._engine.job(patcher, method, args, kwargs))
+            result = self._on_engine(patcher, method, args, kwargs)
         except UnsupportedError as error:
             logging.info("Parallel DiT: the ComfyUI engine met %s", error)
             raise _NeedsStockError(error.things[0]) from None
         trace = self._engine.client.trace
         assert trace is not None
-        WAYS.report(Way(COMFYUI, reason, self._nodes_behind(patcher), trace.gathers_in_a_block, trace.reasons))
+        if patcher.stock_way is None:
+            WAYS.report(Way(COMFYUI, reason, self._nodes_behind(patcher), trace.gathers_in_a_block, trace.reasons))
+        return result
+
+    def _on_engine(self, patcher: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        assert self._engine is not None
+        try:
+            return self.run(job := self._engine.job(patcher, method, args, kwargs))
+        except UnverifiedError as error:
+            code = error.code
+        return self._verify(patcher, job, code, functools.partial(self._as_stock, patcher, method, args, kwargs))
+
+    def _verify(self, patcher: Any, job: EngineJob, code: PackCode, as_stock: Callable[[], Any]) -> Any:
+        """Make the call both ways. Stock's result and its side effects are the ones that are kept."""
+        assert self._engine is not None
+        ours, nodes, tree = self._engine.try_out(job), self._nodes_behind(patcher), self._tree
+        way, left_for = Way(STOCK, DISAGREES, nodes), self._not_family
+        self._engine.end_run()
+        try:
+            self._load_here(patcher, way, job.call.batch, is_for_good=False)
+            result = as_stock()
+        except torch.OutOfMemoryError:
+            logging.warning("Parallel DiT: %s could not be checked against stock, which ran out of memory.", nodes)
+            result = None
+            VERDICTS.waive(code, job.activation_bytes)
+        else:
+            VERDICTS.record(code, agree(result, *ours))
+        if VERDICTS.has_disagreed(code):
+            self._require_stock_allowed(way)
+            self._engine.unload()
+            patcher.retries_workers = False
+            WAYS.report(way)
+            return result
+        with arranged_as(tree):
+            patcher.unload_here()
+            if patcher.is_sampling:
+                self.begin_run(patcher)
+        self._not_family = self._not_family or left_for
+        if result is None:
+            self._engine.take(patcher, self._tree, self._lora_overrides)
+            return self.run(job)
+        logging.info("Parallel DiT: the workers give stock's result with %s.", nodes)
         return result
 
     def _nodes_behind(self, patcher: Any) -> str | None:
@@ -220,12 +293,16 @@ class Router:
         try:
             if self._engine and kinds.pop():
                 with self._stand_ins.placed(False):
-                    return self._engine.run_each(jobs)
+                    return self._engine.run_each(jobs, is_alone=self.group is None)
             assert self.family is not None
             prepare_workers((remote := self.family.remote).plan)
             return POOL.call_each(remote.spec, remote.plan, jobs, remote.patches)
         except UnsupportedError as error:
             return [UnsupportedError(str(error), error.things)] * len(jobs)
+        except UnverifiedError:
+            if self.group:
+                raise SharedStateError from None
+            raise
 
     def _fall_back(self, patcher: Any, reason: str, batch: int = 1) -> None:
         """`batch` is that of the call under way, which ComfyUI can no longer split to fit."""
@@ -233,22 +310,46 @@ class Router:
             return
         if not self.engines.has_values:
             raise refusal([reason])
-        way = Way(STOCK, reason, self._nodes_behind(patcher))
-        require_stock_allowed(way, self.engines.plan, self.engines.is_strict, management.module_size(self._model))
-        tree, hooks = self._tree, patcher.current_hooks
+        if self.group:
+            raise SharedStateError
+        self._require_stock_allowed(way := Way(STOCK, reason, self._nodes_behind(patcher)))
         if self._engine:
             self._engine.unload()
-        patcher.stock_way = way
-        vacate_workers(way)
+        WAYS.report(way)
+        self._load_here(patcher, way, batch, is_for_good=True)
+        self._changed_loras = (patcher.patches_uuid, way) if reason == USES_WEIGHTS and patcher.patches else None
+
+    def way_of_changed_loras(self, patcher: Any) -> Way | None:
+        """A change to a weight with a LoRA in it lasts while the model stays loaded, so that has to go on as stock."""
+        uuid, way = self._changed_loras or (None, None)
+        return way if patcher.patches_uuid == uuid == patcher.model.current_weight_patches_uuid else None
+
+    def _require_stock_allowed(self, way: Way) -> None:
+        require_stock_allowed(way, self.engines.plan, self.engines.is_strict, management.module_size(self._model))
+
+    def _load_here(self, patcher: Any, way: Way, batch: int, is_for_good: bool) -> None:
+        self._weight_use.stop()
         self._stand_ins.drop()
-        with arranged_as(tree):
-            management.load_models_gpu([patcher, *patcher.companions], memory_required=batch * patcher.row_bytes)
-            page_in_patched_layers(patcher)
-            # The call that is under way may have hook LoRAs, which were only noted.
-            patcher.patch_hooks(hooks)
+        POOL.vacate(math.inf)
+        patcher.stock_way, patcher.retries_workers = way, not is_for_good
+        with arranged_as(self._tree):
+            patcher.load_here(batch)
+
+    def load_for_node(self, patcher: Any) -> None:
+        """If the running node has had ComfyUI load this clone, do load it, since the node now goes to its weights."""
+        if self.is_active(patcher) and self._loaded_by and self._loaded_by == get_executing_context():
+            way = Way(STOCK, "a node that uses the model's weights itself")
+            self._load_here(patcher, way, batch=0, is_for_good=False)
+
+    def _before_weight_use(self) -> None:
+        if (patcher := self._active()) and patcher.is_sampling:
+            self._fall_back(patcher, USES_WEIGHTS)
+        elif patcher and self.engines.has_values:
+            self.load_for_node(patcher)
 
     def hand_over(self) -> None:
         """Leave the model as the stock loader's would be, for a clone to load it in this process."""
+        self._weight_use.stop()
         self._active, self._tree = lambda: None, ()
         vars(self._model).pop("_compiled_call_impl", None)
         self._layers.detach()
@@ -269,6 +370,11 @@ class _NeedsStockError(InputError):
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
         self.reason = reason
+
+
+def _has_pack_mode() -> bool:
+    modes = (*torch.overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack())
+    return any(map(is_foreign, modes))
 
 
 def _call(router: Any, model: Any, *args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import itertools
 import logging
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from typing import Any, Protocol
 import nodes as comfy_nodes
 from torch import Tensor
 
+from ..native.client import SharedStateError
 from ..native.mirror.origins import home_of, is_foreign
 from .denoise_loop import with_full_pipeline
 from .fallback import WRAPPER
@@ -22,6 +24,7 @@ from .sampling_group import SamplingGroup
 from .variations import Inputs
 
 _OUR_KEYS = (FAST_ATTENTION, WRAPPER, "torch.compile")
+_ONE_AT_A_TIME = "Parallel DiT: the model has %s, so it takes one sampling and one step at a time."
 
 
 class Sampling(Protocol):
@@ -79,7 +82,7 @@ def _sample_alike(samplings: list[Sampling]) -> list[Any]:
     router, plan, results = model.router, model.router.engines.plan, []
     if hindrance := samplings[0].hindrance() or next(iter(_hooks(model)), None):
         if plan.stages > 1 or min(len(samplings), plan.most_at_once) > 1:
-            logging.info("Parallel DiT: the model has %s, so it takes one sampling and one step at a time.", hindrance)
+            logging.info(_ONE_AT_A_TIME, hindrance)
         return [each.run() for each in samplings]
     if plan.stages > 1 and isinstance(samplings[0], KSampling):
         model = with_full_pipeline(model)
@@ -92,10 +95,13 @@ def _sample_alike(samplings: list[Sampling]) -> list[Any]:
         router.group = SamplingGroup(wave, model.load_device)
         try:
             results += router.group.run(router.run_each)
+        except SharedStateError:
+            logging.info(_ONE_AT_A_TIME, "code that keeps state, or that has yet to be checked against stock")
+            break
         finally:
             router.group = None
             model.cleanup()
-    return results
+    return results + [each.run() for each in samplings[len(results) :]]
 
 
 def own_controls() -> Callable[[Inputs], Inputs]:
@@ -121,7 +127,17 @@ def _hooks(model: ParallelPatcher) -> list[str]:
     found += [f"a patch under {name}" for name, each in inner.items() if has_pack_code(each)]
     inside = (name for name, each in model.object_patches.items() if not is_chunked_feed_forward(each))
     found += [f"an object patch on {name}" for name in inside if name.startswith("diffusion_model")]
+    found += [f"an object patch on {name}" for name, each in model.object_patches.items() if _is_pack_function(each)]
+    # What these two have runs in this process, where no worker sees that it keeps state.
+    for module in (model.model, model.model.diffusion_model):
+        found += ["a forward hook"] * bool(module._forward_hooks or module._forward_pre_hooks)
+        found += [f"a replaced {name}" for name, each in vars(module).items() if _is_pack_function(each)]
     return found + (model.router.family.changes() if model.router.family else [])
+
+
+def _is_pack_function(value: Any) -> bool:
+    is_function = inspect.isroutine(value) or isinstance(value, functools.partial)
+    return is_function and has_pack_code(value) and not is_chunked_feed_forward(value)
 
 
 def has_pack_code(value: Any) -> bool:

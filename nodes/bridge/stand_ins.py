@@ -8,6 +8,7 @@ import comfy.lora
 import comfy.utils
 from torch import nn
 
+from ..native.fingerprints import tensors_in
 from ..native.mirror.kinds import Absent, put
 
 # (a module's `__dict__` or `_parameters`, the key, the value)
@@ -48,3 +49,15 @@ def grown_weights(patcher: Any) -> Iterator[Entry]:
             shape = tuple(comfy.lora.calculate_shape(patches, weight, key))
             if shape != tuple(weight.shape):
                 yield table, name, nn.Parameter(weight.new_zeros(()).expand(shape), requires_grad=False)
+
+
+def integer_weights_to_save(patcher: Any) -> Iterator[Entry]:
+    """ComfyUI cannot save a layer that is quantised to integers, unless its patches are already in it."""
+    for name, layer in patcher.model.diffusion_model.named_modules(prefix="diffusion_model"):
+        weight = layer._parameters.get("weight")
+        is_integer = weight is not None and not all(each.is_floating_point() for each in tensors_in(weight))
+        if is_integer and not getattr(layer, "comfy_patched_weights", False):
+            for key in (key for key in layer._parameters if f"{name}.{key}" in patcher.patches):
+                patched = patcher.patch_weight_to_device(f"{name}.{key}", patcher.load_device, return_weight=True)
+                yield layer._parameters, key, patched.to("cpu")
+            yield vars(layer), "comfy_patched_weights", True

@@ -17,8 +17,8 @@ from ...dist_backend.planning.config import ParallelConfig
 from ...dist_backend.pool import ModelSpec
 from ...dist_backend.protocol.precision import without_tf32
 from ...dist_backend.weights.reader import as_bytes
-from ..native.mirror.origins import is_foreign
 from .memory import Weightless, WorkersMemory
+from .module_changes import has_hooks_or_patches
 from .remote import POOL, RemoteHelper, prepare_workers
 from .tiles import in_waves
 
@@ -72,7 +72,7 @@ def _on_workers(model: Any, image: Tensor, config: ParallelConfig | None) -> Ten
         raise UnsupportedError(f"it reads {model.input_channels} channels, and the picture has {tiles[0].shape[1]}.")
     weights = {name: each.cpu() for name, each in model.model.state_dict().items()}
     spec = _spec_of(model, weights)
-    known, remote = _REMOTES.get(model.model), RemoteHelper(spec, config)
+    remote = RemoteHelper(spec, config)
     if len((plan := remote.plan()).devices) == 1:
         return _stock(model, image)
     room = max(each.nbytes for each in tiles) * max(model.scale, 1) * _ACTIVATIONS
@@ -81,8 +81,7 @@ def _on_workers(model: Any, image: Tensor, config: ParallelConfig | None) -> Ten
         return POOL.upscale(spec, weights, plan, wave, room)
 
     prepare_workers(plan)
-    if not known or known.model.spec != spec:
-        _require_same_result(model, run)
+    _require_same_result(model, run)
     _REMOTES[model.model] = remote
     with closing(in_waves(tiles, len(plan.devices), run)) as results:
         return _stock(_StandIn(model.scale, lambda tile: next(results)), image)
@@ -92,12 +91,7 @@ def _require_unpatched(model: Any) -> None:
     """The workers are sent only the weights."""
     if type(model) is not spandrel.ImageModelDescriptor:
         raise UnsupportedError("it is not from Load Upscale Model.")
-    patcher = getattr(model, "patcher", None)
-    is_patched = patcher and (patcher.patches or patcher.object_patches)
-    for module in model.model.modules():
-        is_patched = is_patched or "forward" in vars(module) or module._forward_hooks or module._forward_pre_hooks
-        is_patched = is_patched or is_foreign(type(module).forward)
-    if is_patched:
+    if has_hooks_or_patches(model.model, getattr(model, "patcher", None)):
         raise UnsupportedError("another node has patched it.")
 
 
@@ -110,7 +104,7 @@ def _spec_of(model: Any, weights: dict[str, Tensor]) -> ModelSpec:
 
 
 def _require_same_result(model: Any, run: Callable[[list[Tensor]], list[Tensor]]) -> None:
-    """Some of a model's settings leave no trace in its weights."""
+    """Some of a model's settings leave no trace in its weights, and a node may change them between prompts."""
     probe = torch.rand(1, model.input_channels, _PROBE_SIDE, _PROBE_SIDE, generator=torch.Generator().manual_seed(0))
     with without_tf32():
         (theirs,), own = run([probe]), model(probe.to(model.device)).cpu()

@@ -1,5 +1,6 @@
 """ComfyUI's own `VAE`, with its encoder and decoder sent to the workers. Cropping, tiling and blending stay stock."""
 
+import logging
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
@@ -10,11 +11,11 @@ from torch import Tensor
 from ...dist_backend.errors import OutOfMemoryError
 from ...dist_backend.planning.config import ParallelConfig
 from ...dist_backend.pool import ModelSpec
-from ...dist_backend.weights.files import read_part
-from ..native.mapped_file import MappedFile
-from .memory import Weightless
+from ...dist_backend.weights.header import short_name
+from .memory import Weightless, WorkersMemory
 from .remote import RemoteHelper
 from .tiles import in_waves
+from .vae_changes import VaeChanges
 
 
 class _OneAtATime(Weightless):
@@ -25,15 +26,18 @@ class _OneAtATime(Weightless):
         return 0
 
 
-class _Remote(torch.nn.Module):
+class _Remote:
     """Takes the place of the model inside the VAE."""
 
     def __init__(self, stock: comfy.sd.VAE, spec: ModelSpec, config: ParallelConfig | None, has_bands: bool) -> None:
-        super().__init__()
         self._has_bands = has_bands
         self._remote = RemoteHelper(spec, config)
         self._estimates = {"encode": stock.memory_used_encode, "decode": stock.memory_used_decode}
         self.override: Callable[[Tensor], Tensor] | None = None
+        self.patcher = _OneAtATime(WorkersMemory(), stock.patcher.load_device, stock.patcher.offload_device)
+
+    def __deepcopy__(self, memo: Any) -> "_Remote":
+        return self
 
     @property
     def workers(self) -> int:
@@ -72,22 +76,52 @@ class _Remote(torch.nn.Module):
 
 
 class ParallelVAE(comfy.sd.VAE):
-    def __init__(
-        self, stock: comfy.sd.VAE, spec: ModelSpec, config: ParallelConfig | None, has_bands: bool = True
-    ) -> None:
-        """With `has_bands`, the workers can share a single picture or tile."""
+    """It keeps stock's modules, for nodes to read or change. While they are the file's, the workers do their work."""
+
+    # The methods that run on the workers, and whether those can share a single picture or tile.
+    _SHARED: tuple[str, ...] = ("encode", "decode", "encode_tiled", "decode_tiled")
+    _HAS_BANDS = True
+
+    def __init__(self, stock: comfy.sd.VAE, spec: ModelSpec, config: ParallelConfig | None) -> None:
         self.__dict__.update(vars(stock))
-        self.first_stage_model = inner = _Remote(stock, spec, config, has_bands)
-        self.patcher = _OneAtATime(inner, stock.patcher.load_device, stock.patcher.offload_device)
-        self.size, self._spec = 0, spec
+        self._remote, self._changes = _Remote(stock, spec, config, self._HAS_BANDS), VaeChanges(stock)
+        self._file_name = short_name(spec.path)
+
+    def encode(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self._run("encode", *args, **kwargs)
+
+    def decode(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self._run("decode", *args, **kwargs)
+
+    def encode_tiled(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self._run("encode_tiled", *args, **kwargs)
+
+    def decode_tiled(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self._run("decode_tiled", *args, **kwargs)
+
+    def _run(self, method: str, /, *args: Any, **kwargs: Any) -> Tensor:
+        change = self._changes.find(self)
+        if method in self._SHARED and not change:
+            return getattr(_OnWorkers, method)(_OnWorkers(self, self._remote), *args, **kwargs)
+        if method in self._SHARED:
+            logging.warning(
+                "Parallel DiT: the VAE in %s runs as stock, on one device: it has %s.", self._file_name, change
+            )
+        try:
+            return getattr(comfy.sd.VAE, method)(self, *args, **kwargs)
+        finally:
+            if not change:
+                self._changes.accept_weights()
+
+
+class _OnWorkers(comfy.sd.VAE):
+    """For one call, the VAE with the workers in the place of its model."""
+
+    def __init__(self, vae: comfy.sd.VAE, inner: _Remote) -> None:
+        self.__dict__.update(vars(vae))
+        self.first_stage_model, self.patcher, self.size = inner, inner.patcher, 0
         self.memory_used_encode = lambda shape, dtype: inner.needs("encode", shape, dtype)
         self.memory_used_decode = lambda shape, dtype: inner.needs("decode", shape, dtype)
-
-    def get_sd(self) -> dict[str, Tensor]:
-        """The weights are on the workers, so stock loads them from the file again."""
-        header = read_part(self._spec.path, self._spec.vae or "")
-        tensors = MappedFile.of(self._spec.path, self._spec.stamp, needs_writes=False).tensors(header)
-        return comfy.sd.VAE(sd=tensors, metadata=dict(header.metadata)).get_sd()
 
     def encode_tiled(self, *args: Any, **kwargs: Any) -> Tensor:
         return self._sharing_tiles("encode", lambda: comfy.sd.VAE.encode_tiled(self, *args, **kwargs))

@@ -14,25 +14,20 @@ from ...dist_backend.pool import ModelSpec
 from .vae import ParallelVAE
 
 
-class _SharingTiles(comfy.sd.VAE):
-    def __init__(self, stock: comfy.sd.VAE, spec: ModelSpec, config: ParallelConfig | None) -> None:
-        self.__dict__.update(vars(stock))
-        self._parallel = ParallelVAE(stock, spec, config, has_bands=False)
-
-    def decode_tiled(self, *args: Any, **kwargs: Any) -> Tensor:
-        return self._parallel.decode_tiled(*args, **kwargs)
-
-
-class LtxVAE(_SharingTiles):
+class LtxVAE(ParallelVAE):
     """Without tiles, stock's decoder streams through the frames in little memory, and is left to do so."""
 
+    _SHARED, _HAS_BANDS = ("decode_tiled",), False
 
-class MiniMaxVAE(_SharingTiles):
+
+class MiniMaxVAE(ParallelVAE):
     """MiniMax H3's VAE always decodes a clip at a time in its own tiles, which the workers share."""
+
+    _SHARED, _HAS_BANDS = ("decode",), False
 
     def __init__(self, stock: comfy.sd.VAE, spec: ModelSpec, config: ParallelConfig | None) -> None:
         super().__init__(stock, spec, config)
-        remote, inner = self._parallel.first_stage_model, stock.first_stage_model
+        remote, inner = self._remote, stock.first_stage_model
 
         def tiled_decode(clip: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             own, results = copy.copy(inner), remote.each_tile("decode", list(_tiles(inner, clip)))
@@ -50,9 +45,6 @@ class MiniMaxVAE(_SharingTiles):
             return own.decode(latent)
 
         remote.override = decode
-
-    def decode(self, *args: Any, **kwargs: Any) -> Tensor:
-        return self._parallel.decode(*args, **kwargs)
 
     def decode_tiled(self, samples: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return self.decode(samples)

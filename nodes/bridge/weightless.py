@@ -71,9 +71,16 @@ def build_weightless(path: str, weight_dtype: str = "default") -> FamilyFile:
     if missing := [name for name in (*forward_spec.entry_points, *forward_spec.helpers) if not hasattr(inner, name)]:
         raise compat.moved([f"{type(inner).__name__}.{name}" for name in missing])
     fast = precision.fast_formats(header, weight_dtype)
+    if "nvfp4" in fast and any(map(_scales_by_its_input, header.entries.values())):
+        raise compat.refusal(["an nvfp4 layer with no input_scale, which takes its scale from all the tokens"])
     triton = header.is_quantised and precision.uses_triton()
     spec = ModelSpec(path, header.stamp, storage, model.get_dtype_inference(), fast, triton, spare=spare)
     return FamilyFile(model, spec, forward_spec, header.is_quantised)
+
+
+def _scales_by_its_input(weight: Weight) -> bool:
+    has_kernel = weight.format == "nvfp4" and not weight.options.get("full_precision_matrix_mult")
+    return has_kernel and "input_scale" not in weight.scales
 
 
 def _give_shapes(model: Any, header: Header, meta_weights: dict[str, torch.Tensor]) -> None:

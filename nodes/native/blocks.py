@@ -6,6 +6,7 @@ Nothing here knows any model. A block is a member of a list of modules that has 
 import functools
 import math
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +50,8 @@ def _is_linear(module: nn.Module) -> bool:
 def _is_stock(module: Any) -> bool:
     """Whether this linear layer is known to treat each token by itself."""
     if "forward" in vars(module) or module._forward_hooks or module._forward_pre_hooks:
+        return False
+    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
         return False
     # Without a stored scale, this format scales its input by the largest value of all the tokens.
     if getattr(module, "quant_format", None) == "nvfp4" and getattr(module, "input_scale", None) is None:
@@ -144,7 +147,11 @@ class BlockHooks:
         if len(args) != 1 or kwargs or not isinstance(x := args[0], Tensor):
             return layer._call_impl(*args, **kwargs)
         x = self._enter_linear(layer, block, x)
-        return _on_own_tokens(layer._call_impl, x) if _is_stock(layer) else layer._call_impl(x)
+        if not _is_stock(layer):
+            return layer._call_impl(x)
+        # It writes to no weight, so `WeightGuard` need not slow it down.
+        with torch._C.DisableTorchFunctionSubclass() if type(x) in (Tensor, ShardedTensor) else nullcontext():
+            return _on_own_tokens(layer._call_impl, x)
 
     def fused_linear(self, function: Callable[..., Tensor], layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """Runs ComfyUI's `linear_input_act`, which may hand a layer's weights to a kernel and never call the layer."""

@@ -10,12 +10,22 @@ import numpy as np
 import torch
 from torch import nn
 
+from .fingerprints import tensors_in
+
 # For each module, its children.
 Tree = tuple[tuple[nn.Module, tuple[tuple[str, Any], ...]], ...]
+# What packs have set on modules, classes and functions that a worker imports: (where, the name, the value).
+Overrides = tuple[tuple[Any, str, Any], ...]
+USES_WEIGHTS = "code that reads or changes the model's weights during sampling"
 
 
 def tree_of(*models: nn.Module) -> Tree:
     return tuple((each, tuple(each._modules.items())) for model in models for each in model.modules())
+
+
+def weights_in(tree: Tree) -> Iterator[torch.Tensor]:
+    """The parameters and buffers, and the tensors inside the quantised ones."""
+    return tensors_in([table for module, _ in tree for table in (module._parameters, module._buffers)])
 
 
 @contextmanager
@@ -47,6 +57,8 @@ class Weights:
     settings: tuple[tuple[str, Any], ...]
     # Whether the MODEL is loaded with dynamic VRAM.
     is_dynamic: bool
+    # Those on the code that applies LoRAs, as they were when the MODEL was loaded.
+    overrides: Overrides
 
 
 class Randomness(NamedTuple):
@@ -87,11 +99,22 @@ class Call(NamedTuple):
     batch: int
     # The hook LoRAs that are in force, by weight.
     hook_patches: dict[str, list[Any]] | None
-    # What packs have set on ComfyUI's own classes and modules: (where, the name, the value).
-    overrides: tuple[tuple[Any, str, Any], ...]
+    overrides: Overrides
     randomness: Randomness
     # The dtype of `torch.autocast`, if the call is made under that.
     autocast: torch.dtype | None
+    log_level: int
+
+
+class Outcome(NamedTuple):
+    """What comes back from a call, besides the changes to the mirror's objects."""
+
+    result: Any
+    # What it printed and logged.
+    lines: tuple[tuple[str, int | None, str], ...]
+    # The overrides that it has set to something else.
+    reassigned: Overrides
+    randomness: Randomness | None = None
 
 
 def rounded(dtype: torch.dtype, convert: Any, weight: torch.Tensor, **options: Any) -> torch.Tensor:

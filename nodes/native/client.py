@@ -3,7 +3,7 @@
 import pickle
 import uuid
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -20,11 +20,23 @@ from ...dist_backend.pool.diagnosis import EngineError
 from ...dist_backend.pool.engine_session import EngineSession, engine_plan
 from ...dist_backend.pool.split_selector import Choice
 from ...dist_backend.protocol import messages as m
-from .calls import Call, Weights
-from .mirror.classify import TENSORS
-from .mirror.heap import Heap, MirrorError, Update
+from . import effects
+from .calls import Call, Outcome, Overrides, Weights, weights_in
+from .fingerprints import tensors_in
+from .mirror import remote
+from .mirror.classify import REMOTE, STORAGES
+from .mirror.heap import Heap
+from .mirror.kinds import MirrorError
+from .mirror.libraries import LibraryGlobals
 from .mirror.origins import search_path
-from .mirror.tensors import RemoteTensor
+from .mirror.update import Update, Writer, read_update
+
+# The functions and classes in a call that are not stock's, and the names that packs have set in ComfyUI's own code.
+PackCode = frozenset[Hashable]
+
+
+class SharedStateError(Exception):
+    """Calls of separate samplings change something that the others would read. Nothing has been changed yet."""
 
 
 def _as_tensor(data: bytes) -> Tensor:
@@ -45,53 +57,92 @@ class EngineClient:
         # Those of the last calls, which the next run is likely to have too.
         self._weights: Weights
         self._patches: tuple[Any, ...] = ()
-        self._heap = self._new_heap()
+        self._start_heap()
         self.trace: m.EngineTrace | None = None
         self._begin_run()
 
-    def _new_heap(self) -> Heap:
-        heap, fetch = Heap(management.get_torch_device(), is_worker=False), weakref.WeakMethod(self._fetch)
-        heap.fetch = lambda tensor: (fetch() or _lost)(tensor)
-        self._next_number, self._was_answered = -1, True
-        return heap
+    def _start_heap(self) -> None:
+        self._heap, fetch = Heap(management.get_torch_device(), is_worker=False), weakref.WeakMethod(self._fetch)
+        self._heap.fetch, self._libraries = lambda tensor: (fetch() or _lost)(tensor), LibraryGlobals(self._heap)
+        self._next_number, self._was_answered, self._may_have_written = -1, True, False
 
     def _begin_run(self) -> None:
-        self._is_first, self._keeps_state = True, False
+        self._is_first, self._weights_of = True, list[Any]()
+        self._heap.set_weights(())
         self._choices: dict[tuple[int, int], Choice] = {}
 
     def call_each(
-        self, weights: Weights, calls: Sequence[Call], activations: int, steps: list[int] | None
+        self,
+        weights: Weights,
+        calls: Sequence[Call],
+        activations: int,
+        steps: list[int] | None,
+        admit: Callable[[PackCode], None],
+        is_alone: bool,
     ) -> list[Any]:
-        """The calls' results. They run side by side if the plan allows, and if the model keeps no state."""
-        results: list[Any] = []
+        """The calls' results. `admit` is shown the code first, and may raise.
+
+        Unless one sampling `is_alone`, they run side by side as far as the plan allows, and may change nothing.
+        """
+        outcomes: list[Outcome] = []
         with self._session() as session:
-            while len(results) < len(calls):
-                wave = calls[len(results) :][: 1 if self._keeps_state else self.plan.most_at_once]
-                results += self._call(session, weights, wave, activations, steps)
-        return results
+            while len(outcomes) < len(calls):
+                wave = calls[len(outcomes) :][: self.plan.most_at_once]
+                outcomes += self._call(session, weights, wave, activations, steps, admit, is_alone)
+                if self._may_have_written:
+                    raise SharedStateError
+        for outcome in outcomes:
+            effects.show(outcome.lines)
+        return [each.result for each in outcomes]
+
+    def try_each(self, weights: Weights, calls: Sequence[Call], activations: int, kernel: str) -> list[Any]:
+        """Each call's result, under the split that the run will have and with that kernel. None changes anything."""
+        with self._session() as session:
+
+            def attempt(call: Call) -> Any:
+                return self._call(session, weights, [call], activations, None, lambda code: None, False, kernel)[0]
+
+            key, results = (1, calls[0].batch), []
+            is_chosen, first = key in self._choices, attempt(calls[0])
+            if is_chosen or self._choices[key].split == session.splits(*key)[0]:
+                results.append(first)
+            results += map(attempt, calls[len(results) :])
+        return [each.result for each in results]
 
     def _call(
-        self, session: EngineSession, weights: Weights, calls: Sequence[Call], activations: int, steps: list[int] | None
-    ) -> list[Any]:
+        self,
+        session: EngineSession,
+        weights: Weights,
+        calls: Sequence[Call],
+        activations: int,
+        steps: list[int] | None,
+        admit: Callable[[PackCode], None],
+        keeps_changes: bool,
+        exact_kernel: str | None = None,
+    ) -> list[Outcome]:
         splits = session.splits(*(key := (len(calls), min(each.batch for each in calls))))
         choice = self._choices.get(key) or Choice(splits[0], (), 0, None, None)
-        self._send(session, weights, tuple(calls[: choice.split.jobs]))
+        admit(code := self._send(session, weights, tuple(calls[: choice.split.jobs])))
         session.place(activations * choice.split.jobs // choice.split.workers)
-        answers = session.call(choice, steps)
+        self._was_answered, self._may_have_written = False, True
+        answers = session.call(choice, steps, keeps_changes, exact_kernel)
         leaders = [each for each in answers if each.pickled is not None]
         self.trace = trace = leaders[0].trace
         assert trace is not None
         if key not in self._choices:
             self._choices[key] = self._choose(session, session.splits(*key, trace), trace)
-        if choice.split.jobs > 1:
-            self._keeps_state = any(each.keeps_state for each in answers)
-            return [] if self._keeps_state else [self._read_alone(each) for each in leaders]
-        if len({each.next_number for each in answers}) > 1:
+        if len(leaders) == 1 and len({(each.next_number, each.history if code else 0) for each in answers}) > 1:
             raise EngineError("a patch that does not do the same in every worker")
-        ((result, randomness),) = self._read(leaders[0])
-        self._next_number, self._was_answered = leaders[0].next_number, True
-        randomness.restore(self._heap.device)
-        return [result]
+        if not keeps_changes:
+            self._may_have_written = any(each.keeps_state for each in answers)
+            return list(map(self._read_alone, leaders))
+        outcome = self._read(leaders[0])
+        self._next_number, self._was_answered, self._may_have_written = leaders[0].next_number, True, False
+        for override in outcome.reassigned:
+            setattr(*override)
+        assert outcome.randomness is not None
+        outcome.randomness.restore(self._heap.device)
+        return [outcome]
 
     def _choose(self, session: EngineSession, splits: list[Any], trace: m.EngineTrace) -> Choice:
         is_shared_out = splits[0].workers > splits[0].jobs
@@ -111,48 +162,64 @@ class EngineClient:
             )
         return prediction.choice
 
-    def _send(self, session: EngineSession, weights: Weights, calls: tuple[Call, ...]) -> None:
+    def _send(self, session: EngineSession, weights: Weights, calls: tuple[Call, ...]) -> PackCode:
         """With no `calls`, the workers only let go of the last ones' arguments."""
         self._is_whole, self._weights = False, weights
         self._patches = tuple((each.options, each.overrides) for each in calls) or self._patches
         try:
-            update, dropped = self._write(weights, calls)
+            update, dropped, code = self._write(weights, calls)
         except (MirrorError, ParallelDiTError):
             raise
         except Exception as error:
             raise MirrorError(f"a patch that cannot be sent to the workers ({error!r:.200})") from error
         fields = {"dropped": dropped, "first_number": self._next_number, "was_answered": self._was_answered}
         session.update(_as_tensor(update.pickled), update.blobs, **fields)
-        self._is_whole, self._is_first, self._was_answered = True, False, not calls
-        for node in self._heap.nodes.values() if calls else ():
-            if node.is_remote:
-                node.value.value = node.fingerprint = None
+        self._is_whole, self._is_first, self._was_answered, self._may_have_written = True, False, True, False
+        return code
 
-    def _write(self, weights: Weights, calls: tuple[Call, ...]) -> tuple[Update, list[int]]:
-        heap, writer = self._heap, self._heap.writer()
-        if not self._was_answered:
-            # The workers may have written to their copies before they stopped.
-            for node in heap.nodes.values():
-                if node.kind is TENSORS and not node.is_weight and not node.is_remote:
-                    node.fingerprint = None
+    def _write(self, weights: Weights, calls: tuple[Call, ...]) -> tuple[Update, list[int], PackCode]:
+        heap, writer = self._heap, Writer(self._heap)
+        if self._may_have_written:
+            heap.watch_all()
+        for node in heap.of_kind(STORAGES) if self._may_have_written else ():
+            node.fingerprint = None
+        self._note_weights(weights, calls)
         changed = heap.changed()
-        writer.value(weights, are_weights=True)
-        writer.changes(changed, are_weights=self._is_first)
-        writer.value(tuple(each.hook_patches for each in calls), are_weights=True)
+        writer.value(weights)
         writer.value(calls)
-        dropped = heap.collect(weights, (calls, self._patches), everything=self._is_first)
+        writer.changes(changed)
+        overrides = (*weights.overrides, *(each for call in calls for each in call.overrides))
+        dropped = heap.collect((weights, self._patches), calls, everything=True) if self._is_first or not calls else []
+        library_globals: Overrides = ()
+        # A global may hold further code, which names further globals.
+        while calls and heap.pack_code() and len(found := self._libraries.find()) != len(library_globals):
+            writer.value(library_globals := found)
+        dropped += heap.collect((weights, self._patches, library_globals), calls, everything=False)
+        code = heap.pack_code() | {(owner, name) for owner, name, _ in overrides}
+        writer.value(library_globals if code else None)
         writer.values_of(heap.rewritten(weights_too=self._is_first))
-        return writer.finish(), dropped
+        if calls:
+            heap.set_aside_unused()
+        return writer.finish(), dropped, code
 
-    def _read(self, answer: m.EngineAnswer) -> list[Any]:
+    def _note_weights(self, weights: Weights, calls: tuple[Call, ...]) -> None:
+        sources = [weights, *(each.hook_patches for each in calls)]
+        if new := [each for each in sources if each and not any(each is known for known in self._weights_of)]:
+            self._weights_of += new
+            parts = (
+                (*weights_in(each.tree), each.patches) if type(each) is Weights else each for each in self._weights_of
+            )
+            self._heap.set_weights(tensors_in(list(parts)))
+
+    def _read(self, answer: m.EngineAnswer) -> Outcome:
         assert answer.pickled is not None
-        return self._heap.read(Update(answer.pickled.numpy().tobytes(), answer.blobs))
+        return read_update(self._heap, Update(answer.pickled.numpy().tobytes(), answer.blobs))[0]
 
-    def _read_alone(self, answer: m.EngineAnswer) -> Any:
-        """The result of one of several jobs, whose workers have numbered their objects alike and not kept them."""
-        ((result, _),) = self._read(answer)
+    def _read_alone(self, answer: m.EngineAnswer) -> Outcome:
+        """An answer whose objects the workers have not kept. Those of several jobs are numbered alike."""
+        outcome = self._read(answer)
         self._heap.drop([number for number in self._heap.nodes if number <= self._next_number])
-        return result
+        return outcome
 
     @contextmanager
     def _session(self) -> Iterator[EngineSession]:
@@ -161,39 +228,50 @@ class EngineClient:
         try:
             with self._pool.engine(self.spec, self._name, self._opening, self.plan) as session:
                 if session.identity is not self._identity:
-                    self._heap, self._identity, self._is_first = self._new_heap(), session.identity, True
+                    self._start_heap()
+                    self._identity, self._is_first, self._weights_of = session.identity, True, []
                 yield session
         except (EngineError, MirrorError) as error:
             raise UnsupportedError(str(error), [str(error).partition("\n")[0]]) from error
 
-    def _fetch(self, tensor: RemoteTensor) -> Tensor:
-        node = self._heap.by_id.get(id(tensor))
-        if node is None or not self._pool.holds(self.spec):
+    def _fetch(self, tensor: remote.RemoteTensor) -> None:
+        """Bring back a tensor, and those that share its memory."""
+        nodes = [node for node in self._heap.of_kind(REMOTE) if node.value.memory is tensor.memory]
+        if not nodes or not self._pool.holds(self.spec):
             _lost(tensor)
-        assert node is not None
         with self._pool.engine(self.spec, self._name, self._opening, self.plan) as session:
-            value = session.fetch(node.number).view(tensor.dtype).view(tensor.shape).to(tensor.device)
-        tensor.value = value
-        self._heap.watch(node)
-        return value
+            data = session.fetch([node.number for node in nodes], self._was_answered)
+        remote.unpack(data, [node.value for node in nodes])
+        for node in nodes:
+            self._heap.make_ordinary(node)
+
+    def _fetch_all(self) -> None:
+        with suppress(ParallelDiTError):
+            for tensor in [node.value for node in self._heap.of_kind(REMOTE)]:
+                tensor.fetched()
 
     def end_run(self) -> None:
         """Bring back what patches still keep in the workers, which may be gone by the next run, and free the rest."""
         if not self._is_first:
+            if not (self._was_answered and self._is_whole):
+                self._fetch_all()
             with suppress(ParallelDiTError):
-                for tensor in self._heap.remote_in_use():
-                    tensor.fetched()
                 if self._is_whole and self._pool.holds(self.spec):
                     with self._session() as session:
                         self._send(session, self._weights, ())
+            self._fetch_all()
+            self._heap.watch_all()
+            for node in self._heap.of_kind(self._heap.classifier.tensors):
+                remote.become_plain(node.value)
         self._begin_run()
 
     def unload(self) -> None:
         self._pool.unload(self.spec)
-        self._heap, self._identity, self._patches = self._new_heap(), None, ()
+        self._start_heap()
+        self._identity, self._patches = None, ()
 
 
-def _lost(tensor: Tensor) -> Tensor:
+def _lost(tensor: Tensor) -> None:
     raise WorkerError(
         "A patch kept a tensor in the workers, and they have stopped since. Use Free model and node cache, and queue "
         "the prompt again."

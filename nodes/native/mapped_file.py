@@ -3,16 +3,18 @@
 import mmap
 import warnings
 import weakref
+from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...dist_backend.utils import system
+from ...dist_backend.utils import pages, system
 from ...dist_backend.weights.files import file_stamp
 from ...dist_backend.weights.header import Header, file_error
 
-_SAMPLE_BYTES = 256
+# Unlike `data_ptr`, it does not count as an access to write.
+address_of: Callable[[Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
 
 
 class Location(NamedTuple):
@@ -51,7 +53,7 @@ class MappedFile(mmap.mmap):
     def holding(cls, tensor: Tensor) -> "MappedFile | None":
         if not tensor.is_cpu or type(tensor) not in (Tensor, torch.nn.Parameter):
             return None
-        return next((each for each in cls._open if 0 <= tensor.data_ptr() - each.address < len(each)), None)
+        return next((each for each in cls._open if 0 <= address_of(tensor) - each.address < len(each)), None)
 
     def flat(self, start: int, count: int, dtype: torch.dtype) -> Tensor:
         if not count:
@@ -68,18 +70,12 @@ class MappedFile(mmap.mmap):
         }
 
     def is_as_stored(self, start: int, size: int) -> bool:
-        """Whether nothing has been written there. Only Linux can tell. Elsewhere samples are compared."""
-        if (written := system.written_pages(self.address + start, size)) is False:
+        if self.is_read_only or pages.is_unwritten(self.address + start, size):
             return True
-        # A page may have been written for the sake of the next tensor.
-        middle, last = start + size // 2, max(start, start + size - _SAMPLE_BYTES)
-        spans = (
-            [(start, size)]
-            if written
-            else [(at, min(_SAMPLE_BYTES, start + size - at)) for at in (start, middle, last)]
-        )
+        # The system may be unable to tell, or a page may have been written for the sake of the next tensor.
         with open(self.path, "rb") as file:
-            return all(file.seek(at) == at and file.read(count) == self[at : at + count] for at, count in spans)
+            file.seek(start)
+            return file.read(size) == self[start : start + size]
 
 
 def span_of(tensor: Tensor) -> int:

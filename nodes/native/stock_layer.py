@@ -7,7 +7,8 @@
 | Dynamic VRAM, a small layer | the file's dtype    | fp16 on a GPU, from an fp32 product  | the weight's name     |
 
 Dynamic VRAM uses a paged layer's sum once before it rounds it, and for ever if the layer finds no room on the GPU.
-These are the values that it settles on when there is room.
+These are the values that it settles on when there is room. A large layer that a node has moved to the GPU itself, as
+KJNodes' NAG does, is never paged in. So it keeps its dtype, and gets no LoRA.
 """
 
 import functools
@@ -53,15 +54,21 @@ class StockLayer:
         # Dynamic VRAM patches only the layers that are ComfyUI's own.
         self.takes_patches = not is_dynamic or hasattr(module, "comfy_cast_weights")
         self.is_large = is_dynamic and self.takes_patches and management.module_size(module) > _SMALL_LAYER_BYTES
+        self._is_moved = False
         is_paged = self.is_large and not any(map(self._is_resized, self.weights))
         self.paged_keys = [key for key in CAST_KEYS if is_paged and key in self.weights]
+        self._is_moved = is_paged and "weight" in self.weights and self.weights["weight"].is_cuda
 
     def patches_on(self, key: str) -> list[Any]:
-        return self._patches.get(f"{self.name}.{key}", []) if self.takes_patches else []
+        return (
+            self._patches.get(f"{self.name}.{key}", [])
+            if self.takes_patches and not (self._is_moved and key in CAST_KEYS)
+            else []
+        )
 
     def dtype(self, key: str) -> torch.dtype:
         weight = self.weights[key]
-        is_preloaded = self._is_dynamic and self.takes_patches and key not in self.paged_keys
+        is_preloaded = self._is_dynamic and self.takes_patches and (self._is_moved or key not in self.paged_keys)
         return weight.dtype if is_preloaded else model_dtype(self.module, key, weight)
 
     def seed(self, key: str) -> int:

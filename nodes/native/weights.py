@@ -45,7 +45,7 @@ class WorkerWeights:
         tables: list[dict[str, Any]] = [
             table for module, _ in weights.tree for table in (module._parameters, module._buffers)
         ]
-        for table in tables:
+        for table in () if weights.is_dynamic else tables:
             # Under --highvram, ComfyUI makes a patch's own model on its GPU.
             for name, each in table.items():
                 if each is not None and each.is_cuda:
@@ -53,6 +53,7 @@ class WorkerWeights:
         # Putting these back frees the device with no copy to the host, where they are the file's own pages.
         self._unloaded = [(table, name, each, _data(each)) for table in tables for name, each in table.items()]
         self._owned = {*map(id, tables), *(id(each) for _, _, each, _ in self._unloaded if each is not None)}
+        self._owned |= {id(data.untyped_storage()) for *_, data in self._unloaded if type(data) is Tensor}
 
     @property
     def held_bytes(self) -> int:

@@ -22,7 +22,9 @@ def test_every_transformer_class_has_a_tiny_architecture(server):
 def check(server, name, config):
     if host_is_old():
         pytest.skip("the classes are those of ComfyUI 0.33")
+    start = len(server.log())
     for found, way in ways_of(server, name, config):
+        assert "the workers give stock's result" not in server.log()[start:], "only other packs' code is checked"
         assert found < TOLERANCE, way
         assert (way["engine"] == "stock") == (ARCHITECTURES[name].kind == "unet"), way
 

@@ -28,6 +28,13 @@ def test_random_draws_give_stocks_result(server):
     assert outcomes["same"] >= 12
 
 
+@pytest.mark.slow
+def test_random_patches_give_stocks_result(server):
+    outcomes, differences = search(server, random.Random(commit_seed()).sample(range(2000), 24), of_patches=True)
+    assert differences == []
+    assert outcomes["same"] >= 8
+
+
 def with_extras(name, **extras):
     return replace(CASES[name], extras=CASES[name].extras | extras)
 

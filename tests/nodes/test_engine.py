@@ -25,7 +25,9 @@ def check(server):
     def compare(build, config=TWO, engine="comfyui", case="wan_t2v", tolerance=TOLERANCE, **options):
         stock = build(Workflow(server, case, STOCK, **options))
         expected = stock.settled() if options else stock.run()
-        assert distance(build(Workflow(server, case, config, **options)).run(), expected) < tolerance
+        ours = build(Workflow(server, case, config, **options))
+        for _ in range(2 if engine == "stock" else 1):
+            assert distance(ours.again(), expected) < tolerance
         status = server.status()
         assert status["way"]["engine"] == engine, status["way"]
         return status
@@ -106,7 +108,9 @@ def test_a_patch_changes_and_no_weight_is_loaded_again(server):
         Workflow(server, "wan_t2v", TWO).patch(node).sample().run()
         return server.log().count("Parallel DiT: loaded")
 
-    assert run(PATCH) == run("TestBlockDrawsNoise")
+    # The first run of each is checked against stock, for which the workers give up their weights.
+    *_, one, other = (run(node) for node in (PATCH, "TestBlockDrawsNoise") * 2)
+    assert one == other
 
 
 def test_another_packs_kernel_gets_all_the_tokens_of_some_heads(check):

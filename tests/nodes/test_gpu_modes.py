@@ -98,9 +98,20 @@ def test_the_gpus_own_kernels_are_used_where_stock_uses_them(mode):
     if mode.is_fp32:
         pytest.skip("these GPUs have none")
     # Under dynamic VRAM, stock multiplies in fp8 only a weight that the file has so.
-    files = [("bf16", "fp8_e4m3fn_fast"), ("plain_e4m3fn", "fp8_e4m3fn_fast"), ("mxfp8",), ("nvfp4",)]
+    files = [("bf16", "fp8_e4m3fn_fast"), ("plain_e4m3fn", "fp8_e4m3fn_fast"), ("mxfp8",)]
     for file in files:
         mode.check("family", *file)
+
+
+def test_nvfp4_takes_its_inputs_scale_from_all_the_tokens(mode):
+    if mode.name != "lowvram in bf16":
+        pytest.skip("only these GPUs multiply in fp4")
+    write_quantised("wan_t2v", "nvfp4", path := mode.server.models / "mode_nvfp4.safetensors")
+    stock, ours = (
+        Workflow(mode.server, "wan_t2v", config, path.name).in_fp32().sample(steps=1, cfg=1.0).twice()
+        for config in (STOCK, TWO)
+    )
+    assert max(map(rms_distance, ours, stock)) < TOLERANCE
 
 
 def test_under_highvram_comfyuis_gpu_never_holds_the_model(mode):

@@ -103,6 +103,24 @@ def test_a_model_patch_is_told_from_one_with_the_same_biases_and_may_be_touched(
     assert distance(flow_for(TWO).sample(seed=2).run(), flow_for(STOCK).sample(seed=2).run()) < TOLERANCE
 
 
+@pytest.mark.parametrize("change", ["weight", "hook"])
+def test_a_model_patch_that_a_node_changes_after_its_first_use(static_server, change):
+    def run(config):
+        flow = Workflow(static_server, "qwen_edit_2511", config)
+        patch = loader(flow, "qwen", {"num_layers": 2, "dim": 256})
+        # Under a name of its own, so that ComfyUI does not hand the changed model to another workflow.
+        inputs, folder = flow.nodes[patch]["inputs"], static_server.folder / "models" / "model_patches"
+        (own := folder / f"{static_server.new_name()}.safetensors").symlink_to(folder / inputs["file"])
+        inputs["file"] = own.name
+        patch = flow.add("TestChangeModelPatch", model_patch=[patch, 0], change="")[0]
+        model_patch(flow, patch, "wan21")
+        before, flow.nodes[patch]["inputs"]["change"] = flow.sample(steps=1).run(), change
+        return before, flow.again()
+
+    ours, stock = run(TWO), run(STOCK)
+    assert max(map(distance, ours, stock)) < TOLERANCE < distance(*stock) / 10
+
+
 LONG = pytest.mark.slow, pytest.mark.rotating("more processes")
 
 

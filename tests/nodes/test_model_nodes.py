@@ -73,8 +73,6 @@ def test_a_stock_node_matches_stock(request, name):
 
 
 def test_a_saved_merge_has_stocks_weights(server, static_server):
-    """Under dynamic VRAM, stock itself saves the small layers with their patches applied twice."""
-
     def saved(server, config):
         flow, prefix = Workflow(server, WAN, config), f"merge_{server.new_name()}"
         add_node(flow, "ModelMergeSimple", model2=other_model, ratio=0.7)
@@ -82,9 +80,9 @@ def test_a_saved_merge_has_stocks_weights(server, static_server):
         server.finish(server.queue(add_node(flow, "ModelSave", filename_prefix=prefix).nodes))
         return load_file(next((server.folder / "output").glob(f"{prefix}_*")))
 
-    expected = saved(static_server, STOCK)
-    assert expected
     for each in (server, static_server):
+        expected = saved(each, STOCK)
+        assert expected
         torch.testing.assert_close(saved(each, TWO), expected, rtol=0, atol=0)
 
 

@@ -16,6 +16,7 @@ CASES_A_RUN = {
     "templates in the editor": 1,
     "stock model nodes": 8,
     "formats on the ComfyUI engine": 2,
+    "formats saved": 3,
     "architectures on two workers": 4,
     "architectures on three workers": 1,
 }

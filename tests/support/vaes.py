@@ -46,7 +46,7 @@ def write(server, kind):
     return path.name
 
 
-def queue(server, file, config, node, shape, **options):
+def queue(server, file, config, node, shape, change=None, **options):
     """`config` is as for `Workflow`. The input is a latent of that shape, or an image."""
     flow = Workflow(server, Case("wan_t2v", 1, (shape,)), STOCK)
     link = {"config": flow.add_config(config)} if config else {}
@@ -55,6 +55,8 @@ def queue(server, file, config, node, shape, **options):
         vae = vae if config is STOCK else flow.add("TestMakeParallel", vae=vae, vae_name=file, **link)
     else:
         vae = flow.add("VAELoader" if config is STOCK else "ParallelDiTVAELoader", vae_name=file, **link)
+    if change:
+        vae = flow.add("TestChangeVae", vae=vae, change=change)
     if "Decode" in node:
         flow.latent = flow.add("TestAsLatent", image=flow.add(node, samples=flow.latent, vae=vae, **options))
     else:

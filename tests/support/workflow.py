@@ -73,14 +73,18 @@ class Workflow:
     def run(self):
         return self.queue().result()
 
-    def twice(self):
-        """The results of queueing it two times. The second finds what the first has left in ComfyUI and the workers."""
-        first = self.run()
-        # A file of another name has ComfyUI sample again, and keep the rest.
+    def again(self):
+        """Queue it, or queue it once more. ComfyUI samples again, and keeps the rest."""
+        if not hasattr(self, "prompt"):
+            return self.run()
         inputs = next(each for each in self.nodes.values() if each["class_type"] == "TestInputs")
         inputs["inputs"]["name"] = self.server.upload(self._case.inputs())
         self.prompt = self.server.queue(self.nodes)
-        return first, self.result()
+        return self.result()
+
+    def twice(self):
+        """The results of queueing it two times. The second finds what the first has left in ComfyUI and the workers."""
+        return self.run(), self.again()
 
     def settled(self):
         """Under dynamic VRAM, stock's first step uses a LoRA's sums before they are rounded. A second run does not."""

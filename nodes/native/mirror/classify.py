@@ -5,6 +5,7 @@ import copyreg
 import enum
 import functools
 import importlib
+import logging
 import random
 import types
 import weakref
@@ -16,11 +17,10 @@ import torch
 from comfy.model_patcher import ModelPatcher
 
 from ..weights import FETCH
-from . import code, kinds
+from . import code, kinds, remote, tensors
 from .kinds import Kind, Recipe
-from .origins import has_importable_name, is_importable, is_own
-from .tensors import Tensors
-from .unavailable import Unavailable, refuse
+from .origins import has_importable_name, is_importable, is_own, is_stock_module
+from .unavailable import Unavailable, refuse_use
 
 # Pickled in place, wherever they occur.
 IMMUTABLE = frozenset(
@@ -57,7 +57,7 @@ class MirroredPatcher(ModelPatcher):
     """What a worker has of a MODEL that a patch refers to: enough to reach its modules."""
 
     def __getattr__(self, name: str) -> Any:
-        refuse(f"a MODEL's {name}")
+        refuse_use(f"a MODEL's {name}")
 
     def get_free_memory(self, device: torch.device) -> float:
         """A model asks this to decide whether to keep a cache. Every worker must decide alike, so none does."""
@@ -105,17 +105,30 @@ def _triton_recipe(kernel: Any) -> Recipe:
     return _triton_kernel, (function, tuple(function.__annotations__.items()), function.__defaults__, options)
 
 
-def _set_array(array: np.ndarray, data: bytes) -> None:
-    array[...] = np.frombuffer(data, array.dtype).reshape(array.shape)
+def _logger(name: str, level: int) -> logging.Logger:
+    (logger := logging.getLogger(name)).setLevel(level or logger.level)
+    return logger
 
 
-TENSORS, OPAQUE = Tensors(), Opaque()
+def _import_recipe(value: Any) -> Recipe:
+    if isinstance(value, types.ModuleType):
+        return code.module_recipe(value.__name__)
+    return code.find, (value.__module__, value.__qualname__, False)
+
+
+OPAQUE, STORAGES, WEIGHTS = Opaque(), tensors.Storages(), tensors.Weights()
+REMOTE, MEMORIES = remote.RemoteTensors(), remote.RemoteMemories()
+# A module, or a function or class of a library that ComfyUI does not bring. The other side imports it.
+IMPORTED = MadeFrom(_import_recipe)
+_TRITON = MadeFrom(_triton_recipe)
 STAYS = MadeFrom(lambda value: (Unavailable, (f"an object of the class {type(value).__name__}",)))
 _DICT, _ITEMS, _INSTANCE, _PATCHER = kinds.Dict(), kinds.Items(), kinds.Instance(), Patcher()
 _LAYER, _SLOTTED, _SUBCLASSED = kinds.Instance(LOAD_STATE.__contains__), kinds.Slotted(), kinds.Subclassed()
-_ARRAY = kinds.ByValue(lambda value: (np.empty, (value.shape, value.dtype.str)), np.ndarray.tobytes, _set_array)
 _BY_TYPE: dict[type, Kind] = {
     **{each: _DICT if issubclass(each, dict) else _ITEMS for each in CONTAINERS},
+    kinds.OrderedSet: _ITEMS,
+    torch.UntypedStorage: STORAGES,
+    logging.Logger: MadeFrom(lambda value: (_logger, (value.name, value.level))),
     types.CellType: kinds.Cell(),
     functools.partial: kinds.Partial(),
     weakref.ref: MadeFrom(lambda value: (weakref.ref, (value(),))),
@@ -129,8 +142,9 @@ _IS_IMMUTABLE_TYPE, _IS_HEAP_TYPE = 1 << 8, 1 << 9
 class Classifier:
     def __init__(self) -> None:
         self.namespace = code.Namespace()
-        self._function, self._module = code.Function(self.namespace), code.Module(self.namespace)
-        self._class = code.Class()
+        self.function, self._module = code.Function(self.namespace), code.Module(self.namespace)
+        self._class, self.shared = code.Class(), tensors.SharedMemory()
+        self.tensors, self._arrays = tensors.Tensors(self.shared), tensors.Arrays(self.shared)
         self._by_type: dict[type, Kind | None] = dict(_BY_TYPE)
 
     def kind_of(self, value: Any) -> Kind | None:
@@ -139,21 +153,23 @@ class Classifier:
         if cls is dict and id(value) in self.namespace.tables:
             return self.namespace
         if cls is types.FunctionType:
-            return None if has_importable_name(value) else self._function
+            return _by_name(value) if has_importable_name(value) else self.function
         if issubclass(cls, types.ModuleType):
-            return None if is_importable(value.__name__) else self._module
+            return IMPORTED if is_importable(value.__name__) else self._module
         if issubclass(cls, type):
-            return None if has_importable_name(value) or not _is_python(value) else self._class
+            return None if not _is_python(value) else _by_name(value) if has_importable_name(value) else self._class
         if cls is np.ndarray and not value.dtype.hasobject:
-            return _ARRAY
+            return self._arrays
         if cls not in self._by_type:
-            self._by_type[cls] = _kind_of_instances(cls)
+            self._by_type[cls] = self.tensors if issubclass(cls, torch.Tensor) else _kind_of_instances(cls)
         return self._by_type[cls]
 
 
+def _by_name(value: Any) -> Kind | None:
+    return None if is_stock_module(value.__module__) else IMPORTED
+
+
 def _kind_of_instances(cls: type) -> Kind | None:
-    if issubclass(cls, torch.Tensor):
-        return TENSORS
     if issubclass(cls, ModelPatcher):
         return _PATCHER
     if issubclass(cls, torch.nn.Module):
@@ -161,7 +177,7 @@ def _kind_of_instances(cls: type) -> Kind | None:
     if issubclass(cls, tuple | enum.Enum | np.generic | str | int | float):
         return None
     if f"{cls.__module__}.{cls.__qualname__}" == "triton.runtime.jit.JITFunction":
-        return MadeFrom(_triton_recipe)
+        return _TRITON
     is_bridge = is_own(cls.__module__) and ".nodes.native." not in cls.__module__
     if is_bridge or any(f"{each.__module__}.{each.__qualname__}".startswith(_STAYING) for each in cls.__mro__):
         return STAYS

@@ -22,6 +22,13 @@ _MODULE = "__mirrored_module__"
 _FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__name__", "__qualname__", "__module__")
 # Python makes these itself, or they only describe.
 _CLASS_FIELDS = {"__dict__", "__weakref__", "__slots__", "_abc_impl", "__annotations__", "__annotate_func__", "__doc__"}
+# In a worker: by an object's `id`, the one that it has in ComfyUI's process.
+FIRST_IDS: dict[int, int] = {}
+
+
+def _first_id(value: object) -> int:
+    """A pack's `id`, so that a dict with such keys finds the same entries as in ComfyUI's process."""
+    return FIRST_IDS.get(own := id(value), own)
 
 
 def import_module(name: str, is_relative: bool) -> Any:
@@ -45,6 +52,16 @@ def module_recipe(name: str) -> Recipe:
 def is_imported_globals(table: dict[str, Any]) -> bool:
     name = table.get("__name__")
     return is_importable(name) and getattr(sys.modules.get(str(name)), "__dict__", None) is table
+
+
+def is_mirrored_globals(table: dict[str, Any]) -> bool:
+    return _MODULE in table
+
+
+def modules_named(names: set[str], least_parts: int = 1) -> list[str]:
+    """Modules such as `comfy.ldm.flux.math`, which code that has these names may reach with no import of its own."""
+    found = (name for name in list(sys.modules) if name.count(".") + 1 >= least_parts)
+    return [name for name in found if names.issuperset(name.split(".")) and is_importable(name) and not is_own(name)]
 
 
 @functools.lru_cache(4096)
@@ -99,8 +116,8 @@ class Function(Kind):
 
 
 def new_namespace(name: str, package: str | None, file: str | None) -> dict[str, Any]:
-    module = types.ModuleType(name)
-    vars(module).update({_MODULE: module, "__package__": package, "__file__": file, "__builtins__": builtins})
+    module, built_in = types.ModuleType(name), vars(builtins) | {"id": _first_id}
+    vars(module).update({_MODULE: module, "__package__": package, "__file__": file, "__builtins__": built_in})
     return vars(module)
 
 
@@ -122,7 +139,7 @@ class Namespace(Kind):
         return new_namespace, (str(value.get("__name__")), value.get("__package__"), value.get("__file__"))
 
     def read(self, value: Any) -> Mapping[Any, Any]:
-        is_copy = _MODULE in value
+        is_copy = is_mirrored_globals(value)
         return {name: item for name, item in value.items() if (name[:2] != "__" if is_copy else name in self.names)}
 
     def write(self, value: Any, key: Any, item: Any) -> None:

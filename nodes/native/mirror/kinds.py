@@ -6,7 +6,7 @@ What an object holds is read one level deep, as a dict, and compared by identity
 import collections
 import functools
 import operator
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from types import CellType, MemberDescriptorType, SimpleNamespace
 from typing import Any
 
@@ -15,6 +15,10 @@ import torch
 State = dict[Any, Any]
 # A function that makes the empty object, and its arguments.
 Recipe = tuple[Callable[..., Any], tuple[Any, ...]]
+
+
+class MirrorError(Exception):
+    """An object is, or has changed, in a way that cannot be passed on."""
 
 
 class Absent:
@@ -76,6 +80,16 @@ class Dict(Kind):
         return (*((key, Absent) for key in old), *new.items())
 
 
+class OrderedSet(set[Any]):
+    """A set in a worker. It gives its items in the order that it has in ComfyUI's process, where hashes differ."""
+
+    order: tuple[Any, ...] = ()
+
+    def __iter__(self) -> Iterator[Any]:
+        kept = dict.fromkeys(each for each in self.order if each in self)
+        return iter(kept | dict.fromkeys(super().__iter__()))
+
+
 class Items(Kind):
     """A list, a set or a deque. Any change sends it whole."""
 
@@ -96,6 +110,8 @@ class Items(Kind):
     def write(self, value: Any, key: Any, item: Any) -> None:
         value.clear()
         (value.update if isinstance(value, set) else value.extend)(item)
+        if type(value) is OrderedSet:
+            value.order = item
 
 
 class Cell(Kind):

@@ -11,6 +11,8 @@ import folder_paths
 
 # This pack's package, whose name differs from one process to the next.
 OWN_PACKAGE = __name__.rsplit(".", 4)[0]
+# With Python's own library, what ComfyUI's models compute with.
+_STOCK_PACKAGES = ("comfy", "comfy_aimdo", "comfy_kitchen", "einops", "numpy", "torch", "torchvision", "triton")
 
 
 def search_path() -> list[str]:
@@ -23,6 +25,23 @@ def search_path() -> list[str]:
 
 def is_own(module: str) -> bool:
     return f"{module}.".startswith(f"{OWN_PACKAGE}.")
+
+
+def is_stock_module(module: str) -> bool:
+    package = module.partition(".")[0]
+    return package in _STOCK_PACKAGES or package in sys.stdlib_module_names or is_own(module)
+
+
+def is_pack_code(table: dict[str, Any]) -> bool:
+    """Whether the code that has these globals is a node pack's, or of a library that ComfyUI's models do not use."""
+    return not is_stock_module(str(table.get("__name__"))) and not _is_in_comfyui(table.get("__file__"))
+
+
+@functools.cache
+def _is_in_comfyui(file: str | None) -> bool:
+    """ComfyUI names the modules of its own nodes after their paths."""
+    root, path = Path(folder_paths.__file__).resolve().parent, Path(file or "").resolve()
+    return path.parent == root or any(each.parent == root and each.name.startswith("comfy") for each in path.parents)
 
 
 def is_importable(module: str | None) -> bool:

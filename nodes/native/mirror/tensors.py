@@ -1,21 +1,27 @@
-"""Tensors in the mirror. Their bytes travel beside the pickle, or are read from the file that they are mapped from."""
+"""Tensors and arrays in the mirror. What crosses is their storage, so that views stay views.
 
+Bytes travel beside the pickle. A model's weights cross one by one, or are read from the file that they are mapped from.
+"""
+
+import bisect
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch import Tensor, UntypedStorage
 
-from ..mapped_file import Location, MappedFile, locate, span_of
+from ..fingerprints import as_plain, bytes_of, fingerprint, is_shell, readable, storage_at
+from ..mapped_file import Location, MappedFile, address_of, locate, span_of
 from ..sharding.rules import whole
-from ..sharding.tensor import DISPATCHER, ShardedTensor, dense
-from .kinds import Kind, Recipe, put
+from ..sharding.tensor import DISPATCHER, ShardedTensor
+from ..weight_guard import unguarded_type
+from .kinds import Kind, MirrorError, Recipe, State, put
+from .remote import RemoteTensor
 
-# The key under which a tensor's new values are sent.
-VALUES = ("values",)
-_SAMPLES = 4096
+# The keys under which new values are sent, and a tensor's place in its storage.
+VALUES, LAYOUT = ("values",), ("layout",)
 _FILES: "weakref.WeakValueDictionary[tuple[str, str], MappedFile]" = weakref.WeakValueDictionary()
 
 
@@ -25,60 +31,179 @@ class Blob(NamedTuple):
     data: Tensor
 
 
-class RemoteTensor(Tensor):
-    """Stands in ComfyUI's process for a large tensor that a patch keeps in the workers. It is fetched if it is used."""
-
-    value: Tensor | None
-    fetch: Callable[["RemoteTensor"], Tensor]
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    def fetched(self) -> Tensor:
-        if self.value is None:
-            self.value = self.fetch(self)
-        return self.value
-
-    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
-        return repr(self.fetched())
-
-    def tolist(self) -> Any:
-        return self.fetched().tolist()
-
-    def numpy(self, **options: Any) -> Any:  # type: ignore[override]
-        return self.fetched().numpy(**options)
-
-    @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(cls, cls.fetched, (args, kwargs or {}))
-        return op(*args, **kwargs)
-
-
 def _shell(cls: Any, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Any:
     return Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
 
 
-def _remote(*geometry: Any) -> RemoteTensor:
-    remote = _shell(RemoteTensor, *geometry)
-    remote.value = None
-    return remote
+def _tensor(cls: type, values: Tensor) -> Tensor:
+    return values if cls is Tensor else Tensor._make_subclass(cls, values)  # type: ignore[type-var]
 
 
-def remote_recipe(tensor: Tensor) -> Recipe:
-    return _remote, (tensor.shape, dense(tensor.shape, tensor.dtype)[1], tensor.dtype, tensor.device)
+def _storage(blob: Tensor | None, device: torch.device) -> UntypedStorage:
+    blob = torch.empty(0, dtype=torch.uint8) if blob is None else blob
+    fingerprint(data := blob.to(device, copy=True), blob)
+    return data.untyped_storage()
 
 
-def _is_shell(tensor: Tensor) -> bool:
-    """Whether it is a subclass that keeps its values in its attributes, as a quantised tensor does."""
-    is_ours = isinstance(tensor, ShardedTensor | RemoteTensor)
-    return not is_ours and torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+def blob_of(storage: UntypedStorage) -> Blob | None:
+    fingerprint(data := bytes_of(storage), copy := readable(data))
+    return Blob(copy) if len(copy) else None
 
 
-def _plain(tensor: Tensor) -> Tensor:
-    if isinstance(tensor, RemoteTensor):
-        return tensor.fetched()
-    if type(tensor) in (Tensor, torch.nn.Parameter, ShardedTensor):
-        return whole(tensor)
-    with torch._C.DisableTorchFunctionSubclass():
-        return torch.detach(tensor)
+class Storages(Kind):
+    """Its values are watched through a fingerprint."""
+
+    order = 0
+
+    def recipe(self, value: Any) -> Recipe:
+        return _storage, (blob_of(value), value.device)
+
+    def write(self, value: Any, key: Any, item: Any) -> None:
+        if value.nbytes() != (size := 0 if item is None else len(item)):
+            value.resize_(size)
+        if size:
+            fingerprint(bytes_of(value).copy_(item), item)
+
+
+class SharedMemory:
+    """The storages whose memory numpy may have too. One stands for all the storages and arrays that lie inside it."""
+
+    def __init__(self) -> None:
+        self._starts: list[int] = []
+        self._storages: dict[int, UntypedStorage] = {}
+
+    def holding(self, storage: UntypedStorage) -> tuple[UntypedStorage, int]:
+        """The storage that stands for this one, and where in it this one starts."""
+        if storage.resizable() or not storage.nbytes() or storage.device.type != "cpu":
+            return storage, 0
+        start, stop = (start := address_of(bytes_of(storage))), start + storage.nbytes()
+        if at := bisect.bisect_left(self._starts, stop):
+            known = self._storages[before := self._starts[at - 1]]
+            if before <= start and stop <= before + known.nbytes():
+                return known, start - before
+            if start < before + known.nbytes():
+                raise MirrorError("a patch whose tensors and arrays share parts of their memory")
+        self._starts.insert(at, start)
+        self._storages[start] = storage
+        return storage, 0
+
+    def drop(self, storage: UntypedStorage) -> None:
+        if self._storages and self._storages.get(start := address_of(bytes_of(storage))) is storage:
+            del self._storages[start], self._starts[bisect.bisect_left(self._starts, start)]
+
+
+class Layout(NamedTuple):
+    """Where a tensor lies. It arrives as a new tensor that lies there."""
+
+    storage: UntypedStorage
+    start: int
+    # A view that stays as it is, whatever is done to the tensor.
+    view: Tensor
+
+    def recipe(self) -> Recipe:
+        view, (offset, rest) = self.view, divmod(self.start, self.view.itemsize)
+        if rest:
+            raise MirrorError("a patch whose tensors and arrays share parts of their memory")
+        geometry = offset + view.storage_offset(), view.shape, view.stride()
+        return _view, (self.storage, *geometry, view.dtype, view.is_conj(), view.is_neg())
+
+    def describes(self, tensor: Tensor) -> bool:
+        return tensor.is_set_to(self.view) and tensor.dtype is self.view.dtype
+
+
+def _view(storage: Any, offset: int, shape: Any, strides: Any, dtype: Any, is_conj: bool, is_neg: bool) -> Tensor:
+    view = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
+    view = view._neg_view() if is_neg else view  # type: ignore[attr-defined]
+    return view.conj() if is_conj else view
+
+
+def _viewable(tensor: Tensor) -> Tensor | None:
+    """The plain tensor behind it, or None if it has no storage in this process."""
+    if type(tensor) is RemoteTensor:
+        return tensor.value
+    return None if is_shell(tensor) or tensor.is_meta else as_plain(tensor)
+
+
+class Tensors(Kind):
+    """The state is a tensor's attributes and its layout."""
+
+    def __init__(self, shared: SharedMemory) -> None:
+        self._shared = shared
+
+    def _layout(self, plain: Tensor) -> Layout:
+        return Layout(*self._shared.holding(plain.untyped_storage()), plain.detach())
+
+    def recipe(self, value: Any) -> Recipe:
+        if type(value) is RemoteTensor:
+            return _tensor, (Tensor, self._layout(value.fetched()))
+        if type(value) is ShardedTensor:
+            return _tensor, (Tensor, self._layout(whole(value)))
+        if is_shell(value):
+            return _shell, (type(value), value.shape, value.stride(), value.dtype, value.device)
+        return _tensor, (type(value), Values(value) if value.is_meta else self._layout(as_plain(value)))
+
+    def read(self, value: Any) -> Mapping[Any, Any]:
+        attributes = {} if type(value) in (ShardedTensor, RemoteTensor) else vars(value)
+        return attributes if (plain := _viewable(value)) is None else attributes | {LAYOUT: self._layout(plain)}
+
+    def holds(self, value: Any, state: State) -> bool:
+        if type(value) is Tensor and len(state) == 1 and (layout := state.get(LAYOUT)):
+            return layout.describes(value) and not vars(value)
+        return next(iter(self.changes(state, dict(self.read(value)))), None) is None
+
+    def changes(self, old: State, new: State) -> Iterable[tuple[Any, Any]]:
+        is_in_place = LAYOUT in old and LAYOUT in new and old[LAYOUT].describes(new[LAYOUT].view)
+        return (each for each in super().changes(old, new) if each[0] != LAYOUT or not is_in_place)
+
+    def write(self, value: Any, key: Any, item: Any) -> None:
+        if key != LAYOUT:
+            return put(vars(value), key, item)
+        view = item.view if type(item) is Layout else item
+        if type(value) is RemoteTensor:
+            value.value = view
+        elif type(value) is ShardedTensor:
+            torch.utils.swap_tensors(value, view.detach())
+        else:
+            with torch._C.DisableTorchFunctionSubclass():
+                value.data = view
+
+
+def _array(storage: Any, start: int, shape: Any, strides: Any, fields: Any, is_writeable: bool) -> np.ndarray:
+    array = np.ndarray(shape, np.lib.format.descr_to_dtype(fields), bytes_of(storage).numpy(), start, strides)
+    array.flags.writeable = is_writeable
+    return array
+
+
+class Arrays(Kind):
+    def __init__(self, shared: SharedMemory) -> None:
+        self._shared = shared
+
+    def recipe(self, value: Any) -> Recipe:
+        root = value
+        while isinstance(base := root.base, np.ndarray) or isinstance(base := getattr(base, "base", None), np.ndarray):
+            root = base
+        own = root.base.untyped_storage() if isinstance(root.base, Tensor) else _storage_around(root)
+        storage, start = self._shared.holding(own)
+        start = start + value.ctypes.data - address_of(bytes_of(own)) if value.size else 0
+        fields = np.lib.format.dtype_to_descr(value.dtype)
+        return _array, (storage, start, value.shape, value.strides, fields, value.flags.writeable)
+
+    def read(self, value: Any) -> Mapping[Any, Any]:
+        return {"shape": value.shape}
+
+    def holds(self, value: Any, state: State) -> bool:
+        return value.shape == state.get("shape")
+
+    def changes(self, old: State, new: State) -> Iterable[tuple[Any, Any]]:
+        if old and old != new:
+            raise MirrorError("a patch that changes an array's shape in place")
+        return ()
+
+
+def _storage_around(array: np.ndarray) -> UntypedStorage:
+    reaches = [(length - 1) * step for length, step in zip(array.shape, array.strides, strict=True)]
+    start, size = array.ctypes.data + sum(min(0, each) for each in reaches), array.itemsize + sum(map(abs, reaches))
+    return storage_at(start, size if array.size else 0, array)
 
 
 def _from_file(location: Location, shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
@@ -101,70 +226,35 @@ def _from_bytes(data: Tensor | None, shape: Any, strides: Any, dtype: torch.dtyp
 
 
 class Values(NamedTuple):
-    """A tensor's present values. They arrive as a new plain tensor."""
+    """A weight's present values. They arrive as a new plain tensor."""
 
     tensor: Tensor
 
     def recipe(self) -> Recipe:
-        tensor = _plain(self.tensor).resolve_conj().resolve_neg()
+        tensor = as_plain(self.tensor).resolve_conj().resolve_neg()
         if location := locate(tensor):
             return _from_file, (location, tensor.shape, tensor.stride(), tensor.dtype)
         tensor = tensor if span_of(tensor) <= tensor.numel() else tensor.contiguous()
         is_empty = tensor.is_meta or not tensor.numel()
-        blob = None if is_empty else Blob(_as_bytes(tensor))
+        data = None if is_empty else tensor.detach().as_strided((span_of(tensor),), (1,)).view(torch.uint8)
+        # A weight that is on a GPU is copied only as its turn comes to be sent.
+        blob = None if data is None else Blob(readable(data) if data.is_cpu else data)
         return _from_bytes, (blob, tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
 
 
-def _as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.detach().as_strided((span_of(tensor),), (1,)).view(torch.uint8)
-
-
-def _tensor(cls: type, values: Tensor) -> Tensor:
-    return values if cls is Tensor else Tensor._make_subclass(cls, values)  # type: ignore[type-var]
-
-
-class Tensors(Kind):
-    """The state is a tensor's attributes. Its values are watched through `fingerprint`."""
+class Weights(Kind):
+    """A weight of the model or of a LoRA, or a view of one. A worker moves it, and must never write to it."""
 
     def recipe(self, value: Any) -> Recipe:
-        if _is_shell(value):
-            return _shell, (type(value), value.shape, value.stride(), value.dtype, value.device)
-        return _tensor, (Tensor if isinstance(value, ShardedTensor | RemoteTensor) else type(value), Values(value))
+        if is_shell(value):
+            return _shell, (unguarded_type(value), value.shape, value.stride(), value.dtype, value.device)
+        return _tensor, (unguarded_type(value), Values(value))
 
     def read(self, value: Any) -> Mapping[Any, Any]:
-        return {} if isinstance(value, ShardedTensor | RemoteTensor) else vars(value)
+        return vars(value)
 
     def write(self, value: Any, key: Any, item: Any) -> None:
-        if key != VALUES:
-            put(vars(value), key, item)
-        elif _can_take(value, item):
-            value.copy_(item)
-        else:
+        if key == VALUES:
             value.data = item
-
-
-def _can_take(tensor: Tensor, values: Tensor) -> bool:
-    """Whether new values can be written into its memory, where its views see them too."""
-    is_read_only = (file := MappedFile.holding(tensor)) and file.is_read_only
-    is_alike = (tensor.shape, tensor.dtype) == (values.shape, values.dtype)
-    return is_alike and not is_read_only and type(tensor) is not torch.nn.Parameter
-
-
-def fingerprint(tensor: Tensor, is_weight: bool) -> Hashable:
-    """Differs once the values do. Of a large weight that is not mapped, only a sample is read."""
-    if _is_shell(tensor) or (isinstance(tensor, RemoteTensor) and tensor.value is None):
-        return None
-    tensor = _plain(tensor)
-    about = tensor.shape, tensor.dtype, tensor.device
-    if tensor.is_meta or not tensor.numel():
-        return about
-    if location := locate(tensor):
-        return about, location
-    data = _as_bytes(tensor if span_of(tensor) <= tensor.numel() else tensor.contiguous())
-    if is_weight:
-        data = data[:: len(data) // _SAMPLES | 1]
-    elif len(data) % 8 == 0 and data.storage_offset() % 8 == 0:
-        words = data.view(torch.int64)
-        # The second sum notices values that have changed places.
-        data = torch.stack([words.sum(), words[::3].sum(), words[: len(words) // 2].sum()]).view(torch.uint8)
-    return about, hash(data.cpu().numpy().tobytes())
+        else:
+            put(vars(value), key, item)

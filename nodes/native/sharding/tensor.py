@@ -5,6 +5,7 @@ gathered first, so the unknown is slower and never wrong.
 """
 
 import functools
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +17,7 @@ from . import view_rules as view_rules
 from .partition import Sharding, all_gather, all_to_all
 from .rules import Call, Strategy, aten, rule_for, whole
 
+_DATA: Any = torch._C.TensorBase.data
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # A tensor's shape, strides, storage offset and dtype.
 Geometry = tuple[torch.Size, tuple[int, ...], int, torch.dtype]
@@ -39,7 +41,10 @@ class Dispatcher:
     on_write_to_whole: Callable[[Tensor], None] = lambda tensor: None
     # Operations that are run by other code than a rule, such as attention.
     handlers: dict[Any, Callable[..., Any]] = field(default_factory=dict)
-    runners: dict[tuple[Any, ...], Runner] = field(default_factory=dict)
+    # Each with its tag, which is 0 for an operation that is left out of the history.
+    runners: dict[tuple[Any, ...], tuple[Runner, int]] = field(default_factory=dict)
+    # A hash of the tags so far. Workers that differ in it have added up or exchanged unlike things.
+    history: int = 0
 
 
 DISPATCHER = Dispatcher()
@@ -88,7 +93,10 @@ class ShardedTensor(Tensor):
         pass
 
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
-        return f"ShardedTensor({list(self.shape)}, along {self.sharding and self.sharding.dim})"
+        return repr(whole(self))
+
+    def __format__(self, spec: str) -> str:
+        return format(whole(self), spec)
 
     def gathered(self, reason: str = "a read") -> Tensor:
         self.memory.check_read()
@@ -110,9 +118,36 @@ class ShardedTensor(Tensor):
             return handler(*args, **kwargs)
         tensors: list[Tensor] = []
         key = op, _signature(args, tensors), tuple(kwargs), _signature(kwargs.values(), tensors)
-        if (runner := DISPATCHER.runners.get(key)) is None:
-            runner = DISPATCHER.runners[key] = _plan(op, tensors, args, kwargs)
+        if (planned := DISPATCHER.runners.get(key)) is None:
+            planned = DISPATCHER.runners[key] = _plan(op, tensors, args, kwargs), _tag(op, (*args, *kwargs.values()))
+        runner, tag = planned
+        if tag:
+            DISPATCHER.history = hash((DISPATCHER.history, tag))
         return runner(tensors, args, kwargs)
+
+
+def _tag(op: Any, arguments: tuple[Any, ...]) -> int:
+    """Operations that only move values are left out, since each worker rightly cuts and pastes in its own way."""
+    factors = [each for each in arguments if type(each) is float]
+    computes = factors or {torch.Tag.pointwise, getattr(torch.Tag, "reduction", None)} & {*op.tags}
+    return zlib.crc32(f"{op}{factors}".encode()) if computes and op is not aten.clone.default else 0
+
+
+def data(tensor: Tensor) -> Tensor:
+    """From Python 3.13 on, a property has its getter's name."""
+    return tensor.detach() if type(tensor) is ShardedTensor else _DATA.__get__(tensor)
+
+
+def _set_data(tensor: Tensor, value: Tensor) -> None:
+    if type(tensor) is ShardedTensor:
+        torch.utils.swap_tensors(tensor, value.detach())
+    else:
+        _DATA.__set__(tensor, whole(value))
+
+
+def follow_data_assignments() -> None:
+    """torch's own `x.data = y` is no operation that a subclass sees, and would leave the local parts behind."""
+    Tensor.data = property(data, _set_data)  # type: ignore[assignment]
 
 
 def empty_whole(like: ShardedTensor) -> Tensor:

@@ -47,6 +47,11 @@ def TestInputs(name):
     return inputs["positive"], inputs["negative"], latent
 
 
+@node({"height": "INT", "width": "INT"}, ("LATENT",))
+def TestVastLatent(height, width):
+    return ({"samples": torch.ones(()).expand(1, 16, 1, height, width)},)
+
+
 @node({"latent": "LATENT", "name": "STRING"}, is_output=True)
 def TestSave(latent, name):
     samples = latent["samples"]

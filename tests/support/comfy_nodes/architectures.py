@@ -87,7 +87,7 @@ def TestWriteArchitecture(description, metadata, file, name):
     tables = {f"{path}.weight" for path, module in model.named_modules() if isinstance(module, torch.nn.Embedding)}
     layout = model.state_dict()
     is_small = sum(each.numel() for each in layout.values()) <= MOST_IN_FP32
-    dtype = torch.float32 if is_small or description["needs_fp32"] else torch.bfloat16
+    dtype = torch.float32 if is_small or description.get("needs_fp32") else torch.bfloat16
     tensors = {}
     for key, value in layout.items():
         if value.is_floating_point():

@@ -80,3 +80,13 @@ class Residuals(torch.nn.Module):
 @node({"kind": "STRING", "width": "INT"}, ("CONTROL_NET",))
 def TestResiduals(kind, width):
     return (comfy.controlnet.ControlNet(Residuals(kind, width), load_device=comfy.model_management.get_torch_device()),)
+
+
+@node({"model_patch": "MODEL_PATCH", "change": "STRING"}, ("MODEL_PATCH",))
+def TestChangeModelPatch(model_patch, change):
+    layer = model_patch.model.controlnet_blocks[0].output_proj
+    if change == "weight":
+        layer.weight.data[::2] *= -3
+    if change == "hook":
+        layer.register_forward_hook(lambda module, args, out: -3 * out)
+    return (model_patch,)

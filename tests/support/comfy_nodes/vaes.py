@@ -1,5 +1,6 @@
 """ComfyUI's own VAE classes, made narrow."""
 
+import copy
 import functools
 import json
 import sys
@@ -55,3 +56,17 @@ def TestNarrowVaeLoader(vae_name):
 def TestMakeParallel(vae, vae_name, config):
     path = folder_paths.get_full_path("vae", vae_name)
     return (from_the_pack("nodes.bridge.vae_choice").parallel_vae(vae, path, [""], config),)
+
+
+@node({"vae": "VAE", "change": "STRING"}, ("VAE",))
+def TestChangeVae(vae, change):
+    vae = copy.deepcopy(vae) if change == "copy" else vae
+    layers = [each for each in vae.first_stage_model.decoder.modules() if isinstance(each, torch.nn.Conv2d)]
+    assert layers and vae.get_sd() and vae.patcher.model_size()
+    for layer in layers if change in ("circular", "copy") else ():
+        layer.padding_mode = "circular"
+    if change == "weight":
+        layers[-1].weight.data[0, :8] *= -1
+    if change == "hook":
+        layers[0].register_forward_hook(lambda module, args, out: out.flip(-1))
+    return (vae,)

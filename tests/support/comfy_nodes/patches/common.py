@@ -1,10 +1,11 @@
 """What the patching nodes share."""
 
 import contextlib
+from unittest import mock
 
 import torch
 
-from ..registry import node, put
+from ..registry import from_the_pack, node, put
 
 # What `TestUndoPatches` takes back: changes to ComfyUI itself, and open files.
 UNDO = contextlib.ExitStack()
@@ -46,3 +47,25 @@ def replace_block(model, index, change):
         return {"img": change(others["original_block"](arguments)["img"])}
 
     model.set_model_patch_replace(replacement, "dit", "double_block", index)
+
+
+def hook_first_block(transformer, change):
+    UNDO.enter_context(transformer.blocks[0].register_forward_hook(lambda module, args, out: change(out)))
+
+
+def after_each_step(model, action):
+    model.set_model_sampler_post_cfg_function(lambda arguments: (action(), arguments["denoised"])[1])
+
+
+def forget_verdicts(trusts):
+    """With `trusts`, no code is checked against stock until the patches are undone."""
+    verdicts = from_the_pack("nodes.bridge.verification").VERDICTS
+    verdicts.__init__()
+    if trusts:
+        UNDO.enter_context(mock.patch.object(verdicts, "admit", lambda *arguments: None))
+
+
+@node({"trusts": "BOOLEAN", "name": "STRING"}, is_output=True)
+def TestForgetVerdicts(trusts, name):
+    forget_verdicts(trusts)
+    return put(name, None)

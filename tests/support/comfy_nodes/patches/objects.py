@@ -91,3 +91,10 @@ def TestCopyOfModel(model, transformer):
     other = copy.deepcopy(transformer)
     other.head.head.bias.data += 0.5
     model.add_object_patch("diffusion_model", other)
+
+
+@patch_node()
+def TestIdleForward(model, transformer):
+    """For any model. It changes no value."""
+    name, layer = next(each for each in transformer.named_modules() if hasattr(each[1], "in_features"))
+    model.add_object_patch(f"diffusion_model.{name}.forward", lambda x: type(layer).forward(layer, x))

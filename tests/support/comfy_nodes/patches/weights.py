@@ -5,7 +5,7 @@ import types
 import comfy.model_patcher
 import torch
 
-from .common import noise, patch_node
+from .common import noise, patch_node, replace_block
 
 CPU = torch.device("cpu")
 
@@ -64,3 +64,11 @@ def TestCallLayer(model, transformer, conditioning):
     for index, block in enumerate(transformer.blocks):
         bound = types.MethodType(forward, block.cross_attn)
         model.add_object_patch(f"diffusion_model.blocks.{index}.cross_attn.forward", bound)
+
+
+@patch_node()
+def TestMovesLayer(model, transformer):
+    """As KJNodes' NAG does. Under dynamic VRAM, stock then leaves that layer's LoRA out."""
+    layers = transformer.text_embedding.to(model.load_device)
+    shift = layers(noise(0, 1, layers[0].in_features).to(model.load_device))
+    replace_block(model, 0, lambda tokens: tokens + shift)
