@@ -1,17 +1,21 @@
 """The ComfyUI engine and the fallback, against the limit and against stock."""
 
 import contextlib
+import statistics
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from .. import slow_link
+from ..comfyui.engine import HELD
 from ..contenders import Contender, Independent, NotInstalled, start_rival
 from ..figures import Figure, difference, figure, sized, timed
-from ..turns import time_steps
+from ..turns import ratio, time_steps
 from ..watch import returning_freed_tensors
-from ..workloads import Workload
+from ..workloads import WORKLOADS, Workload
 from .speed import LIMIT, ONE, STOCK, ULYSSES
 
 _FALLBACK = "the fallback"
@@ -35,7 +39,23 @@ def measure_engine(workload: Workload, devices: tuple[str, ...], rounds: int, fo
             rival = start_rival(stack, f"comfyui.engine {workers} activation_bytes", devices[:1], workload, path)
             peaks.append(float(rival.step().output))
     section["figures"].append(sized("activation memory: two workers / one", peaks[0], peaks[1], at_most=0.65))
+    section["figures"] += _unchanged_state(devices[0], rounds, folder)
     return section
+
+
+def _unchanged_state(device: str, rounds: int, folder: Path) -> list[Figure]:
+    """On a model so small that a step is little but the host's time."""
+    workload = WORKLOADS["tiny"][0]
+    with contextlib.ExitStack() as stack:
+        path = workload.write_model(folder / "small.safetensors")
+        rival = start_rival(stack, "comfyui.engine 2 state", [device], workload, path)
+        plain, *others = torch.stack([rival.step().output for _ in range(rounds)]).T.tolist()
+    figures = []
+    for name, seconds in zip(list(HELD)[1:], others, strict=True):
+        added = 1000 * statistics.median(above - below for above, below in zip(seconds, plain, strict=True))
+        detail = f"{added:.1f} ms on top of {1000 * statistics.median(plain):.1f}"
+        figures.append(figure(f"a patch that holds {name}: time / without", ratio(seconds, plain), 1.1, detail))
+    return figures
 
 
 def compare(fields: dict[str, Any], devices: Sequence[str], rounds: int, file: str, is_slow: bool) -> list[Figure]:
