@@ -19,7 +19,7 @@ class ParallelDiTFastAttention(io.ComfyNode):
             "attention is limited to a window, or reused from the last step or the positive prompt. "
             "The first run calibrates, which takes n_calib extra samplings.",
             inputs=[
-                io.Model.Input("model", tooltip="From a Parallel DiT loader."),
+                io.Model.Input("model", tooltip="From a Parallel DiT loader, or Apply Parallel DiT."),
                 io.Int.Input(
                     "n_calib",
                     default=FastAttention.n_calib,

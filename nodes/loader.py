@@ -22,7 +22,7 @@ class ParallelDiTLoader(io.ComfyNode):
                 io.Combo.Input(
                     "unet_name",
                     options=diffusion_models(),
-                    tooltip="As on Load Diffusion Model. For some families, also GGUF or a diffusers folder.",
+                    tooltip="As on Load Diffusion Model. Also GGUF, and some diffusers folders.",
                 ),
                 io.Combo.Input(
                     "weight_dtype",

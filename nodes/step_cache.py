@@ -28,7 +28,7 @@ class ParallelDiTStepCache(io.ComfyNode):
             category=CATEGORY,
             description="LOSSY: saves time by reusing earlier steps' work. The workers skip what a single GPU would.",
             inputs=[
-                io.Model.Input("model", tooltip="From a Parallel DiT loader."),
+                io.Model.Input("model", tooltip="From a Parallel DiT loader, or Apply Parallel DiT."),
                 io.Float.Input(
                     "threshold",
                     default=StepCache.threshold,

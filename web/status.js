@@ -79,8 +79,9 @@ export function planView({ allowed, split, way }) {
       {},
       element("div", {}, split ? split.words.join(" ") : "The work is shared out at the model's first step."),
       way?.engine === "family" && muted("It runs on this pack's own code for the model's family."),
-      onComfyUI && muted("It runs on ComfyUI's own code, with the whole model on each worker. ", cause(way)),
+      onComfyUI && muted("It runs on ComfyUI's own code. ", cause(way)),
       gathers && muted(`Each worker needs all the tokens ${gathers} time(s) in a block, for ${way.gathered_for.join(", ")}.`),
+      leftOut(way),
       element(
         "details",
         {},
@@ -91,11 +92,13 @@ export function planView({ allowed, split, way }) {
   );
 }
 
+const leftOut = (way) => Object.entries(way?.left_out ?? {}).map(([name, reason]) => muted(`Left out: ${name}, because ${reason}.`));
+
 const cause = ({ node, reason }) => [node ? withNodeLinks(node) : "The workflow", ` brings ${reason}.`];
 
 export function stockView(way) {
   const heading = element("strong", {}, "The model runs as stock, on one GPU");
-  const body = [element("div", {}, cause(way)), muted("The result is the same, but it is no faster.")];
+  const body = [element("div", {}, cause(way)), muted("The result is the same, but it is no faster."), leftOut(way)];
   return section("Last run", element("div.pdit-card.pdit-warning.pdit-stock", { role: "status" }, heading, body));
 }
 

@@ -9,7 +9,7 @@ import functools
 import logging
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -119,6 +119,8 @@ class Compiler:
         self._cache, self._watched = CompileCache(rank), watched
         self.graphs = self._sealed = 0
         self._is_out_of_space = False
+        self._segments: dict[Hashable, tuple[torch.fx.GraphModule, Callable[..., Any]]] = {}
+        self.failure: str | None = None
         # A graph with any tensor on the CPU would need a C++ compiler.
         _ORDER.data = _ORDER.to(device)
         dynamo: Any = torch._dynamo.config
@@ -152,6 +154,19 @@ class Compiler:
         log.warning("The disk filled up during a compile, so the blocks run uncompiled until the workers restart.")
         self._is_out_of_space = True
         return type(block).forward(block, *args, **kwargs)
+
+    def compile(self, key: Hashable, module: torch.fx.GraphModule) -> Callable[..., Any]:
+        """For a segment of a recorded block. One that cannot be compiled runs as it is, and `failure` says why."""
+        if key not in self._segments:
+            self._segments[key] = module, torch.compile(module.forward, backend=self._inductor, fullgraph=True)
+        return functools.partial(self._run_segment, *self._segments[key])
+
+    def _run_segment(self, module: torch.fx.GraphModule, compiled: Callable[..., Any], *inputs: Any) -> Any:
+        try:
+            return (module.forward if self.failure else compiled)(*inputs)
+        except (torch._dynamo.exc.TorchDynamoException, OSError) as error:
+            self.failure = str(error).strip().partition("\n")[0]
+        return module.forward(*inputs)
 
     def finish(self) -> None:
         """Record the cache's checksums after a request, not a compile: a kernel's first run adds its tuning."""

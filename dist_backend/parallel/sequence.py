@@ -81,15 +81,20 @@ class SequenceParallelAttention:
             return exchange.by_heads(heads) if self._exchange == "hidden" else exchange.by_tokens()
 
     def send_early(self, streams: AttentionStreams, role: str, tensor: Tensor) -> None:
-        """Start the next `attend`'s keys or values on their way, while the other projections are being computed."""
+        """Start the next `attend`'s "q", "k" or "v" on its way, while the other projections are being computed.
+
+        Queries may be given only if they have as many heads as the keys.
+        """
         layout = self._layout
         if not (layout.is_split(streams.queries) and layout.is_split(streams.keys)) or self._is_small(streams, tensor):
             return
-        tensor = layout.without_placeholders(tensor, streams.keys)
+        tensor = layout.without_placeholders(tensor, streams.queries if role == "q" else streams.keys)
+        if role == "q" and (self._exchange == "keys" or layout.groups.ulysses.size == 1):
+            return
         if self._exchange == "keys":
             self._sent[role] = self._gathered_keys(streams, tensor).send_early(tensor)
         elif layout.groups.ulysses.size > 1:
-            self._sent[role] = self._ulysses(streams, tensor).send_early(tensor)
+            self._sent[role] = self._ulysses(streams, tensor).send_early(role, tensor)
         elif layout.groups.ring.size == 2 and self._stale is None:
             self._sent[role] = swap_early(layout.groups.ring, tensor, layout.counts(streams.keys), self._wire)
 

@@ -17,7 +17,7 @@ from .wire import WireFormat
 
 # Waits for a tensor that is on its way.
 PendingTensor = Callable[[], Tensor]
-# The keys ("k") and the values ("v") that have begun to leave, a batch of heads at a time.
+# The queries ("q"), keys ("k") and values ("v") that have begun to leave, a batch of heads at a time.
 SentEarly = dict[str, Iterator[PendingTensor]]
 LocalAttention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -61,9 +61,10 @@ class Ulysses:
     query_counts: Sequence[int]
     key_counts: Sequence[int]
 
-    def send_early(self, tensor: Tensor) -> Iterator[PendingTensor]:
+    def send_early(self, role: str, tensor: Tensor) -> Iterator[PendingTensor]:
+        counts = self.query_counts if role == "q" else self.key_counts
         with self.group.counted_once():
-            return half_sent(self._send(tensor, self.key_counts), len(self.batches))
+            return half_sent(self._send(tensor, counts), len(self.batches))
 
     def run_at_once(self, q: Tensor, k: Tensor, v: Tensor, local_attention: LocalAttention) -> Tensor:
         """Like `run`, but q, k and v travel in one exchange. The queries and the keys must be of the same tokens."""
@@ -74,7 +75,7 @@ class Ulysses:
     def run(self, q: Tensor, k: Tensor, v: Tensor, sent: SentEarly, local_attention: LocalAttention) -> Tensor:
         with self.group.counted_once():
             others = (sent.get(role) or self._send(each, self.key_counts) for role, each in (("k", k), ("v", v)))
-            inputs = deque(zip(self._send(q, self.query_counts), *others, strict=True))
+            inputs = deque(zip(sent.get("q") or self._send(q, self.query_counts), *others, strict=True))
             results = (local_attention(*[arrive() for arrive in inputs.popleft()]) for _ in self.batches)
             return self._bring_back(results, q)
 

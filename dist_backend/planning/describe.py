@@ -7,6 +7,9 @@ from .config import LOSSY_KERNELS
 from .cost import Split
 from .plan import Plan
 
+# Its name among the things that a call may have to leave out.
+RUN_CACHE = "the run cache"
+
 
 def roles(plan: Plan) -> list[dict[str, Any]]:
     """For each rank: its `device`, its `machine` in a pool, and which `part` it has of each thing that is shared."""

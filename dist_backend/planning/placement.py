@@ -24,6 +24,8 @@ class Footprint(Struct):
     unpacking: int
     # Activations for each token.
     token: int
+    # False where only the host's own code can hold the weights.
+    is_shardable: bool = True
 
 
 class Placement(Struct):
@@ -57,16 +59,16 @@ class TransferSpeeds(Struct):
     host: float
 
 
-def requested_placement(plan: Plan) -> Placement:
-    return Placement(plan.fsdp, 0.0 if plan.offload == "sequential" else 1.0)
+def requested_placement(plan: Plan, footprint: Footprint) -> Placement:
+    return Placement(plan.fsdp if footprint.is_shardable else 1, 0.0 if plan.offload == "sequential" else 1.0)
 
 
 def choose_placement(plan: Plan, footprint: Footprint, room: int, measure: Callable[[], TransferSpeeds]) -> Placement:
     """The requested placement if it fits in `room` bytes, else the fastest that does. An FSDP degree over 1 is kept."""
-    asked = requested_placement(plan)
+    asked = requested_placement(plan, footprint)
     if not asked.kept or not footprint.movable or asked.bytes_needed(footprint) <= room:
         return asked
-    degrees = [plan.fsdp] if plan.fsdp > 1 else divisors(plan.replicas)
+    degrees = [asked.shards] if plan.fsdp > 1 or not footprint.is_shardable else divisors(plan.replicas)
     options = [_most_kept(shards, footprint, room) for shards in degrees]
     # If none fits, the smallest is still worth trying: the room is an estimate.
     options = [each for each in options if each.bytes_needed(footprint) <= room] or options[:1]

@@ -1,6 +1,5 @@
 """The pool's side of a model that an engine runs: sending it updates, fitting it on the devices, and calling it."""
 
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,20 +7,20 @@ from typing import Any
 from torch import Tensor
 
 from ..planning import planner
+from ..planning.approximations import Approximations
+from ..planning.config import FROM_HIDDEN_STATE
 from ..planning.cost import ModelShape, Split, seconds
-from ..planning.placement import Placement
 from ..planning.plan import Plan
 from ..protocol import messages as m
-from ..weights.header import short_name
-from .logs import log
 from .model_manager import LoadedModel, ModelManager
-from .scheduler import Scheduler
+from .scheduler import Scheduler, require_possible
 from .split_selector import Choice
 
 # A message is held whole on both sides, so a model's bytes go in several.
 _BATCH_BYTES = 256 * 2**20
 # The torch calls that cut, pack and paste for one gather.
 _GATHER_CALLS = 20
+_UNKNOWN = ModelShape((), (), 0, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -31,9 +30,28 @@ class Prediction:
 
 
 def engine_plan(plan: Plan) -> Plan:
-    """An engine keeps the whole model on each worker, so the workers that would hold its parts share out tokens."""
-    ulysses = plan.ulysses * plan.tensor * plan.stages
-    return replace(plan, ulysses=ulysses, tensor=1, stages=1, fsdp=1, patches=0, stage_blocks=(), compile=None)
+    """An engine has no pipeline stages, so their workers share out tokens."""
+    return replace(plan, ulysses=plan.ulysses * plan.stages, stages=1, patches=0, stage_blocks=())
+
+
+def left_out_of(plan: Plan) -> dict[str, str]:
+    """Why each of the plan's settings that no engine follows is left out."""
+    reasons = {}
+    if plan.stages > 1:
+        reasons["PipeFusion"] = "it needs a family, so its workers share out the tokens, which is exact"
+    if plan.exchange in FROM_HIDDEN_STATE:
+        reasons[f"the exchange {plan.exchange}"] = "it needs a family, so the workers send queries, keys and values"
+    return reasons
+
+
+@dataclass(frozen=True)
+class Shortcuts:
+    """What a job's call may approximate."""
+
+    # Until `Pool.rest`, calls with the same name share what the approximations keep.
+    conditioning: str = ""
+    step: int | None = None
+    approximations: Approximations | None = None
 
 
 class EngineSession:
@@ -45,43 +63,51 @@ class EngineSession:
         # Differs once the workers have lost what they were sent.
         self.identity = model.identity
 
-    def update(self, pickled: Tensor, blobs: Sequence[Tensor], **fields: Any) -> None:
+    @property
+    def is_sharded(self) -> bool:
+        return bool(self._model.placement and self._model.placement.shards > 1)
+
+    @property
+    def is_shardable(self) -> bool:
+        return self._model.footprint.is_shardable
+
+    def update(self, pickled: Tensor, blobs: Sequence[Tensor], is_first: bool, **fields: Any) -> None:
+        """After a run's first update, large tensors that the workers have been sent before are not sent again."""
         *earlier, last = _batches(blobs)
-        stored = 0
-        for batch in earlier:
-            self._models.ask(m.StoreBlobs(stored, batch), self._plan)
-            stored += len(batch)
-        # A cancel waits for this, since it would leave it unknown whether the workers have the update.
-        ranks = self._models.finish(m.UpdateEngine(self._key, pickled, stored, last, **fields), self._plan)
-        self._model.footprint = replace(self._model.footprint, movable=ranks[0].total_bytes)
+        stored, model, constants = 0, self._model, self._scheduler.constants
+        try:
+            for batch in earlier:
+                self._models.ask(m.StoreBlobs(stored, batch), self._plan)
+                stored += len(batch)
+            references, keep, hold = constants.replace([] if is_first else last)
+            message = m.UpdateEngine(
+                self._key, self._plan.tensor, pickled, stored, references or last, keep, hold, **fields
+            )
+            # A cancel waits for this, since it would leave it unknown whether the workers have the update.
+            ranks = self._models.finish(message, self._plan)
+        except BaseException:
+            constants.forget()
+            raise
+        model.footprint = ranks[0].footprint
         if not all(each.is_placed for each in ranks):
-            self._model.placement, self._model.held = None, [each.held_bytes for each in ranks]
+            model.placement, model.announced, model.held = None, None, [each.held_bytes for each in ranks]
 
     def place(self, activations: int) -> None:
-        """Put the weights on the devices, or as many as leave room for that many bytes."""
-        model, plan, started = self._model, self._plan, time.monotonic()
-        if model.placement and model.plan == plan and activations <= model.activations:
-            return
-        model.activations, total = activations, model.footprint.movable
-        budget = 0 if plan.offload == "sequential" else min(total, self._models.room_for(model, plan, total))
-        kept = min(1.0, max(0, budget) / max(1, total))
-        if (
-            model.placement is None
-            or abs(kept - model.placement.kept) > 0.05
-            or (kept == 1) != (model.placement.kept == 1)
-        ):
-            model.placement = None
-            with self._models.loading_of(model.spec):
-                model.held = self._models.ask(m.PlaceEngine(self._key, budget), plan)
-            model.placement = model.announced = Placement(kept=kept)
-            took = time.monotonic() - started
-            log.info("Parallel DiT: loaded %s, %s, in %.1f s", short_name(model.spec.path), model.placement, took)
-        model.plan = plan
+        """Put the weights on the devices, whole or in shards, or as many as leave room for that many bytes."""
+        self._models.ready(self._model, self._plan, {}, activations)
 
-    def splits(self, jobs: int, batch: int, trace: m.EngineTrace | None = None) -> list[Split]:
-        """Those that exchange the least come first. Until a call has been traced, nothing is known of the heads."""
-        allowed = planner.allowed(self._plan, jobs, batch, everyone=True)
-        allowed = planner.with_exchanges(self._plan, allowed, trace.shape if trace else ModelShape((), (), 0, 0, 0))
+    def splits(self, shortcuts: Sequence[Shortcuts], batch: int, trace: m.EngineTrace | None = None) -> list[Split]:
+        """For some of those jobs. Those that exchange the least come first.
+
+        Until a call has been traced, nothing is known of the heads.
+        """
+        plan, approximations = self._plan, [each.approximations for each in shortcuts if each.approximations]
+        for each in approximations:
+            require_possible(each, replace(plan, compile=None))
+        has_window, shape = any(each.window for each in approximations), trace.shape if trace else _UNKNOWN
+        allowed = planner.with_exchanges(
+            plan, planner.allowed(plan, len(shortcuts), batch, True, has_window), shape, has_window
+        )
         return sorted(allowed, key=lambda each: (-each.jobs, batch % each.rows, -each.rows, each.ring))
 
     def predict(self, splits: list[Split], trace: m.EngineTrace) -> Prediction:
@@ -101,19 +127,38 @@ class EngineSession:
         return Prediction(choice, seconds(plan.undivided(), Split(), trace.work, trace.shape, rates))
 
     def call(
-        self, choice: Choice, steps: Sequence[int] | None, keeps_changes: bool, exact_kernel: str | None = None
+        self,
+        choice: Choice,
+        shortcuts: Sequence[Shortcuts],
+        keeps_changes: bool,
+        keeps_state: bool,
+        exact_kernel: str | None = None,
     ) -> list[m.EngineAnswer]:
-        """Every rank's answer. With an `exact_kernel` the call uses that, and none of the plan's approximations."""
-        plan, scheduler = self._plan, self._scheduler
-        kernel, in_8_bits = exact_kernel or plan.kernel, plan.in_8_bits and not exact_kernel
-        is_traced = plan.is_traced and scheduler.profile.has_room_for_a_trace
-        scheduler.selector.last = choice
-        answers: list[m.EngineAnswer] = scheduler.sample(
-            m.CallEngine(self._key, choice.split, kernel, in_8_bits, is_traced, keeps_changes), plan, steps
+        """Every rank's answer. With an `exact_kernel` the call uses that, and sends nothing in 8 bits.
+
+        A run that `keeps_state` for each token keeps the shares that it began with.
+        """
+        plan, scheduler, model = self._plan, self._scheduler, self._model
+        keeps_state |= any(each.approximations for each in shortcuts)
+        scheduler.selector.last = choice = scheduler.selector.with_shares(
+            model, plan, choice, model.activations, keeps_state
         )
+        message = m.CallEngine(
+            *(self._key, choice.split, exact_kernel or plan.kernel),
+            in_8_bits=plan.in_8_bits and not exact_kernel,
+            is_traced=plan.is_traced and scheduler.profile.has_room_for_a_trace,
+            keeps_changes=keeps_changes,
+            speeds=choice.speeds,
+            run_cache_bytes=choice.run_cache_bytes,
+            compile=plan.compile,
+            approximations=[(each.conditioning, each.approximations) for each in shortcuts],
+        )
+        steps = [each.step for each in shortcuts if each.step is not None]
+        answers: list[m.EngineAnswer] = scheduler.sample(message, plan, steps or None)
+        model.held = [each.held_bytes for each in answers]
         if trace := answers[0].trace:
             scheduler.profile.last_call = scheduler.selector.sampled(
-                self._model, plan, choice.split, trace.work, trace.shape, could_cache=False
+                self._model, plan, choice.split, trace.work, trace.shape, could_cache=not keeps_state
             )
         return answers
 

@@ -111,10 +111,6 @@ class ModelManager:
         self.loaded = {other: each for other, each in self.loaded.items() if other != model.spec} | {model.spec: model}
         return model
 
-    def room_for(self, model: LoadedModel, plan: Plan, weights: int) -> int:
-        """Free what can be freed for that many bytes of weights, and return how many fit beside the activations."""
-        return weights + self._spare(model, plan, self._free_for(model, plan, weights), weights)
-
     def _free_for(self, model: LoadedModel, plan: Plan, weights: int) -> list[int]:
         """Have the parent make room for those bytes of the model, and return each rank's free bytes."""
         lacking: dict[int, list[str]] = {}
@@ -217,7 +213,7 @@ class ModelManager:
             # Patches may be kept beside quantised weights. Or they are merged, which takes more scratch than unpacking.
             movable, unpacking = footprint.movable + model.patches.nbytes, _MERGING * footprint.unpacking
             footprint = replace(footprint, movable=movable, unpacking=unpacking)
-        asked = requested_placement(plan)
+        asked = requested_placement(plan, footprint)
         free = self._free_for(model, plan, asked.bytes_needed(footprint))
         placement = self.choose_placement(model, plan, footprint, self.capacity(free) - activations)
         if placement not in (asked, model.announced):
@@ -242,9 +238,9 @@ class ModelManager:
     def _place(self, model: LoadedModel, plan: Plan, placement: Placement) -> None:
         spec, model.placement = model.spec, None
         try:
-            model.held = self.ask(m.PlaceWeights(spec.key, placement), plan)
+            model.held = self.ask((m.PlaceEngine if spec.engine else m.PlaceWeights)(spec.key, placement), plan)
         except BaseException:
-            if not model.weight_bytes:
+            if not model.weight_bytes and not spec.engine:
                 # Otherwise a part of the model would stay on the devices, uncounted.
                 self.unload(spec)
             raise

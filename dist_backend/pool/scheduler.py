@@ -27,7 +27,7 @@ from .split_selector import SplitSelector
 class Scheduler:
     def __init__(self, executor: Executor, models: ModelManager, poll: Poll) -> None:
         self._executor, self._models, self._poll = executor, models, poll
-        self._constants = SentConstants()
+        self.constants = SentConstants()
         self.selector = SplitSelector(models)
         # For each conditioning of this run: the model and layout that its state was made for, and the state's epoch.
         self._states: dict[str, tuple[object, int]] = {}
@@ -38,13 +38,13 @@ class Scheduler:
         self.profile = RunProfile()
 
     def forget(self) -> None:
-        self._constants.forget()
+        self.constants.forget()
         self.selector.forget()
         self._states, self._epoch = {}, next(self._epochs)
 
     def entry_point(self, spec: ModelSpec, plan: Plan, patches: Patches, entry: str, inputs: Mapping[str, Any]) -> Any:
         self._models.ready(self._models.open(spec, plan), plan, patches)
-        _, keep, _ = self._constants.replace({})
+        _, keep, _ = self.constants.replace({})
         call = m.Execute(spec.key, [dict(inputs)], Split(), plan.kernel, entry, keep, epoch=self._epoch)
         return self._send(call, plan)[0].value
 
@@ -58,7 +58,7 @@ class Scheduler:
         works = [self.selector.work(model, plan, job.everything) for job in jobs]
         approximations = [job.shortcuts for job in jobs if isinstance(job, Job) and job.shortcuts]
         for each in approximations:
-            _require_possible(each, plan)
+            require_possible(each, plan)
         named = {name for job in jobs for name in job.everything}
         _require_editable(named, plan, approximations)
         has_window = any(each.window for each in approximations)
@@ -122,14 +122,13 @@ class Scheduler:
         stats, idle = [answer.stats for answer in answers], self.last_step[busy:]
         self.last_step = self.last_step[:busy] + [replace(each, compute_seconds=0.0, wait_seconds=0.0) for each in idle]
         self.profile.add(steps, time.perf_counter() - started, stats)
-        if isinstance(call, m.Execute):
-            self.selector.balance.observe(plan, call.split, call.speeds, [each.compute_seconds for each in stats])
+        self.selector.balance.observe(plan, call.split, call.speeds, [each.compute_seconds for each in stats])
         return [answer.value for answer in answers if answer.value is not None]
 
     def _forwards(
         self, call: m.Execute, model: LoadedModel, plan: Plan, jobs: list[Job], works: list[Work]
     ) -> list[Any]:
-        held, keep, hold = self._constants.replace([dict(job.constants) for job in jobs])
+        held, keep, hold = self.constants.replace([dict(job.constants) for job in jobs])
         inputs = [{**job.inputs, **constants} for job, constants in zip(jobs, held, strict=True)]
         call = replace(call, jobs=inputs, keep=keep, hold=hold)
         if any(job.shortcuts for job in jobs):
@@ -150,11 +149,11 @@ class Scheduler:
         first = loops[0]
         jobs = [m.Loop(each.start, each.sigmas, each.mix, each.calls) for each in loops]
         exact = max(1, sum(step < plan.warmup for step in first.steps))
-        call = replace(call, jobs=jobs, keep=self._constants.replace({})[1], exact=exact)
+        call = replace(call, jobs=jobs, keep=self.constants.replace({})[1], exact=exact)
         return self.sample(call, plan, first.steps, lambda done: first.on_step(first.steps[done.number], done.denoised))
 
 
-def _require_possible(approximations: Approximations, plan: Plan) -> None:
+def require_possible(approximations: Approximations, plan: Plan) -> None:
     node = "ParallelDiTFastAttention" if approximations.window else "ParallelDiTStepCache"
     if plan.stages > 1:
         raise InputError(f"{node} cannot be used with PipeFusion. Remove it, or set pipefusion_parallel_degree to 1.")

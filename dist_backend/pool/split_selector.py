@@ -86,15 +86,22 @@ class SplitSelector:
         splits = planner.allowed(plan, jobs, batch, _holds_parts(plan, model.placement), work.ulysses_only)
         splits = planner.with_exchanges(plan, splits, model.model_shape, work.ulysses_only)
         split, reason, predicted = self._best(model, plan, work, splits)
-        needed, speeds = _needed(model, plan, work, split), self.balance.speeds(plan, split)
+        self.last = self.with_shares(
+            model, plan, Choice(split, (), 0, reason, predicted), _needed(model, plan, work, split), keeps_state
+        )
+        return self.last
+
+    def with_shares(self, model: LoadedModel, plan: Plan, choice: Choice, needed: int, keeps_state: bool) -> Choice:
+        """Add the workers' speeds and the run cache's budget, for a call whose even shares have `needed` bytes."""
+        speeds = self.balance.speeds(plan, choice.split)
         if keeps_state:
-            speeds = self._held_speeds.setdefault(split, speeds)
+            speeds = self._held_speeds.setdefault(choice.split, speeds)
         if needed * max(speeds, default=1) > model.room:
             speeds = ()
         spare = max(0, model.room - needed * max(speeds, default=1))
-        run_cache_bytes = int(min(spare / 2, model.weight_bytes * _RUN_CACHE_SHARE))
-        self.last = Choice(split, speeds, run_cache_bytes, reason, predicted)
-        return self.last
+        return replace(
+            choice, speeds=speeds, run_cache_bytes=int(min(spare / 2, model.weight_bytes * _RUN_CACHE_SHARE))
+        )
 
     def _best(self, model: LoadedModel, plan: Plan, work: Work, splits: list[Split]) -> tuple[Split, Any, Any]:
         if len(splits) == 1:

@@ -263,7 +263,7 @@ class StoreBlobs(Request[None]):
 
 
 class EngineWeights(Struct):
-    total_bytes: int
+    footprint: Footprint
     is_placed: bool
     held_bytes: int
 
@@ -272,21 +272,23 @@ class UpdateEngine(Request[EngineWeights]):
     """What has changed in the model and its patches, and the arguments of the next calls."""
 
     model: str
+    # The degree of tensor parallel.
+    tensor: int
     pickled: Tensor
     # The tensors' bytes: so many from `StoreBlobs`, and then these.
     stored: int
-    blobs: Sequence[Tensor]
+    blobs: Sequence[Tensor | TensorRef]
+    # As in `Execute`.
+    keep: Sequence[str]
+    hold: Mapping[str, Tensor]
     # Objects to forget, the number of the next that you make, and whether your last answer was used.
     dropped: Sequence[int]
     first_number: int
     was_answered: bool
 
 
-class PlaceEngine(Request[int]):
-    """Put at most `budget` bytes of weights on the device. The result is the bytes that they take."""
-
-    model: str
-    budget: float
+class PlaceEngine(PlaceWeights):
+    """The same, for a model that an engine runs."""
 
 
 class EngineTrace(Struct):
@@ -299,14 +301,22 @@ class EngineTrace(Struct):
     gathered_bytes: int
     # The operations that gathered most often.
     reasons: Sequence[str]
+    # How many blocks ran from a recording.
+    replayed_blocks: int
+    # Why each setting that did not apply did not.
+    left_out: Mapping[str, str]
 
 
 class EngineAnswer(Struct):
     next_number: int
     # Whether the call changed anything that a later one could read.
     keeps_state: bool
-    # A hash of what it computed, in which one job's workers must agree.
+    # Hashes of what it computed, in which one job's workers must agree, and of the shards that it gathered.
     history: int
+    gathered_shards: int
+    held_bytes: int
+    # The sums for a calibration, if the call was to measure them.
+    measured: Tensor | None
     # From each job's first worker: an update with the result, and with those changes.
     pickled: Tensor | None = None
     blobs: Sequence[Tensor] = ()
@@ -318,11 +328,17 @@ class CallEngine(Request[EngineAnswer]):
 
     model: str
     split: Split
-    kernel: str
-    in_8_bits: bool
-    is_traced: bool
+    kernel: str = "auto"
+    in_8_bits: bool = False
+    is_traced: bool = False
     # Without this, only the results are wanted, and what else the calls change is undone.
-    keeps_changes: bool
+    keeps_changes: bool = True
+    # As in `Execute`.
+    speeds: Sequence[float] = ()
+    run_cache_bytes: int = 0
+    compile: str | None = None
+    # For each job: the name under which its conditioning keeps what these need from step to step, or "".
+    approximations: Sequence[tuple[str, Approximations | None]] = ()
 
 
 class FetchFromEngine(Request["Tensor | None"]):

@@ -25,6 +25,13 @@ def file_stamp(path: str) -> str:
     return hashlib.sha256(repr([(each.name, stamp_of(each.stat())) for each in files]).encode()).hexdigest()[:32]
 
 
+def is_gguf(path: str) -> bool:
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
 def read_header(path: str) -> Header:
     whole = _read_whole(path)
     counts = Counter(next((each for each in PREFIXES if key.startswith(each)), "") for key in whole.entries)
@@ -51,8 +58,6 @@ def _read_whole(path: str) -> Header:
     try:
         if os.path.isdir(path):
             return read_folder(path, file_stamp(path))
-        with open(path, "rb") as file:
-            is_gguf = file.read(len(MAGIC)) == MAGIC
-        return read_gguf(path) if is_gguf else read_safetensors(path)
+        return read_gguf(path) if is_gguf(path) else read_safetensors(path)
     except OSError as error:
         raise file_error(path, f"cannot be read: {error.strerror}. Check the file and its permissions.") from None

@@ -92,11 +92,7 @@ class QuantMethod:
         """The dequantised weight, as a new tensor that the caller may change."""
         data, shape = tensors["data"], self._weight.shape
         if self._format == "gguf":
-            unpack, values, size = _gguf_type(self._weight.options["type"])
-            # fp16 is the dtype of the scales. In bf16 they would lose three bits.
-            exact = dtype if dtype == torch.float32 else torch.float16
-            with _KeptConstants() if data.is_cuda and not torch.compiler.is_compiling() else contextlib.nullcontext():
-                return unpack(data.view(-1, size), values, size, exact).view(shape).to(dtype)
+            return unpack_gguf(data, self._weight.options["type"], shape, dtype)
         if self._format == PLAIN_FP8:
             return data.to(dtype)
         if self._format.startswith("float8") and (data.ndim != 2 or tensors["weight_scale"].numel() > 1):
@@ -150,6 +146,14 @@ class QuantMethod:
         if self._format == "int8_tensorwise":
             return {"scale": scale.view(-1, 1) if scale.numel() > 1 else scale} | chosen("convrot", "convrot_groupsize")
         return {"scale": scale}
+
+
+def unpack_gguf(data: Tensor, kind: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    unpack, values, size = _gguf_type(kind)
+    # fp16 is the dtype of the scales. In bf16 they would lose three bits.
+    exact = dtype if dtype == torch.float32 else torch.float16
+    with _KeptConstants() if data.is_cuda and not torch.compiler.is_compiling() else contextlib.nullcontext():
+        return unpack(data.view(-1, size), values, size, exact).view(shape).to(dtype)
 
 
 class _KeptConstants(TorchFunctionMode):

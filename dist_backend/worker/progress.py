@@ -37,7 +37,7 @@ class Progress:
         self._last_checkpoint = time.monotonic()
         self._longest_stretch = 0.0
         self._sample = time.monotonic(), main_thread_cpu_seconds()
-        # While compiling, the CPU time so far.
+        # While compiling, the CPU time at the last heartbeat. Reading it takes milliseconds, so it starts at 0.
         self._compiling: float | None = None
 
     def begin(self, request: int, activity: str) -> None:
@@ -69,7 +69,7 @@ class Progress:
     @contextmanager
     def compiling(self, what: str = "compiling") -> Iterator[None]:
         """Count CPU time as progress during a compile, on a GPU too, and that of the compiler's child processes."""
-        activity, self.activity, self._compiling = self.activity, what, cpu_seconds_with_children()
+        activity, self.activity, self._compiling = self.activity, what, 0.0
         try:
             yield
         finally:

@@ -1,5 +1,6 @@
 """A worker's models, and the requests that load, patch, place and drop them."""
 
+import functools
 import os
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -44,7 +45,7 @@ class ModelRegistry:
         # On another machine than the client's: for each of its paths, the copy here and that copy's stamp.
         self._copies: dict[str, tuple[str, str]] = {}
         self.compiler: Compiler | None = None
-        self.others = EngineRegistry(device, kernels, mesh, progress)
+        self.others = EngineRegistry(device, kernels, mesh, progress, self._get_compiler)
         # Its kernels are chosen before the first model uses any.
         quantisation.kitchen()
 
@@ -61,6 +62,7 @@ class ModelRegistry:
             m.GetFreeMemory: (self._get_free_memory, "reading its free memory"),
             m.MeasureTransfers: (self._measure_transfers, "measuring the links"),
             m.PlaceWeights: (self._place_weights, "loading weights"),
+            m.PlaceEngine: (self.others.place, "loading weights"),
             m.Evict: (self._evict, "offloading a model"),
             m.Unload: (self._unload, "unloading a model"),
         }
@@ -68,8 +70,7 @@ class ModelRegistry:
     def end_run(self) -> None:
         for model in self._models.values():
             model.end_run()
-        for engine in self.others.engines.values():
-            engine.end_run()
+        self.others.end_run()
 
     def _find_copy(self, message: m.FindCopy) -> None:
         folders, activity = os.environ[MODELS_VARIABLE].split(os.pathsep), f"checking its copy of {message.name}"
@@ -136,7 +137,7 @@ class ModelRegistry:
         self[message.model].set_patches(message.patches, message.slots)
 
     def _get_free_memory(self, message: m.GetFreeMemory) -> int:
-        for model in self._models.values():
+        for model in (*self._models.values(), *self.others.engines.values()):
             model.reset()
         held = sum(model.store.held_bytes for model in self._models.values())
         held += sum(engine.held_bytes for engine in self.others.engines.values())
@@ -144,11 +145,16 @@ class ModelRegistry:
 
     def _measure_transfers(self, message: m.MeasureTransfers) -> TransferSpeeds:
         world, device = self._mesh.world, self._device.torch
-        layers = self[message.model].store.layers.values()
-        largest = max((layer.stored.data for layer in layers), key=lambda data: data.size)
-        probe = replace(largest, dtype=torch.uint8, shape=(min(largest.size, _PROBE_BYTES),))
-        seconds = links.fastest(lambda: read_tensor(probe, device), world, device)
-        return TransferSpeeds(links.measure_gathering(world, device), probe.size / seconds)
+        if message.model in self.others.engines:
+            # Its weights are pages of a mapped file, or of memory.
+            read = functools.partial(torch.ones(size := _PROBE_BYTES, dtype=torch.uint8).to, device, copy=True)
+        else:
+            layers = self[message.model].store.layers.values()
+            largest = max((layer.stored.data for layer in layers), key=lambda data: data.size)
+            probe = replace(largest, dtype=torch.uint8, shape=(size := min(largest.size, _PROBE_BYTES),))
+            read = functools.partial(read_tensor, probe, device)
+        seconds = links.fastest(read, world, device)
+        return TransferSpeeds(links.measure_gathering(world, device), size / seconds)
 
     def _place_weights(self, message: m.PlaceWeights) -> int:
         model, shards = self[message.model], message.placement.shards
@@ -170,7 +176,9 @@ class ModelRegistry:
         return weights.held_bytes
 
     def _unload(self, message: m.Unload) -> None:
-        self.others.engines.pop(message.model, None)
+        if engine := self.others.engines.pop(message.model, None):
+            engine.reset()
+            del engine
         if model := self._models.pop(message.model, None):
             model.store.discard()
             del model

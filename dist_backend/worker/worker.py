@@ -35,6 +35,7 @@ from .probes import measure_rates
 from .progress import Progress, Stop
 from .registry import ModelRegistry
 
+_CPU = torch.device("cpu")
 _MEMORY_ERRORS = torch.OutOfMemoryError, MemoryError
 _LINK_ERRORS = (LinkError, torch.distributed.DistError) if torch.distributed.is_available() else (LinkError,)
 
@@ -60,6 +61,7 @@ class Worker:
             m.CountTokens: (self._count_tokens, "reading the inputs"),
             m.MeasureRates: (self._measure_rates, "measuring its speed"),
             m.Execute: (self._execute, "starting a step"),
+            m.UpdateEngine: (self._update_engine, "receiving a model"),
             m.CallEngine: (self._call_engine, "starting a step"),
             m.RunVae: (self._run_vae, "starting the VAE"),
             m.EndRun: (self._end_run, "freeing memory"),
@@ -167,10 +169,16 @@ class Worker:
         self._step = replace(self._step, trace=trace, measured=model.measured)
         return result
 
+    def _update_engine(self, message: m.UpdateEngine) -> m.EngineWeights:
+        self._constants.update(message.keep, message.hold)
+        return self._models.others.update(message, [self._constants.fetch(each, _CPU) for each in message.blobs])
+
     def _call_engine(self, message: m.CallEngine) -> m.EngineAnswer:
         self._kernels.used.clear()
         self._stats.is_traced, run = message.is_traced, functools.partial(self._models.others.call, message)
         result, trace = self._with_trace(run) if message.is_traced else (self._with_stats(run), None)
+        if compiler := self._models.compiler:
+            compiler.finish()
         self._step = replace(self._step, trace=trace)
         return result
 

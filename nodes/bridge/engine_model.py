@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import comfy.model_management as management
@@ -12,8 +13,9 @@ from torch import nn
 
 from ...dist_backend.planning.config import LOSSY_KERNELS
 from ..native.calls import Call, Overrides, Randomness, Tree, Weights, autocast_dtype, tree_of
-from ..native.client import EngineClient
-from .jobs import step_of
+from ..native.client import EngineClient, Job
+from .family_model import COMPILE_SETTINGS
+from .jobs import FAST_ATTENTION, STEP_CACHES, shortcuts_for
 from .model_code import ModelCode, lora_code
 from .remote import prepare_workers
 from .verification import VERDICTS, with_other_last_bits
@@ -36,11 +38,9 @@ _OURS = ("made_by", "row_bytes", "retries_workers", "is_preparing")
 
 
 class EngineJob(NamedTuple):
-    call: Call
+    sent: Job
     # The caller's own `transformer_options`, which get what the model writes into its copy.
     options: dict[str, Any]
-    # ComfyUI's estimate for the call, on one device.
-    activation_bytes: int
 
 
 class EngineModel:
@@ -52,6 +52,9 @@ class EngineModel:
 
     def take(self, patcher: Any, tree: Tree, overrides: Overrides) -> None:
         """Have the next calls use this clone's weights, given its modules and the LoRAs' code as it was loaded."""
+        self.client.plan = replace(
+            self.client.plan, compile=patcher.model_options.get(COMPILE_SETTINGS, {}).get("backend")
+        )
         others = tuple(each.model for each in patcher.stock_class.model_patches_models(patcher))
         tree += tree_of(*others)
         is_dynamic, dtype, wrappers = (
@@ -77,6 +80,7 @@ class EngineModel:
         options = options_in(args, kwargs)
         outer = (*_OUTER_WRAPPERS, *["diffusion_model"] * (method != "forward"))
         sent = {name: each for name, each in options.items() if name != "easycache" or method == "forward"}
+        sent = {name: each for name, each in sent.items() if name not in (STEP_CACHES, FAST_ATTENTION)}
         sent["wrappers"] = {name: each for name, each in options.get("wrappers", {}).items() if name not in outer}
         sent["callbacks"] = {name: each for name, each in options.get("callbacks", {}).items() if name[:3] != "on_"}
         if sent.get(_PREFETCH):
@@ -87,7 +91,10 @@ class EngineModel:
         overrides = *self._code.overrides(), *lora_overrides(patcher)
         surroundings = overrides, randomness, autocast_dtype(patcher.load_device), logging.getLogger().level
         call = Call(method, args, named, sent, batch, self._hooks(patcher), *surroundings)
-        return EngineJob(call, options, batch * patcher.row_bytes)
+        # Some guidance runs a conditioning again, with some blocks replaced.
+        replaced = [list(each) for each in options.get("patches_replace", {}).values()]
+        shortcuts = shortcuts_for(self.client.plan, options, sorted(kwargs), replaced, list(options.get("patches", {})))
+        return EngineJob(Job(call, shortcuts, batch * patcher.row_bytes), options)
 
     def _hooks(self, patcher: Any) -> dict[str, list[Any]] | None:
         if (hooks := patcher.current_hooks) is None:
@@ -99,27 +106,23 @@ class EngineModel:
     def run_each(self, jobs: Sequence[EngineJob], is_alone: bool) -> list[Any]:
         assert self._weights is not None
         prepare_workers(self.client.plan)
-        options = jobs[0].options
-        steps = (
-            [step_of(options["sigmas"], options["sample_sigmas"])]
-            if {"sigmas", "sample_sigmas"} <= {*options}
-            else None
-        )
-        activations = max(job.activation_bytes for job in jobs)
+        activations = max(job.sent.activation_bytes for job in jobs)
         admit = functools.partial(VERDICTS.admit, type(self._model), activations)
-        results = self.client.call_each(self._weights, [job.call for job in jobs], activations, steps, admit, is_alone)
-        for call, options, _ in jobs:
+        results = self.client.call_each(self._weights, [job.sent for job in jobs], admit, is_alone)
+        for (call, _, _), options in jobs:
             options.update({name: each for name, each in call.options.items() if name not in _CHANGED_FOR_THE_CALL})
         return results
 
-    def try_out(self, job: EngineJob) -> list[Any]:
-        """The workers' result, and theirs with other last bits in the latent. Nothing is changed."""
+    def try_out(self, job: Job) -> list[Any]:
+        """The workers' exact result, and theirs with other last bits in the latent. Nothing is changed."""
         assert self._weights is not None
         kernel = self.client.plan.kernel
         if kernel in LOSSY_KERNELS and not management.sage_attention_enabled():
             kernel = "auto"
-        calls = job.call, with_other_last_bits(job.call)
-        return self.client.try_each(self._weights, calls, job.activation_bytes, kernel)
+        exact = job._replace(shortcuts=replace(job.shortcuts, conditioning="", approximations=None))
+        jobs = [exact, exact._replace(call=with_other_last_bits(job.call))]
+        # The call as it was asked for fills the caches, which are then as in any later run.
+        return self.client.try_each(self._weights, jobs + [job] * bool(job.shortcuts.approximations), kernel)[:2]
 
     def end_run(self) -> None:
         self._hook_patches = {}

@@ -12,7 +12,7 @@ from ...dist_backend.errors import InputError
 from ...dist_backend.planning.config import memory_limit
 from ...dist_backend.planning.plan import Plan
 from ...dist_backend.weights.header import file_error
-from ..native.stock_layer import StockLayer, layers_of
+from ..native.stock_layer import StockLayer, dtypes_of, layers_of
 from .remote import POOL
 from .ways import STOCK, WAYS, Way, explain, running_node
 from .weightless import wrong_shapes
@@ -59,7 +59,7 @@ def page_in_patched_layers(patcher: Any) -> None:
     for name, module in layers_of(patcher.model) if patcher.is_dynamic() and patcher.patches else ():
         layer = StockLayer(name, module, patcher.patches, is_dynamic=True)
         if any(map(layer.patches_on, layer.paged_keys)):
-            dtype = layer.likely_compute_dtype(patcher)
+            dtype = layer.likely_compute_dtype(*dtypes_of(patcher))
             cast = comfy.ops.cast_bias_weight(module, None, dtype, patcher.load_device, dtype, offloadable=True)
             comfy.ops.uncast_bias_weight(module, *cast)
 

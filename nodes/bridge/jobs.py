@@ -8,8 +8,10 @@ from ...dist_backend.errors import InputError, UnsupportedError
 from ...dist_backend.planning.approximations import Approximations
 from ...dist_backend.planning.plan import Plan
 from ...dist_backend.pool import Job
+from ...dist_backend.pool.engine_session import Shortcuts
 
 # Our keys in `transformer_options`: each `StepCache` by its method, and fast attention's (window, methods by step).
+# While fast attention is being calibrated, it has no methods.
 STEP_CACHES = "parallel_dit_step_caches"
 FAST_ATTENTION = "parallel_dit_fast_attention"
 
@@ -21,6 +23,13 @@ def step_of(sigma: Tensor, schedule: Tensor) -> int:
 
 
 def job_for(plan: Plan, inputs: dict[str, Any], constants: dict[str, Any], options: dict[str, Any]) -> Job:
+    # Some guidance runs a conditioning again, with a part left out.
+    shortcuts = shortcuts_for(plan, options, sorted(constants), constants.get("skipped"))
+    return Job(inputs, constants, shortcuts.conditioning or None, shortcuts.step or 0, shortcuts.approximations)
+
+
+def shortcuts_for(plan: Plan, options: dict[str, Any], *marks: object) -> Shortcuts:
+    """Calls that differ in their `marks` keep separate caches."""
     is_lossy = STEP_CACHES in options or FAST_ATTENTION in options
     if (is_lossy or plan.stages > 1) and options.get("context_window") is not None:
         what = "a step cache or fast attention" if is_lossy else "PipeFusion"
@@ -33,7 +42,7 @@ def job_for(plan: Plan, inputs: dict[str, Any], constants: dict[str, Any], optio
             raise InputError(
                 "This sampler does not say which step it is at, which a step cache needs. Remove the cache."
             )
-        return Job(inputs, constants)
+        return Shortcuts()
     step, steps = step_of(options["sigmas"], options["sample_sigmas"]), len(options["sample_sigmas"]) - 1
     approximations = None
     if FAST_ATTENTION in options:
@@ -41,8 +50,10 @@ def job_for(plan: Plan, inputs: dict[str, Any], constants: dict[str, Any], optio
         rows = list(options.get("cond_or_uncond", ()))
         half = rows.index(0) if sorted(rows) == [0, 1] else None
         approximations = Approximations(window=window, methods=methods[step] if methods else methods, prompt_half=half)
+    # ComfyUI gives each conditioning a new uuid for each run.
+    name = repr((options["uuids"], *marks))
+    if approximations and approximations.methods is None:
+        return Shortcuts(f"calibrating {name}", step, approximations)
     for cache in options.get(STEP_CACHES, {}).values():
         approximations = cache.at(step, steps, approximations)
-    # ComfyUI gives each conditioning a new uuid for each run. Some guidance runs one again, with a part left out.
-    name = repr((options["uuids"], sorted(constants), constants.get("skipped")))
-    return Job(inputs, constants, name, step, approximations)
+    return Shortcuts(name, step, approximations)

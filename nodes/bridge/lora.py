@@ -12,7 +12,7 @@ from comfy.quant_ops import QuantizedTensor
 
 from ...dist_backend.weights.header import FP8
 from ...dist_backend.weights.patches import Merge, Patch, misfit
-from ..native.stock_layer import StockLayer, layers_of
+from ..native.stock_layer import StockLayer, dtypes_of, layers_of
 
 _PREFIX = "diffusion_model."
 # A MiniMax H3 LoRA may bring one output head for each step. The rest of that LoRA is wrong without them.
@@ -109,7 +109,7 @@ def _on_weight(layer: StockLayer, key: str, patcher: Any) -> list[Patch]:
 def _merge(layer: StockLayer, key: str, patcher: Any) -> Merge:
     """The table in `stock_layer.py` has the rules."""
     if key in layer.paged_keys:
-        product = total = layer.likely_compute_dtype(patcher)
+        product = total = layer.likely_compute_dtype(*dtypes_of(patcher))
     else:
         is_patched, product = layer.patches_on(key), torch.float32
         total = management.lora_compute_dtype(patcher.load_device) if is_patched else layer.weights[key].dtype

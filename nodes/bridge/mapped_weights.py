@@ -1,7 +1,8 @@
 """A MODEL whose weights are the file's own pages, so that they take no memory until something reads them."""
 
+import os
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import comfy.model_patcher
@@ -9,10 +10,15 @@ import comfy.sd
 import torch
 from torch import Tensor, nn
 
+from ...dist_backend.errors import UnsupportedError
+from ...dist_backend.models.families import in_original_layout
+from ...dist_backend.weights.files import is_gguf, read_header
+from ...dist_backend.weights.header import Header
 from ...dist_backend.weights.safetensors_file import read_safetensors
 from ..native.fingerprints import as_plain, is_shell, tensors_in, weight_fingerprint
-from ..native.mapped_file import MappedFile
-from ..native.stock_layer import CAST_KEYS, model_dtype
+from ..native.gguf_weights import GgufOperations, packed, unpack_outside_linear_layers
+from ..native.mapped_file import MappedFile, mapped_tensors
+from ..native.stock_layer import CAST_KEYS, SMALL_LAYER_BYTES, model_dtype
 
 
 class _Assigning(comfy.model_patcher.ModelPatcher):
@@ -32,15 +38,38 @@ def _assigning() -> Iterator[None]:
 
 
 def load_mapped(path: str, options: dict[str, Any], is_dynamic: bool) -> Any:
-    """The model that the stock loader builds from this safetensors file, or None if it knows none."""
-    header = read_safetensors(path)
+    """The model that the stock loader builds from this file or folder, or None if it knows none."""
+    header = read_safetensors(path) if is_single_safetensors(path) else _in_stocks_layout(path)
+    if any(each.format not in (None, "gguf") for each in header.entries.values()):
+        raise header.unsupported("is a quantised folder, which ComfyUI cannot load. Use the model's single file.")
     # Under dynamic VRAM, stock's own mapping is read-only.
-    tensors = MappedFile.of(path, header.stamp, needs_writes=not is_dynamic).tensors(header)
+    tensors = mapped_tensors(header, needs_writes=not is_dynamic)
     # Under --highvram, stock would first make room for the whole model on its own GPU.
     options = options | {"offload_device": torch.device("cpu")}
+    for name, weight in header.entries.items() if header.is_quantised else ():
+        options["custom_operations"] = GgufOperations
+        tensor = packed(tensors[name], weight.options["type"], weight.shape) if weight.format else tensors[name]
+        # Dynamic VRAM would merge a small layer's LoRAs.
+        is_kept = tensor.ndim == 2 and weight.data.size > SMALL_LAYER_BYTES
+        tensors[name] = tensor.dequantize() if weight.format and not is_kept else tensor
     with _assigning():
         patcher = comfy.sd.load_diffusion_model_state_dict(tensors, options, metadata=dict(header.metadata) or None)
+    if patcher and header.is_quantised:
+        unpack_outside_linear_layers(patcher.model)
     return patcher and patcher.model
+
+
+def is_single_safetensors(path: str) -> bool:
+    """The others are GGUF files and diffusers' folders, which the stock loader does not read."""
+    return not os.path.isdir(path) and not is_gguf(path)
+
+
+def _in_stocks_layout(path: str) -> Header:
+    header = read_header(path)
+    # ComfyUI itself knows diffusers' names for some models.
+    with suppress(UnsupportedError):
+        header = in_original_layout(header)
+    return header
 
 
 def stock_dtype(tensor: Tensor) -> torch.dtype:

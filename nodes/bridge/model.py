@@ -18,7 +18,7 @@ from ...dist_backend.planning.config import ParallelConfig
 from ...dist_backend.planning.config_json import default_config
 from ...dist_backend.planning.plan import Plan
 from ...dist_backend.pool import ModelSpec
-from ...dist_backend.weights.files import file_stamp
+from ...dist_backend.weights.files import file_stamp, is_gguf
 from ...dist_backend.weights.header import file_error, short_name
 from ..native.client import EngineClient
 from ..workflows.forecast import PICKLES
@@ -27,7 +27,7 @@ from .devices import plan_in_comfyui
 from .engine_model import EngineModel
 from .fallback import always_stock
 from .family_model import FamilyModel
-from .mapped_weights import MappedWeights, load_mapped
+from .mapped_weights import MappedWeights, is_single_safetensors, load_mapped
 from .model_code import ModelCode
 from .patcher import ParallelPatcher, make_parallel
 from .remote import POOL, RemoteModel
@@ -70,13 +70,17 @@ def _load(path: str, config: ParallelConfig, weight_dtype: str, as_stock: Callab
     if isinstance(file, str):
         family = file
     else:
-        # For GGUF, ComfyUI's model here is an imitation, whose dtypes say nothing.
-        dtypes = {} if file.is_quantised and not has_values else precision.stored_dtypes(inner, is_dynamic)
+        # The family engine chooses a GGUF file's dtypes itself. Those of a model with no values say nothing.
+        dtypes = (
+            {}
+            if file.is_quantised and (is_gguf(path) or not has_values)
+            else precision.stored_dtypes(inner, is_dynamic)
+        )
         spec = replace(file.spec, is_dynamic=is_dynamic, dtypes=dtypes)
         family = FamilyModel(inner, code, weights, _remote(model, spec, plan), file.forward_spec)
     engine = _engine(model, code, path, file_stamp(path), plan, config) if has_values else "which has no weights here"
     patcher = stock_class(model, device, _HOST)
-    if has_values:
+    if has_values and is_single_safetensors(path):
         patcher.cached_patcher_init = comfy.sd.load_diffusion_model, (path, precision.stock_options(weight_dtype))
     # Only the first load can need `as_stock`, which may hold on to a whole checkpoint.
     load_static = functools.partial(_load, path, config, weight_dtype, _never, ModelPatcher)
@@ -107,9 +111,6 @@ def _read(path: str, weight_dtype: str, is_dynamic: bool) -> tuple[FamilyFile | 
         return getattr(error, "things", [f"a file that the family engine cannot read ({error})"])[0], model
     try:
         return file, load_mapped(path, options, is_dynamic)
-    except InputError:
-        # It is no safetensors file, but GGUF or a diffusers folder.
-        return file, None
     except Exception as error:
         # Such as a file that is too large to map, or a layout that this ComfyUI does not know.
         logging.warning(

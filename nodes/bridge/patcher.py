@@ -11,7 +11,9 @@ import comfy.sampler_helpers
 import torch
 from comfy.model_patcher import ModelPatcher
 
+from ...dist_backend.errors import InputError
 from ..native.calls import rounded
+from ..native.gguf_weights import packed_keys, with_patches_apart
 from .compat import refusal
 from .fallback import WRAPPER, page_in_patched_layers, vacate_workers
 from .mapped_weights import stock_dtype
@@ -100,7 +102,8 @@ class ParallelPatcher(ModelPatcher):
         """ComfyUI calls this to make this clone the one in use."""
         if not self.is_weightless:
             self.router.hand_over()
-            return super().partially_load(device_to, *args, **kwargs)
+            with self._patches_apart():
+                return super().partially_load(device_to, *args, **kwargs)
         if self.is_sampling and self.router.is_active(self):
             self.inject_model()
             self.router.watch_weights(self, True)
@@ -152,7 +155,20 @@ class ParallelPatcher(ModelPatcher):
             super().partially_unload(self.offload_device, EVERYTHING)
 
     def partially_unload(self, *args: Any, **kwargs: Any) -> int:
-        return 0 if self.is_weightless else super().partially_unload(*args, **kwargs)
+        if self.is_weightless:
+            return 0
+        with self._patches_apart():
+            return super().partially_unload(*args, **kwargs)
+
+    def _patches_apart(self) -> AbstractContextManager[None]:
+        tables = with_patches_apart(self.model, self.patches, self.weight_wrapper_patches)
+        names = ("patches", "weight_wrapper_patches") if len(tables[0]) < len(self.patches) else ()
+        return StandIns((self.__dict__, *each) for each in zip(names, tables, strict=False)).placed(True)
+
+    def add_hook_patches(self, hook: Any, patches: Any, *args: Any, **kwargs: Any) -> Any:
+        if packed_keys(self.model) & {each if isinstance(each, str) else each[0] for each in patches}:
+            raise InputError("A hook LoRA cannot be added to GGUF weights. Use an ordinary LoRA, or another file.")
+        return super().add_hook_patches(hook, patches, *args, **kwargs)
 
     def unpatch_model(self, device_to: torch.device | None = None, unpatch_weights: bool = True) -> None:
         if not self.is_weightless:
@@ -216,6 +232,8 @@ class ParallelPatcher(ModelPatcher):
 
     def state_dict_for_saving(self, *args: Any, **kwargs: Any) -> Any:
         self._require_values("saving the model's weights")
+        if packed_keys(self.model):
+            raise InputError("A model with GGUF weights cannot be saved. Load its safetensors file to save it.")
         self._have_stocks_weights()
         with StandIns(integer_weights_to_save(self)).placed(True):
             return super().state_dict_for_saving(*args, **kwargs)

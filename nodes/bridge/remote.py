@@ -43,7 +43,7 @@ class RemoteModel:
         # The patches of the clone in use, and its `patches_uuid`.
         self.patches: Patches = {}
         self.patches_uuid: object = None
-        # Answers forwards in place of the workers, while `denoise_loop` records them, or during a calibration.
+        # Answers forwards in place of the workers, while `denoise_loop` records them.
         self.override: Callable[[Job, dict[str, Any]], Any] | None = None
         _OPEN.add(self)
 

@@ -6,7 +6,7 @@ import math
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import comfy.model_management as management
 import torch
@@ -17,25 +17,25 @@ from torch.utils._pytree import tree_leaves
 
 from ...dist_backend.errors import InputError, UnsupportedError
 from ...dist_backend.planning.plan import Plan
+from ...dist_backend.pool import Job, ModelSpec
 from ...dist_backend.protocol.codec import map_leaves
 from ..native.calls import USES_WEIGHTS, Overrides, Tree, arranged_as, tree_of
 from ..native.client import PackCode, SharedStateError
 from ..native.fingerprints import tensors_in
 from ..native.mirror.origins import is_foreign
 from .compat import refusal
-from .engine_model import EngineJob, EngineModel, batch_of, latent_of, lora_overrides, options_in
+from .engine_model import EngineJob, EngineModel, batch_of, latent_of, lora_overrides
 from .fallback import require_fitting_weights, require_stock_allowed
-from .family_model import COMPILE_SETTINGS, FamilyModel
+from .family_model import FamilyModel
 from .forward_spec import forward_name
-from .jobs import FAST_ATTENTION, STEP_CACHES
 from .local_layers import LocalLayers
 from .mapped_weights import MappedWeights
-from .remote import POOL, prepare_workers
+from .remote import POOL, RemoteModel, prepare_workers
 from .sampling_group import SamplingGroup
 from .stand_ins import StandIns, grown_weights
 from .token_limit import require_small_latent
 from .verification import DISAGREES, VERDICTS, UnverifiedError, agree
-from .ways import COMFYUI, FAMILY, STOCK, WAYS, Way, explain, patching_nodes
+from .ways import COMFYUI, FAMILY, STOCK, WAYS, Way, as_stock, patching_nodes
 from .weight_use import WeightUse
 
 
@@ -64,6 +64,8 @@ class Router:
         self._engine = engines.engine if isinstance(engines.engine, EngineModel) else None
         # The samplings that are running in step, if several are.
         self.group: SamplingGroup | None = None
+        # While fast attention is being calibrated: by step, the sums that the workers have measured.
+        self.sums: dict[int, torch.Tensor] | None = None
         self._active: Any = lambda: None
         self._tree: Tree = ()
         self._lora_overrides: Overrides = ()
@@ -96,6 +98,15 @@ class Router:
             ours = self.engines.weights.views() if self.engines.weights else ()
             with self._stand_ins.placed(False):
                 self._weight_use.watch(self._model, (*ours, *tensors_in(patcher.patches)))
+
+    @property
+    def remote(self) -> RemoteModel | None:
+        """The family's model, if that is what the active clone is expected to run on."""
+        return self.family.remote if self.family and not self._not_family else None
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self._engine.client.spec if self._engine else cast(FamilyModel, self.family).remote.spec
 
     def is_active(self, patcher: Any) -> bool:
         return self._active() is patcher
@@ -140,7 +151,7 @@ class Router:
             return model._call_impl(*args, **kwargs)
         # A replaced `forward` may only wrap the usual one, or may never call it.
         is_replaced = getattr(model.forward, "__func__", None) is not self._usual_forward or is_foreign(model.forward)
-        needs_family = not self._engine or plan.fsdp * plan.tensor * plan.stages > 1
+        needs_family = not self._engine or plan.stages > 1
         name = "forward" if is_replaced and not needs_family else forward_name(model)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
@@ -184,18 +195,13 @@ class Router:
         if self.family and not self._not_family:
             try:
                 job, options, device = self.family.job(args, kwargs)
-                result = override(job, options) if (override := self.family.remote.override) else self.run(job)
+                result = self._on_family(job, options)
             except UnsupportedError as error:
                 self._leave_family(error)
             else:
                 WAYS.report(Way(FAMILY))
                 return map_leaves(lambda tensor: tensor.to(device), result)
-        reason, options = "; ".join(self._not_family), options_in(args, kwargs)
-        if STEP_CACHES in options or FAST_ATTENTION in options or (self.family and self.family.remote.override):
-            raise UnsupportedError(
-                "ParallelDiTStepCache and ParallelDiTFastAttention need the family engine, which cannot run this: "
-                f"{explain(Way(COMFYUI, reason, self._nodes_behind(patcher)))} Remove one of the two."
-            )
+        reason = "; ".join(self._not_family)
         if not self.engines.has_values:
             raise refusal(self._not_family)
         if self._engine is None:
@@ -203,41 +209,57 @@ class Router:
         if not self._is_taken:
             self._engine.take(patcher, self._tree, self._lora_overrides)
             self._is_taken = True
-            if COMPILE_SETTINGS in patcher.model_options:
-                why = explain(Way(COMFYUI, reason, self._nodes_behind(patcher)))
-                logging.warning("Parallel DiT: TorchCompileModel has no effect outside the family engine. %s", why)
         try:
             result = self._on_engine(patcher, method, args, kwargs)
         except UnsupportedError as error:
             logging.info("Parallel DiT: the ComfyUI engine met %s", error)
             raise _NeedsStockError(error.things[0]) from None
-        trace = self._engine.client.trace
-        assert trace is not None
+        client = self._engine.client
+        assert client.trace is not None
         if patcher.stock_way is None:
-            WAYS.report(Way(COMFYUI, reason, self._nodes_behind(patcher), trace.gathers_in_a_block, trace.reasons))
+            counts = client.trace.gathers_in_a_block, client.trace.reasons, client.trace.replayed_blocks
+            WAYS.report(Way(COMFYUI, reason, self._nodes_behind(patcher), *counts, client.left_out))
         return result
 
     def _on_engine(self, patcher: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         assert self._engine is not None
+        job, code = self._engine.job(patcher, method, args, kwargs), PackCode()
         try:
-            return self.run(job := self._engine.job(patcher, method, args, kwargs))
+            result = self.run(job)
         except UnverifiedError as error:
             code = error.code
-        return self._verify(patcher, job, code, functools.partial(self._as_stock, patcher, method, args, kwargs))
+        if code:
+            result = self._verify(patcher, job, code, functools.partial(self._as_stock, patcher, method, args, kwargs))
+        self._note_sums(job.sent.shortcuts.step or 0, self._engine.client.measured)
+        return result
 
-    def _verify(self, patcher: Any, job: EngineJob, code: PackCode, as_stock: Callable[[], Any]) -> Any:
+    def _on_family(self, job: Job, options: dict[str, Any]) -> Any:
+        assert self.family is not None
+        if override := self.family.remote.override:
+            return override(job, options)
+        if self.sums is None:
+            return self.run(job)
+        result, sums = self.family.remote.measure(job)
+        self._note_sums(job.step, sums)
+        return result
+
+    def _note_sums(self, step: int, sums: torch.Tensor | None) -> None:
+        if self.sums is not None and sums is not None:
+            self.sums[step] = self.sums.get(step, 0) + sums
+
+    def _verify(self, patcher: Any, job: EngineJob, code: PackCode, run_here: Callable[[], Any]) -> Any:
         """Make the call both ways. Stock's result and its side effects are the ones that are kept."""
         assert self._engine is not None
-        ours, nodes, tree = self._engine.try_out(job), self._nodes_behind(patcher), self._tree
-        way, left_for = Way(STOCK, DISAGREES, nodes), self._not_family
+        ours, nodes, tree = self._engine.try_out(job.sent), self._nodes_behind(patcher), self._tree
+        way, left_for = as_stock(patcher, DISAGREES, nodes), self._not_family
         self._engine.end_run()
         try:
-            self._load_here(patcher, way, job.call.batch, is_for_good=False)
-            result = as_stock()
+            self._load_here(patcher, way, job.sent.call.batch, is_for_good=False)
+            result = run_here()
         except torch.OutOfMemoryError:
             logging.warning("Parallel DiT: %s could not be checked against stock, which ran out of memory.", nodes)
             result = None
-            VERDICTS.waive(code, job.activation_bytes)
+            VERDICTS.waive(code, job.sent.activation_bytes)
         else:
             VERDICTS.record(code, agree(result, *ours))
         if VERDICTS.has_disagreed(code):
@@ -312,7 +334,7 @@ class Router:
             raise refusal([reason])
         if self.group:
             raise SharedStateError
-        self._require_stock_allowed(way := Way(STOCK, reason, self._nodes_behind(patcher)))
+        self._require_stock_allowed(way := as_stock(patcher, reason, self._nodes_behind(patcher)))
         if self._engine:
             self._engine.unload()
         WAYS.report(way)

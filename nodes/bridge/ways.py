@@ -1,13 +1,14 @@
 """Which of the three ways ran the last sampling, why it was not a faster one, and which of the user's nodes that is."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from comfy_execution.utils import get_executing_context
 from server import PromptServer
 
+from ...dist_backend.planning.describe import RUN_CACHE
 from .jobs import FAST_ATTENTION, STEP_CACHES
 
 FAMILY, COMFYUI, STOCK = "family", "comfyui", "stock"
@@ -21,29 +22,49 @@ class Way:
     # Under the ComfyUI engine: how often a typical block needs all the tokens on each worker, and for what.
     gathers_in_a_block: int | None = None
     gathered_for: Sequence[str] = ()
+    replayed_blocks: int | None = None
+    # Why each setting or node that has no effect has none.
+    left_out: Mapping[str, str] = field(default_factory=dict)
 
 
 class WayLog:
     def __init__(self) -> None:
         self._last: Way | None = None
-        self._is_logged = False
+        self.begin_run()
 
     def begin_run(self) -> None:
         self._is_logged = False
+        self._left_out: dict[str, str] = {}
 
     def report(self, way: Way) -> None:
         is_news = not self._is_logged or self._last is None or way.engine != self._last.engine
         self._last, self._is_logged = way, True
+        new = {name: reason for name, reason in way.left_out.items() if name not in self._left_out}
+        self._left_out = self._left_out | new
         if is_news and way.engine == STOCK:
             logging.warning("Parallel DiT: the model runs as stock, on one device. %s", explain(way))
         elif is_news and way.engine == COMFYUI:
             logging.info("Parallel DiT: the model runs on the ComfyUI engine. %s", explain(way))
+        for name, reason in new.items():
+            # Nobody has asked for the run cache.
+            level = logging.INFO if name == RUN_CACHE else logging.WARNING
+            logging.log(level, "Parallel DiT: %s does not apply, or only in part, because %s.", name, reason)
 
     def describe(self) -> dict[str, Any] | None:
         return asdict(self._last) if self._last else None
 
 
 WAYS = WayLog()
+
+
+def as_stock(patcher: Any, reason: str, node: str | None) -> Way:
+    nodes = {
+        "ParallelDiTStepCache": STEP_CACHES in patcher.model_options.get("transformer_options", {}),
+        "ParallelDiTFastAttention": FAST_ATTENTION in patcher.wrappers.get("sampler_sample", {}),
+    }
+    return Way(
+        STOCK, reason, node, left_out={name: "the model runs as stock" for name, is_on in nodes.items() if is_on}
+    )
 
 
 def explain(way: Way) -> str:

@@ -1,4 +1,4 @@
-"""Sending every attention in a worker to `ShardedAttention`: ComfyUI's functions, torch's, and packs' overrides."""
+"""Sending every attention in a worker to the `SplitModel`: ComfyUI's functions, torch's, and packs' overrides."""
 
 import functools
 from collections.abc import Callable
@@ -8,9 +8,11 @@ import comfy.ldm.modules.attention as stock
 import comfy.ops
 from torch import Tensor
 
-from .attention import ShardedAttention, is_usual_scale
-from .sharding.rules import aten, whole
-from .sharding.tensor import DISPATCHER, ShardedTensor, ShardingError
+from ...dist_backend.sharded_tensor.attention import Method, is_usual_scale
+from ...dist_backend.sharded_tensor.dispatcher import DISPATCHER, Role, ShardingError, one_step, refuse_recording
+from ...dist_backend.sharded_tensor.rules import aten, whole
+from ...dist_backend.sharded_tensor.tensor import ShardedTensor
+from ...dist_backend.worker.split_model import SplitModel
 
 # ComfyUI's functions that round nothing, so that our choice of kernel can stand in for them.
 _EXACT = tuple(
@@ -22,9 +24,10 @@ class AttentionHooks:
     """There is one in a process. It leaves attention on plain tensors to the code that was called."""
 
     def __init__(self) -> None:
-        self.current: ShardedAttention
+        # The one that is running.
+        self.model: SplitModel
         # The overrides that were found to call a kernel of their own, by `id`.
-        self.own_kernels: set[int] = set()
+        self._own_kernels: set[int] = set()
         DISPATCHER.handlers[aten.scaled_dot_product_attention.default] = self._torch_attention
         for name, wrapper in vars(stock).items():
             if name.startswith("attention") and hasattr(wrapper, "__wrapped__"):
@@ -34,9 +37,15 @@ class AttentionHooks:
                 cell.cell_contents = wrapper.__wrapped__ = functools.wraps(wrapper.__wrapped__)(inner)
                 wrapper.container_function = None
 
-    def around_override(self, override: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """An override is given sharded tensors, which is exact whatever it does. A kernel cannot read those."""
+    def end_run(self) -> None:
+        self._own_kernels.clear()
+        vars(self).pop("model", None)
 
+    def around_override(self, override: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return functools.partial(self._overridden, override)
+
+    def _overridden(self, override: Callable[..., Tensor], function: Any, *args: Any, **kwargs: Any) -> Tensor:
+        """An override is given sharded tensors, which is exact whatever it does. A kernel cannot read those."""
         count = DISPATCHER.on_gather
 
         def refuse_kernels(name: str, size: int) -> None:
@@ -44,20 +53,19 @@ class AttentionHooks:
                 raise ShardingError(f"{name} is a kernel with no rule")
             count(name, size)
 
-        def attend(function: Any, *args: Any, **kwargs: Any) -> Tensor:
-            if id(override) not in self.own_kernels:
-                DISPATCHER.on_gather = refuse_kernels
-                try:
-                    return override(function, *args, **kwargs)
-                except RuntimeError as error:
-                    if not isinstance(error, ShardingError) and "data pointer" not in str(error):
-                        raise
-                    self.own_kernels.add(id(override))
-                finally:
-                    DISPATCHER.on_gather = count
-            return self._comfy_attention(functools.partial(override, function), False, *args, **kwargs)
-
-        return attend
+        if id(override) not in self._own_kernels:
+            DISPATCHER.on_gather = refuse_kernels
+            try:
+                return override(function, *args, **kwargs)
+            except RuntimeError as error:
+                if not isinstance(error, ShardingError) and "data pointer" not in str(error):
+                    raise
+                self._own_kernels.add(id(override))
+                if DISPATCHER.recorder:
+                    DISPATCHER.recorder.refuse("has shown its attention's kernel", is_lasting=False)
+            finally:
+                DISPATCHER.on_gather = count
+        return self._comfy_attention(functools.partial(override, function), False, *args, **kwargs)
 
     def _comfy_attention(
         self,
@@ -74,9 +82,12 @@ class AttentionHooks:
         **options: Any,
     ) -> Tensor:
         options["attn_precision"] = attn_precision
+        if DISPATCHER.recorder and any(isinstance(each, Tensor) for each in options.values()):
+            refuse_recording("gives its attention further tensors")
         if ShardedTensor not in (type(q), type(k), type(v)):
             options |= {"skip_reshape": skip_reshape, "skip_output_reshape": skip_output_reshape}
-            return function(q, k, v, heads, mask=mask if mask is None else whole(mask), **options)
+            plain = functools.partial(_with_mask, function, heads, options)
+            return one_step(Role.KERNEL, plain, q, k, v, mask if mask is None else whole(mask))
         if not skip_reshape:
             # Keys and values come in any shape that has their elements in the right order.
             batch, dim = len(q), q.shape[-1] // heads
@@ -93,7 +104,7 @@ class AttentionHooks:
 
         is_upcast = stock.get_attn_precision(attn_precision, q.dtype) not in (None, q.dtype)
         is_plain = is_exact and not is_upcast and is_usual_scale(options.get("scale"), q.shape[3])
-        out = self.current.attend(q, k, v, mask, local, is_plain, by_row=is_exact)
+        out = self.model.attend(q, k, v, mask, Method(local, is_plain, by_row=is_exact))
         return out if skip_output_reshape else out.transpose(1, 2).flatten(2)
 
     def _torch_attention(
@@ -113,4 +124,8 @@ class AttentionHooks:
             return local(whole(q), whole(k), whole(v), attn_mask if attn_mask is None else whole(attn_mask))
         mask = attn_mask if attn_mask is None else attn_mask[(None,) * (4 - attn_mask.ndim)]
         is_plain = not is_causal and is_usual_scale(options.get("scale"), q.shape[3])
-        return self.current.attend(q, k, v, mask, local, is_plain, not is_causal)
+        return self.model.attend(q, k, v, mask, Method(local, is_plain, not is_causal))
+
+
+def _with_mask(function: Any, heads: int, options: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Tensor:
+    return function(q, k, v, heads, mask=mask, **options)

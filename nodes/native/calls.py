@@ -1,5 +1,6 @@
 """What ComfyUI's process asks of the engine in a worker. These objects cross in the mirror."""
 
+import marshal
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -64,7 +65,7 @@ class Weights:
 class Randomness(NamedTuple):
     """The state of the global generators, so that a patch draws what it would in ComfyUI's process."""
 
-    python: Any
+    python: bytes
     numpy: tuple[Any, ...]
     torch_cpu: bytes
     torch_gpu: bytes | None
@@ -73,10 +74,12 @@ class Randomness(NamedTuple):
     def read(cls, device: torch.device) -> "Randomness":
         name, keys, *rest = np.random.get_state()
         gpu = torch.cuda.get_rng_state(device).numpy().tobytes() if device.type == "cuda" else None
-        return cls(random.getstate(), (name, keys.tobytes(), *rest), torch.get_rng_state().numpy().tobytes(), gpu)  # type: ignore[attr-defined]
+        # As bytes, its 625 numbers cost the mirror nothing. Later versions of that format vary with reference counts.
+        python = marshal.dumps(random.getstate(), 2)
+        return cls(python, (name, keys.tobytes(), *rest), torch.get_rng_state().numpy().tobytes(), gpu)  # type: ignore[attr-defined]
 
     def restore(self, device: torch.device) -> None:
-        random.setstate(self.python)
+        random.setstate(marshal.loads(self.python))
         name, keys, position, has_gauss, gauss = self.numpy
         np.random.set_state((name, np.frombuffer(keys, np.uint32), position, has_gauss, gauss))
         torch.set_rng_state(torch.frombuffer(bytearray(self.torch_cpu), dtype=torch.uint8))

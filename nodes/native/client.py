@@ -6,18 +6,20 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import comfy.model_management as management
 import torch
 from comfy.cli_args import args
 from torch import Tensor
+from torch.utils._pytree import tree_flatten
 
 from ...dist_backend.errors import ParallelDiTError, UnsupportedError, WorkerError
+from ...dist_backend.planning.cost import Split
 from ...dist_backend.planning.plan import Plan
 from ...dist_backend.pool import ModelSpec, Pool
 from ...dist_backend.pool.diagnosis import EngineError
-from ...dist_backend.pool.engine_session import EngineSession, engine_plan
+from ...dist_backend.pool.engine_session import EngineSession, Shortcuts, engine_plan, left_out_of
 from ...dist_backend.pool.split_selector import Choice
 from ...dist_backend.protocol import messages as m
 from . import effects
@@ -33,10 +35,18 @@ from .mirror.update import Update, Writer, read_update
 
 # The functions and classes in a call that are not stock's, and the names that packs have set in ComfyUI's own code.
 PackCode = frozenset[Hashable]
+_OWN_LOADING = "the MODEL is of another pack's class, which loads its weights in a way of its own"
 
 
 class SharedStateError(Exception):
     """Calls of separate samplings change something that the others would read. Nothing has been changed yet."""
+
+
+class Job(NamedTuple):
+    call: Call
+    shortcuts: Shortcuts
+    # ComfyUI's estimate for the call, on one device.
+    activation_bytes: int
 
 
 def _as_tensor(data: bytes) -> Tensor:
@@ -58,7 +68,11 @@ class EngineClient:
         self._weights: Weights
         self._patches: tuple[Any, ...] = ()
         self._start_heap()
+        self._left_out = left_out_of(plan)
+        # Of the last call: its trace, why each setting that did not apply did not, and its sums for a calibration.
         self.trace: m.EngineTrace | None = None
+        self.left_out: dict[str, str] = {}
+        self.measured: Tensor | None = None
         self._begin_run()
 
     def _start_heap(self) -> None:
@@ -69,16 +83,11 @@ class EngineClient:
     def _begin_run(self) -> None:
         self._is_first, self._weights_of = True, list[Any]()
         self._heap.set_weights(())
-        self._choices: dict[tuple[int, int], Choice] = {}
+        self._choices: dict[Hashable, Choice] = {}
+        self._keeps_state = False
 
     def call_each(
-        self,
-        weights: Weights,
-        calls: Sequence[Call],
-        activations: int,
-        steps: list[int] | None,
-        admit: Callable[[PackCode], None],
-        is_alone: bool,
+        self, weights: Weights, jobs: Sequence[Job], admit: Callable[[PackCode], None], is_alone: bool
     ) -> list[Any]:
         """The calls' results. `admit` is shown the code first, and may raise.
 
@@ -86,52 +95,55 @@ class EngineClient:
         """
         outcomes: list[Outcome] = []
         with self._session() as session:
-            while len(outcomes) < len(calls):
-                wave = calls[len(outcomes) :][: self.plan.most_at_once]
-                outcomes += self._call(session, weights, wave, activations, steps, admit, is_alone)
+            while len(outcomes) < len(jobs):
+                outcomes += self._call(
+                    session, weights, jobs[len(outcomes) :][: self.plan.most_at_once], admit, is_alone
+                )
                 if self._may_have_written:
                     raise SharedStateError
         for outcome in outcomes:
             effects.show(outcome.lines)
         return [each.result for each in outcomes]
 
-    def try_each(self, weights: Weights, calls: Sequence[Call], activations: int, kernel: str) -> list[Any]:
+    def try_each(self, weights: Weights, jobs: Sequence[Job], kernel: str) -> list[Any]:
         """Each call's result, under the split that the run will have and with that kernel. None changes anything."""
         with self._session() as session:
 
-            def attempt(call: Call) -> Any:
-                return self._call(session, weights, [call], activations, None, lambda code: None, False, kernel)[0]
+            def attempt(job: Job) -> Any:
+                return self._call(session, weights, [job], lambda code: None, False, kernel)[0]
 
-            key, results = (1, calls[0].batch), []
-            is_chosen, first = key in self._choices, attempt(calls[0])
-            if is_chosen or self._choices[key].split == session.splits(*key)[0]:
+            key, results = _key_of(jobs[:1]), []
+            is_chosen, first = key in self._choices, attempt(jobs[0])
+            if is_chosen or self._choices[key].split == _splits(session, jobs[:1])[0]:
                 results.append(first)
-            results += map(attempt, calls[len(results) :])
+            results += map(attempt, jobs[len(results) :])
         return [each.result for each in results]
 
     def _call(
         self,
         session: EngineSession,
         weights: Weights,
-        calls: Sequence[Call],
-        activations: int,
-        steps: list[int] | None,
+        jobs: Sequence[Job],
         admit: Callable[[PackCode], None],
         keeps_changes: bool,
         exact_kernel: str | None = None,
     ) -> list[Outcome]:
-        splits = session.splits(*(key := (len(calls), min(each.batch for each in calls))))
-        choice = self._choices.get(key) or Choice(splits[0], (), 0, None, None)
-        admit(code := self._send(session, weights, tuple(calls[: choice.split.jobs])))
-        session.place(activations * choice.split.jobs // choice.split.workers)
+        choice = self._choices.get(key := _key_of(jobs)) or Choice(_splits(session, jobs)[0], (), 0, None, None)
+        taken = jobs[: choice.split.jobs]
+        admit(code := self._send(session, weights, tuple(each.call for each in taken)))
+        session.place(max(each.activation_bytes for each in jobs) * choice.split.jobs // choice.split.workers)
+        if session.is_sharded and len({_structure(each.call.args, each.call.kwargs) for each in taken}) > 1:
+            # They might not use the same layers, which the workers gather together.
+            return self._call(session, weights, jobs[:1], admit, keeps_changes, exact_kernel)
         self._was_answered, self._may_have_written = False, True
-        answers = session.call(choice, steps, keeps_changes, exact_kernel)
+        shortcuts = [each.shortcuts for each in taken]
+        answers = session.call(choice, shortcuts, keeps_changes, self._keeps_state, exact_kernel)
         leaders = [each for each in answers if each.pickled is not None]
-        self.trace = trace = leaders[0].trace
-        assert trace is not None
+        trace = self._note(session, answers)
         if key not in self._choices:
-            self._choices[key] = self._choose(session, session.splits(*key, trace), trace)
-        if len(leaders) == 1 and len({(each.next_number, each.history if code else 0) for each in answers}) > 1:
+            self._choices[key] = self._choose(session, _splits(session, jobs, trace), trace)
+        is_alike = len({(each.next_number, each.history if code else 0) for each in answers}) == 1 or len(leaders) > 1
+        if not is_alike or len({each.gathered_shards for each in answers}) > 1:
             raise EngineError("a patch that does not do the same in every worker")
         if not keeps_changes:
             self._may_have_written = any(each.keeps_state for each in answers)
@@ -144,11 +156,23 @@ class EngineClient:
         outcome.randomness.restore(self._heap.device)
         return [outcome]
 
-    def _choose(self, session: EngineSession, splits: list[Any], trace: m.EngineTrace) -> Choice:
+    def _note(self, session: EngineSession, answers: Sequence[m.EngineAnswer]) -> m.EngineTrace:
+        self.trace = trace = answers[0].trace
+        assert trace is not None
+        asked = {"fsdp_degree": self.plan.fsdp, "tensor_parallel_degree": self.plan.tensor}
+        unshardable = [name for name, degree in asked.items() if degree > 1 and not session.is_shardable]
+        self.left_out = self._left_out | dict.fromkeys(unshardable, _OWN_LOADING) | dict(trace.left_out)
+        sums = [each.measured for each in answers if each.measured is not None]
+        self.measured = torch.stack(sums).double().sum(0) if sums else None
+        self._keeps_state |= answers[0].keeps_state
+        return trace
+
+    def _choose(self, session: EngineSession, splits: list[Split], trace: m.EngineTrace) -> Choice:
         is_shared_out = splits[0].workers > splits[0].jobs
         if is_shared_out and not trace.is_split and not trace.shape.blocks:
             raise EngineError("a model with no list of blocks whose tokens could be shared out")
         weighs_gathers = is_shared_out and self.plan.automatic and self._may_decline and trace.gathers_in_a_block
+        weighs_gathers = weighs_gathers and self.plan.tensor == 1 and not session.is_sharded
         if len(splits) == 1 and not weighs_gathers:
             return Choice(splits[0], (), 0, None, None)
         prediction = session.predict(splits, trace)
@@ -173,7 +197,7 @@ class EngineClient:
         except Exception as error:
             raise MirrorError(f"a patch that cannot be sent to the workers ({error!r:.200})") from error
         fields = {"dropped": dropped, "first_number": self._next_number, "was_answered": self._was_answered}
-        session.update(_as_tensor(update.pickled), update.blobs, **fields)
+        session.update(_as_tensor(update.pickled), update.blobs, self._is_first, **fields)
         self._is_whole, self._is_first, self._was_answered, self._may_have_written = True, False, True, False
         return code
 
@@ -269,6 +293,22 @@ class EngineClient:
         self._pool.unload(self.spec)
         self._start_heap()
         self._identity, self._patches = None, ()
+
+
+def _key_of(jobs: Sequence[Job]) -> Hashable:
+    """All that the choice of a split depends on within a run."""
+    windows = (each.shortcuts.approximations and each.shortcuts.approximations.window for each in jobs)
+    return len(jobs), min(each.call.batch for each in jobs), any(windows)
+
+
+def _splits(session: EngineSession, jobs: Sequence[Job], trace: m.EngineTrace | None = None) -> list[Split]:
+    return session.splits([each.shortcuts for each in jobs], min(each.call.batch for each in jobs), trace)
+
+
+def _structure(*values: Any) -> str:
+    """Which arguments and options a call has, whatever their values."""
+    leaves, tree = tree_flatten(values)
+    return f"{tree} {[each is None for each in leaves]}"
 
 
 def _lost(tensor: Tensor) -> None:

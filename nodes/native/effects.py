@@ -62,14 +62,20 @@ def held_output(level: int) -> Iterator[list[Line]]:
     root, lines = logging.getLogger(), list[Line]()
     usual = root.handlers, root.level
     root.handlers = [_Logged(lines, root.handlers)]
-    root.setLevel(level)
+    _set_level(root, level)
     out, errors = _Printed("stdout", lines), _Printed("stderr", lines)
     try:
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(errors):  # type: ignore[type-var]
             yield lines
     finally:
         root.handlers = usual[0]
-        root.setLevel(usual[1])
+        _set_level(root, usual[1])
+
+
+def _set_level(logger: logging.Logger, level: int) -> None:
+    """Setting it visits every logger, which takes a millisecond."""
+    if logger.level != level:
+        logger.setLevel(level)
 
 
 def show(lines: Sequence[Line]) -> None:

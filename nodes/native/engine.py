@@ -4,7 +4,8 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,14 +13,19 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ...dist_backend.errors import InputError
+from ...dist_backend.planning.placement import Placement
 from ...dist_backend.protocol import messages as m
-from ...dist_backend.worker.engines import EngineContext
+from ...dist_backend.sharded_tensor.dispatcher import DISPATCHER
+from ...dist_backend.sharded_tensor.rules import whole
+from ...dist_backend.sharded_tensor.tensor import ShardedTensor, follow_data_assignments
+from ...dist_backend.weights.store.flat_buffer import MakeBuffer
+from ...dist_backend.worker.engine_context import EngineContext
+from ...dist_backend.worker.split_model import SplitModel
 from . import effects
-from .attention import ShardedAttention
 from .attention_hooks import AttentionHooks
-from .blocks import BlockHooks, Forward
 from .calls import USES_WEIGHTS, Call, Outcome, Overrides, Randomness, weights_in
 from .dynamic_weights import DynamicWeights
+from .host_facts import HostFacts
 from .kernel_hooks import KernelHooks
 from .mirror import remote
 from .mirror.baseline import attributes_of
@@ -28,31 +34,50 @@ from .mirror.heap import Heap, Node
 from .mirror.kinds import Absent, MirrorError, State
 from .mirror.unavailable import REFUSED, refuse
 from .mirror.update import Update, Writer, read_update
-from .sharding.partition import Axis
-from .sharding.rules import whole
-from .sharding.tensor import DISPATCHER, ShardedTensor, follow_data_assignments
 from .static_weights import StaticWeights
-from .trace import Trace
 from .weight_guard import WeightGuard
 from .weights import WorkerWeights
 
 _OVERRIDE = "optimized_attention_override"
+_CALM_CALLS = 2
+# What can be read of a weight without its values.
+_DESCRIBING = frozenset(
+    [
+        "dtype",
+        "shape",
+        "device",
+        "ndim",
+        "dim",
+        "size",
+        "numel",
+        "itemsize",
+        "is_meta",
+        "is_cuda",
+        "is_cpu",
+        "requires_grad",
+    ]
+)
 _attention_hooks = functools.cache(AttentionHooks)
 _kernel_hooks = functools.cache(KernelHooks)
-_axis = functools.cache(Axis)
 
 
 class ComfyEngine:
     _weights: WorkerWeights | None = None
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._heap, self._blocks = device, Heap(device, is_worker=True), BlockHooks()
+        self._device, self._heap = device, Heap(device, is_worker=True)
+        self._facts = HostFacts(self._heap)
+        self._model = SplitModel(self._facts, device)
         self._hooks, self._kernels = _attention_hooks(), _kernel_hooks()
         self._calls: Sequence[Call] = ()
         # The globals of libraries that the calls may read. None if they have no pack's code.
         self._globals: Overrides | None = None
-        self._guard = WeightGuard((), _refuse_writes)
-        self._attentions: dict[EngineContext, ShardedAttention] = {}
+        self._guard = WeightGuard((), functools.partial(ComfyEngine._on_weight_use, weakref.proxy(self)))
+        # Those of the last call, and whether the model's modules may have changed since it began.
+        self._overrides: Overrides = ()
+        self._may_have_new_modules = True
+        # How many calls in a row of this run have kept no state.
+        self._calm_calls = 0
         # What the last answer changed, until it is known to have arrived.
         self._earlier: dict[Node, State] = {}
         self._backups: list[remote.Backup] = []
@@ -77,36 +102,51 @@ class ComfyEngine:
         weights, self._calls, *_, self._globals = values
         if self._weights is None or self._weights.source is not weights:
             self.release()
-            self._weights = (DynamicWeights if weights.is_dynamic else StaticWeights)(weights, self._device)
-        return m.EngineWeights(self._weights.total_bytes, self._weights.is_placed, self.held_bytes)
+            self._weights = (DynamicWeights if weights.is_dynamic else StaticWeights)(
+                weights, self._device, message.tensor
+            )
+            self._may_have_new_modules = True
+        return m.EngineWeights(self._weights.footprint, self._weights.is_placed, self.held_bytes)
+
+    def _note_change(self, node: Node) -> None:
+        self._may_have_new_modules |= self._model.is_part(node.value)
+        if isinstance(node.value, Tensor | torch.UntypedStorage):
+            self._model.recorded.forget_tensors()
 
     def _before_change(self, node: Node) -> None:
+        self._note_change(node)
         if self._weights and (node.kind is WEIGHTS or self._weights.owns(node.value)):
-            self._weights.evict()
+            self._model.recorded.forget()
+            self._weights.release(math.inf)
             self._weights = None
 
     @torch.inference_mode()
-    def place(self, budget: float) -> int:
+    def place(self, placement: Placement, make_shard: MakeBuffer | None, checkpoint: Callable[[str], Any]) -> None:
         assert self._weights is not None
+        self._model.recorded.forget()
         try:
             with _refusing(), self._overridden(self._weights.source.overrides):
-                self._weights.place(budget)
+                self._weights.place(placement, make_shard, checkpoint)
         finally:
             self._heap.settle()
-        return self.held_bytes
 
     @torch.inference_mode()
     def release(self, wanted: float = math.inf) -> None:
         if self._weights:
+            self._model.recorded.forget()
             self._weights.release(wanted)
             self._heap.settle()
 
+    @torch.inference_mode()
+    def reset(self) -> None:
+        if self._weights:
+            self._weights.store.reset()
+
     def end_run(self) -> None:
-        self._calls, self._attentions, self._globals = (), {}, None
-        self._blocks.end_run()
-        self._hooks.own_kernels.clear()
-        self._kernels.end_run()
-        DISPATCHER.runners.clear()
+        self._calls, self._globals, self._overrides, self._calm_calls = (), None, (), 0
+        self.reset()
+        for each in (self._model, self._hooks, self._kernels):
+            each.end_run()
 
     @torch.inference_mode()
     def fetch(self, message: m.FetchFromEngine) -> Tensor:
@@ -115,48 +155,61 @@ class ComfyEngine:
         return remote.pack([self._heap.nodes[number].value for number in message.numbers])
 
     @torch.inference_mode()
-    def call(self, context: EngineContext, keeps_changes: bool) -> m.EngineAnswer:
-        assert self._weights is not None
-        call, heap, groups = self._calls[context.groups.job_index], self._heap, context.groups
-        model, trace = self._weights.source.model, Trace(call.batch)
-        with _refusing(), self._overridden(self._weights.source.overrides):
-            if self._weights.apply_hooks(call.hook_patches) | self._blocks.attach(model):
-                heap.settle()
-        rows = _axis(groups.rows, is_outer=True) if groups.rows.size > 1 else None
-        sequence = _axis(groups.sequence)
-        checkpoint = functools.partial(context.checkpoint, expected=self._blocks.count)
-        forward = Forward(rows, sequence if groups.sequence.size > 1 else None, checkpoint, self._is_mirrored, trace)
-        attention = self._attentions.setdefault(context, ShardedAttention(context, sequence))
-        self._blocks.forward, self._hooks.current, attention.trace = forward, attention, trace
-        DISPATCHER.on_gather, DISPATCHER.history = trace.gather, 0
-        self._kernels.begin_call(self._blocks)
+    def call(self, context: EngineContext, message: m.CallEngine) -> m.EngineAnswer:
+        weights, call, heap = self._weights, self._calls[context.groups.job_index], self._heap
+        assert weights is not None
+        overrides = (*weights.source.overrides, *(self._globals or ()), *call.overrides)
+        self._prepare(weights, call, overrides)
+        has_foreign_code = self._globals is not None
+        forward = self._model.begin_call(context, message, weights.store, weights.cuts, call.batch, has_foreign_code)
+        self._hooks.model = self._model
+        self._kernels.begin_call(self._model)
         self._backups = [remote.Backup(node.value) for node in heap.of_kind(REMOTE)]
-        overrides = (*self._weights.source.overrides, *(self._globals or ()), *call.overrides)
         try:
             with _refusing():
-                with self._overridden(overrides) as reassigned, self._set_up_for(call) as lines:
-                    result = getattr(model, call.method)(*call.args, **dict(call.kwargs))
+                with self._overridden(overrides) as reassigned, self._set_up_for(call) as self._facts.lines:
+                    result = getattr(weights.source.model, call.method)(*call.args, **dict(call.kwargs))
+                weights.store.reset()
                 DISPATCHER.on_gather, history = lambda name, size: None, DISPATCHER.history
-                outcome = Outcome(tree_map_only(ShardedTensor, whole, result), tuple(lines), tuple(reassigned))
-                update, keeps_state = self._write(call, outcome, keeps_changes)
+                outcome = Outcome(
+                    tree_map_only(ShardedTensor, whole, result), tuple(self._facts.lines), tuple(reassigned)
+                )
+                update, keeps_state = self._write(call, outcome, message.keeps_changes)
         except BaseException:
+            self._may_have_new_modules = True
             self._undo()
             raise
-        if not groups.is_leader:
-            return m.EngineAnswer(next(heap.numbers), keeps_state, history)
+        facts = next(heap.numbers), keeps_state, history, weights.store.history, self.held_bytes, forward.measured
+        if not context.groups.is_leader:
+            return m.EngineAnswer(*facts)
         pickled = torch.frombuffer(bytearray(update.pickled), dtype=torch.uint8)
-        return m.EngineAnswer(
-            next(heap.numbers), keeps_state, history, pickled, update.blobs, trace.finish(forward.is_split)
-        )
+        return m.EngineAnswer(*facts, pickled, update.blobs, forward.finish(len(weights.cuts.uncut)))
+
+    def _prepare(self, weights: WorkerWeights, call: Call, overrides: Overrides) -> None:
+        """Put the call's hook LoRAs in force, and drop the blocks' recordings if they may no longer hold."""
+        with _refusing(), self._overridden(weights.source.overrides):
+            has_new_modules = self._may_have_new_modules and self._model.attach(weights.source.model)
+            if has_moved := weights.apply_hooks(call.hook_patches) | has_new_modules:
+                self._heap.settle()
+        # A block's signature shows what has changed in it, but not in ComfyUI's code or torch's.
+        now, before = ([(*each[:2], id(each[2])) for each in listed] for listed in (overrides, self._overrides))
+        if has_moved or now != before:
+            self._model.recorded.forget()
+        self._overrides, self._may_have_new_modules = overrides, False
 
     def _write(self, call: Call, outcome: Outcome, keeps_changes: bool) -> tuple[Update, bool]:
         """The answer's update, and whether the call has changed anything that a later one could read."""
         heap, writer, randomness = self._heap, Writer(self._heap, keeps_changes), Randomness.read(self._device)
-        changed, rewritten, self._earlier = heap.changed(), list(heap.rewritten()), writer.earlier
+        # Stock code that has kept nothing in its modules in a run's first calls is not watched in the others.
+        is_watched = self._globals is not None or not keeps_changes or self._calm_calls < _CALM_CALLS
+        changed, rewritten, self._earlier = heap.changed(is_watched), list(heap.rewritten()), writer.earlier
         self._require_passable(changed)
+        for node in (*changed, *rewritten):
+            self._note_change(node)
         keeps_state = bool(rewritten or outcome.reassigned) or randomness != call.randomness
         keeps_state |= any(node.value is not call.options for node in changed)
         keeps_state |= any(each.is_written for each in self._backups)
+        self._calm_calls = 0 if keeps_state else self._calm_calls + 1
         if keeps_changes:
             writer.value(outcome._replace(randomness=randomness))
             writer.changes(changed)
@@ -188,8 +241,12 @@ class ComfyEngine:
             node.kind.apply(node.value, list(node.kind.changes(dict(node.kind.read(node.value)), node.state)))
         self._earlier, self._backups = {}, []
 
-    def _is_mirrored(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._heap.by_id
+    def _on_weight_use(self, weight: Tensor, function: str, is_write: bool) -> Tensor:
+        """A worker's weight has its LoRAs in it, and never goes back to ComfyUI's process."""
+        assert self._weights is not None
+        if is_write:
+            refuse(USES_WEIGHTS)
+        return weight if function in _DESCRIBING else self._weights.as_loaded(weight)
 
     @contextlib.contextmanager
     def _overridden(self, overrides: Overrides) -> Iterator[list[tuple[Any, str, Any]]]:
@@ -224,11 +281,6 @@ class ComfyEngine:
                     self._guard.add(tensor)
             call.randomness.restore(self._device)
             yield stack.enter_context(effects.held_output(call.log_level))
-
-
-def _refuse_writes(weight: Tensor, function: str, is_write: bool) -> Tensor:
-    """A worker's weight has its LoRAs in it, and never goes back to ComfyUI's process."""
-    return refuse(USES_WEIGHTS) if is_write else weight
 
 
 @contextlib.contextmanager

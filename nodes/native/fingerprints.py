@@ -103,6 +103,11 @@ def is_shell(tensor: Tensor) -> bool:
     return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
 
 
+def may_copy_lazily(tensor: Tensor) -> bool:
+    """A lazy copy would set the mark again on memory that has been written since its fingerprint was taken."""
+    return is_copy_on_write(tensor) or not hasattr(tensor.untyped_storage(), _KEPT)
+
+
 def as_plain(tensor: Tensor) -> Tensor:
     """The same memory, without a subclass's own handling of torch's functions."""
     if type(tensor) in (Tensor, torch.nn.Parameter):

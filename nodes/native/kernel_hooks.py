@@ -8,9 +8,10 @@ from typing import Any
 import comfy.ops
 from comfy_kitchen import registry
 
-from .blocks import BlockHooks
-from .sharding.raw_kernels import Kernel, Launches, on_gathered
-from .sharding.tensor import ShardedTensor
+from ...dist_backend.sharded_tensor.dispatcher import refuse_recording
+from ...dist_backend.sharded_tensor.raw_kernels import Kernel, Launches, on_gathered
+from ...dist_backend.sharded_tensor.tensor import ShardedTensor
+from ...dist_backend.worker.split_model import SplitModel
 from .weights import with_fetched_weights
 
 
@@ -18,8 +19,8 @@ class KernelHooks:
     """There is one in a process. It leaves calls on plain tensors to the code that was called."""
 
     def __init__(self) -> None:
-        # Those of the model that is running.
-        self.blocks: BlockHooks
+        # The one that is running.
+        self.model: SplitModel
         self._launches, self._has_triton = Launches(), False
         self._wrappers = {"cast_bias_weight": with_fetched_weights, "linear_input_act": self._around_fused_linear}
         for name in self._wrappers.keys() & vars(comfy.ops).keys():
@@ -30,8 +31,8 @@ class KernelHooks:
         """What to set on `owner` for a pack's replacement of that name, so that our hook stays round it."""
         return self._wrappers[name](value) if owner is comfy.ops and name in self._wrappers else value
 
-    def begin_call(self, blocks: BlockHooks) -> None:
-        self.blocks = blocks
+    def begin_call(self, model: SplitModel) -> None:
+        self.model = model
         # Importing Triton takes time, so that is left to a pack's code, which has arrived by now.
         if not self._has_triton and (jit := sys.modules.get("triton.runtime.jit")):
             jit.KernelInterface.__getitem__, self._has_triton = (
@@ -41,11 +42,12 @@ class KernelHooks:
 
     def end_run(self) -> None:
         self._launches.end_run()
+        vars(self).pop("model", None)
 
     def _around_fused_linear(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def fused(linear: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
-            return self.blocks.fused_linear(function, linear, x, *args, **kwargs)
+            return self.model.fused_linear(function, linear, x, *args, **kwargs)
 
         return fused
 
@@ -75,6 +77,7 @@ def _if_sharded(function: Callable[..., Any], run: Callable[[Kernel, Sequence[An
         def kernel(given: Sequence[Any]) -> Any:
             return function(*given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True)))
 
+        refuse_recording("calls a kernel that is no operation of torch's")
         arguments = (*args, *kwargs.values())
         return run(kernel, arguments) if ShardedTensor in map(type, arguments) else function(*args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""A safetensors file as tensors that take no memory until they are read. A write to one never reaches the file."""
+"""A model's file as tensors that take no memory until they are read. A write to one never reaches the file."""
 
 import mmap
 import warnings
@@ -9,9 +9,10 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from ...dist_backend.sharded_tensor.tensor import span_of
 from ...dist_backend.utils import pages, system
 from ...dist_backend.weights.files import file_stamp
-from ...dist_backend.weights.header import Header, file_error
+from ...dist_backend.weights.header import Header, Stored, file_error
 
 # Unlike `data_ptr`, it does not count as an access to write.
 address_of: Callable[[Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
@@ -62,13 +63,6 @@ class MappedFile(mmap.mmap):
             warnings.filterwarnings("ignore", "The given buffer is not writable")
             return torch.frombuffer(self, dtype=dtype, count=count, offset=start)
 
-    def tensors(self, header: Header) -> dict[str, Tensor]:
-        stored = {name: weight.data for name, weight in header.entries.items()}
-        return {
-            name: self.flat(each.extents[0].start, each.size // each.dtype.itemsize, each.dtype).view(each.shape)
-            for name, each in stored.items()
-        }
-
     def is_as_stored(self, start: int, size: int) -> bool:
         if self.is_read_only or pages.is_unwritten(self.address + start, size):
             return True
@@ -78,11 +72,19 @@ class MappedFile(mmap.mmap):
             return file.read(size) == self[start : start + size]
 
 
-def span_of(tensor: Tensor) -> int:
-    """How many elements of its storage lie between a tensor's first and its last."""
-    return tensor.numel() and 1 + sum(
-        (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-    )
+def mapped_tensors(header: Header, needs_writes: bool) -> dict[str, Tensor]:
+    """Each weight's data. Only one that is made of several pieces of the files is a copy."""
+    pieces = [each for weight in header.entries.values() for each in weight.data.extents]
+    files = {place: MappedFile.of(*place, needs_writes) for place in {(each.path, each.stamp) for each in pieces}}
+
+    def tensor(stored: Stored) -> Tensor:
+        dtype = stored.dtype
+        parts = [
+            files[each.path, each.stamp].flat(each.start, each.size // dtype.itemsize, dtype) for each in stored.extents
+        ]
+        return (torch.cat(parts) if parts[1:] else parts[0]).view(stored.shape)
+
+    return {name: tensor(weight.data) for name, weight in header.entries.items()}
 
 
 def locate(tensor: Tensor) -> Location | None:

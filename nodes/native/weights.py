@@ -1,18 +1,28 @@
 """A worker's copy of a model's weights. Wherever they are placed, their values are those of stock with room enough."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .calls import Weights
+from ...dist_backend.planning.placement import Footprint, Placement
+from ...dist_backend.sharded_tensor.blocks import blocks_in, is_linear
+from ...dist_backend.sharded_tensor.dispatcher import Role, one_step
+from ...dist_backend.weights.store.flat_buffer import MakeBuffer
+from ...dist_backend.weights.store.layer_store import LayerStore
+from ...dist_backend.weights.store.packed_layer import Values
+from ...dist_backend.worker.cut_layers import CutLayers
+from .calls import Weights, arranged_as
+from .gguf_weights import with_patches_apart
+from .movable_layer import MovableLayer
+from .stock_layer import StockLayer, is_by_token, layers_of
 
-# Where a layer keeps its `Fetch`, if the tensors to compute with are not its own parameters.
+# Where a layer keeps a function that gives its weight and bias on the device, if those are not its own parameters.
+# It takes the dtype that the layer computes in.
 FETCH = "_parallel_dit_fetch"
-# Takes the dtype that the layer computes in, and gives its weight and bias on the device.
-Fetch = Callable[[torch.dtype | None], Mapping[str, Tensor]]
 
 
 def with_fetched_weights(cast_bias_weight: Callable[..., Any]) -> Callable[..., Any]:
@@ -20,10 +30,10 @@ def with_fetched_weights(cast_bias_weight: Callable[..., Any]) -> Callable[..., 
 
     @functools.wraps(cast_bias_weight)
     def cast(layer: Any, input: Any = None, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if (fetch := vars(layer).get(FETCH)) is None:
+        if FETCH not in vars(layer):
             return cast_bias_weight(layer, input, dtype, *args, **kwargs)
-        usual = dict(layer._parameters)
-        layer._parameters.update(fetch(kwargs.get("compute_dtype") or dtype or getattr(input, "dtype", None)))
+        usual, compute = dict(layer._parameters), kwargs.get("compute_dtype") or dtype or getattr(input, "dtype", None)
+        layer._parameters.update(one_step(Role.LOOKUP, _fetch, layer, compute))
         try:
             return cast_bias_weight(layer, input, dtype, *args, **kwargs)
         finally:
@@ -32,13 +42,18 @@ def with_fetched_weights(cast_bias_weight: Callable[..., Any]) -> Callable[..., 
     return cast
 
 
+def _fetch(layer: nn.Module, compute: torch.dtype | None) -> Values:
+    return vars(layer)[FETCH](compute)
+
+
 class WorkerWeights:
-    """What the two ways of loading share: a record of the modules as they arrived, to go back to."""
+    """What ComfyUI's two ways of loading share. Each loads the layers that are not sharded, offloaded or cut."""
 
-    total_bytes: int
+    footprint: Footprint
 
-    def __init__(self, weights: Weights, device: torch.device) -> None:
-        self.source, self._device, self.is_placed = weights, device, False
+    def __init__(self, weights: Weights, device: torch.device, tensor: int) -> None:
+        """`tensor` is the degree of tensor parallel."""
+        self.source, self._device, self._tensor, self.is_placed = weights, device, tensor, False
         # It gives the weights the names that the patches have for them.
         self._holder = nn.Module()
         self._holder.diffusion_model, self._holder.others = weights.model, nn.ModuleList(weights.others)
@@ -54,28 +69,104 @@ class WorkerWeights:
         self._unloaded = [(table, name, each, _data(each)) for table in tables for name, each in table.items()]
         self._owned = {*map(id, tables), *(id(each) for _, _, each, _ in self._unloaded if each is not None)}
         self._owned |= {id(data.untyped_storage()) for *_, data in self._unloaded if type(data) is Tensor}
+        with arranged_as(weights.tree):
+            self._patches, self._wrappers = with_patches_apart(self._holder, weights.patches, weights.weight_wrappers)
+            found = layers_of(self._holder)
+            self._layers = {each: StockLayer(name, each, self._patches, weights.is_dynamic) for name, each in found}
+            self._movable = {
+                each: self._as_movable(layer) for each, layer in self._layers.items() if self._can_move(layer)
+            }
+            self._make_store()
+        self.cuts = CutLayers(self.store)
+        # The layers that are not loaded as stock would load them.
+        self._moved: set[nn.Module] = set()
+
+    def _as_movable(self, layer: StockLayer) -> MovableLayer:
+        dtypes = getattr(self.source.model, "dtype", None), self.source.manual_cast_dtype
+        return MovableLayer(layer, self._device, layer.likely_compute_dtype(self._device, *dtypes))
+
+    def _make_store(self) -> None:
+        """A block's norms and the like stay on the device, and so does a layer that several blocks share."""
+        blocks = {name: list(block.modules()) for name, block in blocks_in(self.source.model)}
+        uses, movable = Counter(each for modules in blocks.values() for each in modules), self._movable
+        in_blocks = {
+            name: [movable[each] for each in modules if each in movable and is_linear(each) and uses[each] == 1]
+            for name, modules in blocks.items()
+        }
+        others = {layer.stock.name: layer for each, layer in movable.items() if not uses[each] and layer.stock.is_large}
+        self.store = LayerStore(in_blocks, others, self._device)
+        self._in_blocks = [each.module for layers in in_blocks.values() for each in layers]
+
+    def _set_footprint(self, total: int) -> None:
+        """`total` is the bytes of all the weights on the device."""
+        fixed = total - sum(each.size for each in self.store.layers.values())
+        scratch = max((each.scratch for each in self._movable.values()), default=0)
+        self.footprint = self.store.footprint(max(0, fixed), scratch, self._tensor)
+
+    def _can_move(self, layer: StockLayer) -> bool:
+        raise NotImplementedError
 
     @property
     def held_bytes(self) -> int:
+        return self._own_bytes + self.store.held_bytes + self.cuts.held_bytes
+
+    @property
+    def _own_bytes(self) -> int:
         raise NotImplementedError
 
-    def place(self, budget: float) -> None:
-        """Put as much on the device as `budget` bytes hold. The rest is fetched as each layer runs."""
+    def place(self, placement: Placement, make_shard: MakeBuffer | None, checkpoint: Callable[[str], Any]) -> None:
+        self.is_placed, was_placed = False, self.is_placed
+        self.cuts.modules = {each for each in self._in_blocks if self._tensor > 1 and self._may_cut(each)}
+        self.cuts.uncut = {*self._in_blocks} - self.cuts.modules
+        if (moved := self.store.arrange(make_shard, placement.kept) | {*self.cuts.modules}) != self._moved:
+            self.cuts.release()
+        with arranged_as(self.source.tree):
+            self._load(moved, placement, was_placed)
+        self._moved = moved
+        for each in moved:
+            have_it_cast(each)
+            vars(each)[FETCH] = functools.partial(self._values, self._movable[each])
+        self.store.fill(checkpoint)
+        self.is_placed = True
+
+    def _may_cut(self, layer: nn.Module) -> bool:
+        name, weight = self._layers[layer].name, self._layers[layer].weights["weight"]
+        is_wrapped = any(f"{name}.{key}" in self._wrappers for key in layer._parameters)
+        return is_by_token(layer) and weight.ndim == 2 and not is_wrapped
+
+    def _load(self, moved: Collection[nn.Module], placement: Placement, was_placed: bool) -> None:
+        """Load all but the `moved` layers. Until this returns, `_moved` has those of the last time."""
         raise NotImplementedError
+
+    def _values(self, layer: MovableLayer, compute: torch.dtype | None) -> Values:
+        layer.compute = compute or layer.compute
+        return self.cuts.values(layer.module)
 
     def release(self, wanted: float) -> None:
         """Take at least that many bytes off the device. `place` brings back only those."""
+        wanted -= self.store.release(wanted)
+        wanted -= self.cuts.release() if wanted > 0 else 0
+        if wanted > 0:
+            with arranged_as(self.source.tree):
+                self._release(wanted)
+
+    def _release(self, wanted: float) -> None:
         raise NotImplementedError
 
     def apply_hooks(self, patches: dict[str, list[Any]] | None) -> bool:
         """Put a call's hook LoRAs in force, and return whether any weight has changed."""
         raise NotImplementedError
 
+    def as_loaded(self, weight: Tensor) -> Tensor:
+        """What code that reads this parameter would find in stock."""
+        return weight
+
     def owns(self, value: object) -> bool:
         """Whether loading changes this object, so that the model must be unloaded before anything else does."""
         return id(value) in self._owned
 
-    def evict(self) -> None:
+    def _restore(self) -> None:
+        """Put the modules back as they arrived."""
         for table, name, tensor, data in self._unloaded:
             table[name] = tensor
             if data is not None:
@@ -84,7 +175,12 @@ class WorkerWeights:
             vars(module).pop(FETCH, None)
             if hasattr(module, "prev_comfy_cast_weights"):
                 module.comfy_cast_weights = vars(module).pop("prev_comfy_cast_weights")
-        self.is_placed = False
+        self.is_placed, self._moved = False, set()
+
+
+def have_it_cast(layer: Any) -> None:
+    vars(layer).setdefault("prev_comfy_cast_weights", layer.comfy_cast_weights)
+    layer.comfy_cast_weights = True
 
 
 def _data(tensor: Any) -> Tensor | None:

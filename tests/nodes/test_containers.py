@@ -4,6 +4,7 @@ import functools
 import re
 import shutil
 
+import gguf
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -14,7 +15,7 @@ from support.comfy import PromptError
 from support.folders import write_flux_folder, write_wan_folder
 from support.loras import flux_in_diffusers_names, lora
 from support.models import vae_weight, weights, write_model
-from support.quantised import quantise, write_quantised
+from support.quantised import quantise, write_gguf, write_quantised
 from support.workflow import STOCK, Workflow
 
 pytestmark = pytest.mark.comfyui
@@ -124,3 +125,50 @@ def test_a_quantised_checkpoint_gives_stocks_picture_through_its_own_vae(server,
     assert distance(picture("ParallelDiTCheckpointLoader"), stock) < TOLERANCE
     loaded = [(each["name"], each["family"]) for each in server.status()["models"][-2:]]
     assert loaded == [("all_in_one.safetensors", "Wan"), ("all_in_one.safetensors", "Wan VAE")]
+
+
+@pytest.fixture(scope="module")
+def packed(server):
+    """A GGUF file, one with its unpacked weights for stock, and a LoRA."""
+    plain = write_gguf("wan_t2v", gguf.GGMLQuantizationType.Q4_K, server.models / "packed.gguf")
+    return "packed.gguf", write_model("wan_t2v", server.models / "unpacked.safetensors", plain).name, lora("wan_t2v")
+
+
+@pytest.mark.parametrize(
+    ("patch", "config", "engine"),
+    [
+        ("TestBlockClosure", SHARDED, "comfyui"),
+        ("TestBlockClosure", {"tensor_parallel_degree": 2}, "comfyui"),
+        ("TestHoldsLock", SHARDED, "stock"),
+    ],
+)
+@pytest.mark.parametrize("has_lora", [False, True])
+def test_a_gguf_file_takes_a_patch_and_stays_packed(server, packed, patch, config, engine, has_lora):
+    ours, stock = (
+        Workflow(server, "wan_t2v", *each).lora(packed[2] if has_lora else None).patch(patch).sample()
+        for each in ((config, packed[0]), (STOCK, packed[1]))
+    )
+    expected = stock.settled()
+    assert all(distance(each, expected) < TOLERANCE for each in ours.twice())
+    status = server.status()
+    assert status["way"]["engine"] == engine
+    assert engine == "stock" or status["models"][-1]["weight_bytes"] < (server.models / packed[0]).stat().st_size
+
+
+def test_a_gguf_file_is_not_saved(server, packed):
+    flow = Workflow(server, "wan_t2v", SHARDED, packed[0])
+    flow.add("ModelSave", model=flow.model, filename_prefix="saved")
+    with pytest.raises(PromptError, match="GGUF weights cannot be saved"):
+        flow.run()
+
+
+def test_a_folder_takes_a_patch(server, flux):
+    write_wan_folder(server.models / "wan_patched")
+    for case, folder, file, patch in (
+        ("wan21_flf", "wan_patched", None, "TestBlockClosure"),
+        ("flux_dev", *flux, "TestAttentionClosures"),
+    ):
+        expected = Workflow(server, case, STOCK, file).patch(patch).sample().run()
+        flow = Workflow(server, case, SHARDED, folder).patch(patch).sample()
+        assert all(distance(each, expected) < TOLERANCE for each in flow.twice())
+        assert server.status()["way"]["engine"] == "comfyui"

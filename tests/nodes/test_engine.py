@@ -10,7 +10,6 @@ from support.cases import AXES, CASES, PICTURE, POOLED, TOLERANCE, distance
 from support.comfy import PromptError
 from support.loras import flux_control, lora
 from support.models import seeded, weights, write_model
-from support.quantised import ROUNDS_INPUTS, SAFETENSORS, write_quantised
 from support.workflow import STOCK, Workflow, host_is_old
 
 pytestmark = pytest.mark.comfyui
@@ -41,11 +40,12 @@ def patched(flow):
 
 @pytest.mark.parametrize("axis", AXES)
 def test_every_axis_gives_stocks_result(check, axis):
-    """Tensor parallel and PipeFusion belong to the family engine, so here the planner has their workers."""
     status = check(patched, AXES[axis], case=replace(CASES["wan_t2v"], shapes=((2, 16, 3, 10, 14),)))
     degrees = {"data": ["rows"], "cfg": ["rows"], "ring": ["ring"], "ulysses": ["ulysses"]}
-    assert 2 in (status["split"][each] for each in degrees.get(axis, ["rows", "ring", "ulysses"]))
-    assert status["way"]["gathers_in_a_block"] == 0
+    if axis != "tensor":
+        assert 2 in (status["split"][each] for each in degrees.get(axis, ["rows", "ring", "ulysses"]))
+        assert status["way"]["gathers_in_a_block"] == 0
+    assert ("PipeFusion" in status["way"]["left_out"]) == (axis == "pipefusion")
     assert all(worker["sent_bytes"] for worker in status["workers"])
 
 
@@ -60,20 +60,6 @@ def test_variations_run_side_by_side(server):
     both = Workflow(server, "wan_t2v", STOCK).apply(AXES["data"]).sample("ParallelDiTSampler", variations=2).run()
     assert distance(both, [torch.cat([one, two])]) < TOLERANCE
     assert server.status()["split"]["teams"] == 2
-
-
-@pytest.mark.rotating("formats on the ComfyUI engine")
-@pytest.mark.parametrize("kind", SAFETENSORS)
-def test_a_quantised_file_with_a_lora(server, check, kind):
-    write_quantised("wan_t2v", kind, server.models / (file := f"engine_{kind}.safetensors"))
-    name = server.lora_file(lora("wan_t2v"))
-
-    def run(config, **changes):
-        return Workflow(server, "wan_t2v", config, file).lora(name).in_fp32().patch(PATCH).sample(**changes).settled()
-
-    # Each rounding of a layer's input tips one way or the other with the last bit, in stock too.
-    allowed = 3 * distance(run(STOCK, cfg=3.000001), run(STOCK)) if kind in ROUNDS_INPUTS else 0
-    check(lambda flow: patched(flow.lora(name).in_fp32()), file=file, tolerance=max(allowed, TOLERANCE))
 
 
 @pytest.mark.parametrize(("stored", "asked"), [(torch.bfloat16, "default"), (torch.float32, "fp8_e4m3fn")])

@@ -38,6 +38,8 @@ ON_THE_WORKERS = [
     "TestKeysById",
     "TestGlobalHook",
 ]
+# These keep no state, so every block is replayed.
+IN_BLOCKS = ["TestBlockForward", "TestFeedForwardInParts", "TestForwardHook", "TestSparseAttention", "TestOwnKernel"]
 # And the reason that is given.
 AS_STOCK = {
     "TestUpdatesCacheThenLocks": "class lock",
@@ -76,6 +78,16 @@ def check(server, build, engine="comfyui", case=WAN, files=(None, None), trusts=
 @pytest.mark.parametrize("node", ON_THE_WORKERS)
 def test_the_workers_are_right_by_themselves(server, node):
     check(server, lambda flow: flow.patch(node))
+
+
+@pytest.mark.parametrize("node", [*ON_THE_WORKERS, *IN_BLOCKS])
+def test_blocks_are_recorded_for_compiling_only_where_that_gives_the_same(server, node):
+    """With sharded weights there is no CUDA graph, so the recordings are replayed as they are."""
+    expected = twice(server, Workflow(server, WAN, STOCK).patch(node).sample())
+    flow = Workflow(server, WAN, TWO | {"fsdp_degree": 2}).patch("TorchCompileModel", backend="cudagraphs")
+    assert max(map(distance, twice(server, flow.patch(node).sample()), expected)) < TOLERANCE
+    way = server.status()["way"]
+    assert way["engine"] == "comfyui" and (node not in IN_BLOCKS or "own code" not in str(way["left_out"])), way
 
 
 @pytest.mark.parametrize("node", AS_STOCK)

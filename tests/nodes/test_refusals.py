@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import gguf
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -10,7 +9,7 @@ from safetensors.torch import save_file
 from support.cases import CASES, TOLERANCE, distance
 from support.comfy import PromptError
 from support.models import weights, write_model
-from support.quantised import mark, write_gguf
+from support.quantised import mark
 from support.workflow import STOCK, Workflow, skip_unless_host_has
 
 pytestmark = pytest.mark.comfyui
@@ -135,21 +134,3 @@ def test_a_hook_round_the_whole_model_runs_as_in_stock(server, right):
 def test_conditioning_that_cannot_be_used(server, refused, case, changes, message):
     skip_unless_host_has(case)
     refused(Workflow(server, replace(CASES[case], **changes), TWO), message)
-
-
-@pytest.mark.parametrize(
-    ("node", "inputs", "message"),
-    [
-        ("TestThirdPartyPatch", {"kind": "patch"}, "someones_patch"),
-        ("TestForwardHook", {}, "a forward hook on blocks"),
-        ("ModelSave", {"filename_prefix": "saved"}, "saving the model's weights"),
-    ],
-)
-def test_a_file_that_only_the_family_engine_reads_starts_no_worker_for_what_that_lacks(server, node, inputs, message):
-    write_gguf("wan_t2v", gguf.GGMLQuantizationType.Q8_0, server.models / "only_ours.gguf")
-    before = server.pids()
-    flow = Workflow(server, "wan_t2v", {"ulysses_degree": 3}, "only_ours.gguf")
-    flow.add(node, model=flow.model, **inputs) if node == "ModelSave" else flow.patch(node, **inputs).sample()
-    with pytest.raises(PromptError, match=f"{message}.*another loader and add Apply Parallel DiT"):
-        flow.run()
-    assert server.pids() == before

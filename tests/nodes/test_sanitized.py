@@ -30,8 +30,8 @@ def sanitized(tmp_path_factory, faults):
 
 @pytest.mark.parametrize(
     "config",
-    [TWO, {"ring_degree": 2}, TWO | {"exchange": "keys", "offload": "sequential"}],
-    ids=["ulysses", "ring", "keys and offloaded"],
+    [TWO, {"ring_degree": 2}, TWO | {"exchange": "keys", "offload": "sequential"}, TWO | {"fsdp_degree": 2}],
+    ids=["ulysses", "ring", "keys and offloaded", "sharded"],
 )
 def test_exchanges_and_paging(sanitized, config):
     name = sanitized.lora_file(lora("wan_t2v"))
@@ -42,10 +42,17 @@ def test_exchanges_and_paging(sanitized, config):
     assert sanitized.gpus.take_races() == ""
 
 
-def test_torch_compile_model_has_the_weights_loaded_statically_and_offloaded_on_comfyuis_streams(sanitized):
+@pytest.mark.parametrize("config", [TWO | {"fsdp_degree": 2}, {"ring_degree": 2}, {"tensor_parallel_degree": 2}])
+def test_replayed_blocks_with_their_early_sends(sanitized, config):
+    expected = Workflow(sanitized, "wan_t2v", STOCK).sample(steps=2).run()
+    assert distance(Workflow(sanitized, "wan_t2v", STOCK).apply(config).sample(steps=2).run(), expected) < TOLERANCE
+    assert (sanitized.status()["way"]["left_out"], sanitized.gpus.take_races()) == ({}, "")
+
+
+def test_torch_compile_model_has_the_weights_loaded_statically_and_offloaded(sanitized):
     expected = Workflow(sanitized, "wan_t2v", STOCK).patch("TestBlockClosure").sample(steps=2).run()
     flow = Workflow(sanitized, "wan_t2v", TWO | {"offload": "sequential"}).patch("TestBlockClosure")
-    flow.patch("TorchCompileModel", backend="inductor").sample(steps=2)
+    flow.patch("TorchCompileModel", backend="cudagraphs").sample(steps=2)
     assert all(distance(each, expected) < TOLERANCE for each in flow.twice())
     assert (sanitized.status()["way"]["engine"], sanitized.gpus.take_races()) == ("comfyui", "")
 

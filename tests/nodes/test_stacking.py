@@ -72,11 +72,3 @@ def test_another_packs_attention_sees_the_whole_sequence_with_a_lora(stacked, pa
     for split in ("ulysses", "keys", "ring"):
         ours = Workflow(server, "wan_t2v", SPLITS[split]).lora(name).patch(patch).sample().run()
         assert distance(ours, expected) < TOLERANCE and server.status()["way"]["engine"] == "comfyui"
-
-
-def test_what_another_packs_attention_cannot_stack_with_is_named(stacked):
-    server, flow = stacked[0], lambda: Workflow(server, "wan_t2v", TWO).patch("TestSparseAttention")
-    with pytest.raises(PromptError, match=r"ParallelDiTStepCache .* TestSparseAttention \(node \d+\) brings"):
-        flow().patch("ParallelDiTStepCache").sample().run()
-    flow().patch("TorchCompileModel", backend="inductor").sample().run()
-    assert "TorchCompileModel has no effect outside the family engine. TestSparseAttention" in server.log()

@@ -15,7 +15,6 @@ CASES_A_RUN = {
     "restarts": 5,
     "templates in the editor": 1,
     "stock model nodes": 8,
-    "formats on the ComfyUI engine": 2,
     "formats saved": 3,
     "architectures on two workers": 4,
     "architectures on three workers": 1,

@@ -11,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from ..patches import Patches
 from .flat_buffer import LocalBuffer, MakeBuffer
 from .linear import StoredLinear
+from .prefetch import Prefetcher
 from .replicated import ReplicatedWeight
 from .unit import FetchUnit
 
@@ -30,8 +31,7 @@ class WeightStore:
         # The patches' tensors, in host memory, by slot.
         self.patch_tensors: dict[str, Tensor] = {}
         self._shards = 1
-        self._requested: list[FetchUnit] = []
-        self._side = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._prefetcher = Prefetcher(device)
         following = [*(unit for _, unit in blocks), None][1:]
         # The module whose call needs each unit, and the unit to fetch meanwhile.
         self._users = [(module, unit, after) for (module, unit), after in zip(blocks, following, strict=True)]
@@ -96,9 +96,7 @@ class WeightStore:
 
     def reset(self) -> None:
         """Finish the fetches that a cancelled call left under way, and let go of what they brought."""
-        self._wait_for_fetches()
-        while self._requested:
-            self._requested.pop().close()
+        self._prefetcher.close_all()
 
     def _install_hooks(self) -> None:
         """Hook only the modules that fetch or prefetch a unit, because a module with hooks is slower to call."""
@@ -111,29 +109,10 @@ class WeightStore:
 
     def _enter(self, unit: FetchUnit, following: FetchUnit | None, *unused: Any) -> None:
         if unit.is_fetched:
-            self._request(unit)
-            self._wait_for_fetches()
-            unit.open()
+            self._prefetcher.open(unit)
         if following and following.is_fetched:
-            self._request(following)
+            self._prefetcher.request(following)
 
     def _leave(self, unit: FetchUnit, *unused: Any) -> None:
         if unit.is_fetched:
-            self._requested.remove(unit)
-            unit.close()
-
-    def _request(self, unit: FetchUnit) -> None:
-        if unit in self._requested:
-            return
-        self._requested.append(unit)
-        if self._side is None:
-            unit.request()
-            return
-        # The memory that this fetch takes may be what the block just queued is still reading.
-        self._side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._side):
-            unit.request()
-
-    def _wait_for_fetches(self) -> None:
-        if self._side is not None:
-            torch.cuda.current_stream().wait_stream(self._side)
+            self._prefetcher.close(unit)

@@ -123,7 +123,7 @@ IMPORTED = MadeFrom(_import_recipe)
 _TRITON = MadeFrom(_triton_recipe)
 STAYS = MadeFrom(lambda value: (Unavailable, (f"an object of the class {type(value).__name__}",)))
 _DICT, _ITEMS, _INSTANCE, _PATCHER = kinds.Dict(), kinds.Items(), kinds.Instance(), Patcher()
-_LAYER, _SLOTTED, _SUBCLASSED = kinds.Instance(LOAD_STATE.__contains__), kinds.Slotted(), kinds.Subclassed()
+LAYERS, _SLOTTED, _SUBCLASSED = kinds.Instance(LOAD_STATE.__contains__), kinds.Slotted(), kinds.Subclassed()
 _BY_TYPE: dict[type, Kind] = {
     **{each: _DICT if issubclass(each, dict) else _ITEMS for each in CONTAINERS},
     kinds.OrderedSet: _ITEMS,
@@ -173,7 +173,7 @@ def _kind_of_instances(cls: type) -> Kind | None:
     if issubclass(cls, ModelPatcher):
         return _PATCHER
     if issubclass(cls, torch.nn.Module):
-        return _LAYER
+        return LAYERS
     if issubclass(cls, tuple | enum.Enum | np.generic | str | int | float):
         return None
     if f"{cls.__module__}.{cls.__qualname__}" == "triton.runtime.jit.JITFunction":

@@ -9,19 +9,19 @@ import itertools
 import sys
 import types
 import weakref
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..fingerprints import as_plain, fingerprint, is_shell, weight_fingerprint
 from ..mapped_file import MappedFile
 from . import code
-from .classify import IMPORTED, MEMORIES, OPAQUE, REMOTE, STORAGES, WEIGHTS, Classifier
-from .kinds import Kind, State
+from .batches import Snapshot
+from .classify import IMPORTED, LAYERS, MEMORIES, OPAQUE, REMOTE, STORAGES, WEIGHTS, Classifier
+from .kinds import Kind, OrderedSet, State
 from .opaque import pickle_opaque
 from .origins import is_pack_code
 from .tensors import LAYOUT
@@ -29,21 +29,62 @@ from .unused import call_at_first_use, note_use
 
 # Immutable objects that lead to others.
 _HOLDERS = (tuple, frozenset, types.MethodType, types.BuiltinFunctionType, classmethod, staticmethod, property)
+_TABLES = (dict, OrderedDict, list, set, OrderedSet)
 # With more young objects than this, one search of all is cheaper than searching these at every call.
 _MOST_YOUNG = 512
 # With more tensors than this, those that nothing uses are no longer looked at.
 _MOST_WATCHED = 128
+# How many nodes share a `Snapshot`, and how often one may have changed to be among them.
+_BATCH, _RESTLESS = 64, 8
 
 
-@dataclass(slots=True, eq=False)
 class Node:
-    number: int
-    value: Any
-    kind: Kind
-    state: State = field(default_factory=dict)
-    # What it was made from, which it keeps alive. For a storage, a tensor of its bytes.
-    parts: tuple[Any, ...] = ()
-    fingerprint: Hashable = None
+    __slots__ = ("_state", "batch", "changes", "fingerprint", "kind", "number", "parts", "value")
+
+    def __init__(self, number: int, value: Any, kind: Kind) -> None:
+        self.number, self.value, self.kind = number, value, kind
+        self._state: State = {}
+        # What it was made from, which it keeps alive. For a storage, a tensor of its bytes.
+        self.parts: tuple[Any, ...] = ()
+        self.fingerprint: Hashable = None
+        self.batch: _Batch | None = None
+        self.changes = 0
+
+    @property
+    def state(self) -> State:
+        """What both sides take it to hold."""
+        return self._state
+
+    @state.setter
+    def state(self, state: State) -> None:
+        self._state = state
+        if self.batch:
+            self.batch.disband()
+
+
+class _Batch:
+    """Nodes that are left out of the search for changes until one of them differs."""
+
+    def __init__(self, nodes: list[Node], heap: "Heap") -> None:
+        self._nodes, self._heap = nodes, weakref.proxy(heap)
+        instances = [node.value for node in nodes if isinstance(node.value, nn.Module | Tensor)]
+        self.snapshot = Snapshot([node.value for node in nodes if type(node.value) in _TABLES], instances)
+        for node in nodes:
+            node.batch = self
+            del heap.unbatched[node]
+        heap.batches.add(self)
+
+    def disband(self) -> None:
+        self._heap.batches.remove(self)
+        for node in self._nodes:
+            node.batch, self._heap.unbatched[node] = None, None
+
+
+def _suits_a_batch(node: Node) -> bool:
+    kind = type(node.value)
+    if kind in _TABLES:
+        return kind is dict or not node.value or (kind is OrderedDict and len(node.value) < 2)
+    return node.kind is LAYERS or node.kind is WEIGHTS
 
 
 class Heap:
@@ -53,6 +94,10 @@ class Heap:
         self.nodes: dict[int, Node] = {}
         self.by_id: dict[int, Node] = {}
         self._by_kind: dict[Kind, dict[int, Node]] = defaultdict(dict)
+        self.batches: set[_Batch] = set()
+        # An ordered set of the other nodes, but for storages and tensors. Those are found by their kinds.
+        self.unbatched: dict[Node, None] = {}
+        self._most_unbatched = _BATCH
         self.classifier = Classifier()
         self.numbers = itertools.count(-1, -1) if is_worker else itertools.count()
         self.fetch: Callable[[Any], None] | None = None
@@ -63,10 +108,16 @@ class Heap:
         self._unused: dict[Node, Node] = {}
         # The model's and its LoRAs' tensors, and their storages, by `id`.
         self._weights: dict[int, Any] = {}
+        # The nodes of that kind which are not among those, such as views. None until it is next needed.
+        self._other_weights: list[Node] | None = None
 
     def add(self, node: Node) -> None:
         self.nodes[node.number] = self.by_id[id(node.value)] = self._by_kind[node.kind][node.number] = node
         self._young.add(node)
+        if node.kind not in (STORAGES, REMOTE, self.classifier.tensors):
+            self.unbatched[node] = None
+        if node.kind is WEIGHTS:
+            self._other_weights = None
 
     def drop(self, numbers: Iterable[int]) -> None:
         for node in filter(None, (self.nodes.pop(number, None) for number in numbers)):
@@ -76,12 +127,15 @@ class Heap:
             if self.by_id.get(key := id(node.value)) is node:
                 for table in (self.by_id, self.classifier.namespace.tables, code.FIRST_IDS):
                     table.pop(key, None)
+            if node.kind is WEIGHTS:
+                self._other_weights = None
             if node.kind is STORAGES:
                 self.classifier.shared.drop(node.value)
             self._young.discard(node)
             self._unused.pop(node, None)
             self.touched.discard(node)
             node.value, node.state, node.parts = None, {}, ()
+            self.unbatched.pop(node, None)
 
     def of_kind(self, kind: Kind) -> Collection[Node]:
         return self._by_kind[kind].values()
@@ -115,7 +169,7 @@ class Heap:
 
     def set_weights(self, tensors: Iterable[Tensor]) -> None:
         """These are compared once a run. Within a run, `WeightGuard` hears of a write."""
-        self._weights = {}
+        self._weights, self._other_weights = {}, None
         for each in tensors:
             self._weights[id(each)] = each
             if not is_shell(each):
@@ -128,25 +182,42 @@ class Heap:
         plain = as_plain(tensor)
         return id(plain.untyped_storage()) in self._weights or MappedFile.holding(plain) is not None
 
-    def changed(self) -> list[Node]:
-        found: list[Node] = []
-        for kind, nodes in self._by_kind.items():
-            if kind is not STORAGES:
-                found += [node for node in nodes.values() if not kind.holds(node.value, node.state)]
+    def changed(self, everything: bool = True) -> list[Node]:
+        """Without `everything`, what has long been the same is not looked at. A later search still finds it."""
+        for batch in [each for each in self.batches if everything and not each.snapshot.holds()]:
+            batch.disband()
+        nodes = itertools.chain(self.unbatched, self.of_kind(REMOTE), self.of_kind(self.classifier.tensors))
+        found = [node for node in nodes if not node.kind.holds(node.value, node.state)]
+        for node in found:
+            node.changes += 1
+        if len(self.unbatched) > self._most_unbatched:
+            self._make_batches(set(found))
         # Every worker must number the new objects in these alike, whichever kinds it has met first.
         return sorted(found, key=lambda node: node.number)
+
+    def _make_batches(self, changed: Collection[Node]) -> None:
+        steady = [node for node in self.unbatched if node.changes < _RESTLESS and _suits_a_batch(node)]
+        # Those that have just changed have their turn at the next search.
+        waiting, steady = [node for node in steady if node in changed], [node for node in steady if node not in changed]
+        for at in range(0, len(steady) - _BATCH + 1, _BATCH):
+            _Batch(steady[at : at + _BATCH], self)
+        self._most_unbatched = len(self.unbatched) - len(waiting) + _BATCH
 
     def rewritten(self, weights_too: bool = False) -> Iterator[Node]:
         """The storages, weights and opaque objects whose values have changed. Their fingerprints are renewed."""
         found = [(node, fingerprint(node.parts[0])) for node in self.of_kind(STORAGES)]
         found += [(node, pickle_opaque(self.classifier, node.value)) for node in self.of_kind(OPAQUE)]
-        for node in () if self.is_worker else self.of_kind(WEIGHTS):
-            if weights_too or id(node.value) not in self._weights:
-                found.append((node, weight_fingerprint(node.value)))
+        if not self.is_worker:
+            found += [(node, weight_fingerprint(node.value)) for node in self._weights_to_compare(weights_too)]
         for node, now in found:
             if now != node.fingerprint:
                 node.fingerprint = now
                 yield node
+
+    def _weights_to_compare(self, are_all_wanted: bool) -> Collection[Node]:
+        if self._other_weights is None:
+            self._other_weights = [node for node in self.of_kind(WEIGHTS) if id(node.value) not in self._weights]
+        return self.of_kind(WEIGHTS) if are_all_wanted else self._other_weights
 
     def settle(self) -> None:
         """Take the present state as agreed, without telling the other side."""

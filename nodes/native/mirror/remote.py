@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from ....dist_backend.sharded_tensor.rules import whole
+from ....dist_backend.sharded_tensor.tensor import ShardedTensor, geometry_of, span_of
 from ..fingerprints import bytes_of, is_copy_on_write
-from ..mapped_file import span_of
-from ..sharding.rules import whole
-from ..sharding.tensor import ShardedTensor, geometry_of
 from .kinds import Kind, MirrorError, Recipe
 
 # A smaller storage is sent at once.

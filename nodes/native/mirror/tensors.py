@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
+from ....dist_backend.sharded_tensor.dispatcher import DISPATCHER
+from ....dist_backend.sharded_tensor.rules import whole
+from ....dist_backend.sharded_tensor.tensor import ShardedTensor, span_of
 from ..fingerprints import as_plain, bytes_of, fingerprint, is_shell, readable, storage_at
-from ..mapped_file import Location, MappedFile, address_of, locate, span_of
-from ..sharding.rules import whole
-from ..sharding.tensor import DISPATCHER, ShardedTensor
+from ..mapped_file import Location, MappedFile, address_of, locate
 from ..weight_guard import unguarded_type
 from .kinds import Kind, MirrorError, Recipe, State, put
 from .remote import RemoteTensor

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ....dist_backend.sharded_tensor.tensor import ShardedTensor
 from ..fingerprints import bytes_of, fingerprint, weight_fingerprint
-from ..sharding.tensor import ShardedTensor
 from . import code, remote, tensors
 from .classify import MEMORIES, OPAQUE, REMOTE, STAYS, STORAGES, WEIGHTS
 from .heap import Heap, Node

@@ -1,9 +1,13 @@
 """Guiders and noise of the kinds that other packs have."""
 
+import json
+from unittest import mock
+
 import comfy.samplers
 import torch
 
-from .registry import node
+from .patches.common import UNDO
+from .registry import from_the_pack, node, put
 
 
 class GuiderWithMemory(comfy.samplers.CFGGuider):
@@ -36,3 +40,11 @@ class FixedNoise:
 @node({}, ("NOISE",))
 def TestFixedNoise():
     return (FixedNoise(),)
+
+
+@node({"speeds": "STRING", "name": "STRING"}, is_output=True)
+def TestSetSpeeds(speeds, name):
+    """As if the workers had been found to have these speeds, until the patches are undone."""
+    balancer = from_the_pack("dist_backend.pool.balance").LoadBalancer
+    UNDO.enter_context(mock.patch.object(balancer, "speeds", lambda *arguments: json.loads(speeds)))
+    return put(name, None)

@@ -5,7 +5,7 @@ import types
 import comfy.model_patcher
 import torch
 
-from .common import noise, patch_node, replace_block
+from .common import UNDO, hook_first_block, noise, patch_node, replace_block
 
 CPU = torch.device("cpu")
 
@@ -72,3 +72,19 @@ def TestMovesLayer(model, transformer):
     layers = transformer.text_embedding.to(model.load_device)
     shift = layers(noise(0, 1, layers[0].in_features).to(model.load_device))
     replace_block(model, 0, lambda tokens: tokens + shift)
+
+
+@patch_node()
+def TestReadsWeightInBlock(model, transformer):
+    """It computes with another block's weight, and never calls that layer."""
+
+    def add_projection(module, args, out):
+        return out + 0.3 * torch.nn.functional.linear(out, transformer.blocks[1].self_attn.v.weight)
+
+    UNDO.enter_context(transformer.blocks[0].register_forward_hook(add_projection))
+
+
+@patch_node()
+def TestCallsLaterLayer(model, transformer):
+    """It calls a layer of a block that is not running."""
+    hook_first_block(transformer, lambda out: out + 0.3 * transformer.blocks[1].self_attn.v(out))

@@ -1,5 +1,6 @@
 """Which worker holds each position along one dimension of a tensor, and moving tensors between such divisions."""
 
+import enum
 import functools
 import weakref
 from collections.abc import Sequence
@@ -10,19 +11,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ....dist_backend.parallel.group import Group
-from ....dist_backend.utils.shares import shares
+from ..parallel.group import Group
+from ..utils.shares import end_to_end, shares
+from .dispatcher import Role, one_step
 
 # Up to this many runs of positions are copied as slices, and more through an index.
 _MOST_SLICES = 4
 
 
-@dataclass(frozen=True, eq=False)
+class Level(enum.IntEnum):
+    """What an axis shares out. A tensor that is sharded along several has the highest on top."""
+
+    FEATURES = 0
+    TOKENS = 1
+    ROWS = 2
+
+
+@dataclass(eq=False)
 class Axis:
-    """A group of workers that share out one dimension. A tensor that is sharded along two has the outer one on top."""
+    """A group of workers that share out one dimension."""
 
     group: Group
-    is_outer: bool = False
+    level: Level = Level.TOKENS
+    # By rank. With none, shares are even.
+    speeds: tuple[float, ...] = ()
 
 
 class Partition:
@@ -42,8 +54,9 @@ class Partition:
         return cls._known.get(key := (axis, owners.tobytes())) or cls._known.setdefault(key, cls(axis, owners))
 
     @classmethod
-    def even(cls, axis: Axis, length: int) -> "Partition":
-        return cls.of(axis, np.repeat(np.arange(axis.group.size), shares(length, axis.group.size)))
+    def shared_out(cls, axis: Axis, length: int) -> "Partition":
+        """One run for each worker, as long as its speed deserves."""
+        return cls.of(axis, np.repeat(np.arange(axis.group.size), shares(length, axis.speeds or axis.group.size)))
 
     def held_before(self, position: int) -> int:
         """How many of the positions before this one are this worker's."""
@@ -58,6 +71,12 @@ class Partition:
             runs.append([(start, stop - start) for start, stop in edges.tolist()] or [(0, 0)])
         return runs
 
+    def in_order(self) -> list[range]:
+        """The spans to select, from every rank's part laid end to end, to restore the order of the positions."""
+        runs = [run for each in self._runs for run in each]
+        spans = zip(runs, end_to_end([length for _, length in runs]), strict=True)
+        return [span for _, span in sorted(spans, key=lambda each: each[0])]
+
     def _index(self, rank: int, device: torch.device) -> Tensor:
         if (rank, device) not in self._indices:
             self._indices[rank, device] = torch.from_numpy(np.flatnonzero(self.owners == rank)).to(device)
@@ -70,13 +89,13 @@ class Partition:
             return whole.narrow(dim, *runs[0])
         if len(runs) <= _MOST_SLICES:
             return torch.cat([whole.narrow(dim, *run) for run in runs], dim)
-        return whole.index_select(dim, self._index(rank, whole.device))
+        return whole.index_select(dim, one_step(Role.LOOKUP, self._index, rank, whole.device))
 
     def paste(self, parts: Sequence[Tensor], dim: int, whole: Tensor) -> Tensor:
         """The inverse of `cut`, for every rank's part."""
         for rank, (part, runs) in enumerate(zip(parts, self._runs, strict=True)):
             if len(runs) > _MOST_SLICES:
-                whole.index_copy_(dim, self._index(rank, whole.device), part)
+                whole.index_copy_(dim, one_step(Role.LOOKUP, self._index, rank, whole.device), part)
                 continue
             for run, piece in zip(runs, part.split([length for _, length in runs], dim), strict=True):
                 whole.narrow(dim, *run).copy_(piece)
@@ -109,12 +128,14 @@ def all_gather(local: Tensor, sharding: Sharding, whole: Tensor, on: torch.devic
     """Fill `whole` from every rank's `local`. The group's transport works on the device `on`."""
     group = sharding.partition.axis.group
     shapes = [sharding.local_shape(whole.shape, rank) for rank in range(group.size)]
-    return sharding.partition.paste(_exchange(group, [local] * group.size, shapes, on), sharding.dim, whole)
+    parts = one_step(Role.EXCHANGE, _exchange, group, [local] * group.size, shapes, on)
+    return sharding.partition.paste(parts, sharding.dim, whole)
 
 
 def all_to_all(local: Tensor, shape: Sequence[int], old: Sharding, new: Sharding, on: torch.device) -> Tensor:
     """Shard a tensor along another dimension than before. `shape` is the whole tensor's."""
     group, wanted = old.partition.axis.group, new.local_shape(shape)
     outgoing = [new.partition.cut(local, new.dim, rank) for rank in range(group.size)]
-    parts = _exchange(group, outgoing, [old.local_shape(wanted, rank) for rank in range(group.size)], on)
+    shapes = [old.local_shape(wanted, rank) for rank in range(group.size)]
+    parts = one_step(Role.EXCHANGE, _exchange, group, outgoing, shapes, on)
     return old.partition.paste(parts, old.dim, local.new_empty(wanted))

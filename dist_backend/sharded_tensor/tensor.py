@@ -7,13 +7,13 @@ gathered first, so the unknown is slower and never wrong.
 import functools
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import view_rules as view_rules
+from .dispatcher import DISPATCHER, Runner, ShardingError
 from .partition import Sharding, all_gather, all_to_all
 from .rules import Call, Strategy, aten, rule_for, whole
 
@@ -21,33 +21,6 @@ _DATA: Any = torch._C.TensorBase.data
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # A tensor's shape, strides, storage offset and dtype.
 Geometry = tuple[torch.Size, tuple[int, ...], int, torch.dtype]
-# Runs one operation, given its tensors and then all its arguments.
-Runner = Callable[[list[Tensor], tuple[Any, ...], dict[str, Any]], Any]
-
-
-class ShardingError(RuntimeError):
-    """The code does something that would not give stock's result on sharded tensors."""
-
-
-@dataclass
-class Dispatcher:
-    """What the sharded tensors of one process share."""
-
-    # Where the transports take their tensors.
-    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-    # Told the operation's name and the whole tensor's bytes, at each gather.
-    on_gather: Callable[[str, int], None] = lambda name, size: None
-    # Told of a whole tensor that a sharded one had to be gathered for, to be written into it.
-    on_write_to_whole: Callable[[Tensor], None] = lambda tensor: None
-    # Operations that are run by other code than a rule, such as attention.
-    handlers: dict[Any, Callable[..., Any]] = field(default_factory=dict)
-    # Each with its tag, which is 0 for an operation that is left out of the history.
-    runners: dict[tuple[Any, ...], tuple[Runner, int]] = field(default_factory=dict)
-    # A hash of the tags so far. Workers that differ in it have added up or exchanged unlike things.
-    history: int = 0
-
-
-DISPATCHER = Dispatcher()
 
 
 class Memory:
@@ -156,6 +129,13 @@ def empty_whole(like: ShardedTensor) -> Tensor:
     return torch.empty_permuted(like.shape, order, dtype=like.dtype, device=like.device)
 
 
+def span_of(tensor: Tensor) -> int:
+    """How many elements of its storage lie between a tensor's first and its last."""
+    return tensor.numel() and 1 + sum(
+        (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+
+
 def geometry_of(tensor: Tensor) -> Geometry:
     return tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype
 
@@ -212,12 +192,12 @@ def local_part(tensor: Tensor, wanted: Sharding | None, reason: str) -> Tensor:
         if held and wanted and held.partition.axis is wanted.partition.axis and held.dim != wanted.dim:
             tensor.memory.check_read()
             return all_to_all(whole(tensor.local), tensor.shape, held, wanted, DISPATCHER.device)
-        is_inner = held and wanted and wanted.partition.axis.is_outer and not held.partition.axis.is_outer
+        is_inner = held and wanted and wanted.partition.axis.level > held.partition.axis.level
         tensor = tensor if is_inner else tensor.gathered(reason)
     return wanted.partition.cut(tensor, wanted.dim) if wanted else tensor
 
 
-def _written(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[int]:
+def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[int]:
     """Which of its tensor arguments the operation writes to."""
     written: list[int] = []
     schema, seen = {each.name: each for each in op._schema.arguments}, list[Tensor]()
@@ -232,7 +212,7 @@ def _written(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[int
 def _plan(op: Any, tensors: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Runner:
     if torch.Tag.inplace_view in op.tags:
         raise ShardingError(f"{op.name()} changes a sharded tensor's shape in place")
-    rule, written = rule_for(op), _written(op, args, kwargs)
+    rule, written = rule_for(op), written_by(op, args, kwargs)
     if rule is None and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):
         # torch's own definition in simpler operations, each of which comes here again.
         return lambda tensors, args, kwargs: op._op_dk(_COMPOSITE, *args, **kwargs)
@@ -251,7 +231,7 @@ def _on_meta(op: Any, tensors: list[Tensor], args: tuple[Any, ...], kwargs: dict
     held = [each for each in map(sharding_of, tensors) if each]
     if not held:
         return None
-    axis, metas = max((each.partition.axis for each in held), key=lambda each: each.is_outer), []
+    axis, metas = max((each.partition.axis for each in held), key=lambda each: each.level), []
     for shape, strides, offset, dtype in map(geometry_of, tensors):
         size = offset + 1 + sum(max(0, length - 1) * stride for length, stride in zip(shape, strides, strict=True))
         metas.append(torch.empty(size, dtype=dtype, device="meta").as_strided(shape, strides, offset))

@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .partition import Axis, Partition, Sharding
+from .dispatcher import Role, one_step
+from .partition import Axis, Level, Partition, Sharding
 
 aten = torch.ops.aten
 
@@ -123,9 +124,29 @@ def _last_dim(call: Call) -> Strategy | None:
     return along_others(call, [call.arguments.get("dim", -1)])
 
 
-@rule("layer_norm rms_norm native_layer_norm _fused_rms_norm")
+@rule("layer_norm native_layer_norm _fused_rms_norm")
 def _norm(call: Call) -> Strategy | None:
     return along_others(call, range(-len(call["normalized_shape"]), 0))
+
+
+@rule("rms_norm")
+def _rms_norm(call: Call) -> Strategy | None:
+    """Wan's and LTX's span all the heads, of which a worker has only some under tensor parallel."""
+    found, width = call.sharding(call.first), call.first.shape[-1]
+    is_across = found and found.dim == call.first.ndim - 1 and len(call["normalized_shape"]) == 1
+    if not (found and is_across and call.axis.level is Level.FEATURES):
+        return _norm(call)
+    dtype, group = call.result.dtype, call.axis.group
+    exact = torch.promote_types(dtype, torch.float32)
+    eps = torch.finfo(exact).eps if call["eps"] is None else call["eps"]
+
+    def run(x: Tensor, weight: Tensor | None = None) -> Tensor:
+        squares = one_step(Role.EXCHANGE, group.all_gather, x.to(exact).square().sum(-1, keepdim=True)).sum(0)
+        x = x * (squares / width + eps).rsqrt()
+        return (x if weight is None else x * weight).to(dtype)
+
+    inputs = {id(each): Sharding(each.ndim - 1, found.partition) for each in call.tensors}
+    return Strategy(inputs, [found], run=run)
 
 
 @rule("_softmax _log_softmax _safe_softmax cumsum sort topk flip roll")
@@ -168,7 +189,7 @@ def _modulated_norm(call: Call) -> Strategy | None:
 def _rope(call: Call) -> Strategy | None:
     """The table has the leading dims of the queries, or 1, and then `[pairs, 2, 2]` for their last."""
     table, first, found = call["freqs_cis"], call.first, call.sharding(call.first)
-    if not found or found.dim == first.ndim - 1 or table.ndim > first.ndim + 2:
+    if not found or not all(found.partition.counts) or found.dim == first.ndim - 1 or table.ndim > first.ndim + 2:
         return None
     turned, length = call.tensors[: [each is table for each in call.tensors].index(True)], first.shape[found.dim]
     at = found.dim - (first.ndim + 2 - table.ndim)
@@ -214,7 +235,7 @@ def _reduction(call: Call) -> Strategy | None:
 
     def total(local: Tensor) -> Tensor:
         # Every worker adds the same parts in the same order, so a cache that tests the sum decides alike on all.
-        parts = group.all_gather(whole(local.sum(dims, dtype=exact))).sum(0)
+        parts = one_step(Role.EXCHANGE, group.all_gather, whole(local.sum(dims, dtype=exact))).sum(0)
         return (parts / count if name == "mean" else parts).to(dtype).view(shape)
 
     return Strategy({id(first): found}, [None], run=total)
@@ -238,7 +259,8 @@ def _cat(call: Call) -> Strategy | None:
     inputs = {}
     for each in tensors:
         own = call.sharding(each)
-        inputs[id(each)] = own if own and own.dim == dim else Sharding(dim, Partition.even(call.axis, each.shape[dim]))
+        is_cut = own and own.dim == dim
+        inputs[id(each)] = own if own and is_cut else Sharding(dim, Partition.shared_out(call.axis, each.shape[dim]))
     owners = np.concatenate([each.partition.owners for each in inputs.values()])
     return Strategy(inputs, [Sharding(dim, Partition.of(call.axis, owners))])
 

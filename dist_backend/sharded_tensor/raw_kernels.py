@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..mapped_file import span_of
+from .dispatcher import ShardingError
 from .rules import whole
-from .tensor import ShardedTensor, ShardingError, empty_whole, geometry_of, sharding_of
+from .tensor import ShardedTensor, empty_whole, geometry_of, sharding_of, span_of
 
 # Takes the arguments in a flat list.
 Kernel = Callable[[Sequence[Any]], Any]
@@ -62,7 +62,7 @@ def _launch_and_compare(name: str, kernel: Kernel, arguments: Sequence[Any]) -> 
     is_alike &= all(_has_bits_of(trial[at], each) and _has_bits_of(tensors[at], each) for at, each in before.items())
     axes = {found.partition.axis for each in tensors.values() for found in _shardings(each)}
     vote = torch.full((1,), is_alike, dtype=torch.uint8, device=next(iter(true.values())).device)
-    for axis in sorted(axes, key=lambda each: each.is_outer):
+    for axis in sorted(axes, key=lambda each: each.level):
         vote = axis.group.all_gather(vote).amin(0)
     return bool(vote)
 

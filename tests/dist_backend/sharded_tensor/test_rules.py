@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 
 from comfyui_parallel_dit.dist_backend.parallel.group import Group
 from comfyui_parallel_dit.dist_backend.parallel.stats import CommStats
-from comfyui_parallel_dit.nodes.native.sharding.partition import Axis, Partition, Sharding
-from comfyui_parallel_dit.nodes.native.sharding.rules import whole
-from comfyui_parallel_dit.nodes.native.sharding.tensor import DISPATCHER, Memory, ShardingError, shard
+from comfyui_parallel_dit.dist_backend.sharded_tensor.dispatcher import DISPATCHER, ShardingError
+from comfyui_parallel_dit.dist_backend.sharded_tensor.partition import Axis, Level, Partition, Sharding
+from comfyui_parallel_dit.dist_backend.sharded_tensor.rules import whole
+from comfyui_parallel_dit.dist_backend.sharded_tensor.tensor import Memory, shard
 
 
 class ThreadCommunicator:
@@ -37,14 +38,14 @@ def on_workers(function, tensor, dim, rows=1, sequence=3):
 
     @torch.inference_mode()
     def run(rank):
-        def axis(members, is_outer):
-            return Axis(Group(ThreadCommunicator(boxes, list(members), rank), CommStats()), is_outer)
+        def axis(members, level):
+            return Axis(Group(ThreadCommunicator(boxes, list(members), rank), CommStats()), level)
 
-        inner = axis(range(rank - rank % sequence, rank - rank % sequence + sequence), False)
-        sharded = shard(tensor.clone(), Sharding(dim, Partition.even(inner, tensor.shape[dim])), Memory())
+        inner = axis(range(rank - rank % sequence, rank - rank % sequence + sequence), Level.TOKENS)
+        sharded = shard(tensor.clone(), Sharding(dim, Partition.shared_out(inner, tensor.shape[dim])), Memory())
         if rows > 1:
-            outer = axis(range(rank % sequence, count, sequence), True)
-            sharded = shard(sharded, Sharding(0, Partition.even(outer, len(tensor))), Memory())
+            outer = axis(range(rank % sequence, count, sequence), Level.ROWS)
+            sharded = shard(sharded, Sharding(0, Partition.shared_out(outer, len(tensor))), Memory())
         return whole(function(sharded))
 
     try:

@@ -1,0 +1,197 @@
+"""Attention on sharded tensors."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..attention.choice import AttentionSize
+from ..attention.kernels import Kernel
+from ..models.families.record import AttentionStreams
+from ..parallel.layout import Layout
+from ..parallel.mesh import ParallelGroups
+from ..parallel.sequence import SequenceParallelAttention
+from ..parallel.wire import WireFormat
+from ..utils.shares import end_to_end
+from .dispatcher import Role, one_step
+from .features import feature_sharding, own_features
+from .partition import Axis, Level, Partition, Sharding
+from .rules import whole
+from .tensor import Memory, ShardedTensor, dense, local_part, sharding_of
+
+# Takes plain q, k and v as `[batch, heads, tokens, dim]`, and a mask of four dims or None.
+LocalAttention = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+# Gives a kernel that stands in for this one. The spans put all the workers' tokens back in their order.
+AroundKernel = Callable[[Kernel, Sequence[range]], Kernel]
+_BATCH, _HEADS, _TOKENS = range(3)
+_REASON = "attention"
+
+
+class Method(NamedTuple):
+    """How the model asked for an attention."""
+
+    local: LocalAttention
+    # Whether it is ordinary attention, so that any kernel will do.
+    is_plain: bool
+    # Whether `local` takes each query by itself.
+    by_row: bool
+    around: AroundKernel | None = None
+
+
+class _CountedLayout(Layout):
+    """A layout whose shares are already made. A worker may have no token."""
+
+    def __init__(
+        self, groups: ParallelGroups, axis: Axis, lengths: Mapping[str, int], counts: Mapping[str, Sequence[int]]
+    ) -> None:
+        super().__init__(groups, 1, lengths, (), speeds=axis.speeds)
+        self._pieces = {name: [end_to_end(list(each))] for name, each in counts.items()}
+
+    def real_tokens(self, streams: tuple[str, ...]) -> None:
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class Exchange:
+    """An attention among the workers, on each one's own `[batch, tokens, heads, dim]`."""
+
+    attention: SequenceParallelAttention
+    streams: AttentionStreams
+    kernel: Kernel
+    # The indices of the arguments that may be sent ahead of the call.
+    early: Sequence[int]
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return self.attention.attend(self.streams, self.kernel, q, k, v, None)
+
+    def send_early(self, index: int, tensor: Tensor) -> None:
+        self.attention.send_early(self.streams, "qkv"[index], tensor)
+
+
+class ShardedAttention:
+    def __init__(
+        self,
+        groups: ParallelGroups,
+        axis: Axis,
+        wire: WireFormat,
+        exchange: str,
+        kernel: Callable[[AttentionSize], Kernel],
+    ) -> None:
+        self._groups, self._axis, self._wire, self._sends, self._kernel = groups, axis, wire, exchange, kernel
+        self._exchanges: dict[tuple[object, ...], Exchange] = {}
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, method: Method) -> Tensor:
+        """What `method.local` would give on the whole tensors."""
+        mask, shape = None if mask is None else whole(mask), (*q.shape[:3], v.shape[3])
+        if not (by_feature := list(filter(None, map(feature_sharding, (k, v, q))))):
+            return self._attend(q, k, v, mask, method)
+        sharded = (each for each in by_feature if each.dim == _HEADS and len(each.partition.owners) == k.shape[_HEADS])
+        heads = next(sharded, None)
+        is_by_head = heads and all(heads.partition.counts) and k.shape[_HEADS] == v.shape[_HEADS]
+        if not (heads and is_by_head) or any(map(_is_split_by_head, (q, k, v))):
+            return self._attend(own_features(q, None), own_features(k, None), own_features(v, None), mask, method)
+        owners = np.repeat(heads.partition.owners, q.shape[_HEADS] // k.shape[_HEADS])
+        queries = Sharding(_HEADS, Partition.of(heads.partition.axis, owners))
+        q, k, v = own_features(q, queries), own_features(k, heads), own_features(v, heads)
+        return _with_heads(self._attend(q, k, v, _cut(mask, queries), method), queries, shape)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, method: Method) -> Tensor:
+        shape, local = (*q.shape[:3], v.shape[3]), method.local
+        shardings = filter(None, map(sharding_of, (q, k, v)))
+        rows = next((each for each in shardings if each.partition.axis.level is Level.ROWS), None)
+        if rows and rows.dim == _BATCH and len(q) == len(rows.partition.owners):
+            q, k, v, mask = (_cut(each, rows) for each in (q, k, v, mask))
+            return _sharded(self._attend(q, k, v, mask, method), rows, shape)
+        q, k, v = (each if self._along(each) else whole(each) for each in (q, k, v))
+        queries, keys = self._along(q), self._along(k) or self._along(v)
+        if not (queries or keys):
+            return _run(local, q, k, v, mask)
+        if queries and queries.dim == _BATCH:
+            return _sharded(_run(local, *(_cut(each, queries) for each in (q, k, v, mask))), queries, shape)
+        is_by_token = all(each is None or each.dim == _TOKENS for each in (queries, keys))
+        if is_by_token and method.is_plain and mask is None and q.shape[::3] == k.shape[::3] == v.shape[::3]:
+            # Queries that are the keys' own tokens go where those are.
+            queries = keys if method.around and keys else queries
+            exchange = self._exchange(q.shape, queries, k.shape, keys)
+            if method.around and keys:
+                kernel = method.around(exchange.kernel, keys.partition.in_order())
+                exchange = Exchange(exchange.attention, exchange.streams, kernel, ())
+            parts = (local_part(q, queries, _REASON), local_part(k, keys, _REASON), local_part(v, keys, _REASON))
+            role = Role.EXCHANGE if keys else Role.KERNEL
+            out = one_step(role, exchange, *(each.transpose(1, 2) for each in parts)).transpose(1, 2)
+            return _sharded(out, queries, shape) if queries else out
+        if is_by_token and method.by_row and queries and not keys:
+            return _sharded(_run(local, _cut(q, queries), k, v, _cut(mask, queries)), queries, shape)
+        return self._by_heads(q, k, v, mask, local, queries)
+
+    def _along(self, tensor: Tensor) -> Sharding | None:
+        found = sharding_of(tensor)
+        return found if found and found.partition.axis is self._axis else None
+
+    def _by_heads(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, local: LocalAttention, queries: Sharding | None
+    ) -> Tensor:
+        """Each worker attends with all the tokens of some heads, as in Ulysses. This works with any mask or kernel."""
+        shared = max(k.shape[_HEADS], v.shape[_HEADS])
+        shared = q.shape[_HEADS] if shared == 1 else shared
+        owners, shape = Partition.shared_out(self._axis, shared).owners, (*q.shape[:3], v.shape[3])
+        for_keys = Sharding(_HEADS, Partition.of(self._axis, owners))
+        for_queries = Sharding(_HEADS, Partition.of(self._axis, np.repeat(owners, q.shape[_HEADS] // shared)))
+        out = _run(local, _cut(q, for_queries), _cut(k, for_keys), _cut(v, for_keys), _cut(mask, for_queries))
+        out = local_part(_sharded(out, for_queries, shape), queries, _REASON)
+        return _sharded(out, queries, shape) if queries else out
+
+    def _exchange(self, q: torch.Size, queries: Sharding | None, k: torch.Size, keys: Sharding | None) -> Exchange:
+        if (key := (q[_HEADS:], queries, k[_HEADS:], keys, self._axis.speeds)) not in self._exchanges:
+            counts = {name: each.partition.counts for name, each in (("q", queries), ("k", keys)) if each}
+            streams = AttentionStreams(("q",), ("q" if queries and counts["q"] == counts.get("k") else "k",))
+            layout = _CountedLayout(self._groups, self._axis, {"q": q[_TOKENS], "k": k[_TOKENS]}, counts)
+            attention = SequenceParallelAttention(layout, self._wire, self._sends)
+            early = range(q[_HEADS] != k[_HEADS], 3) if queries and keys else ()
+            self._exchanges[key] = Exchange(attention, streams, self._kernel(attention.size_of(streams)), early)
+        return self._exchanges[key]
+
+
+def _cut(tensor, sharding: Sharding):  # type: ignore[no-untyped-def]
+    """This worker's part, or the whole of a tensor that is broadcast along that dim."""
+    if tensor is None:
+        return None
+    is_broadcast = tensor.shape[sharding.dim] != len(sharding.partition.owners)
+    return local_part(tensor, None if is_broadcast else sharding, _REASON)
+
+
+def _run(local: LocalAttention, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    return one_step(Role.KERNEL, local, q, k, v, mask) if q.numel() else q.new_empty((*q.shape[:3], v.shape[3]))
+
+
+def _sharded(local: Tensor, sharding: Sharding, shape: Sequence[int]) -> Tensor:
+    """Laid out with the tokens before the heads, as fused kernels do, so that joining the heads copies nothing."""
+    batch, heads, tokens, dim = shape
+    _, strides, offset, dtype = dense((batch, tokens, heads, dim), local.dtype)
+    if type(local) is not ShardedTensor:
+        local = local.transpose(1, 2).contiguous().transpose(1, 2)
+    strides = strides[0], strides[2], strides[1], strides[3]
+    return ShardedTensor(local, sharding, (torch.Size(shape), strides, offset, dtype), Memory())
+
+
+def _is_split_by_head(tensor: Tensor) -> bool:
+    """Whether another axis than tensor parallel's shares out its heads."""
+    found = sharding_of(tensor)
+    if found is None or found.partition.axis.level is Level.FEATURES:
+        return False
+    return found.dim == _HEADS or _is_split_by_head(tensor.local)  # type: ignore[attr-defined]
+
+
+def _with_heads(tensor: Tensor, heads: Sharding, shape: Sequence[int]) -> Tensor:
+    """The inverse of `own_features`."""
+    if (outer := sharding_of(tensor)) is None:
+        return _sharded(whole(tensor), heads, shape)
+    return _sharded(_with_heads(local_part(tensor, outer, _REASON), heads, outer.local_shape(shape)), outer, shape)
+
+
+def is_usual_scale(scale: float | None, dim: int) -> bool:
+    return scale is None or math.isclose(scale, dim**-0.5)

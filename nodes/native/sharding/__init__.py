@@ -1,1 +1,0 @@
-"""A tensor of which each worker holds only some tokens or batch rows. Nothing here imports ComfyUI."""
