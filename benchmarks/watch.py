@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import psutil
@@ -17,13 +17,19 @@ def proportional_size(pid: int) -> int:
     return getattr(info, "pss", info.uss)
 
 
+def anonymous_size(pid: int) -> int:
+    """Resident bytes that are no file's pages, where the system tells those apart."""
+    info = psutil.Process(pid).memory_info()
+    return info.rss - getattr(info, "shared", 0)
+
+
 @contextmanager
-def watching(pids: Sequence[int]) -> Iterator[list[int]]:
+def watching(pids: Sequence[int], size_of: Callable[[int], int] = proportional_size) -> Iterator[list[int]]:
     """Yields a list that holds each process's peak size once the `with` block has ended."""
     peaks, done = [0] * len(pids), threading.Event()
 
     def sample() -> None:
-        peaks[:] = [max(peak, proportional_size(pid)) for peak, pid in zip(peaks, pids, strict=True)]
+        peaks[:] = [max(peak, size_of(pid)) for peak, pid in zip(peaks, pids, strict=True)]
 
     def keep_sampling() -> None:
         while not done.wait(_SAMPLE_SECONDS):

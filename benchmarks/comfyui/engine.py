@@ -1,21 +1,26 @@
-"""For `parallel-dit bench`: a ComfyUI process whose model runs on the ComfyUI engine, or has fallen back to stock.
+"""For `parallel-dit bench`: a ComfyUI process that calls one of our MODELs.
 
-`comfyui.engine WORKERS RESULT SETUP`. With 0 workers it falls back. RESULT is `output`, a figure of the workers, or
-`state`: the seconds of a step whose hook holds each of `HELD` in turn.
+`comfyui.engine WAY WORKERS RESULT SETUP`. WAY is `family`, `plain` or `patched` (the ComfyUI engine without or with a
+hook), or `fallback`. WORKERS is a number under Ulysses, or `auto` for two and the planner. RESULT is `output`, a figure
+of the workers, or one of `MEASURES`.
 """
 
 import asyncio
+import functools
 import statistics
 import sys
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from ...dist_backend.planning.config import ParallelConfig
 from ..rival import Forward, Setup, serve
+from ..watch import anonymous_size, watching
 from .stock import start_comfyui
 
 HELD: dict[str, Callable[[], object]] = {
@@ -23,54 +28,125 @@ HELD: dict[str, Callable[[], object]] = {
     "10,000 small tensors": lambda: [torch.ones(8) for _ in range(10_000)],
     "an array of 400 MB": lambda: np.ones(10**8, np.float32),
 }
+# Beside the model's file, a file of this name has a tiny model.
+SMALL_FILE = "small.safetensors"
 _STEPS = 15
 
 
-def load(setup: Setup) -> Forward:
-    workers, result = int(sys.argv[1]), sys.argv[2]
-    start_comfyui(setup)
-    import comfy.model_management as management
-    import server
+class Model:
+    def __init__(self, path: str, way: str, config: ParallelConfig) -> None:
+        import comfy.model_management as management
 
-    from ...nodes.bridge.model import load_model
+        from ...nodes.bridge.model import load_model
+
+        self._way, self.patcher, self.held = way, load_model(path, config), [None]
+        self.forward: Any = self.patcher.model.diffusion_model
+        held, lock = self.held, threading.Lock()
+
+        def hook(*call: object) -> None:
+            """Any hook takes a model off the family engine, and one that uses a lock off the workers."""
+            if way == "fallback" and held:
+                lock.locked()
+
+        if way in ("patched", "fallback"):
+            self.forward.head.register_forward_pre_hook(hook)
+        if way == "plain":
+            self.patcher.router.family = None
+        management.load_models_gpu([self.patcher], force_full_load=True)
+
+    def step(self, *inputs: torch.Tensor) -> torch.Tensor:
+        from ...nodes.bridge.ways import COMFYUI, FAMILY, STOCK, WAYS
+
+        # By that key, which every sampling sets, the bridge knows the options among a call's arguments.
+        output, way = self.forward(*inputs, transformer_options={"prefetch_dynamic_vbars": False}), WAYS.describe()
+        assert way and way["engine"] == {"family": FAMILY, "fallback": STOCK}.get(self._way, COMFYUI), way
+        return output
+
+
+def _workers() -> list[dict[str, Any]]:
     from ...nodes.bridge.remote import POOL
-    from ...nodes.bridge.ways import COMFYUI, STOCK, WAYS
+
+    return POOL.status()["workers"]
+
+
+def _seconds(step: Callable[..., object], *inputs: Any, **options: Any) -> float:
+    started = time.perf_counter()
+    step(*inputs, **options)
+    return time.perf_counter() - started
+
+
+def _with_state(setup: Setup, load: Callable[[str], Model]) -> Forward:
+    """The seconds of a step whose hook holds each of `HELD` in turn."""
+    model = load(setup.path)
+
+    def measure(*inputs: torch.Tensor) -> torch.Tensor:
+        medians = []
+        for make in HELD.values():
+            model.held[0] = make()  # type: ignore[call-overload]
+            medians.append(statistics.median(_seconds(model.step, *inputs) for _ in range(_STEPS)))
+            model.patcher.router.end_run()
+        return torch.tensor(medians)
+
+    return measure
+
+
+def _fixed_cost(setup: Setup, load: Callable[[str], Model]) -> Forward:
+    """The seconds of stock's step, of ours, and of the part of ours that is outside the workers' call."""
+    import comfy.model_management as management
+    import comfy.sd
+
+    stock, model = comfy.sd.load_diffusion_model(setup.path), load(setup.path)
+    management.load_models_gpu([stock, model.patcher], force_full_load=True)
+
+    def one_of_each(inputs: Any) -> list[float]:
+        here, ours = (
+            _seconds(stock.model.diffusion_model, *inputs, transformer_options={}),
+            _seconds(model.step, *inputs),
+        )
+        return [here, ours, ours - max(each["compute_seconds"] + each["wait_seconds"] for each in _workers())]
+
+    return lambda *inputs: torch.tensor([one_of_each(inputs) for _ in range(_STEPS)]).median(0).values
+
+
+def _growth(setup: Setup, load: Callable[[str], Model]) -> Forward:
+    """The most bytes by which a worker grows as it loads the model and makes two steps, beyond the file's pages."""
+
+    @functools.cache
+    def measure(*inputs: torch.Tensor) -> torch.Tensor:
+        (small := load(str(Path(setup.path).with_name(SMALL_FILE)))).step(*inputs)
+        small.patcher.router.end_run()
+        pids, model = [each["pid"] for each in _workers()], load(setup.path)
+        before = list(map(anonymous_size, pids))
+        with watching(pids, anonymous_size) as peaks:
+            model.step(*inputs), model.step(*inputs)
+        return torch.tensor(max(peak - each for peak, each in zip(peaks, before, strict=True)))
+
+    return measure
+
+
+MEASURES = {"state": _with_state, "fixed_cost": _fixed_cost, "sharded_growth": _growth}
+
+
+def load(setup: Setup) -> Forward:
+    way, workers, result = sys.argv[1:4]
+    start_comfyui(setup)
+    import server
 
     # The bridge asks the server which prompt is running.
     server.PromptServer(asyncio.new_event_loop())
-    first = torch.device(setup.device).index or 0
-    devices = "cpu" if setup.device == "cpu" else ",".join(str(first + each) for each in range(max(workers, 1)))
-    patcher, lock = load_model(setup.path, ParallelConfig(devices, max(workers, 1))), threading.Lock()
+    first, count = torch.device(setup.device).index or 0, 2 if workers == "auto" else int(workers)
+    devices = "cpu" if setup.device == "cpu" else ",".join(str(first + each) for each in range(count))
+    shards = count if result == "sharded_growth" else 1
+    config = ParallelConfig(devices, 0 if workers == "auto" else count, fsdp_degree=shards)
+    if result in MEASURES:
+        return MEASURES[result](setup, lambda path: Model(path, way, config))
+    model = Model(setup.path, way, config)
 
-    held: list[object] = [None]
+    def forward(*inputs: torch.Tensor) -> torch.Tensor:
+        output = model.step(*inputs)
+        return output if result == "output" else torch.tensor(max(each[result] for each in _workers()))
 
-    def hook(*call: object) -> None:
-        """Any hook takes a model off the family engine, and one that uses a lock off the workers."""
-        if not workers and held:
-            lock.locked()
-
-    patcher.model.diffusion_model.head.register_forward_pre_hook(hook)
-    management.load_models_gpu([patcher], force_full_load=True)
-
-    def forward(latent: torch.Tensor, timestep: torch.Tensor, text: torch.Tensor) -> torch.Tensor:
-        output = patcher.model.diffusion_model(latent, timestep, text, transformer_options={})
-        way = WAYS.describe()
-        assert way and way["engine"] == (COMFYUI if workers else STOCK), way
-        return output if result == "output" else torch.tensor(max(each[result] for each in POOL.status()["workers"]))
-
-    def time_each(*inputs: torch.Tensor) -> torch.Tensor:
-        medians = []
-        for make in HELD.values():
-            held[0], times = make(), []
-            for _ in range(_STEPS):
-                started = time.perf_counter()
-                patcher.model.diffusion_model(*inputs, transformer_options={})
-                times.append(time.perf_counter() - started)
-            medians.append(statistics.median(times))
-            patcher.router.end_run()
-        return torch.tensor(medians)
-
-    return time_each if result == "state" else forward
+    return forward
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
 """For `parallel-dit bench`: the host's time for one block, stock's and ours, on tensors so small that they cost none.
 
-Each step's output is the seconds of stock, of one worker and of rank 0 of eight, for Wan and then for Flux. A block's
-time is the difference between a deep model and a shallow one, so that what a step does once is left out.
+`comfyui.host_time WAY SETUP`. Each step's output has a row for Wan and one for Flux. For the WAY `family`, a row is the
+seconds of stock, of one worker and of rank 0 of eight. For `engine` it lacks stock, which its hooks would slow.
+A block's time is the difference between a deep model and a shallow one, so that what a step does once is left out.
 """
 
 import json
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -24,6 +26,7 @@ from ...dist_backend.weights.keymap import renamed
 from ...dist_backend.worker.device import Device
 from ..one_rank import OneRank
 from ..rival import Forward, Setup, serve
+from .engine_rank import EngineRank
 from .stock import start_comfyui
 
 _DEPTHS = (1, 7)
@@ -35,21 +38,23 @@ def _wan(path: Path, blocks: int) -> dict[str, torch.Tensor]:
     """Write a Wan model with eight heads of 16, and return its inputs."""
     model = WanTransformer3DModel(num_attention_heads=_RANKS, attention_head_dim=16, ffn_dim=64, num_layers=blocks)
     save_file(renamed(model.state_dict(), KEYS), path, {"config": json.dumps({"transformer": {"num_heads": _RANKS}})})
-    return {"x": torch.randn(1, 16, 1, 4, 8), "timestep": torch.tensor([500.0]), "context": torch.randn(1, 1, 4096)}
+    return {"x": torch.randn(1, 16, 1, 8, 8), "timestep": torch.tensor([500.0]), "context": torch.randn(1, 1, 4096)}
 
 
 def _flux(path: Path, blocks: int) -> dict[str, torch.Tensor]:
     """Likewise for Flux, with one head, since its heads have 128 columns. A block here is one double and one single."""
     sizes = {"num_layers": blocks, "num_single_layers": blocks, "num_attention_heads": 1, "joint_attention_dim": 64}
     save_file(FluxTransformer2DModel(**sizes).state_dict(), path)
-    return {"x": torch.randn(1, 16, 4, 8), "timestep": torch.tensor([0.5]), "context": torch.randn(1, _RANKS, 64)}
+    return {"x": torch.randn(1, 16, 8, 8), "timestep": torch.tensor([0.5]), "context": torch.randn(1, _RANKS, 64)}
 
 
-def contenders(path: Path, inputs: dict[str, Any], link: ProcessGroups) -> list[Callable[[], object]]:
+def contenders(way: str, path: Path, inputs: dict[str, Any], link: ProcessGroups) -> list[Callable[[], object]]:
     import comfy.model_management
     import comfy.sd
 
     patcher = comfy.sd.load_diffusion_model(str(path))
+    if way == "engine":
+        return [EngineRank(patcher, tuple(inputs.values()), each).step for each in (None, link)]
     comfy.model_management.load_models_gpu([patcher], force_full_load=True)
     one, eight = (OneRank(ModelSpec.of(path), Device("cpu")) for _ in range(2))
     eight.join(link)
@@ -61,7 +66,7 @@ def contenders(path: Path, inputs: dict[str, Any], link: ProcessGroups) -> list[
     return [stock, lambda: one.step(inputs), lambda: eight.step(inputs)]
 
 
-def prepare(folder: Path) -> list[list[list[Callable[[], object]]]]:
+def prepare(way: str, folder: Path) -> list[list[list[Callable[[], object]]]]:
     """The contenders' step functions, by family and then by depth."""
     # Small tensors would be packed into one exchange. Real ones are not, so these must not be.
     shares._SMALL_BYTES = 0
@@ -69,8 +74,8 @@ def prepare(folder: Path) -> list[list[list[Callable[[], object]]]]:
     link = ProcessGroups("fake", FakeStore(), 0, _RANKS, torch.device("cpu"))
     families = []
     for write in (_wan, _flux):
-        paths = {depth: folder / f"host{write.__name__}-{depth}.safetensors" for depth in _DEPTHS}
-        families.append([contenders(path, write(path, depth), link) for depth, path in paths.items()])
+        paths = {depth: folder / f"host-{way}{write.__name__}-{depth}.safetensors" for depth in _DEPTHS}
+        families.append([contenders(way, path, write(path, depth), link) for depth, path in paths.items()])
     return families
 
 
@@ -86,8 +91,9 @@ def _block_seconds(depths: list[list[Callable[[], object]]]) -> list[float]:
 
 
 def load(setup: Setup) -> Forward:
+    way = sys.argv[1]
     start_comfyui(setup)
-    families = prepare(Path(setup.path).parent)
+    families = prepare(way, Path(setup.path).parent)
 
     def forward(*unused: torch.Tensor) -> torch.Tensor:
         with torch.inference_mode(False):

@@ -36,7 +36,7 @@ def measure_overheads(workload: Workload, devices: tuple[str, ...], rounds: int,
     else:
         absent.append("two cores to pin workers to")
     try:
-        figures += _host_time(workload, rounds, path) + _in_a_server(workload, two, rounds, path)
+        figures += host_time(workload, rounds, path) + _in_a_server(workload, two, rounds, path)
     except NotInstalled:
         absent.append("stock ComfyUI")
     return {"job": str(workload), "figures": figures, "absent": absent}
@@ -79,13 +79,15 @@ def _demo(two: tuple[str, ...], rounds: int) -> Figure:
     return timed("the demo: two workers' speed / one's", seconds["one"], seconds["two"], at_least=1.5)
 
 
-def _host_time(workload: Workload, rounds: int, path: Path) -> list[Figure]:
+def host_time(workload: Workload, rounds: int, path: Path) -> list[Figure]:
     with contextlib.ExitStack() as stack:
-        rival = start_rival(stack, "comfyui.host_time", ("cpu",), replace(workload, dtype="float32"), path)
-        seconds = torch.stack([rival.step().output for _ in range(3 * rounds)])
+        job = replace(workload, dtype="float32")
+        rivals = [start_rival(stack, f"comfyui.host_time {way}", ("cpu",), job, path) for way in ("family", "engine")]
+        seconds = torch.stack([torch.cat([each.step().output for each in rivals], 1) for _ in range(3 * rounds)])
     figures = []
+    names = [f"{way} engine, {name}" for way in ("family", "ComfyUI") for name in ("one worker", "Ulysses 8")]
     for family, (stock, *ours) in zip(("Wan", "Flux"), seconds.permute(1, 2, 0), strict=True):
-        for name, times, most in zip(("one worker", "Ulysses 8"), ours, (1.2, 2.0), strict=True):
+        for name, times, most in zip(names, ours, 2 * (1.2, 1.5), strict=True):
             detail = f"{1000 * times.median():.2f} ms against {1000 * stock.median():.2f} ms"
             share = float((times / stock).median())
             figures.append(figure(f"{family}, {name}: the host's time for a block / stock's", share, most, detail))

@@ -1,0 +1,56 @@
+"""The ComfyUI engine's rank 0, in this process and with no other worker. Only its timing means anything."""
+
+import logging
+from typing import Any
+
+import torch
+
+from ...dist_backend.attention.choice import KernelSelector
+from ...dist_backend.parallel.mesh import Mesh
+from ...dist_backend.parallel.stats import CommStats
+from ...dist_backend.parallel.transport.interface import Transport
+from ...dist_backend.planning.cost import Split
+from ...dist_backend.planning.placement import Placement
+from ...dist_backend.protocol import messages as m
+from ...dist_backend.worker.device import Device
+from ...dist_backend.worker.engines import EngineRegistry
+from ...dist_backend.worker.progress import Progress
+
+
+class EngineRank:
+    """A step is all that a worker does for a call, with its search for changes."""
+
+    def __init__(self, patcher: Any, inputs: tuple[torch.Tensor, ...], transport: Transport | None) -> None:
+        from comfy.model_patcher import ModelPatcher
+
+        from ...nodes.native.calls import Call, Randomness, Weights, tree_of
+        from ...nodes.native.engine import ComfyEngine
+        from ...nodes.native.mirror.heap import Heap
+        from ...nodes.native.mirror.update import Writer
+
+        device, model = Device("cpu"), patcher.model.diffusion_model
+        self._mesh = mesh = Mesh(transport, device.torch, CommStats())
+        self._registry = EngineRegistry(device, KernelSelector(device.torch), mesh, Progress(), NotImplementedError)  # type: ignore[arg-type]
+        self._registry.engines[""] = ComfyEngine(device.torch)
+        options: dict[str, Any] = {}
+        named, randomness = (("transformer_options", options),), Randomness.read(device.torch)
+        weights = Weights(model, (), tree_of(model), {}, {}, None, ModelPatcher, (), False, ())
+        (heap := Heap(device.torch, is_worker=False)).set_weights(model.parameters())
+        writer = Writer(heap)
+        for value in (
+            weights,
+            (Call("_forward", inputs, named, options, 1, None, (), randomness, None, logging.INFO),),
+            None,
+        ):
+            writer.value(value)
+        pickled, blobs = writer.finish()
+        update = m.UpdateEngine(
+            "", 1, torch.frombuffer(bytearray(pickled), dtype=torch.uint8), 0, (), (), {}, (), -1, True
+        )
+        self._registry.update(update, blobs)
+        self._registry.place(m.PlaceEngine("", Placement()))
+        self._call = m.CallEngine("", Split(ulysses=mesh.world.size), run_cache_bytes=2**20)
+
+    def step(self) -> object:
+        self._mesh.stats.reset()
+        return self._registry.call(self._call)
