@@ -1,6 +1,7 @@
 """What 0.1.0 offered to programs, scripts and saved workflows. A later release may add to it, and take nothing away.
 
-The files in `saved/0.1.0/interface` were written by that release.
+The files in `saved/0.1.0/interface` were written by that release. Of its Python names, they keep those that the
+manual shows.
 """
 
 import hashlib
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from comfyui_parallel_dit import ParallelConfig
-from comfyui_parallel_dit.dist_backend.config_data import from_json, to_json
+from comfyui_parallel_dit.dist_backend.planning.config_json import from_json, to_json
 from support import interface
 from support.cases import TOLERANCE, distance
 from support.workflow import STOCK, Workflow

@@ -6,7 +6,4 @@ from .jobs import DenoiseLoop, Job
 from .pool import Pool
 from .remote import plan_for
 
-# Their names in 0.1.0.
-Course, CourseCall = DenoiseLoop, LoopForward
-
-__all__ = ["Course", "CourseCall", "DenoiseLoop", "Job", "LoopForward", "ModelSpec", "Pool", "plan_for"]
+__all__ = ["DenoiseLoop", "Job", "LoopForward", "ModelSpec", "Pool", "plan_for"]
