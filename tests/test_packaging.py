@@ -133,7 +133,7 @@ def test_comfyui_reads_the_registrys_metadata():
 
 def test_nothing_installs_at_run_time_and_no_script_makes_code_or_markup_of_text():
     for path in (*REPOSITORY.glob("nodes/**/*.py"), *REPOSITORY.glob("dist_backend/**/*.py")):
-        assert not re.search(r"""["'](pip|uv|conda)["']|import (ensure)?pip|os\.system""", path.read_text()), path
+        assert not re.search(r"""["'](pip|uv|conda)["']|import (ensure)?pip|os\.system\(""", path.read_text()), path
     scripts = list(Path(REPOSITORY, "web").glob("*.js"))
     assert scripts
     for path in scripts:

@@ -52,7 +52,8 @@ def test_each_makes_room_for_the_other_and_the_oldest_goes_first(server, action,
 def test_a_little_room_for_comfyui_costs_a_part_of_the_model_which_comes_back(server, patch):
     def run(config):
         flow = Workflow(server, "wan_t2v", config).lora(name)
-        (flow.patch(patch) if patch else flow).sample(steps=1)
+        # Stock may make the first step, to check the patch.
+        (flow.patch(patch) if patch else flow).sample(steps=2)
         if config:
             flow.latent = flow.add("TestMemory", latent=flow.latent, action="comfyui needs a little", name="left")
         return flow.sample(steps=1, denoise=0.5).run()
