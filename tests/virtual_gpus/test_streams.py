@@ -128,6 +128,11 @@ def test_each_format_with_a_lora(joined_by, tmp_path, kind, plan, is_fast, lora)
     assert joined_by("nccl").check(PLANS[plan], "flux_dev", model=model, patches=patches) < 10
 
 
+def test_a_table_that_a_kernel_makes_during_a_fetch_is_waited_for(joined_by, tmp_path):
+    joined_by("nccl").pool.release()
+    test_each_format_with_a_lora(joined_by, tmp_path, "w4a4", "offloaded", False, "merged")
+
+
 @pytest.mark.parametrize(
     "shortcuts",
     [
@@ -153,7 +158,7 @@ def test_the_first_block_cache_is_the_one_wait_that_a_step_makes(joined_by):
     ("link", "plan", "wait"),
     [
         ("ipc", "ulysses", "wait in cuda_driver.py"),
-        ("nccl", "offloaded", "wait in _wait_for_fetches"),
+        ("nccl", "offloaded", "wait in _wait"),
         ("nccl", "ulysses", "wait for an exchange"),
     ],
 )

@@ -39,6 +39,10 @@ class _Unit:
     def held_bytes(self) -> int:
         return self._flat.held_bytes if self._flat else 0
 
+    @property
+    def version(self) -> object:
+        return self._versions
+
     def arrange(self, make_buffer: MakeBuffer) -> None:
         self._make_buffer = make_buffer
 

@@ -6,6 +6,10 @@ import torch
 
 
 class Fetched(Protocol):
+    @property
+    def version(self) -> object:
+        """Differs when a fetch would compute something else."""
+
     def request(self) -> None: ...
     def open(self) -> None: ...
     def close(self) -> None: ...
@@ -17,6 +21,7 @@ class Prefetcher:
     def __init__(self, device: torch.device) -> None:
         self._side = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._requested: list[Fetched] = []
+        self._versions: dict[Fetched, object] = {}
 
     def request(self, unit: Fetched) -> None:
         if unit in self._requested:
@@ -29,6 +34,10 @@ class Prefetcher:
         self._side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._side):
             unit.request()
+        if unit not in self._versions or self._versions[unit] != unit.version:
+            # A library may have made a table on that stream, and kept it for the block that is about to compute.
+            self._versions[unit] = unit.version
+            self._wait()
 
     def open(self, unit: Fetched) -> None:
         self.request(unit)

@@ -39,7 +39,7 @@ class FetchUnit:
     def arrange(self, make_buffer: MakeBuffer, held: Mapping[str, Tensor], streamed: bool, sharded: bool) -> None:
         """Decide what is kept, and free what is not. `make_buffer` may change only after `discard`."""
         self._unbind()
-        self.streamed, self.is_fetched = streamed, streamed or sharded
+        self.streamed, self.is_fetched, self.version = streamed, streamed or sharded, object()
         self._weights = _holding(self._weights, self._weight_items(held, streamed), make_buffer)
         patches = {name: item for layer in self.layers for name, item in layer.patch_items(held, streamed).items()}
         self._patches = _holding(self._patches, patches, make_buffer)
