@@ -77,7 +77,11 @@ class StaticWeights(WorkerWeights):
             for key in CAST_KEYS
             if key in each._parameters
         ]
-        self._patcher.patches, self._patcher.size = self._not_on(moved, self._patches), 0
+        patches = self._not_on(moved, self._patches)
+        if moved:
+            # Stock patches no module that has sublayers with weights. With those hidden, it would seem to have none.
+            patches = {name: each for name, each in patches.items() if name.rpartition(".")[0] in self._by_name}
+        self._patcher.patches, self._patcher.size = patches, 0
         for table, key, _ in hidden:
             table[key] = None
         try:
