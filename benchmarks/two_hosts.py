@@ -13,6 +13,7 @@ from ..dist_backend.errors import ParallelDiTError
 from ..dist_backend.pool.remote import look_up
 from ..dist_backend.utils import system
 from ..dist_backend.utils.envs import UNSHARED_STORE
+from .checkout import find_comfyui
 
 # From the address block that is set aside for benchmarks, and only ever used inside private namespaces.
 _ADDRESSES = ("198.18.0.1", "198.18.0.2")
@@ -72,6 +73,7 @@ class TwoHosts(contextlib.ExitStack):
         torchrun += [f"--local-addr={address}", f"--log-dir={folder / 'torchrun'}"]
         worker = [str(Path(sys.executable).with_name("parallel-dit")), "worker", "--devices=cpu"]
         worker += [f"--address={address}", f"--port={self._ports[host]}", f"--models={folder}"]
+        worker += [f"--comfyui={comfyui}"] if (comfyui := find_comfyui()) else []
         with (folder / "log").open("ab") as log:
             self._agents[host] = subprocess.Popen(
                 [*self._inside[host], *torchrun, "--no-python", *worker],

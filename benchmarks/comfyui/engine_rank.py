@@ -30,8 +30,9 @@ class EngineRank:
 
         device, model = Device("cpu"), patcher.model.diffusion_model
         self._mesh = mesh = Mesh(transport, device.torch, CommStats())
-        self._registry = EngineRegistry(device, KernelSelector(device.torch), mesh, Progress(), NotImplementedError)  # type: ignore[arg-type]
-        self._registry.engines[""] = ComfyEngine(device.torch)
+        parts = device, KernelSelector(device.torch), mesh, Progress()
+        self._registry = EngineRegistry(lambda on, message: ComfyEngine(on), *parts, NotImplementedError)  # type: ignore[arg-type]
+        self._registry.open(m.OpenEngine("", ""))
         options: dict[str, Any] = {}
         named, randomness = (("transformer_options", options),), Randomness.read(device.torch)
         weights = Weights(model, (), tree_of(model), {}, {}, None, ModelPatcher, (), False, ())
@@ -44,9 +45,7 @@ class EngineRank:
         ):
             writer.value(value)
         pickled, blobs = writer.finish()
-        update = m.UpdateEngine(
-            "", 1, torch.frombuffer(bytearray(pickled), dtype=torch.uint8), 0, (), (), {}, (), -1, True
-        )
+        update = m.UpdateEngine("", m.Parts(), torch.frombuffer(bytearray(pickled), dtype=torch.uint8))
         self._registry.update(update, blobs)
         self._registry.place(m.PlaceEngine("", Placement()))
         self._call = m.CallEngine("", Split(ulysses=mesh.world.size), run_cache_bytes=2**20)

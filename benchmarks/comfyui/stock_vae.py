@@ -1,4 +1,7 @@
-"""Times stock ComfyUI's VAE. Its arguments are `Wan|Flux encode|decode SETUP`, and it also writes the VAE's file."""
+"""Times stock ComfyUI's VAE. Its arguments are `Wan|Flux encode|decode SETUP`.
+
+It also writes the VAE's file, and beside it what our workers need to build the same.
+"""
 
 import os
 import sys
@@ -8,7 +11,7 @@ from safetensors.torch import save_file
 
 from ..report.models import MODELS, Vae
 from ..rival import Forward, Setup, serve
-from ..sections.vae import vae_input
+from ..sections.vae import RECIPE, vae_input
 from .stock import start_comfyui
 
 
@@ -29,9 +32,13 @@ def load(setup: Setup) -> Forward:
     import comfy.sd
     import comfy.utils
 
+    from ...nodes.native.host import own_settings
+    from ...nodes.native.plain_data import vae_recipe
+
     if not os.path.exists(setup.path):
         write(kind, setup)
     vae = comfy.sd.VAE(comfy.utils.load_torch_file(setup.path), dtype=setup.workload.torch_dtype)
+    torch.save((own_settings(), vae_recipe(vae, [""])), setup.path + RECIPE)
     comfy.model_management.load_models_gpu([vae.patcher], force_full_load=True)
     tensor = vae_input(setup.workload, kind, entry)
     return lambda *unused: getattr(vae.first_stage_model, entry)(tensor.to(setup.device))

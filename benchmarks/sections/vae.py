@@ -5,16 +5,21 @@ import itertools
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from ...dist_backend.planning.plan import Plan
 from ...dist_backend.pool import ModelSpec, Pool
+from ...dist_backend.pool.plain_client import PlainClient
+from ...dist_backend.protocol.plain_calls import PlainCall
+from ...dist_backend.weights.files import file_stamp
 from ..contenders import NotInstalled, Step, start_rival
 from ..figures import difference, sized, timed
 from ..turns import time_steps
 from ..watch import returning_freed_tensors
 from ..workloads import Workload
 
+RECIPE = ".recipe"
 # A latent for each VAE. Only the grid and the dtype of these workloads are used.
 VAE_WORKLOADS = {
     # Tall, because with few rows torch's CPU convolution takes a path several times slower.
@@ -39,11 +44,15 @@ def vae_input(workload: Workload, kind: str, entry: str) -> torch.Tensor:
 
 
 class _Ours:
-    def __init__(self, pool: Pool, plan: Plan, vae: ModelSpec, entry: str, tensor: torch.Tensor) -> None:
-        self._pool, self._arguments = pool, (vae, plan, entry, [tensor])
+    def __init__(self, pool: Pool, plan: Plan, path: Path, entry: str, tensor: torch.Tensor) -> None:
+        settings, recipe = torch.load(f"{path}{RECIPE}")
+        spec = ModelSpec(str(path), file_stamp(str(path)), tensor.dtype, tensor.dtype)
+        self._pool, self._client = pool, PlainClient(pool, spec, path.stem, plan, "comfyui vae", {}, settings)
+        self._client.recipe, memory = recipe, {"total_memory": psutil.virtual_memory().total}
+        self._call = PlainCall(entry, (tensor,), {}, 1, memory, band_rows=8 if entry == "encode" else 1)
 
     def step(self) -> Step:
-        (output,) = self._pool.transcode(*self._arguments)
+        (output,) = self._client.help_with([self._call], torch.device("cpu"), 0)
         return Step(output, None, 0, 1, max(worker["activation_bytes"] for worker in self._pool.status()["workers"]))
 
 
@@ -72,8 +81,7 @@ def _compare(workloads: dict[str, Workload], plan: Plan, rounds: int, folder: Pa
             name = f"{kind} {entry} on {len(plan.devices)}"
             with contextlib.ExitStack() as stack:
                 stock = start_rival(stack, f"comfyui.stock_vae {kind} {entry}", plan.devices[:1], workload, path)
-                vae = ModelSpec.of_vae(path, workload.torch_dtype)
-                ours = _Ours(pool, plan, vae, entry, vae_input(workload, kind, entry))
+                ours = _Ours(pool, plan, path, entry, vae_input(workload, kind, entry))
                 ours.step()
                 results[name] = time_steps({"ours": ours, "stock": stock}, rounds, name)
     return results

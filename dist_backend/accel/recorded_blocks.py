@@ -30,6 +30,8 @@ from .view_chains import with_direct_views
 
 # The most calls of a run that record one kind of block. With more, it reads something that changes at every step.
 _MOST_CALLS = 12
+# Is told which recording serves a call, and the leaves of its arguments.
+OnRecording = Callable[[Recording, Sequence[Tensor]], None]
 
 
 class Host(Origins, Protocol):
@@ -52,6 +54,8 @@ class Settings:
     run_cache_bytes: int
     compile: Compile | None
     uses_cuda_graphs: bool
+    # False for the further passes of one call.
+    is_new_call: bool = True
 
 
 class _Own(NamedTuple):
@@ -99,10 +103,21 @@ class RecordedBlocks:
         self._constants.begin_call(settings.run_cache_bytes)
         # Why blocks of this call have run their own code, and how many.
         self.refusals: Counter[str] = Counter()
-        self.calls, self.replays, self._call = 0, 0, self._call + 1
+        self.calls, self.replays, self._call = 0, 0, self._call + settings.is_new_call
 
-    def run(self, block: nn.Module, sharding: Hashable, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """`sharding` stands for whatever else decides how its layers' inputs and outputs are sharded."""
+    def run(
+        self,
+        block: nn.Module,
+        sharding: Hashable,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        needs_values: bool = True,
+        on_recording: OnRecording = lambda recording, leaves: None,
+    ) -> Any:
+        """`sharding` stands for whatever else decides how its layers' inputs and outputs are sharded.
+
+        Unless the result `needs_values`, a block that has a recording computes nothing.
+        """
         self.calls += 1
         values, place = (*args, *kwargs.values()), (self._settings.key, sharding, len(args), *kwargs)
         try:
@@ -110,7 +125,8 @@ class RecordedBlocks:
             for reads, known in self._recordings[own.kind].items():
                 given = add_arguments(self._signature(), values, reads)
                 if isinstance(found := known.get((place, *given.key)), Recording):
-                    return self._replay(found, block, own, given.leaves)
+                    on_recording(found, given.leaves)
+                    return self._replay(found, block, own, given.leaves, needs_values)
                 if found:
                     raise UnrecordableError(found)
             for each in (own.kind, block):
@@ -122,7 +138,7 @@ class RecordedBlocks:
             self.refusals[str(error)] += 1
         else:
             with closing(attempt):
-                return self._record(block, own, attempt, place, list(kwargs))
+                return self._record(block, own, attempt, place, list(kwargs), on_recording)
         return block._call_impl(*args, **kwargs)
 
     def _signature(self) -> Signature:
@@ -138,7 +154,9 @@ class RecordedBlocks:
             self._own[block] = _Own(kind, signature.leaves, plain, signature.guard())
         return self._own[block]
 
-    def _replay(self, recording: Recording, block: nn.Module, own: _Own, leaves: Sequence[Tensor]) -> Any:
+    def _replay(
+        self, recording: Recording, block: nn.Module, own: _Own, leaves: Sequence[Tensor], needs_values: bool
+    ) -> Any:
         settings = self._settings
         memories, tensors = memories_of(leaves), list(map(innermost, leaves))
         for each in memories:
@@ -148,7 +166,9 @@ class RecordedBlocks:
         if recording.program is None:
             graph, compile = recording.graph, settings.compile
             recording.program = Program(with_compiled_segments(graph, compile) if compile else with_direct_views(graph))
-        if settings.uses_cuda_graphs and not recording.shares_memory_with_its_inputs:
+        if not needs_values:
+            results = recording.without_values(self._device)
+        elif settings.uses_cuda_graphs and not recording.shares_memory_with_its_inputs:
             results = self._through_cuda_graph(recording, block, own, tensors)
         else:
             wanted = {slot: tensors[recording.given.index(slot)] for slot in recording.constants}
@@ -173,7 +193,15 @@ class RecordedBlocks:
         strides = (recording.graph.layout(each).strides for each in recording.outputs.slots)
         return list(map(with_strides, results[:count], strides))
 
-    def _record(self, block: nn.Module, own: _Own, attempt: Attempt, place: Hashable, names: Sequence[str]) -> Any:
+    def _record(
+        self,
+        block: nn.Module,
+        own: _Own,
+        attempt: Attempt,
+        place: Hashable,
+        names: Sequence[str],
+        on_recording: OnRecording,
+    ) -> Any:
         settings = self._settings
         mark, effects = settings.trace.mark(), self._effects()
         result, order = attempt.run(block, names), None
@@ -192,6 +220,8 @@ class RecordedBlocks:
             self._recordings[own.kind].setdefault(tuple(attempt.reads), {})[(place, *attempt.given.key)] = found
         if attempt.is_final and isinstance(found, str):
             self.refusals[found] += 1
+        if isinstance(found, Recording):
+            on_recording(found, attempt.given.leaves)
         return result
 
     def _effects(self) -> object:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
@@ -95,6 +96,14 @@ class Recording:
             if laid_out[slot] is not given[slot]:
                 given[slot].copy_(laid_out[slot])
         return [values[each] for each in self.outputs.slots]
+
+    def without_values(self, device: torch.device) -> list[Tensor]:
+        """What stands for the outputs' slots. Numbers that could be indices are zeros."""
+        made = {}
+        for slot in self.outputs.slots:
+            shape, _, _, (dtype, *_) = self.graph.layout(slot)
+            made[slot] = (torch.empty if dtype.is_floating_point else torch.zeros)(shape, dtype=dtype, device=device)
+        return [made[each] for each in self.outputs.slots]
 
     @property
     def shares_memory_with_its_inputs(self) -> bool:

@@ -21,7 +21,7 @@ def add_flags(parser: ArgumentParser) -> None:
     switch("--trust-remote-code", "run Python code that comes with the model")
     add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: bfloat16 on GPUs, else float32")
     files: dict[str, Any] = {"type": Path, "nargs": "+", "action": "extend", "default": [], "metavar": "FILE"}
-    add("--lora", **files, help="LoRAs in safetensors, for Flux or Wan")
+    add("--lora", **files, help="LoRAs in safetensors")
     add("--low-noise-lora", **files, help="Wan 2.2: LoRAs for the second transformer")
     add("--lora-scale", type=number, nargs="+", default=[1.0], help="one for all the LoRAs, or one for each")
 

@@ -103,7 +103,7 @@ def call_of(arguments: Namespace, prompts: dict[str, Any], name: str, known: Col
         log.warning("%s makes pictures, so --num_frames has no effect.", name)
     if unknown := [each for each in call if each not in known]:
         raise InputError(f"{name} takes no --{unknown[0]}. Leave it out, or choose another model.")
-    if "image" not in call and name == "WanImageToVideoPipeline":
+    if "image" not in call and "ImageToVideo" in name:
         raise InputError(f"{name} starts from a picture. Give one with --image.")
     if "true_cfg_scale" in known and any(arguments.negative_prompt) and call.get("true_cfg_scale", 1) <= 1:
         log.warning("Flux reads a negative prompt only with --true_cfg_scale above 1.")

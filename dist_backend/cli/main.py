@@ -88,6 +88,7 @@ def _parser() -> Parser:
     worker.add_argument(
         "--models", type=Path, nargs="+", default=[], help="folders to find models in, besides the hub's cache"
     )
+    worker.add_argument("--comfyui", type=Path, help="this machine's ComfyUI, which a client that is ComfyUI needs")
     worker.add_argument("--address", help="this machine's, as the others reach it (default: towards the rendezvous)")
     worker.add_argument(
         "--port", type=whole_number(1, 65535), default=DEFAULT_PORT, help=f"for clients (default: {DEFAULT_PORT})"

@@ -17,7 +17,7 @@ from ..planning.plan import make_plan
 from ..pool.environment import worker_environment
 from ..pool.logs import log
 from ..utils import system
-from ..utils.envs import ADDRESS_VARIABLE, MODELS_VARIABLE, UNSHARED_STORE, read_secret
+from ..utils.envs import ADDRESS_VARIABLE, COMFYUI_VARIABLE, MODELS_VARIABLE, UNSHARED_STORE, read_secret
 
 
 def run(arguments: Namespace) -> int:
@@ -29,9 +29,12 @@ def run(arguments: Namespace) -> int:
         log.warning("A lost machine can rejoin only if torchrun has --rdzv-backend c10d and %s=1.", UNSHARED_STORE)
     if missing := [folder for folder in arguments.models if not folder.is_dir()]:
         raise InputError(f"{missing[0]} is not a folder. Give --models the folders that hold this machine's models.")
+    if arguments.comfyui and not (arguments.comfyui / "comfy" / "model_patcher.py").is_file():
+        raise InputError(f"{arguments.comfyui} is no ComfyUI. Give --comfyui the folder that has its main.py.")
     devices, address = _devices(arguments.devices, env.local_size), _address(arguments.address, env)
     folders = os.pathsep.join([*(str(folder.resolve()) for folder in arguments.models), HF_HUB_CACHE])
     own, interface = {ADDRESS_VARIABLE: address, MODELS_VARIABLE: folders}, _interface(address)
+    own[COMFYUI_VARIABLE] = str(arguments.comfyui.resolve()) if arguments.comfyui else ""
 
     def environment(peer_to_peer: bool, nccl_shm: bool) -> dict[str, str]:
         return worker_environment(devices, env.local_rank, peer_to_peer, interface, nccl_shm) | own

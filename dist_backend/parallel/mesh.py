@@ -40,6 +40,8 @@ class ParallelGroups:
     # The ring and Ulysses together.
     sequence: Group
     tensor: Group
+    # Whether this worker's call ends with its job's result.
+    has_result: bool = True
 
     @property
     def sequence_size(self) -> int:
@@ -78,14 +80,14 @@ class Mesh:
     def _arrange(self, split: Split, stages: int, tensor: int) -> ParallelGroups | None:
         shape = (stages, split.jobs, split.rows, split.ring, split.ulysses, tensor)
         ranks = torch.arange(math.prod(shape)).view(shape)
-        job, rows, ring, ulysses, across_rows, job_and_tensor, *inner = (
+        job, rows, ring, ulysses, across_rows, job_and_tensor, sequence, parts = (
             self._along(ranks, *dims) for dims in ((2, 3, 4), (2,), (3,), (4,), (1, 2), (2, 3, 4, 5), (3, 4), (5,))
         )
         if self.world.rank >= ranks.numel():
             return None
         stage, number, *others = (ranks == self.world.rank).nonzero()[0].tolist()
         is_leader = not stage and not any(others)
-        return ParallelGroups(job, number, rows, ring, ulysses, across_rows, job_and_tensor, is_leader, *inner)
+        return ParallelGroups(job, number, rows, ring, ulysses, across_rows, job_and_tensor, is_leader, sequence, parts)
 
     def consecutive(self, count: int) -> Group:
         """This worker's group, when the ranks are divided into consecutive runs of `count`."""

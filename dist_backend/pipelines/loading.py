@@ -15,10 +15,12 @@ import torch
 from safetensors import SafetensorError
 
 from ..errors import InputError
+from ..weights.files import read_part
 from ..weights.folder import is_model_folder
-from .kinds import kind_called
-from .parallel import TRANSFORMERS
-from .support import runs_on_workers
+from ..weights.reader import read_tensor
+from .parallel import VAE, is_transformer
+from .plain_data import model_class, without_weights
+from .source import is_matrix
 
 _INDEX = "model_index.json"
 
@@ -42,9 +44,14 @@ class Source:
             index = dict(json.loads(path.read_bytes()))
         except (ValueError, TypeError):
             raise InputError(f"{path} cannot be read. Download the model again.") from None
-        kind_called(index.get("_class_name"))
+        if not isinstance(getattr(diffusers, name := str(index.get("_class_name")), None), type):
+            raise InputError(
+                f"{self.model} needs the pipeline {name:.80}, which this diffusers lacks. Update diffusers."
+            )
+        if not any(map(is_transformer, index)):
+            raise InputError(f"{name} has no transformer to share out. Choose another model, or use plain diffusers.")
         libraries = {name: each[0] for name, each in index.items() if isinstance(each, list) and each and each[0]}
-        own = [name for name, library in libraries.items() if library not in ("diffusers", "transformers")]
+        own = [name for name, library in libraries.items() if not _is_installed(library)]
         if own and not self.trust_remote_code:
             raise InputError(
                 f"{self.model} runs code of its own for its {own[0]}. If you trust it, add --trust_remote_code."
@@ -68,6 +75,11 @@ class Source:
             ) from None
 
 
+def _is_installed(library: object) -> bool:
+    """A part's code may also lie beside one of diffusers' pipelines."""
+    return library in ("diffusers", "transformers") or hasattr(diffusers.pipelines, str(library))
+
+
 def _first_line(error: Exception) -> str:
     return textwrap.shorten(str(error).strip().partition("\n")[0] or type(error).__name__, 200)
 
@@ -85,24 +97,39 @@ def pipeline_class(index: dict[str, Any], with_image: bool) -> Any:
 def load(source: Source, index: dict[str, Any], kind: Any, dtype: torch.dtype, in_memory: Collection[str] = ()) -> Any:
     """`in_memory` names the models whose weights are loaded here all the same, to be changed."""
     folder, parts = source.folder(), {}
-    for name in (name for name in (*TRANSFORMERS, "vae") if any(index.get(name, ()))):
+    for name in (name for name in index if (is_transformer(name) or name == VAE) and any(index[name] or ())):
         library, class_name = index[name]
-        if library != "diffusers" or not hasattr(diffusers, class_name):
+        if library != "diffusers" or not (model := model_class(class_name)):
             raise InputError(f"{source.model} has a {name} of its own, {class_name}, which the workers cannot run.")
         if not is_model_folder(folder / name):
             raise InputError(f"{folder / name} has no safetensors weights. Download the model again, with those.")
-        model = getattr(diffusers, class_name)
-        with torch.device("meta"):
-            on_meta = model.from_config(model.load_config(folder / name))
         # Wan's authors advise fp32 for its VAE.
         own_dtype = torch.float32 if class_name == "AutoencoderKLWan" else dtype
-        if name not in in_memory and runs_on_workers(on_meta, name, warn=False):
-            on_meta.register_to_config(_name_or_path=str(folder / name))
-            # Not diffusers' own `to`, which warns of weights that are not here.
-            parts[name] = torch.nn.Module.to(on_meta, own_dtype)
-        else:
-            parts[name] = _from_pretrained(source, model, folder / name, dtype=own_dtype)
+        unread = None if name in in_memory else without_matrices(model, folder / name, own_dtype)
+        parts[name] = unread or _from_pretrained(source, model, folder / name, dtype=own_dtype)
     return _from_pretrained(source, kind, folder, dtype=dtype, trust_remote_code=source.trust_remote_code, **parts)
+
+
+def without_matrices(kind: Any, folder: Path, dtype: torch.dtype) -> Any:
+    """What `from_pretrained` gives, less the large weights. None if the files need more than reading."""
+    config, usual = kind.load_config(folder), torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        with without_weights():
+            model = kind.from_config(config).eval()
+    finally:
+        torch.set_default_dtype(usual)
+    entries, weights, exact = read_part(str(folder), "").entries, model.state_dict(), model._keep_in_fp32_modules or ()
+    is_as_stored = all(name in entries and entries[name].data.shape == each.shape for name, each in weights.items())
+    if "quantization_config" in config or not is_as_stored:
+        return None
+    for name, each in weights.items():
+        weights[name] = each if is_matrix(name, each) else read_tensor(entries[name].data)
+        if each.is_floating_point():
+            weights[name] = weights[name].to(dtype if {*exact}.isdisjoint(name.split(".")) else torch.float32)
+    model.load_state_dict(weights, assign=True)
+    model.register_to_config(_name_or_path=str(folder))
+    return model
 
 
 def _from_pretrained(source: Source, kind: Any, folder: Path, **options: Any) -> Any:

@@ -1,9 +1,7 @@
 """Making a loaded pipeline parallel."""
 
 import contextlib
-import functools
 import inspect
-import math
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -13,24 +11,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import InputError
+from ..errors import InputError, UnsupportedError
 from ..planning import calibration
 from ..planning.approximations import Approximations, FastAttention, StepCache
 from ..planning.config import ParallelConfig, cache_folder
 from ..planning.config_json import default_config
 from ..planning.plan import Plan
-from ..pool import Job, ModelSpec, Pool, plan_for
+from ..pool import Pool, plan_for
+from ..pool.plain_client import PlainClient
 from ..pool.status import Phase
-from . import vae
-from .kinds import Guidance, kind_of
-from .source import require_unpatched, spec_of
-from .support import runs_on_workers
-from .transformer import RemoteTransformer, Run
+from .plain_data import KINDS
+from .recipe import recipe_of
+from .remote_model import RemoteTransformer, RemoteVae, warn_of_staying
+from .run import Run
+from .source import spec_of
 
-TRANSFORMERS = ("transformer", "transformer_2")
-_PROMPT_HALF = {Guidance.NONE: None, Guidance.ONE_BATCH: 1, Guidance.TWO_CALLS: 0}
-# An estimate of what a VAE holds at its peak, by which the workers make room for it.
-_CELL_PIXELS, _VALUES_A_PIXEL = 64, 2000
+VAE = "vae"
 # A calibration is valid only for the same values of these arguments.
 _CALIBRATED_FOR = (
     "height",
@@ -41,6 +37,11 @@ _CALIBRATED_FOR = (
     "true_cfg_scale",
     "strength",
 )
+
+
+def is_transformer(name: str) -> bool:
+    """Takes the name of one of a pipeline's parts."""
+    return "transformer" in name
 
 
 def parallelise(
@@ -72,28 +73,37 @@ class ParallelPipeline(contextlib.AbstractContextManager["ParallelPipeline"]):
         trace_folder: Callable[[], Path] = Path.cwd,
         on_phase: Callable[[Phase | None], None] = lambda phase: None,
     ) -> None:
-        self._kind = kind_of(pipeline)
-        self.pipeline, self.plan, self._split_vae, self._step_cache = pipeline, plan, split_vae, step_cache
+        self.pipeline, self.plan, self._step_cache = pipeline, plan, step_cache
         self.pool = Pool(
             make_room=lambda *wanted: torch.cuda.empty_cache(), trace_folder=trace_folder, on_phase=on_phase
         )
         self._scratch: list[tempfile.TemporaryDirectory[str]] = []
         # Fast attention's window, its methods for each step, and the settings that they were calibrated for.
         self._fast: tuple[int, list[list[int]], dict[str, Any]] | None = None
-        models = {name: each for name in (*TRANSFORMERS, "vae") if (each := getattr(pipeline, name, None)) is not None}
-        for name, model in models.items():
-            require_unpatched(model, name)
-        specs = {
-            name: spec_of(model, name, self._new_folder)
-            for name, model in models.items()
-            if runs_on_workers(model, name)
+        parts = getattr(pipeline, "components", {})
+        models = {
+            name: each for name, each in parts.items() if each is not None and (is_transformer(name) or name == VAE)
         }
+        if not any(map(is_transformer, models)):
+            raise InputError(f"{type(pipeline).__name__} has no transformer to share out. Use it as it is.")
+        clients = {name: client for name, model in models.items() if (client := self._client(model, name))}
         # The pipeline is changed only after every check, so that a refusal leaves it as it was.
-        if "vae" in specs:
-            vae.send_to_workers(pipeline.vae, functools.partial(self._transcode, specs.pop("vae")))
-        self._transformers = {name: RemoteTransformer(models[name], self._kind, spec) for name, spec in specs.items()}
+        if client := clients.pop(VAE, None):
+            pipeline.vae = RemoteVae(models[VAE], VAE, client, _scale_of(pipeline), split_vae)
+        self._transformers = {name: RemoteTransformer(models[name], name, each) for name, each in clients.items()}
         for name, remote in self._transformers.items():
             setattr(pipeline, name, remote)
+
+    def _client(self, model: Any, name: str) -> PlainClient | None:
+        try:
+            recipe = recipe_of(model)
+        except UnsupportedError as error:
+            warn_of_staying(name, str(error))
+            return None
+        spec = spec_of(model, name, self._new_folder)
+        client = PlainClient(self.pool, spec, type(model).__name__, self.plan, "diffusers", KINDS)
+        client.recipe = recipe
+        return client
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = self._with_defaults(*args, **kwargs)
@@ -101,7 +111,7 @@ class ParallelPipeline(contextlib.AbstractContextManager["ParallelPipeline"]):
             raise InputError(
                 "Fast attention was calibrated for another size, guidance or number of steps. Do it again."
             )
-        return self._run(arguments, self._compute)
+        return self._run(arguments, Run(self._approximate, may_wait=not self._fast and self.plan.stages == 1))
 
     def __exit__(self, *exception: object) -> None:
         self.close()
@@ -120,21 +130,23 @@ class ParallelPipeline(contextlib.AbstractContextManager["ParallelPipeline"]):
             raise InputError("Fast attention needs the transformer on the workers, which cannot run it. Leave it out.")
         arguments, sums = self._with_defaults(**kwargs), dict[int, Tensor]()
 
-        def measure_step(half: int | None, model: ModelSpec, job: Job) -> Tensor:
-            job = replace(job, shortcuts=Approximations(window=settings.window_size, prompt_half=half))
-            result, measured = self.pool.measure(model, self.plan, job)
-            sums[job.step] = sums.get(job.step, 0) + measured
-            return result
+        def measuring(step: int, half: int | None) -> Approximations:
+            return Approximations(window=settings.window_size, prompt_half=half)
 
         def measure() -> calibration.Errors:
-            negative = arguments["negative_prompt"]
             for seed in range(settings.n_calib):
                 own = {"prompt": prompts[seed % len(prompts)], "generator": torch.Generator().manual_seed(seed)}
-                own["negative_prompt"] = negative[0] if isinstance(negative, list) else negative
-                self._run(arguments | own | {"output_type": "latent"}, measure_step)
+                if isinstance(negative := arguments.get("negative_prompt"), list):
+                    own["negative_prompt"] = negative[0]
+                self._run(arguments | own | {"output_type": "latent"}, run := Run(measuring, may_wait=False))
+                sums.update({step: sums.get(step, 0) + each for step, each in run.sums.items()})
+            if not sums:
+                raise InputError(
+                    "Fast attention needs the transformer on the workers, which cannot run it. Leave it out."
+                )
             return calibration.relative_errors(sums, max(sums) + 1)
 
-        specs, sizes = [each.spec for each in self._transformers.values()], self._settings(arguments)
+        specs, sizes = [each.client.spec for each in self._transformers.values()], self._settings(arguments)
         key = sizes | {
             "model": [(spec.path, str(spec.compute_dtype)) for spec in specs],
             "scheduler": type(self.pipeline.scheduler).__name__,
@@ -150,38 +162,41 @@ class ParallelPipeline(contextlib.AbstractContextManager["ParallelPipeline"]):
         return defaults | dict(zip(parameters, args, strict=False)) | kwargs
 
     def _settings(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: arguments.get(name) for name in _CALIBRATED_FOR} | {"cfg": self._kind.guidance(arguments).name}
+        has_negative = any(arguments.get(name) is not None for name in ("negative_prompt", "negative_prompt_embeds"))
+        # Only under `true_cfg_scale` does the negative prompt decide whether there is guidance.
+        is_guided = has_negative and (arguments.get("true_cfg_scale") or 1) > 1
+        return {name: arguments.get(name) for name in _CALIBRATED_FOR} | {"cfg": is_guided}
 
-    def _run(self, arguments: Mapping[str, Any], compute: Callable[[int | None, ModelSpec, Job], Tensor]) -> Any:
-        guidance = self._kind.guidance(arguments)
-        run = Run(guidance, functools.partial(compute, _PROMPT_HALF[guidance]))
+    def _run(self, arguments: Mapping[str, Any], run: Run) -> Any:
         for transformer in self._transformers.values():
-            transformer.run = run
+            transformer.on_call = run.call
         try:
-            return self.pipeline(**arguments)
+            result = self.pipeline(**arguments)
+            run.finish()
+            return result
         finally:
             for transformer in self._transformers.values():
-                transformer.run = None
+                transformer.on_call = None
+                transformer.client.end_run()
             self.pool.rest()
 
-    def _compute(self, half: int | None, model: ModelSpec, job: Job) -> Tensor:
+    def _approximate(self, step: int, half: int | None) -> Approximations | None:
         approximations = None
         if self._fast:
-            approximations = Approximations(window=self._fast[0], methods=self._fast[1][job.step], prompt_half=half)
+            approximations = Approximations(window=self._fast[0], methods=self._fast[1][step], prompt_half=half)
         if self._step_cache:
             steps = getattr(self.pipeline, "num_timesteps", None) or len(self.pipeline.scheduler.timesteps)
-            approximations = self._step_cache.at(job.step, steps, approximations)
-        return self.pool.call_each(model, self.plan, [replace(job, shortcuts=approximations)])[0]
-
-    def _transcode(self, spec: ModelSpec, entry: str, tensor: Tensor) -> Tensor:
-        cells = math.prod(tensor.shape[-2:]) * (_CELL_PIXELS if entry == "decode" else 1)
-        sharers = len(self.plan.devices) if self._split_vae else 1
-        room = cells * _VALUES_A_PIXEL * spec.compute_dtype.itemsize // sharers
-        tensors = [tensor.to(spec.compute_dtype)]
-        return self.pool.transcode(spec, self.plan, entry, tensors, not self._split_vae, room)[0]
+            approximations = self._step_cache.at(step, steps, approximations)
+        return approximations
 
     def _new_folder(self) -> Path:
         """A scratch folder in the cache folder, because the system's temporary folder may be in RAM."""
         cache_folder().mkdir(parents=True, exist_ok=True)
         self._scratch.append(tempfile.TemporaryDirectory(prefix="changed-weights-", dir=cache_folder()))
         return Path(self._scratch[-1].name)
+
+
+def _scale_of(pipeline: Any) -> int:
+    """The pixels along a side of a latent's cell. Pipelines have several names for it."""
+    names = ("vae_scale_factor_spatial", "vae_spatial_compression_ratio", "vae_scale_factor")
+    return int(next((getattr(pipeline, name) for name in names if hasattr(pipeline, name)), 8))

@@ -1,45 +1,30 @@
-"""The files from which the workers read a model that this process has loaded."""
+"""The files from which the workers read a model that this process has loaded, and giving its weights up."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
+from torch import nn
 
 from ..errors import InputError, name_some
 from ..planning.config import CACHE_VARIABLE
 from ..pool import ModelSpec
-from ..weights.files import read_part
+from ..weights.files import file_stamp, read_part
 from ..weights.folder import is_model_folder
 from ..weights.reader import read_tensor
 
 log = logging.getLogger("parallel_dit")
 
 
-def require_unpatched(module: Any, name: str) -> None:
-    if any(".lora_" in key for key in module.state_dict()):
-        raise InputError(f"The {name} has a LoRA beside its weights. Call fuse_lora() and unload_lora_weights() first.")
-    if getattr(module, "is_quantized", False):
-        raise InputError(f"The {name} was quantised by diffusers, which the workers cannot read. Load it unquantised.")
-    for path, part in module.named_modules():
-        diffusers_hooks = getattr(getattr(part, "_diffusers_hook", None), "hooks", None)
-        if part._forward_hooks or part._forward_pre_hooks or diffusers_hooks:
-            raise InputError(
-                f"The {name} has a hook on {path or 'itself'}, such as one of diffusers' caches, which would not run "
-                "on the workers. Remove it."
-            )
-
-
 def spec_of(module: Any, name: str, scratch: Callable[[], Path]) -> ModelSpec:
     folder = _folder_of(module, name, scratch)
     if spare := sorted(read_part(str(folder), "").entries.keys() - module.state_dict().keys()):
         log.warning("Parallel DiT: the %s has tensors that its model does not use: %s", name, name_some(spare))
-    if name == "vae":
-        return replace(ModelSpec.of_vae(folder, module.dtype), spare=spare)
-    return ModelSpec.of(folder, module.dtype, spare=spare)
+    return ModelSpec(str(folder.resolve()), file_stamp(str(folder)), module.dtype, module.dtype)
 
 
 def _folder_of(module: Any, name: str, scratch: Callable[[], Path]) -> Path:
@@ -63,7 +48,50 @@ def _folder_of(module: Any, name: str, scratch: Callable[[], Path]) -> Path:
 def _holds(folder: Path, weights: dict[str, torch.Tensor]) -> bool:
     entries = read_part(str(folder), "").entries
     return all(
-        weight.is_meta
-        or (key in entries and torch.equal(read_tensor(entries[key].data).to(weight.dtype), weight.cpu()))
+        key in entries
+        and (weight.is_meta or torch.equal(read_tensor(entries[key].data).to(weight.dtype), weight.cpu()))
         for key, weight in weights.items()
     )
+
+
+def is_matrix(name: str, weight: torch.Tensor) -> bool:
+    """Whether it is one of the layers' large weights. A pipeline may read the others, such as a VAE's statistics."""
+    return name.rpartition(".")[2] == "weight" and weight.ndim > 1
+
+
+class FolderWeights:
+    """Takes a model's matrices away. A module that is called in this process gets them back from the folder."""
+
+    def __init__(self, model: nn.Module, folder: str, device: Callable[[], torch.device]) -> None:
+        self._entries, self._device = read_part(folder, "").entries, device
+        self._paths = {module: path for path, module in model.named_modules()}
+        for module in self._paths:
+            for name, weight in module.named_parameters(recurse=False):
+                if is_matrix(name, weight):
+                    module._parameters[name] = nn.Parameter(weight.to("meta"), requires_grad=False)
+        self._hook()
+
+    def _hook(self) -> None:
+        self._hooks = {each: each.register_forward_pre_hook(self._before_call) for each in self._paths}
+
+    @contextmanager
+    def unhooked(self) -> Iterator[None]:
+        for each in self._hooks.values():
+            each.remove()
+        try:
+            yield
+        finally:
+            self._hook()
+
+    def _before_call(self, module: nn.Module, args: object) -> None:
+        self.restore(module)
+
+    def restore(self, module: nn.Module) -> None:
+        for each in module.modules():
+            if hook := self._hooks.pop(each, None):
+                hook.remove()
+            for name, weight in each.named_parameters(recurse=False):
+                if weight.is_meta:
+                    stored = read_tensor(self._entries[f"{self._paths[each]}.{name}".lstrip(".")].data)
+                    each._parameters[name] = nn.Parameter(stored.to(weight.dtype), requires_grad=False)
+        module.to(self._device())

@@ -6,12 +6,15 @@ from typing import Any
 
 from torch import Tensor
 
+from ..errors import UnsupportedError
+from ..parallel.pipeline import stage_blocks
 from ..planning import planner
 from ..planning.approximations import Approximations
-from ..planning.config import FROM_HIDDEN_STATE
 from ..planning.cost import ModelShape, Split, seconds
 from ..planning.plan import Plan
 from ..protocol import messages as m
+from ..protocol.codec import Value
+from ..weights.header import short_name
 from .model_manager import LoadedModel, ModelManager
 from .scheduler import Scheduler, require_possible
 from .split_selector import Choice
@@ -29,19 +32,8 @@ class Prediction:
     one_worker_seconds: float
 
 
-def engine_plan(plan: Plan) -> Plan:
-    """An engine has no pipeline stages, so their workers share out tokens."""
-    return replace(plan, ulysses=plan.ulysses * plan.stages, stages=1, patches=0, stage_blocks=())
-
-
-def left_out_of(plan: Plan) -> dict[str, str]:
-    """Why each of the plan's settings that no engine follows is left out."""
-    reasons = {}
-    if plan.stages > 1:
-        reasons["PipeFusion"] = "it needs a family, so its workers share out the tokens, which is exact"
-    if plan.exchange in FROM_HIDDEN_STATE:
-        reasons[f"the exchange {plan.exchange}"] = "it needs a family, so the workers send queries, keys and values"
-    return reasons
+class NoStagesError(UnsupportedError):
+    """The model cannot run in stages, and the call has changed nothing. Its text says why."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +56,10 @@ class EngineSession:
         self.identity = model.identity
 
     @property
+    def workers(self) -> int:
+        return len(self._plan.devices)
+
+    @property
     def is_sharded(self) -> bool:
         return bool(self._model.placement and self._model.placement.shards > 1)
 
@@ -71,7 +67,7 @@ class EngineSession:
     def is_shardable(self) -> bool:
         return self._model.footprint.is_shardable
 
-    def update(self, pickled: Tensor, blobs: Sequence[Tensor], is_first: bool, **fields: Any) -> None:
+    def update(self, content: Value, blobs: Sequence[Tensor], is_first: bool, **fields: Any) -> None:
         """After a run's first update, large tensors that the workers have been sent before are not sent again."""
         *earlier, last = _batches(blobs)
         stored, model, constants = 0, self._model, self._scheduler.constants
@@ -80,28 +76,31 @@ class EngineSession:
                 self._models.ask(m.StoreBlobs(stored, batch), self._plan)
                 stored += len(batch)
             references, keep, hold = constants.replace([] if is_first else last)
-            message = m.UpdateEngine(
-                self._key, self._plan.tensor, pickled, stored, references or last, keep, hold, **fields
-            )
+            parts = m.Parts(self._plan.tensor, self._plan.stages, list(self._plan.stage_blocks))
+            message = m.UpdateEngine(self._key, parts, content, stored, references or last, keep, hold, **fields)
             # A cancel waits for this, since it would leave it unknown whether the workers have the update.
             ranks = self._models.finish(message, self._plan)
         except BaseException:
             constants.forget()
             raise
-        model.footprint = ranks[0].footprint
+        model.footprint = max((each.footprint for each in ranks), key=lambda each: each.movable)
         if not all(each.is_placed for each in ranks):
             model.placement, model.announced, model.held = None, None, [each.held_bytes for each in ranks]
+        if (plan := self._plan).stages > 1:
+            stage_blocks(ranks[0].blocks, plan.stages, plan.stage_blocks, short_name(model.spec.path))
 
     def place(self, activations: int) -> None:
         """Put the weights on the devices, whole or in shards, or as many as leave room for that many bytes."""
         self._models.ready(self._model, self._plan, {}, activations)
 
-    def splits(self, shortcuts: Sequence[Shortcuts], batch: int, trace: m.EngineTrace | None = None) -> list[Split]:
+    def splits(
+        self, plan: Plan, shortcuts: Sequence[Shortcuts], batch: int, trace: m.EngineTrace | None
+    ) -> list[Split]:
         """For some of those jobs. Those that exchange the least come first.
 
         Until a call has been traced, nothing is known of the heads.
         """
-        plan, approximations = self._plan, [each.approximations for each in shortcuts if each.approximations]
+        approximations = [each.approximations for each in shortcuts if each.approximations]
         for each in approximations:
             require_possible(each, replace(plan, compile=None))
         has_window, shape = any(each.window for each in approximations), trace.shape if trace else _UNKNOWN
@@ -133,13 +132,14 @@ class EngineSession:
         keeps_changes: bool,
         keeps_state: bool,
         exact_kernel: str | None = None,
+        chunks: int = 1,
     ) -> list[m.EngineAnswer]:
         """Every rank's answer. With an `exact_kernel` the call uses that, and sends nothing in 8 bits.
 
         A run that `keeps_state` for each token keeps the shares that it began with.
         """
         plan, scheduler, model = self._plan, self._scheduler, self._model
-        keeps_state |= any(each.approximations for each in shortcuts)
+        keeps_state |= plan.stages > 1 or any(each.approximations for each in shortcuts)
         scheduler.selector.last = choice = scheduler.selector.with_shares(
             model, plan, choice, model.activations, keeps_state
         )
@@ -152,15 +152,23 @@ class EngineSession:
             run_cache_bytes=choice.run_cache_bytes,
             compile=plan.compile,
             approximations=[(each.conditioning, each.approximations) for each in shortcuts],
+            chunks=chunks,
         )
         steps = [each.step for each in shortcuts if each.step is not None]
-        answers: list[m.EngineAnswer] = scheduler.sample(message, plan, steps or None)
+        answers = scheduler.sample(message, plan, steps or None)
+        if refusal := next((each for each in answers if isinstance(each, m.NoStages)), None):
+            raise NoStagesError(refusal.reason)
         model.held = [each.held_bytes for each in answers]
-        if trace := answers[0].trace:
+        if trace := next((each.trace for each in answers if each.trace), None):
             scheduler.profile.last_call = scheduler.selector.sampled(
                 self._model, plan, choice.split, trace.work, trace.shape, could_cache=not keeps_state
             )
         return answers
+
+    def help_with(self, split: Split) -> list[m.EngineAnswer]:
+        """The busy workers' answers to calls that are no part of a sampling."""
+        answers = self._scheduler.help_with(m.CallEngine(self._key, split, is_helper=True), self._model, self._plan)
+        return [each for each in answers if each]
 
     def fetch(self, numbers: Sequence[int], was_answered: bool) -> Tensor:
         data = self._models.finish(m.FetchFromEngine(self._key, numbers, was_answered), self._plan)[0]

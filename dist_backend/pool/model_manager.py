@@ -95,6 +95,7 @@ class ModelManager:
         """As `open`, for a model that an engine runs. `name` stands where a family's would."""
         if (model := self.loaded.get(spec)) is None:
             with self.loading_of(spec):
+                self._find_copies([message.file[0]] if message.file else [], plan)
                 self.finish(message, plan)
             model = LoadedModel(spec, (), name, Footprint(0, 0, 0, 0, 0), None, SentPatches(spec.key))
         return self._used(model)
@@ -196,8 +197,7 @@ class ModelManager:
         for old in self.loaded:
             if old == spec or (old.path == spec.path and old.stamp != spec.stamp):
                 self.unload(old)
-        for path in (spec.path, *(spec.addon or ())[:1]) if plan.machines else ():
-            self.ask(m.FindCopy(path, os.path.basename(path), size_of(path), digest_of(path, self._poll)), plan)
+        self._find_copies([spec.path, *(spec.addon or ())[:1]], plan)
         try:
             answers = self.ask(m.Load(spec.key, replace(spec, spare=list(spec.spare)), *parts), plan)
         except BaseException:
@@ -206,6 +206,10 @@ class ModelManager:
             raise
         largest = Footprint(*map(max, zip(*(astuple(each.footprint) for each in answers), strict=True)))
         return LoadedModel(spec, parts, answers[0].family, largest, answers[0].shape, SentPatches(spec.key))
+
+    def _find_copies(self, paths: Sequence[str], plan: Plan) -> None:
+        for path in paths if plan.machines else ():
+            self.ask(m.FindCopy(path, os.path.basename(path), size_of(path), digest_of(path, self._poll)), plan)
 
     def _fit(self, model: LoadedModel, plan: Plan) -> Placement:
         footprint, activations = model.footprint, model.activations

@@ -131,29 +131,22 @@ class Pool:
             sums = [each.measured for each in current.scheduler.last_step if each.measured is not None]
             return result, torch.stack(sums).double().sum(0)
 
-    def transcode(
-        self, vae: ModelSpec, plan: Plan, entry: str, tensors: Sequence[Tensor], whole: bool = False, room: int = 0
+    def upscale(
+        self, model: ModelSpec, weights: Mapping[str, Tensor], plan: Plan, tiles: Sequence[Tensor], room: int = 0
     ) -> list[Tensor]:
-        """A VAE's `encode` or `decode`. The workers split one tensor into bands, or with `whole` share several out.
+        """Share the tiles out, for the upscale model that spandrel builds from `weights`.
 
         `room` is the bytes to make free on each device. Of the plan, only the devices and a `model` offload count.
         """
         with self._working(plan := _for_helper(plan), "running", is_main=False) as current:
-            return current.scheduler.transcode(current.models.open(vae, plan), plan, entry, tensors, whole, room)
-
-    def upscale(
-        self, model: ModelSpec, weights: Mapping[str, Tensor], plan: Plan, tiles: Sequence[Tensor], room: int = 0
-    ) -> list[Tensor]:
-        """As `transcode` of whole tiles, for the upscale model that spandrel builds from `weights`."""
-        with self._working(plan := _for_helper(plan), "running", is_main=False) as current:
-            loaded = current.models.open_upscaler(model, weights, plan)
-            return current.scheduler.transcode(loaded, plan, "upscale", tiles, True, room)
+            return current.scheduler.upscale(current.models.open_upscaler(model, weights, plan), plan, tiles, room)
 
     @contextmanager
-    def engine(self, model: ModelSpec, name: str, opening: m.OpenEngine, plan: Plan) -> Iterator[EngineSession]:
-        """Hold the workers for a model that the ComfyUI engine runs. They must be on this machine."""
-        assert plan.machines is None
-        with self._working(plan, "running") as current:
+    def engine(
+        self, model: ModelSpec, name: str, opening: m.OpenEngine, plan: Plan, is_helper: bool = False
+    ) -> Iterator[EngineSession]:
+        """Hold the workers for a model that an engine runs. A helper, a VAE, uses the plan as `upscale` does."""
+        with self._working(plan := _for_helper(plan) if is_helper else plan, "running", not is_helper) as current:
             loaded = current.models.open_engine(model, name, opening, plan)
             yield EngineSession(current.models, current.scheduler, loaded, plan)
 

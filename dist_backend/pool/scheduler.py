@@ -6,7 +6,6 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..errors import InputError, UnsupportedError
@@ -14,6 +13,7 @@ from ..planning.approximations import Approximations
 from ..planning.cost import Split, Work
 from ..planning.plan import Plan
 from ..protocol import messages as m
+from ..utils.shares import balanced
 from ..weights.model_spec import ModelSpec
 from ..weights.patches import Patches
 from .constants import SentConstants
@@ -91,19 +91,17 @@ class Scheduler:
             return self._loops(call, plan, loops)
         return self._forwards(call, model, plan, [job for job in jobs if isinstance(job, Job)], works)
 
-    def transcode(
-        self, model: LoadedModel, plan: Plan, entry: str, tensors: Sequence[Tensor], whole: bool, activations: int
-    ) -> list[Tensor]:
+    def upscale(self, model: LoadedModel, plan: Plan, tiles: Sequence[Tensor], activations: int) -> list[Tensor]:
         self._models.ready(model, plan, {}, activations)
-        owners, loads = [0] * len(tensors), [0] * len(plan.devices)
-        for at in sorted(range(len(tensors)), key=lambda at: -tensors[at].numel()):
-            owners[at] = loads.index(min(loads))
-            loads[owners[at]] += tensors[at].numel()
-        answers = self._send(m.RunVae(model.spec.key, entry, list(tensors), owners if whole else None), plan)
+        owners = balanced([each.numel() for each in tiles], len(plan.devices))
+        results = self.help_with(m.Upscale(model.spec.key, list(tiles), owners), model, plan)
+        return [results[owner][at] for at, owner in enumerate(owners)]
+
+    def help_with(self, message: m.Request, model: LoadedModel, plan: Plan) -> list[Any]:
+        """Every rank's answer to a request that is no part of a sampling."""
+        answers = self._send(message, plan)
         self._models.end_run(model.spec, plan.patience)
-        by_tensor = zip(*(answer.value for answer in answers), strict=True)
-        bands = ([part for part in parts if part is not None] for parts in by_tensor)
-        return [torch.cat(each, dim=-2) if len(each) > 1 else each[0] for each in bands]
+        return [each.value for each in answers]
 
     def _send(self, message: m.Request, plan: Plan, on_step: OnStep | None = None) -> list[m.Done]:
         try:

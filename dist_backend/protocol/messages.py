@@ -111,7 +111,7 @@ class FindCopy(Request[None]):
 class ModelInfo(Struct):
     family: str
     footprint: Footprint
-    # None for a VAE.
+    # None for an upscale model.
     shape: ModelShape | None
 
 
@@ -126,7 +126,7 @@ class Load(Request[ModelInfo]):
 
 
 class LoadUpscaler(Request[ModelInfo]):
-    """Build an upscale model from its weights. It is then placed and run as a VAE is."""
+    """Build an upscale model from its weights. It is then placed as any other is."""
 
     model: str
     weights: Mapping[str, Tensor]
@@ -237,22 +237,25 @@ class Execute(Request[Value]):
     epoch: int = 0
 
 
-class RunVae(Request[Sequence["Tensor | None"]]):
-    """Run a VAE's `encode` or `decode`. Each worker answers with its band of every tensor, or with whole ones."""
+class Upscale(Request[Sequence["Tensor | None"]]):
+    """Run an upscale model. Each worker answers with the results of its own tiles."""
 
     model: str
-    entry: str
-    tensors: Sequence[Tensor]
-    # The rank that takes each tensor whole, or None for bands.
-    owners: Sequence[int] | None
+    tiles: Sequence[Tensor]
+    # The rank that takes each.
+    owners: Sequence[int]
 
 
 class OpenEngine(Request[None]):
-    """Import ComfyUI from this `sys.path` with these pickled flags, and make an empty engine for a model."""
+    """Import a host's code, and make an empty engine for a model."""
 
     model: str
-    path: Sequence[str]
-    flags: Tensor
+    # Which adapter: one of the names in `worker_main.py`.
+    adapter: str
+    # The path and the stamp of the file that you are to build the model from, if you are.
+    file: tuple[str, str] | None = None
+    # What the adapter needs to import its host as the client has.
+    settings: Mapping[str, Value] = field(default_factory=dict)
 
 
 class StoreBlobs(Request[None]):
@@ -266,25 +269,38 @@ class EngineWeights(Struct):
     footprint: Footprint
     is_placed: bool
     held_bytes: int
+    # How many blocks there are for stages to share out.
+    blocks: int
+
+
+class Parts(Struct):
+    """How a model's weights are divided."""
+
+    tensor: int = 1
+    stages: int = 1
+    # How many blocks each stage has. With none, they have as many.
+    stage_blocks: Sequence[int] = ()
+    # A worker's own, which it fills in.
+    stage: int = 0
 
 
 class UpdateEngine(Request[EngineWeights]):
-    """What has changed in the model and its patches, and the arguments of the next calls."""
+    """What has changed in the model and its patches, or the arguments of the next calls."""
 
     model: str
-    # The degree of tensor parallel.
-    tensor: int
-    pickled: Tensor
+    parts: Parts
+    # It is for the adapter to read.
+    content: Value
     # The tensors' bytes: so many from `StoreBlobs`, and then these.
-    stored: int
-    blobs: Sequence[Tensor | TensorRef]
+    stored: int = 0
+    blobs: Sequence[Tensor | TensorRef] = ()
     # As in `Execute`.
-    keep: Sequence[str]
-    hold: Mapping[str, Tensor]
-    # Objects to forget, the number of the next that you make, and whether your last answer was used.
-    dropped: Sequence[int]
-    first_number: int
-    was_answered: bool
+    keep: Sequence[str] = ()
+    hold: Mapping[str, Tensor] = field(default_factory=dict)
+    # For a mirror: objects to forget, the number of the next that you make, and whether your last answer was used.
+    dropped: Sequence[int] = ()
+    first_number: int = -1
+    was_answered: bool = True
 
 
 class PlaceEngine(PlaceWeights):
@@ -308,23 +324,31 @@ class EngineTrace(Struct):
 
 
 class EngineAnswer(Struct):
-    next_number: int
     # Whether the call changed anything that a later one could read.
     keeps_state: bool
-    # Hashes of what it computed, in which one job's workers must agree, and of the shards that it gathered.
-    history: int
+    # A hash of the shards that it gathered, in which all workers must agree.
     gathered_shards: int
     held_bytes: int
     # The sums for a calibration, if the call was to measure them.
     measured: Tensor | None
-    # From each job's first worker: an update with the result, and with those changes.
-    pickled: Tensor | None = None
-    blobs: Sequence[Tensor] = ()
-    trace: EngineTrace | None = None
+    job: int
+    # From one of each job's workers: the result, for the adapter to read, and the trace.
+    content: Value
+    trace: EngineTrace | None
+    blobs: Sequence[Tensor]
+    # From a mirror: the number of its next object, and a hash of what it computed.
+    next_number: int = -1
+    history: int = 0
 
 
-class CallEngine(Request[EngineAnswer]):
-    """Make the calls of the last `UpdateEngine`, side by side."""
+class NoStages(Struct):
+    """The answer of a worker whose model cannot run in stages. The call has changed nothing."""
+
+    reason: str
+
+
+class CallEngine(Request["EngineAnswer | NoStages | None"]):
+    """Make the calls of the last `UpdateEngine`, side by side. An idle worker answers None."""
 
     model: str
     split: Split
@@ -339,6 +363,10 @@ class CallEngine(Request[EngineAnswer]):
     compile: str | None = None
     # For each job: the name under which its conditioning keeps what these need from step to step, or "".
     approximations: Sequence[tuple[str, Approximations | None]] = ()
+    # For a VAE, whose call belongs to no run. Nothing is kept after it.
+    is_helper: bool = False
+    # Under PipeFusion. With one chunk the call is exact.
+    chunks: int = 1
 
 
 class FetchFromEngine(Request["Tensor | None"]):
@@ -415,7 +443,7 @@ class Exited(Message):
 
 
 class StepStats(Struct):
-    """What one worker measured during an `Execute` or a `RunVae`."""
+    """What one worker measured during a request that runs a model."""
 
     compute_seconds: float = 0
     wait_seconds: float = 0

@@ -17,6 +17,7 @@ from ..parallel.mesh import ParallelGroups
 from ..parallel.sequence import SequenceParallelAttention
 from ..parallel.wire import WireFormat
 from ..utils.shares import end_to_end
+from .chunks import StaleKeys
 from .dispatcher import Role, one_step
 from .features import feature_sharding, own_features
 from .partition import Axis, Level, Partition, Sharding
@@ -80,7 +81,9 @@ class ShardedAttention:
         wire: WireFormat,
         exchange: str,
         kernel: Callable[[AttentionSize], Kernel],
+        stale: StaleKeys | None = None,
     ) -> None:
+        self.stale = stale
         self._groups, self._axis, self._wire, self._sends, self._kernel = groups, axis, wire, exchange, kernel
         self._exchanges: dict[tuple[object, ...], Exchange] = {}
 
@@ -113,7 +116,12 @@ class ShardedAttention:
         if queries and queries.dim == _BATCH:
             return _sharded(_run(local, *(_cut(each, queries) for each in (q, k, v, mask))), queries, shape)
         is_by_token = all(each is None or each.dim == _TOKENS for each in (queries, keys))
-        if is_by_token and method.is_plain and mask is None and q.shape[::3] == k.shape[::3] == v.shape[::3]:
+        if self.stale and keys and is_by_token and method.by_row:
+            k, v, keys = self.stale.refreshed(k, keys), self.stale.refreshed(v, keys), None
+            if not queries:
+                return _run(local, q, k, v, mask)
+        is_ordinary = method.is_plain and mask is None and not self.stale
+        if is_by_token and is_ordinary and q.shape[::3] == k.shape[::3] == v.shape[::3]:
             # Queries that are the keys' own tokens go where those are.
             queries = keys if method.around and keys else queries
             exchange = self._exchange(q.shape, queries, k.shape, keys)

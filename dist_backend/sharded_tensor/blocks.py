@@ -5,6 +5,9 @@ from collections.abc import Iterator, Mapping
 
 from torch import nn
 
+from ..protocol.messages import Parts
+from ..utils.shares import shares
+
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 # A list with less than this share of the largest list's matrices is a refiner, an adapter or the like.
 _MINOR_LIST = 1 / 5
@@ -36,3 +39,15 @@ def main_lists(blocks: Mapping[str, nn.Module]) -> set[str]:
     for name, block in blocks.items():
         sizes[list_of(name)] += sum(each.in_features * each.out_features for each in filter(is_linear, block.modules()))  # type: ignore[operator, misc]
     return {name for name, size in sizes.items() if size >= _MINOR_LIST * max(sizes.values())}
+
+
+def stages_of(blocks: Mapping[str, nn.Module], parts: Parts) -> dict[str, int]:
+    """The stage of each block in the main lists."""
+    main = main_lists(blocks)
+    names = [name for name in blocks if list_of(name) in main]
+    counts = parts.stage_blocks or shares(len(names), parts.stages)
+    return dict(zip(names, (number for number, count in enumerate(counts) for _ in range(count)), strict=False))
+
+
+def blocks_of_other_stages(model: nn.Module, parts: Parts) -> set[str]:
+    return {name for name, number in stages_of(dict(blocks_in(model)), parts).items() if number != parts.stage}

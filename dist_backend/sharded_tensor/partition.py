@@ -91,10 +91,10 @@ class Partition:
             return torch.cat([whole.narrow(dim, *run) for run in runs], dim)
         return whole.index_select(dim, one_step(Role.LOOKUP, self._index, rank, whole.device))
 
-    def paste(self, parts: Sequence[Tensor], dim: int, whole: Tensor) -> Tensor:
-        """The inverse of `cut`, for every rank's part."""
-        for rank, (part, runs) in enumerate(zip(parts, self._runs, strict=True)):
-            if len(runs) > _MOST_SLICES:
+    def paste(self, parts: Sequence[Tensor], dim: int, whole: Tensor, first: int = 0) -> Tensor:
+        """The inverse of `cut`, for the parts of the ranks from `first` on."""
+        for rank, part in enumerate(parts, first):
+            if len(runs := self._runs[rank]) > _MOST_SLICES:
                 whole.index_copy_(dim, one_step(Role.LOOKUP, self._index, rank, whole.device), part)
                 continue
             for run, piece in zip(runs, part.split([length for _, length in runs], dim), strict=True):
@@ -111,7 +111,7 @@ class Sharding(NamedTuple):
         return [count if dim == self.dim else size for dim, size in enumerate(shape)]
 
 
-def _exchange(
+def exchange_parts(
     group: Group, outgoing: Sequence[Tensor], shapes: Sequence[Sequence[int]], on: torch.device
 ) -> list[Tensor]:
     """An all-to-all of tensors. They travel as bytes, since the transports lack some dtypes."""
@@ -128,7 +128,7 @@ def all_gather(local: Tensor, sharding: Sharding, whole: Tensor, on: torch.devic
     """Fill `whole` from every rank's `local`. The group's transport works on the device `on`."""
     group = sharding.partition.axis.group
     shapes = [sharding.local_shape(whole.shape, rank) for rank in range(group.size)]
-    parts = one_step(Role.EXCHANGE, _exchange, group, [local] * group.size, shapes, on)
+    parts = one_step(Role.EXCHANGE, exchange_parts, group, [local] * group.size, shapes, on)
     return sharding.partition.paste(parts, sharding.dim, whole)
 
 
@@ -137,5 +137,5 @@ def all_to_all(local: Tensor, shape: Sequence[int], old: Sharding, new: Sharding
     group, wanted = old.partition.axis.group, new.local_shape(shape)
     outgoing = [new.partition.cut(local, new.dim, rank) for rank in range(group.size)]
     shapes = [old.local_shape(wanted, rank) for rank in range(group.size)]
-    parts = one_step(Role.EXCHANGE, _exchange, group, outgoing, shapes, on)
+    parts = one_step(Role.EXCHANGE, exchange_parts, group, outgoing, shapes, on)
     return old.partition.paste(parts, old.dim, local.new_empty(wanted))

@@ -60,6 +60,8 @@ class Strategy:
 
 Rule = Callable[[Call], Strategy | None]
 _RULES: dict[str, Rule] = {}
+# For operations that torch cannot run on meta tensors.
+META_KERNELS: dict[Any, Callable[..., Any]] = {}
 
 
 def rule_for(op: Any) -> Rule | None:
@@ -161,16 +163,6 @@ def _index_select(call: Call) -> Strategy | None:
     if not call.sharding(source) and (found := call.sharding(index)):
         return Strategy({id(index): found}, [Sharding(dim, found.partition)])
     return along_others(call, [dim])
-
-
-@rule("constant_pad_nd")
-def _pad(call: Call) -> Strategy | None:
-    return along_others(call, [-1 - at // 2 for at, size in enumerate(call["pad"]) if size])
-
-
-@rule("convolution")
-def _convolution(call: Call) -> Strategy | None:
-    return along_others(call, range(1, call.first.ndim))
 
 
 @rule("comfy_kitchen::adaln comfy_kitchen::rms_adaln")

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import spatial_rules as spatial_rules
 from . import view_rules as view_rules
 from .dispatcher import DISPATCHER, Runner, ShardingError
 from .partition import Sharding, all_gather, all_to_all
-from .rules import Call, Strategy, aten, rule_for, whole
+from .rules import META_KERNELS, Call, Strategy, aten, rule_for, whole
 
 _DATA: Any = torch._C.TensorBase.data
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -242,8 +243,10 @@ def _on_meta(op: Any, tensors: list[Tensor], args: tuple[Any, ...], kwargs: dict
     on_meta = given | ({"device": torch.device("meta"), "pin_memory": None} if "device" in given else {})
     try:
         # Strides here can differ from a real kernel's, so a `view` that stock makes may be possible only as a copy.
-        is_view = op is aten.view.default
-        result = metas[0].reshape(given["size"]) if is_view else op(*_positional(op, on_meta), **_named(op, on_meta))
+        if op is aten.view.default:
+            result = metas[0].reshape(given["size"])
+        else:
+            result = META_KERNELS.get(op, op)(*_positional(op, on_meta), **_named(op, on_meta))
     except Exception:
         # The real operation on whole tensors then raises what stock would.
         return None

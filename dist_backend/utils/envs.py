@@ -10,9 +10,10 @@ POOLS_VARIABLE = "PARALLEL_DIT_POOLS"
 SECRET_VARIABLE = "PARALLEL_DIT_SECRET"
 SECRET_FILE_VARIABLE = "PARALLEL_DIT_SECRET_FILE"
 DEFAULT_PORT = 29600
-# An agent tells its worker these: where the other machines reach it, and the folders that its models are in.
+# An agent tells its worker these: where the other machines reach it, and the folders of its models and its ComfyUI.
 ADDRESS_VARIABLE = "PARALLEL_DIT_WORKER_ADDRESS"
 MODELS_VARIABLE = "PARALLEL_DIT_WORKER_MODELS"
+COMFYUI_VARIABLE = "PARALLEL_DIT_WORKER_COMFYUI"
 # With the store that torchrun shares by default, a machine that comes back waits for keys that nobody writes again.
 UNSHARED_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
 _SHORTEST_SECRET = 16

@@ -22,6 +22,15 @@ def shares(total: int, parts: int | Sequence[float]) -> list[int]:
     return counts
 
 
+def balanced(sizes: Sequence[int], parts: int) -> list[int]:
+    """For each item, the part that takes it, so that the parts' sums are close."""
+    owners, loads = [0] * len(sizes), [0] * parts
+    for at in sorted(range(len(sizes)), key=lambda at: -sizes[at]):
+        owners[at] = loads.index(min(loads))
+        loads[owners[at]] += sizes[at]
+    return owners
+
+
 def head_batches(queries: int, heads: int, on_gpu: bool) -> int:
     """How many batches to exchange a worker's heads in, so that one is attended to while the others travel."""
     return max(1, min(heads, _MOST_BATCHES, queries * heads // _KERNEL_ROWS[on_gpu]))

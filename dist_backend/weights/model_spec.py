@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from ..protocol.codec import Struct
-from .files import read_header, read_part
+from .files import read_header
 from .formats import FORMATS, require_known
 from .quantisation import INTEGER_FORMATS
 
@@ -23,13 +23,11 @@ class ModelSpec(Struct):
     fast: tuple[str, ...] = ()
     # comfy-kitchen may use its Triton kernels.
     triton: bool = False
-    # Set for a VAE: the prefix of its weights in the file, which may be empty.
-    vae: str | None = None
     # The path and the stamp of a ControlNet whose layers become a part of the model.
     addon: tuple[str, str] | None = None
     # Tensors of the file that the model is known not to use. The workers refuse any other that it has no parameter for.
     spare: Collection[str] = field(default=(), repr=False, compare=False)
-    # Set for a model that the ComfyUI engine runs: what tells it from any other.
+    # Set for a model that an engine runs: what tells it from any other.
     engine: str | None = None
     # Whether ComfyUI would load it with dynamic VRAM, and by its names the dtypes in which it would then keep weights.
     is_dynamic: bool = False
@@ -47,11 +45,6 @@ class ModelSpec(Struct):
         require_known(header.without(spare))
         formats = tuple(FORMATS) if torch.cuda.is_available() else INTEGER_FORMATS
         return cls(header.path, header.stamp, dtype, dtype, formats if fast else (), spare=spare)
-
-    @classmethod
-    def of_vae(cls, path: str | Path, dtype: torch.dtype = torch.float32, prefix: str = "") -> "ModelSpec":
-        header = read_part(str(Path(path).resolve()), prefix)
-        return cls(header.path, header.stamp, dtype, dtype, vae=prefix)
 
     @property
     def key(self) -> str:

@@ -24,4 +24,4 @@ def load_package(name: str, folder: Path, hidden: Path) -> None:
 if __name__ == "__main__":
     here = Path(__file__).resolve().parent
     load_package(PACKAGE, here.parents[1], hidden=here)
-    importlib.import_module(f"{PACKAGE}.dist_backend.worker.main").main(int(sys.argv[1]))
+    importlib.import_module(f"{PACKAGE}.worker_main").main(int(sys.argv[1]))

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 import torch
 
 from ..parallel.mesh import Mesh, ParallelGroups
+from ..parallel.pipeline import Stage
+from ..protocol.messages import Parts
 from ..sharded_tensor.attention import ShardedAttention
 from ..sharded_tensor.partition import Axis
 
@@ -29,6 +31,10 @@ class EngineContext:
     checkpoint: Callable[[str, int], None]
     # A function, so that the compiler is imported only if it is used.
     compiler: Callable[[], "Compiler"]
+    parts: Parts
+    stage: Stage | None
+    # Takes PipeFusion's chunk and the number of chunks, and gives the same with only that chunk's tokens.
+    for_chunk: Callable[[int, int], "EngineContext"]
 
     def agree(self, value: int) -> bool:
         """Whether all the job's workers give the same number. The host waits for the answer."""

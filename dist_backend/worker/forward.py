@@ -16,12 +16,18 @@ from ..planning.describe import RUN_CACHE
 from ..protocol.messages import CallEngine, EngineTrace
 from ..sharded_tensor.attention import Method
 from ..sharded_tensor.blocks import list_of
+from ..sharded_tensor.chunks import ChunkGroup
+from ..sharded_tensor.rules import whole
+from ..sharded_tensor.tensor import sharding_of
 from ..sharded_tensor.tokens import shard_tokens
 from ..sharded_tensor.trace import Trace
 from ..weights.store.layer_store import LayerStore
 from .engine_context import EngineContext
+from .stages import StagedPass, StagesError
 
 _COMPILING = "TorchCompileModel"
+_TOKENS = 2
+_NEEDS_ALL_TOKENS = "the model needs all its tokens at once, for more than attention"
 
 
 @dataclass
@@ -31,6 +37,7 @@ class _Conditioning:
     blocks: BlockResiduals = field(default_factory=BlockResiduals)
     outputs: AttentionCache = field(default_factory=AttentionCache)
     windows: WindowAttention = field(default_factory=WindowAttention)
+    stale: dict[Hashable, Tensor] = field(default_factory=dict)
 
 
 @dataclass
@@ -47,13 +54,17 @@ class Forward:
         """`main` are the names of the model's main lists of blocks."""
         self._context, self._message, self._main, self._block_count = context, message, main, blocks
         self.trace, self.is_profiled = Trace(batch), message.is_traced
-        context.sequence.speeds = tuple(message.speeds)
+        self.staged: StagedPass | None = None
+        self._is_chunk, self._has_gathered = isinstance(context.sequence.group, ChunkGroup), False
+        context.sequence.speeds = () if self._is_chunk else tuple(message.speeds)
         name, settings = message.approximations[context.groups.job_index] if message.approximations else ("", None)
         self._settings = settings = settings or Approximations()
-        shares = context.sequence, context.rows, context.sequence.speeds
+        shares = context.for_chunk(0, 1).sequence, context.rows, tuple(message.speeds)
         if name and run.conditionings.get(name, (None,))[0] != shares:
             run.conditionings[name] = shares, _Conditioning()
         kept = run.conditionings[name][1] if name else _Conditioning()
+        if context.attention.stale:
+            context.attention.stale.begin_pass(kept.stale)
         self.skipped, self._approximate = None, None
         if settings.first_block is not None:
             self.skipped = SkippedBlocks(kept.blocks, settings.first_block, main, context.agree)
@@ -63,18 +74,21 @@ class Forward:
             )
         # None where there is one worker along that axis. Attention is seen only on sharded tensors.
         self._rows = context.rows if context.rows.group.size > 1 else None
-        self._sequence = context.sequence if context.sequence.group.size > 1 or self._approximate else None
+        is_seen = context.sequence.group.size > 1 or self._approximate or context.stage
+        self._sequence = context.sequence if is_seen else None
         self.features = context.features if context.features.group.size > 1 else None
         # How many tokens the latest block's hidden state has, over all its rows.
         self.tokens = 0
         # The latest block, and whether it was called as a module and has not returned.
         self.block: str | None = None
         self.is_in_block = self.is_recorded = False
-        self._is_split = bool(self.features)
+        self._is_split = bool(self.features or context.stage)
         # Why each setting that does not apply to this call does not.
         self._left_out: dict[str, str] = {}
 
-    def choose_recording(self, recorded: RecordedBlocks, store: LayerStore, has_foreign_code: bool) -> None:
+    def choose_recording(
+        self, recorded: RecordedBlocks, store: LayerStore, has_foreign_code: bool, is_new_call: bool
+    ) -> None:
         context, message, self._recorded = self._context, self._message, recorded
         hindrances = {
             "attention broadcast and fast attention decide afresh in every block": self._approximate,
@@ -83,7 +97,11 @@ class Forward:
         }
         reason = next((text for text, applies in hindrances.items() if applies), None)
         self.is_recorded, uses_graphs = reason is None, message.compile == "cudagraphs"
-        if reason or has_foreign_code or uses_graphs:
+        if context.stage:
+            if reason or has_foreign_code:
+                raise StagesError(reason or "another pack's code runs inside the model")
+            self._left_out[RUN_CACHE] = "PipeFusion gives a block other tokens at each pass"
+        elif reason or has_foreign_code or uses_graphs:
             self._left_out[RUN_CACHE] = reason or "the blocks are compiled, and could not follow it"
         if reason:
             self._left_out |= {_COMPILING: reason} if message.compile else {}
@@ -97,11 +115,13 @@ class Forward:
         compile = context.compiler().compile if message.compile == "inductor" else None
         budget = 0 if RUN_CACHE in self._left_out else message.run_cache_bytes
         key = context, context.sequence.speeds, message.compile
-        recorded.begin_call(Settings(key, self.trace, context.agree, has_foreign_code, budget, compile, uses_graphs))
+        settings = has_foreign_code, budget, compile, uses_graphs, is_new_call
+        recorded.begin_call(Settings(key, self.trace, context.agree, *settings))
 
     def _against_cuda_graphs(self, store: LayerStore) -> str | None:
         device = self._context.device.type
         hindrances = {
+            "PipeFusion": self._context.stage,
             "sharded or offloaded weights, which move": any(map(store.is_fetched, store.layers)),
             "tensor parallel": self.features,
             "GPUs without NCCL": device == "cuda" and self._context.mesh.backend not in ("nccl", None),
@@ -117,18 +137,32 @@ class Forward:
         self._context.checkpoint(f"in the block {block}", self._block_count)
         self.trace.block(hidden)
         self.block = block
+        if self._has_gathered:
+            raise StagesError(_NEEDS_ALL_TOKENS)
+        if stale := self._context.attention.stale:
+            stale.enter(block)
+
+    def on_exchange_between_chunks(self, is_gather: bool) -> None:
+        if self.is_in_block or not is_gather:
+            raise StagesError(_NEEDS_ALL_TOKENS)
+        self._has_gathered = True
 
     def fetches(self, block: str) -> bool:
         """Another job may need this worker's shards of a block that the cache skips."""
         return not (self.skipped and self.skipped.skips(block)) or self._message.split.jobs > 1
 
     def shard(self, tensor: Tensor, as_copy: bool) -> Tensor:
-        sharded = shard_tokens(tensor, self._rows, self._sequence, as_copy)
+        # A refiner's result is needed whole.
+        sequence = None if self.staged and not self.staged.has_begun else self._sequence
+        sharded = shard_tokens(tensor, self._rows, sequence, as_copy)
         self._is_split |= sharded is not tensor
         return sharded
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, method: Method) -> Tensor:
         self.trace.attention(q, k)
+        if self._message.is_helper and method.by_row and (found := sharding_of(q)) and found.dim == _TOKENS:
+            # A VAE's attention has too few heads to share out.
+            k, v, method = whole(k), whole(v), method._replace(is_plain=False)
         if self._approximate and self.block:
             return self._approximate.attend(self.block, q, k, v, mask, method)
         return self._context.attention.attend(q, k, v, mask, method)

@@ -4,14 +4,18 @@ import faulthandler
 import gc
 import logging
 import sys
+from typing import TYPE_CHECKING
 
 from ..utils import system
 from .channel import Channel
 from .imports import hide_optional_libraries
 from .progress import Progress
 
+if TYPE_CHECKING:
+    from .engines import OpenEngine
 
-def main(rank: int) -> None:
+
+def main(rank: int, open_engine: "OpenEngine") -> None:
     system.die_with_parent()
     # The other threads' stacks would push the cause out of the last lines that the parent keeps.
     faulthandler.enable(all_threads=False)
@@ -26,7 +30,7 @@ def main(rank: int) -> None:
     try:
         from .worker import Worker
 
-        worker = Worker(rank, progress, channel)
+        worker = Worker(rank, progress, channel, open_engine)
     except (ImportError, RuntimeError) as error:
         # diffusers wraps its import errors in RuntimeError.
         sys.exit(f"{error}\nInstall the pack's requirements: {sys.executable} -m pip install -r requirements.txt")

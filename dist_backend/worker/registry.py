@@ -19,18 +19,17 @@ from ..protocol import messages as m
 from ..utils.envs import ADDRESS_VARIABLE, MODELS_VARIABLE
 from ..weights import quantisation
 from ..weights.copies import find_copy
-from ..weights.files import file_stamp, read_header, read_part, with_addon
+from ..weights.files import file_stamp, read_header, with_addon
 from ..weights.header import Header, short_name
 from ..weights.model_spec import ModelSpec
 from ..weights.reader import read_tensor
 from .device import Device
-from .engines import EngineRegistry
+from .engines import EngineRegistry, OpenEngine
 from .loader import Dtypes, build_model
 from .model_runner import ModelRunner
 from .progress import Progress
 from .sizes import footprint_of
 from .upscaler import UpscaleRunner
-from .vae_runner import VaeRunner
 
 if TYPE_CHECKING:
     from ..accel.compiler import Compiler
@@ -39,13 +38,15 @@ _PROBE_BYTES = 64 * 2**20
 
 
 class ModelRegistry:
-    def __init__(self, device: Device, kernels: KernelSelector, mesh: Mesh, progress: Progress) -> None:
+    def __init__(
+        self, open_engine: OpenEngine, device: Device, kernels: KernelSelector, mesh: Mesh, progress: Progress
+    ) -> None:
         self._device, self._kernels, self._mesh, self._progress = device, kernels, mesh, progress
-        self._models: dict[str, ModelRunner | VaeRunner | UpscaleRunner] = {}
+        self._models: dict[str, ModelRunner | UpscaleRunner] = {}
         # On another machine than the client's: for each of its paths, the copy here and that copy's stamp.
         self._copies: dict[str, tuple[str, str]] = {}
         self.compiler: Compiler | None = None
-        self.others = EngineRegistry(device, kernels, mesh, progress, self._get_compiler)
+        self.others = EngineRegistry(open_engine, device, kernels, mesh, progress, self._get_compiler)
         # Its kernels are chosen before the first model uses any.
         quantisation.kitchen()
 
@@ -56,6 +57,7 @@ class ModelRegistry:
         return self.others.handlers() | {
             m.FindCopy: (self._find_copy, "looking for its copy of a model"),
             m.Load: (self._load, "opening a model"),
+            m.OpenEngine: (self._open_engine, "opening a model"),
             m.LoadUpscaler: (self._load_upscaler, "opening a model"),
             m.StorePatchTensors: (self._store_patch_tensors, "loading a LoRA"),
             m.SetPatches: (self._set_patches, "loading a LoRA"),
@@ -82,6 +84,12 @@ class ModelRegistry:
             raise InputError(f"The machine {os.environ[ADDRESS_VARIABLE]} {error}") from None
         self._copies[message.path] = path, file_stamp(path)
 
+    def _open_engine(self, message: m.OpenEngine) -> None:
+        is_remote = message.file and MODELS_VARIABLE in os.environ
+        self.others.open(
+            replace(message, file=self._copies[message.file[0]]) if is_remote and message.file else message
+        )
+
     def _load(self, message: m.Load) -> m.ModelInfo:
         # First, because these are collectives and the rest may fail.
         tensor, stage = self._mesh.consecutive(message.tensor), self._mesh.stage(message.stages)
@@ -89,18 +97,12 @@ class ModelRegistry:
         if MODELS_VARIABLE in os.environ:
             path, stamp = self._copies[spec.path]
             spec = replace(spec, path=path, stamp=stamp, addon=spec.addon and self._copies[spec.addon[0]])
-        if spec.vae is None:
-            header = read_model(spec.path, spec.spare)
-        else:
-            header = read_part(spec.path, spec.vae).without(spec.spare)
+        header = read_model(spec.path, spec.spare)
         _require_stamp(header, spec.stamp)
         if spec.addon:
             _require_stamp(addon := read_header(spec.addon[0]), spec.addon[1])
             header = with_addon(header, addon)
         compute, device = spec.compute_dtype, self._device.torch
-        if spec.vae is not None:
-            self._models[message.model] = vae = VaeRunner(header, compute, device, self._before_block)
-            return m.ModelInfo(vae.name, footprint_of(vae.store, compute), None)
         if spec.triton:
             quantisation.allow_triton()
 

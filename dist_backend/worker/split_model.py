@@ -7,20 +7,26 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from ..accel import recorded_blocks
 from ..accel.recorded_blocks import RecordedBlocks
+from ..parallel.group import Transfer
 from ..protocol.messages import CallEngine
-from ..sharded_tensor.attention import Method
-from ..sharded_tensor.blocks import blocks_in, input_widths, is_linear, main_lists
+from ..sharded_tensor.attention import Method, is_usual_scale
+from ..sharded_tensor.blocks import blocks_in, input_widths, is_linear, main_lists, stages_of
+from ..sharded_tensor.chunks import ChunkGroup
 from ..sharded_tensor.dispatcher import DISPATCHER, Role, one_step
 from ..sharded_tensor.features import TensorParallel
+from ..sharded_tensor.rules import aten, whole
 from ..sharded_tensor.tensor import ShardedTensor
 from ..sharded_tensor.tokens import is_long, on_own_tokens, token_count
 from ..weights.store.layer_store import LayerStore
 from .cut_layers import CutLayers
 from .engine_context import EngineContext
 from .forward import Forward, RunState
+from .progress import Stop
+from .stages import StagedPass, StagesError
 
 # It goes round a module's own hooks and forward.
 HOOK = "_compiled_call_impl"
@@ -35,15 +41,24 @@ class Host(recorded_blocks.Host, Protocol):
         """Whether another holder of this tensor needs it to stay plain."""
 
 
+class Weights(Protocol):
+    store: LayerStore
+    cuts: CutLayers
+
+
 class SplitModel:
     # Set during a call.
     forward: Forward
 
     def __init__(self, host: Host, device: torch.device) -> None:
         self._host, self._device = host, device
+        # A host may have its own way of calling torch's attention.
+        self.torch_attention: Callable[..., Tensor] = torch.nn.functional.scaled_dot_product_attention
         self.recorded, self._tensor_parallel = RecordedBlocks(host, device), TensorParallel()
         self._hooked: list[nn.Module] = []
-        self._block_count, self._main, self._parts = 0, set[str](), set[int]()
+        self._blocks, self._main, self._parts = dict[str, nn.Module](), set[str](), set[int]()
+        # A hash of what the last call computed, in which a job's workers must agree.
+        self.history = 0
         # By a block's class: the further arguments that it writes sharded values into.
         self._written: dict[type, set[int]] = {}
         self._run = RunState()
@@ -60,7 +75,7 @@ class SplitModel:
             vars(module)[HOOK] = functools.partial(self._linear, module, inside.get(module))
         for name, block in blocks.items():
             vars(block)[HOOK] = functools.partial(self._block, name, block, input_widths(block))
-        self._hooked, self._block_count, self._main = modules, len(blocks), main_lists(blocks)
+        self._hooked, self._blocks, self._main = modules, blocks, main_lists(blocks)
         self._parts = {id(part) for each in modules for part in (each, each._modules)}
         self.recorded.forget()
         return True
@@ -74,22 +89,70 @@ class SplitModel:
         vars(self).pop("forward", None)
         self.recorded.end_run()
         DISPATCHER.runners.clear()
+        DISPATCHER.handlers.clear()
 
-    def begin_call(
+    def call(
         self,
         context: EngineContext,
         message: CallEngine,
-        store: LayerStore,
-        cuts: CutLayers,
+        weights: Weights,
         batch: int,
         has_foreign_code: bool,
-    ) -> Forward:
-        self._store, self._cuts = store, cuts
-        self.forward = Forward(context, message, self._run, batch, self._main, self._block_count)
-        self.forward.choose_recording(self.recorded, store, has_foreign_code)
-        store.begin_call()
-        DISPATCHER.on_gather, DISPATCHER.history = self.forward.trace.gather, 0
-        return self.forward
+        compute: Callable[[bool], Any],
+    ) -> Any:
+        """The whole result of `compute`, which calls the model. It is told whether it will be called again."""
+        self._store, self._cuts = weights.store, weights.cuts
+        DISPATCHER.handlers[aten.scaled_dot_product_attention.default] = self._on_torch_attention
+        DISPATCHER.history, sent, gathered = 0, list[Transfer](), dict[Any, Tensor]()
+        try:
+            for chunk in range(message.chunks):
+                own = context.for_chunk(chunk, message.chunks)
+                self.forward = forward = Forward(own, message, self._run, batch, self._main, len(self._blocks))
+                forward.choose_recording(self.recorded, self._store, has_foreign_code, is_new_call=not chunk)
+                if context.stage:
+                    forward.staged = StagedPass(
+                        context.stage, stages_of(self._blocks, context.parts), self._device, sent
+                    )
+                if isinstance(own.sequence.group, ChunkGroup):
+                    own.sequence.group.begin_pass(gathered, forward.on_exchange_between_chunks)
+                result = self._pass(functools.partial(compute, chunk + 1 < message.chunks))
+        except (Stop, StagesError):
+            # Every stage has stopped at the same point, and so receives all that was sent before it.
+            _wait(sent)
+            raise
+        _wait(sent)
+        if forward.staged and forward.staged.has_left_tensors(result):
+            raise StagesError("the model or a patch keeps a block's result from one call to the next")
+        return result
+
+    def _pass(self, compute: Callable[[], Any]) -> Any:
+        self._store.begin_call()
+        DISPATCHER.on_gather = self.forward.trace.gather
+        result = self.forward.staged.run(compute) if self.forward.staged else compute()
+        self._store.reset()
+        DISPATCHER.on_gather, self.history = lambda name, size: None, DISPATCHER.history
+        return tree_map_only(ShardedTensor, whole, result)
+
+    def _on_torch_attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        **options: Any,
+    ) -> Tensor:
+        attention = self.torch_attention
+
+        def local(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+            return attention(q, k, v, mask, dropout_p, is_causal, **options)
+
+        if dropout_p or not q.ndim == k.ndim == v.ndim == 4:
+            return local(whole(q), whole(k), whole(v), attn_mask if attn_mask is None else whole(attn_mask))
+        mask = attn_mask if attn_mask is None else attn_mask[(None,) * (4 - attn_mask.ndim)]
+        is_plain = not is_causal and is_usual_scale(options.get("scale"), q.shape[3])
+        return self.attend(q, k, v, mask, Method(local, is_plain, not is_causal))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, method: Method) -> Tensor:
         """`q`, `k` and `v` are `[batch, heads, tokens, dim]`."""
@@ -98,6 +161,14 @@ class SplitModel:
         return self.forward.attend(q, k, v, mask, method)
 
     def _block(self, name: str, block: nn.Module, widths: Collection[int], /, *args: Any, **kwargs: Any) -> Any:
+        if not (staged := self.forward.staged):
+            return self._run_block(name, block, widths, args, kwargs)
+        with staged.unwatched():
+            return self._run_block(name, block, widths, args, kwargs)
+
+    def _run_block(
+        self, name: str, block: nn.Module, widths: Collection[int], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
         forward, run = self.forward, self._run
         if DISPATCHER.recorder:
             DISPATCHER.recorder.refuse("calls another block")
@@ -106,7 +177,10 @@ class SplitModel:
         tensors = [each for each in tensors if isinstance(each, Tensor) and each.is_floating_point() and each.ndim > 1]
         # A rope table may be long where the hidden state is not.
         hidden = next((each for each in tensors if each.shape[-1] in widths and is_long(each)), None)
-        self._enter(name, hidden, forward.fetches(name))
+        forward.enter(name, hidden)
+        is_own = not forward.staged or forward.staged.enter(name)
+        if is_own and forward.fetches(name):
+            self._store.enter(name)
         written = self._written.setdefault(type(block), set())
         if hidden is not None:
             run.most_tokens = max(run.most_tokens, tokens := token_count(hidden))
@@ -116,12 +190,14 @@ class SplitModel:
             is_wanted = at in written or (token_count(tensor) >= forward.tokens and tensor is hidden)
             if is_wanted and self._can_swap(tensor) and (sharded := forward.shard(tensor, as_copy=True)) is not tensor:
                 # The caller's own tensor becomes the sharded one, so it sees what the block writes in place.
+                if forward.staged:
+                    forward.staged.note_copy(tensor, sharded)
                 torch.utils.swap_tensors(tensor, sharded)
                 del sharded
         DISPATCHER.on_write_to_whole = lambda target: written.update(
             at for at, each in enumerate(tensors) if each is target
         )
-        compute = functools.partial(self._compute, name, block, args, kwargs)
+        compute = functools.partial(self._compute, name, block, args, kwargs, is_own)
         try:
             forward.is_in_block = True
             if forward.skipped and hidden is not None:
@@ -131,17 +207,15 @@ class SplitModel:
             forward.is_in_block, DISPATCHER.on_write_to_whole = False, _ignore
             forward.trace.count_gathers()
 
-    def _compute(self, name: str, block: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        forward = self.forward
+    def _compute(self, name: str, block: nn.Module, args: Sequence[Any], kwargs: dict[str, Any], is_own: bool) -> Any:
+        forward, sharding = self.forward, (self.forward.tokens, self._tensor_parallel.heads)
         with torch.profiler.record_function(f"block {name}") if forward.is_profiled else nullcontext():
+            if forward.staged and forward.staged.has_begun:
+                run = functools.partial(self.recorded.run, block, sharding, args, kwargs, is_own)
+                return forward.staged.block(run, self.recorded.refusals)
             if forward.is_recorded and not DISPATCHER.recorder:
-                return self.recorded.run(block, (forward.tokens, self._tensor_parallel.heads), args, kwargs)
+                return self.recorded.run(block, (*sharding, bool(forward.staged)), args, kwargs)
             return block._call_impl(*args, **kwargs)
-
-    def _enter(self, name: str, hidden: Tensor | None, fetches: bool = True) -> None:
-        self.forward.enter(name, hidden)
-        if fetches:
-            self._store.enter(name)
 
     def _can_swap(self, tensor: Tensor) -> bool:
         if type(tensor) is not Tensor or self._host.is_shared(tensor) or tensor._use_count() > 1:  # type: ignore[attr-defined]
@@ -152,6 +226,11 @@ class SplitModel:
     def _linear(self, layer: Any, block: str | None, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs or not isinstance(x := args[0], Tensor):
             return layer._call_impl(*args, **kwargs)
+        if staged := self.forward.staged:
+            return staged.layer(functools.partial(self._run_linear, layer, block, x), x)
+        return self._run_linear(layer, block, x)
+
+    def _run_linear(self, layer: Any, block: str | None, x: Tensor) -> Tensor:
         x = self._enter_linear(layer, block, x)
         if not self._host.is_by_token(layer):
             return layer._call_impl(x)
@@ -183,12 +262,18 @@ class SplitModel:
             # The model, or a patch, runs the block by another method than calling it.
             forward.tokens = max(forward.tokens, tokens)
             if block != forward.block:
-                self._enter(block, x)
+                forward.enter(block, x)
+                self._store.enter(block)
             forward.trace.count_gathers()
         if block and type(x) is Tensor and tokens >= forward.tokens and is_long(x):
             x = forward.shard(x, as_copy=False)
         forward.trace.linear(x, layer.in_features, layer.out_features)
         return x
+
+
+def _wait(transfers: Sequence[Transfer]) -> None:
+    for each in transfers:
+        each.wait()
 
 
 def _call(layer: nn.Module, x: Tensor) -> Tensor:

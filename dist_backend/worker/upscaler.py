@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UnsupportedError
-from ..parallel.mesh import Mesh
-from ..protocol.messages import RunVae
+from ..protocol.messages import Upscale
 from .imports import show_optional_libraries
-from .vae_runner import TileRunner
+from .progress import Stop
 
 
 class ModuleStore:
@@ -35,9 +34,11 @@ class ModuleStore:
         self.held_bytes = 0
 
 
-class UpscaleRunner(TileRunner):
+class UpscaleRunner:
+    tensor = 1
+
     def __init__(self, weights: Mapping[str, Tensor], device: torch.device, checkpoint: Callable[..., bool]) -> None:
-        super().__init__("in the upscale model", device, checkpoint)
+        self._device, self._checkpoint, self._peers = device, checkpoint, slice(None)
         self._model = _rebuilt(weights)
         module = self._model.model
         self.name, self.store = self._model.architecture.name, ModuleStore(module, device)
@@ -45,8 +46,19 @@ class UpscaleRunner(TileRunner):
         for block in {each for listed in lists for each in listed if len(list(each.parameters())) > 2}:
             block.register_forward_pre_hook(self._before_block)
 
-    def run(self, request: RunVae, mesh: Mesh) -> list[Tensor | None]:
-        return self._own_tiles(self._upscaled, request, mesh.world.rank)
+    def _before_block(self, *unused: Any) -> None:
+        if not self._checkpoint("in the upscale model", self._peers):
+            raise Stop
+
+    def reset(self) -> None:
+        """It keeps no state between calls."""
+
+    end_run = forget_weights = reset
+
+    def run(self, request: Upscale, rank: int) -> list[Tensor | None]:
+        self._peers = slice(rank, rank + 1)
+        tiles = zip(request.tiles, request.owners, strict=True)
+        return [self._upscaled(tile.to(self._device)).cpu() if owner == rank else None for tile, owner in tiles]
 
     def _upscaled(self, tile: Tensor) -> Tensor:
         # A loaded picture reaches the model in this layout in stock too. Convolutions are faster in it.

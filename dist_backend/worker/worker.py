@@ -31,11 +31,13 @@ from ..utils.devices import as_seen_by
 from .channel import Channel
 from .constants import ConstantCache
 from .device import Device
+from .engines import OpenEngine
 from .probes import measure_rates
 from .progress import Progress, Stop
 from .registry import ModelRegistry
 
 _CPU = torch.device("cpu")
+_FOR_ENGINES = m.OpenEngine, m.UpdateEngine, m.PlaceEngine, m.CallEngine
 _MEMORY_ERRORS = torch.OutOfMemoryError, MemoryError
 _LINK_ERRORS = (LinkError, torch.distributed.DistError) if torch.distributed.is_available() else (LinkError,)
 
@@ -48,8 +50,8 @@ class Worker:
     _mesh: Mesh
     _models: ModelRegistry
 
-    def __init__(self, rank: int, progress: Progress, channel: Channel) -> None:
-        self._rank, self._progress, self._channel = rank, progress, channel
+    def __init__(self, rank: int, progress: Progress, channel: Channel, open_engine: OpenEngine) -> None:
+        self._rank, self._progress, self._channel, self._open_engine = rank, progress, channel, open_engine
         self._stats = CommStats()
         self._constants = ConstantCache()
         self._handlers: dict[type, tuple[Any, str]] = {
@@ -63,7 +65,7 @@ class Worker:
             m.Execute: (self._execute, "starting a step"),
             m.UpdateEngine: (self._update_engine, "receiving a model"),
             m.CallEngine: (self._call_engine, "starting a step"),
-            m.RunVae: (self._run_vae, "starting the VAE"),
+            m.Upscale: (self._upscale, "starting the upscale model"),
             m.EndRun: (self._end_run, "freeing memory"),
         }
         progress.is_waiting = lambda: self._stats.is_waiting
@@ -88,9 +90,7 @@ class Worker:
             except Stop:
                 channel.send(request, m.Stopped(self._exchanges()))
             except Exception as error:
-                channel.send(
-                    request, self._failure(error, isinstance(message, m.UpdateEngine | m.PlaceEngine | m.CallEngine))
-                )
+                channel.send(request, self._failure(error, isinstance(message, _FOR_ENGINES)))
         self._stats.is_waiting = False
         self._progress.activity = "idle"
 
@@ -123,7 +123,7 @@ class Worker:
         transport = self._stats.wait(lambda: self._endpoint.connect(message.addresses))
         self._mesh = Mesh(transport, self._device.torch, self._stats)
         self._progress.cpu_time_counts = not self._device.is_gpu
-        self._models = ModelRegistry(self._device, self._kernels, self._mesh, self._progress)
+        self._models = ModelRegistry(self._open_engine, self._device, self._kernels, self._mesh, self._progress)
         self._handlers |= self._models.handlers()
         return self._device.describe()
 
@@ -173,17 +173,19 @@ class Worker:
         self._constants.update(message.keep, message.hold)
         return self._models.others.update(message, [self._constants.fetch(each, _CPU) for each in message.blobs])
 
-    def _call_engine(self, message: m.CallEngine) -> m.EngineAnswer:
+    def _call_engine(self, message: m.CallEngine) -> m.EngineAnswer | m.NoStages | None:
         self._kernels.used.clear()
         self._stats.is_traced, run = message.is_traced, functools.partial(self._models.others.call, message)
         result, trace = self._with_trace(run) if message.is_traced else (self._with_stats(run), None)
         if compiler := self._models.compiler:
             compiler.finish()
         self._step = replace(self._step, trace=trace)
+        if message.is_helper:
+            self._device.give_back()
         return result
 
-    def _run_vae(self, message: m.RunVae) -> Any:
-        result = self._with_stats(lambda: self._models[message.model].run(message, self._mesh))
+    def _upscale(self, message: m.Upscale) -> Any:
+        result = self._with_stats(lambda: self._models[message.model].run(message, self._rank))
         self._device.give_back()
         return result
 

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,8 +13,9 @@ from comfy.model_patcher import ModelPatcher
 from torch import nn
 
 from ...dist_backend.planning.config import LOSSY_KERNELS
+from ...dist_backend.pool.engine_caller import Job
 from ..native.calls import Call, Overrides, Randomness, Tree, Weights, autocast_dtype, tree_of
-from ..native.client import EngineClient, Job
+from ..native.client import EngineClient
 from .family_model import COMPILE_SETTINGS
 from .jobs import FAST_ATTENTION, STEP_CACHES, shortcuts_for
 from .model_code import ModelCode, lora_code
@@ -48,13 +50,12 @@ class EngineModel:
         self.client, self._model, self._code = client, model, code
         self._weights: Weights | None = None
         self._made_from: tuple[Any, ...] = ()
+        self._patcher: Any = lambda: None
         self._hook_patches: dict[tuple[Any, ...], dict[str, list[Any]]] = {}
 
     def take(self, patcher: Any, tree: Tree, overrides: Overrides) -> None:
         """Have the next calls use this clone's weights, given its modules and the LoRAs' code as it was loaded."""
-        self.client.plan = replace(
-            self.client.plan, compile=patcher.model_options.get(COMPILE_SETTINGS, {}).get("backend")
-        )
+        self._take_settings(patcher)
         others = tuple(each.model for each in patcher.stock_class.model_patches_models(patcher))
         tree += tree_of(*others)
         is_dynamic, dtype, wrappers = (
@@ -76,6 +77,13 @@ class EngineModel:
             self._weights = Weights(self._model, others, tree, patches, dict(wrappers), dtype, *loading, overrides)
             self._made_from = made_from
 
+    def _take_settings(self, patcher: Any) -> None:
+        if self._patcher() is not patcher:
+            self._patcher = weakref.ref(patcher)
+            self.client.try_stages_again()
+        backend = patcher.model_options.get(COMPILE_SETTINGS, {}).get("backend")
+        self.client.plan = replace(self.client.plan, compile=backend)
+
     def job(self, patcher: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> EngineJob:
         options = options_in(args, kwargs)
         outer = (*_OUTER_WRAPPERS, *["diffusion_model"] * (method != "forward"))
@@ -93,7 +101,10 @@ class EngineModel:
         call = Call(method, args, named, sent, batch, self._hooks(patcher), *surroundings)
         # Some guidance runs a conditioning again, with some blocks replaced.
         replaced = [list(each) for each in options.get("patches_replace", {}).values()]
-        shortcuts = shortcuts_for(self.client.plan, options, sorted(kwargs), replaced, list(options.get("patches", {})))
+        shortcuts = shortcuts_for(options, sorted(kwargs), replaced, list(options.get("patches", {})))
+        if options.get("context_window") is not None:
+            # With no name it keeps no stale keys, which would be those of another window.
+            shortcuts = replace(shortcuts, conditioning="")
         return EngineJob(Job(call, shortcuts, batch * patcher.row_bytes), options)
 
     def _hooks(self, patcher: Any) -> dict[str, list[Any]] | None:

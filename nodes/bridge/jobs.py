@@ -14,6 +14,10 @@ from ...dist_backend.pool.engine_session import Shortcuts
 # While fast attention is being calibrated, it has no methods.
 STEP_CACHES = "parallel_dit_step_caches"
 FAST_ATTENTION = "parallel_dit_fast_attention"
+_NO_WINDOWS = (
+    "Parallel DiT does not support context windows under {}, which would keep its state for every window. "
+    "Remove one of the two."
+)
 
 
 def step_of(sigma: Tensor, schedule: Tensor) -> int:
@@ -23,20 +27,18 @@ def step_of(sigma: Tensor, schedule: Tensor) -> int:
 
 
 def job_for(plan: Plan, inputs: dict[str, Any], constants: dict[str, Any], options: dict[str, Any]) -> Job:
+    if plan.stages > 1 and options.get("context_window") is not None:
+        raise UnsupportedError(_NO_WINDOWS.format("PipeFusion"))
     # Some guidance runs a conditioning again, with a part left out.
-    shortcuts = shortcuts_for(plan, options, sorted(constants), constants.get("skipped"))
+    shortcuts = shortcuts_for(options, sorted(constants), constants.get("skipped"))
     return Job(inputs, constants, shortcuts.conditioning or None, shortcuts.step or 0, shortcuts.approximations)
 
 
-def shortcuts_for(plan: Plan, options: dict[str, Any], *marks: object) -> Shortcuts:
+def shortcuts_for(options: dict[str, Any], *marks: object) -> Shortcuts:
     """Calls that differ in their `marks` keep separate caches."""
     is_lossy = STEP_CACHES in options or FAST_ATTENTION in options
-    if (is_lossy or plan.stages > 1) and options.get("context_window") is not None:
-        what = "a step cache or fast attention" if is_lossy else "PipeFusion"
-        raise (InputError if is_lossy else UnsupportedError)(
-            f"Parallel DiT does not support context windows under {what}, which would keep its state for every window. "
-            "Remove one of the two."
-        )
+    if is_lossy and options.get("context_window") is not None:
+        raise InputError(_NO_WINDOWS.format("a step cache or fast attention"))
     if not {"uuids", "sigmas", "sample_sigmas"} <= set(options):
         if is_lossy:
             raise InputError(

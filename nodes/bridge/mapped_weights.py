@@ -29,7 +29,7 @@ class _Assigning(comfy.model_patcher.ModelPatcher):
 
 
 @contextmanager
-def _assigning() -> Iterator[None]:
+def assigning() -> Iterator[None]:
     usual, comfy.model_patcher.CoreModelPatcher = comfy.model_patcher.CoreModelPatcher, _Assigning
     try:
         yield
@@ -52,7 +52,7 @@ def load_mapped(path: str, options: dict[str, Any], is_dynamic: bool) -> Any:
         # Dynamic VRAM would merge a small layer's LoRAs.
         is_kept = tensor.ndim == 2 and weight.data.size > SMALL_LAYER_BYTES
         tensors[name] = tensor.dequantize() if weight.format and not is_kept else tensor
-    with _assigning():
+    with assigning():
         patcher = comfy.sd.load_diffusion_model_state_dict(tensors, options, metadata=dict(header.metadata) or None)
     if patcher and header.is_quantised:
         unpack_outside_linear_layers(patcher.model)

@@ -18,9 +18,12 @@ from ...dist_backend.planning.config import ParallelConfig
 from ...dist_backend.planning.config_json import default_config
 from ...dist_backend.planning.plan import Plan
 from ...dist_backend.pool import ModelSpec
+from ...dist_backend.pool.plain_client import PlainClient
 from ...dist_backend.weights.files import file_stamp, is_gguf
 from ...dist_backend.weights.header import file_error, short_name
 from ..native.client import EngineClient
+from ..native.host import own_settings
+from ..native.plain_data import KINDS
 from ..workflows.forecast import PICKLES
 from . import precision
 from .devices import plan_in_comfyui
@@ -30,6 +33,7 @@ from .family_model import FamilyModel
 from .mapped_weights import MappedWeights, is_single_safetensors, load_mapped
 from .model_code import ModelCode
 from .patcher import ParallelPatcher, make_parallel
+from .plain_model import NEVER_CROSSES, PlainModel
 from .remote import POOL, RemoteModel
 from .router import Engines, Router
 from .weightless import FamilyFile, build_weightless
@@ -78,7 +82,11 @@ def _load(path: str, config: ParallelConfig, weight_dtype: str, as_stock: Callab
         )
         spec = replace(file.spec, is_dynamic=is_dynamic, dtypes=dtypes)
         family = FamilyModel(inner, code, weights, _remote(model, spec, plan), file.forward_spec)
-    engine = _engine(model, code, path, file_stamp(path), plan, config) if has_values else "which has no weights here"
+    engine: EngineModel | str = "which has no weights here"
+    if has_values and plan.machines:
+        engine = _plain(model, code, weights, path, precision.stock_options(weight_dtype), plan, config)
+    elif has_values:
+        engine = _engine(model, code, path, file_stamp(path), plan, config)
     patcher = stock_class(model, device, _HOST)
     if has_values and is_single_safetensors(path):
         patcher.cached_patcher_init = comfy.sd.load_diffusion_model, (path, precision.stock_options(weight_dtype))
@@ -157,12 +165,29 @@ def _engine(
     model: Any, code: ModelCode, path: str, stamp: str, plan: Plan, config: ParallelConfig
 ) -> EngineModel | str:
     if plan.machines:
-        return "which only the ComfyUI engine runs, and that never crosses to other machines"
+        return f"which {NEVER_CROSSES}"
     if management.get_torch_device().type != torch.device(plan.devices[0]).type:
         return "which only the ComfyUI engine runs, and that needs ComfyUI and the workers on the same kind of device"
     spec = ModelSpec(path, stamp, model.get_dtype(), model.get_dtype_inference())
     client = EngineClient(POOL, spec, type(model).__name__, plan, may_decline=not config.strict)
     engine = EngineModel(model.diffusion_model, code, client)
+    _remote(engine, client.spec, plan)
+    return engine
+
+
+def _plain(
+    model: Any,
+    code: ModelCode,
+    weights: MappedWeights,
+    path: str,
+    options: dict[str, Any],
+    plan: Plan,
+    config: ParallelConfig,
+) -> PlainModel:
+    spec = ModelSpec(path, file_stamp(path), model.get_dtype(), model.get_dtype_inference())
+    name = type(model).__name__
+    client = PlainClient(POOL, spec, name, plan, "comfyui model", KINDS, own_settings(), not config.strict)
+    engine = PlainModel(model.diffusion_model, code, client, weights, options)
     _remote(engine, client.spec, plan)
     return engine
 

@@ -55,10 +55,6 @@ class RemoteModel:
         prepare_workers(self.plan)
         return POOL.measure(self.spec, self.plan, job, self.patches)
 
-    def transcode(self, entry: str, tensors: list[torch.Tensor], whole: bool, room: int) -> list[torch.Tensor]:
-        prepare_workers(self.plan)
-        return POOL.transcode(self.spec, self.plan, entry, tensors, whole, room)
-
     def use(self, dtype: torch.dtype, force_cast: bool, addon: tuple[str, str] | None) -> None:
         """Set the dtype and ControlNet. As in stock's static loading, `force_cast` turns quantised kernels off."""
         fast = () if force_cast and not self.spec.is_dynamic else self._as_loaded.fast
@@ -110,7 +106,7 @@ def _unload_closed() -> None:
     """Unload closed models, except one that the running prompt is about to load again, as after a changed config."""
     in_use = [model.spec for model in _OPEN.copy()]
     for spec in _CLOSED.copy():
-        reopened = any((each.path, each.vae, each.engine) == (spec.path, spec.vae, None) for each in in_use)
+        reopened = any((each.path, each.engine) == (spec.path, None) for each in in_use)
         if reopened or spec.engine or not _prompt_loads(spec.path):
             _CLOSED.discard(spec)
             if spec not in in_use:

@@ -151,7 +151,7 @@ class Router:
             return model._call_impl(*args, **kwargs)
         # A replaced `forward` may only wrap the usual one, or may never call it.
         is_replaced = getattr(model.forward, "__func__", None) is not self._usual_forward or is_foreign(model.forward)
-        needs_family = not self._engine or plan.stages > 1
+        needs_family = not self._engine or plan.stages > 1 or plan.machines
         name = "forward" if is_replaced and not needs_family else forward_name(model)
 
         def forward(*args: Any, **kwargs: Any) -> Any:

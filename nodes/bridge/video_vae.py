@@ -1,8 +1,8 @@
-"""MiniMax H3's and LTX-2's VAEs. The workers decode whole tiles, and everything else stays in this process."""
+"""MiniMax H3's VAE, which always decodes a clip at a time in its own tiles. The workers share those out."""
 
 import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import comfy.sd
@@ -14,23 +14,15 @@ from ...dist_backend.pool import ModelSpec
 from .vae import ParallelVAE
 
 
-class LtxVAE(ParallelVAE):
-    """Without tiles, stock's decoder streams through the frames in little memory, and is left to do so."""
-
-    _SHARED, _HAS_BANDS = ("decode_tiled",), False
-
-
 class MiniMaxVAE(ParallelVAE):
-    """MiniMax H3's VAE always decodes a clip at a time in its own tiles, which the workers share."""
-
-    _SHARED, _HAS_BANDS = ("decode",), False
-
-    def __init__(self, stock: comfy.sd.VAE, spec: ModelSpec, config: ParallelConfig | None) -> None:
-        super().__init__(stock, spec, config)
+    def __init__(
+        self, stock: comfy.sd.VAE, spec: ModelSpec, prefixes: Sequence[str], config: ParallelConfig | None
+    ) -> None:
+        super().__init__(stock, spec, prefixes, config)
         remote, inner = self._remote, stock.first_stage_model
 
         def tiled_decode(clip: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            own, results = copy.copy(inner), remote.each_tile("decode", list(_tiles(inner, clip)))
+            own, results = copy.copy(inner), remote.each_tile("_decode_pixels", list(_tiles(inner, clip)))
 
             def decode_pixels(tiles: Tensor) -> Tensor:
                 # Later versions of ComfyUI put several tiles in one batch.
@@ -44,7 +36,7 @@ class MiniMaxVAE(ParallelVAE):
             own.tiled_decode = tiled_decode
             return own.decode(latent)
 
-        remote.override = decode
+        remote.overrides = {"decode": decode}
 
     def decode_tiled(self, samples: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return self.decode(samples)

@@ -1,4 +1,4 @@
-"""Sending every attention in a worker to the `SplitModel`: ComfyUI's functions, torch's, and packs' overrides."""
+"""Sending every attention in a worker to the `SplitModel`: ComfyUI's functions, and packs' overrides."""
 
 import functools
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...dist_backend.sharded_tensor.attention import Method, is_usual_scale
 from ...dist_backend.sharded_tensor.dispatcher import DISPATCHER, Role, ShardingError, one_step, refuse_recording
-from ...dist_backend.sharded_tensor.rules import aten, whole
+from ...dist_backend.sharded_tensor.rules import whole
 from ...dist_backend.sharded_tensor.tensor import ShardedTensor
 from ...dist_backend.worker.split_model import SplitModel
 
@@ -28,7 +28,6 @@ class AttentionHooks:
         self.model: SplitModel
         # The overrides that were found to call a kernel of their own, by `id`.
         self._own_kernels: set[int] = set()
-        DISPATCHER.handlers[aten.scaled_dot_product_attention.default] = self._torch_attention
         for name, wrapper in vars(stock).items():
             if name.startswith("attention") and hasattr(wrapper, "__wrapped__"):
                 # The models have imported the wrapper under many names, so it is the function inside that is replaced.
@@ -36,6 +35,9 @@ class AttentionHooks:
                 inner = functools.partial(self._comfy_attention, wrapper.__wrapped__, name in _EXACT)
                 cell.cell_contents = wrapper.__wrapped__ = functools.wraps(wrapper.__wrapped__)(inner)
                 wrapper.container_function = None
+
+    def begin_call(self, model: SplitModel) -> None:
+        self.model, model.torch_attention = model, _stocks_torch_attention
 
     def end_run(self) -> None:
         self._own_kernels.clear()
@@ -107,24 +109,13 @@ class AttentionHooks:
         out = self.model.attend(q, k, v, mask, Method(local, is_plain, by_row=is_exact))
         return out if skip_output_reshape else out.transpose(1, 2).flatten(2)
 
-    def _torch_attention(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        attn_mask: Tensor | None = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        **options: Any,
-    ) -> Tensor:
-        def local(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-            return comfy.ops.scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, **options)
 
-        if dropout_p or not q.ndim == k.ndim == v.ndim == 4:
-            return local(whole(q), whole(k), whole(v), attn_mask if attn_mask is None else whole(attn_mask))
-        mask = attn_mask if attn_mask is None else attn_mask[(None,) * (4 - attn_mask.ndim)]
-        is_plain = not is_causal and is_usual_scale(options.get("scale"), q.shape[3])
-        return self.model.attend(q, k, v, mask, Method(local, is_plain, not is_causal))
+attention_hooks = functools.cache(AttentionHooks)
+
+
+def _stocks_torch_attention(*args: Any, **kwargs: Any) -> Tensor:
+    # It is looked up each time, since a pack may replace it.
+    return comfy.ops.scaled_dot_product_attention(*args, **kwargs)
 
 
 def _with_mask(function: Any, heads: int, options: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Tensor:

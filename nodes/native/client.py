@@ -1,66 +1,50 @@
 """The ComfyUI engine as ComfyUI's process sees it: it keeps the workers' copy of a model up to date, and calls it."""
 
-import pickle
-import uuid
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import comfy.model_management as management
 import torch
-from comfy.cli_args import args
 from torch import Tensor
-from torch.utils._pytree import tree_flatten
 
 from ...dist_backend.errors import ParallelDiTError, UnsupportedError, WorkerError
-from ...dist_backend.planning.cost import Split
 from ...dist_backend.planning.plan import Plan
 from ...dist_backend.pool import ModelSpec, Pool
 from ...dist_backend.pool.diagnosis import EngineError
-from ...dist_backend.pool.engine_session import EngineSession, Shortcuts, engine_plan, left_out_of
-from ...dist_backend.pool.split_selector import Choice
+from ...dist_backend.pool.engine_caller import DIVERGES, EngineCaller, Job
+from ...dist_backend.pool.engine_session import EngineSession, NoStagesError
 from ...dist_backend.protocol import messages as m
 from . import effects
 from .calls import Call, Outcome, Overrides, Weights, weights_in
 from .fingerprints import tensors_in
+from .host import own_settings
 from .mirror import remote
 from .mirror.classify import REMOTE, STORAGES
 from .mirror.heap import Heap
 from .mirror.kinds import MirrorError
 from .mirror.libraries import LibraryGlobals
-from .mirror.origins import search_path
 from .mirror.update import Update, Writer, read_update
 
 # The functions and classes in a call that are not stock's, and the names that packs have set in ComfyUI's own code.
 PackCode = frozenset[Hashable]
-_OWN_LOADING = "the MODEL is of another pack's class, which loads its weights in a way of its own"
 
 
 class SharedStateError(Exception):
     """Calls of separate samplings change something that the others would read. Nothing has been changed yet."""
 
 
-class Job(NamedTuple):
-    call: Call
-    shortcuts: Shortcuts
-    # ComfyUI's estimate for the call, on one device.
-    activation_bytes: int
-
-
 def _as_tensor(data: bytes) -> Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
-class EngineClient:
+class EngineClient(EngineCaller):
     """Raises `UnsupportedError` for what is better left to stock ComfyUI, with nothing changed."""
 
     def __init__(self, pool: Pool, spec: ModelSpec, name: str, plan: Plan, may_decline: bool) -> None:
-        """With `may_decline`, a model that would run slower than on one device counts as unsupported."""
-        self.spec, self.plan = replace(spec, engine=uuid.uuid4().hex), engine_plan(plan)
-        self._pool, self._name, self._may_decline = pool, name, may_decline
-        self._opening = m.OpenEngine(self.spec.key, search_path(), _as_tensor(pickle.dumps(vars(args))))
+        super().__init__(pool, spec, name, plan, may_decline)
+        self._opening = m.OpenEngine(self.spec.key, "comfyui mirror", None, own_settings())
         # Which loading of the model the heap belongs to, and whether the workers have had the whole of every update.
         self._identity: object = None
         self._is_whole = True
@@ -68,11 +52,6 @@ class EngineClient:
         self._weights: Weights
         self._patches: tuple[Any, ...] = ()
         self._start_heap()
-        self._left_out = left_out_of(plan)
-        # Of the last call: its trace, why each setting that did not apply did not, and its sums for a calibration.
-        self.trace: m.EngineTrace | None = None
-        self.left_out: dict[str, str] = {}
-        self.measured: Tensor | None = None
         self._begin_run()
 
     def _start_heap(self) -> None:
@@ -83,8 +62,7 @@ class EngineClient:
     def _begin_run(self) -> None:
         self._is_first, self._weights_of = True, list[Any]()
         self._heap.set_weights(())
-        self._choices: dict[Hashable, Choice] = {}
-        self._keeps_state = False
+        self._forget_choices()
 
     def call_each(
         self, weights: Weights, jobs: Sequence[Job], admit: Callable[[PackCode], None], is_alone: bool
@@ -93,6 +71,11 @@ class EngineClient:
 
         Unless one sampling `is_alone`, they run side by side as far as the plan allows, and may change nothing.
         """
+        return self._in_stages_if_possible(lambda: self._call_each(weights, jobs, admit, is_alone))
+
+    def _call_each(
+        self, weights: Weights, jobs: Sequence[Job], admit: Callable[[PackCode], None], is_alone: bool
+    ) -> list[Any]:
         outcomes: list[Outcome] = []
         with self._session() as session:
             while len(outcomes) < len(jobs):
@@ -112,10 +95,8 @@ class EngineClient:
             def attempt(job: Job) -> Any:
                 return self._call(session, weights, [job], lambda code: None, False, kernel)[0]
 
-            key, results = _key_of(jobs[:1]), []
-            is_chosen, first = key in self._choices, attempt(jobs[0])
-            if is_chosen or self._choices[key].split == _splits(session, jobs[:1])[0]:
-                results.append(first)
+            split, first = self._choice(session, jobs[:1]).split, attempt(jobs[0])
+            results = [first] if self._choice(session, jobs[:1]).split == split else []
             results += map(attempt, jobs[len(results) :])
         return [each.result for each in results]
 
@@ -128,23 +109,19 @@ class EngineClient:
         keeps_changes: bool,
         exact_kernel: str | None = None,
     ) -> list[Outcome]:
-        choice = self._choices.get(key := _key_of(jobs)) or Choice(_splits(session, jobs)[0], (), 0, None, None)
+        choice = self._choice(session, jobs)
         taken = jobs[: choice.split.jobs]
-        admit(code := self._send(session, weights, tuple(each.call for each in taken)))
-        session.place(max(each.activation_bytes for each in jobs) * choice.split.jobs // choice.split.workers)
-        if session.is_sharded and len({_structure(each.call.args, each.call.kwargs) for each in taken}) > 1:
-            # They might not use the same layers, which the workers gather together.
+        code = self._send(session, weights, tuple(each.call for each in taken))
+        if code and self.plan.stages > 1:
+            raise NoStagesError("another pack's code runs inside the model")
+        admit(code)
+        if not self._place(session, choice, jobs):
             return self._call(session, weights, jobs[:1], admit, keeps_changes, exact_kernel)
         self._was_answered, self._may_have_written = False, True
-        shortcuts = [each.shortcuts for each in taken]
-        answers = session.call(choice, shortcuts, keeps_changes, self._keeps_state, exact_kernel)
-        leaders = [each for each in answers if each.pickled is not None]
-        trace = self._note(session, answers)
-        if key not in self._choices:
-            self._choices[key] = self._choose(session, _splits(session, jobs, trace), trace)
-        is_alike = len({(each.next_number, each.history if code else 0) for each in answers}) == 1 or len(leaders) > 1
-        if not is_alike or len({each.gathered_shards for each in answers}) > 1:
-            raise EngineError("a patch that does not do the same in every worker")
+        answers = self._make_calls(session, choice, jobs, keeps_changes, exact_kernel)
+        leaders = [each for each in answers if each.content is not None]
+        if len({(each.next_number, each.history if code else 0) for each in answers}) > 1 and len(leaders) == 1:
+            raise EngineError(DIVERGES)
         if not keeps_changes:
             self._may_have_written = any(each.keeps_state for each in answers)
             return list(map(self._read_alone, leaders))
@@ -155,36 +132,6 @@ class EngineClient:
         assert outcome.randomness is not None
         outcome.randomness.restore(self._heap.device)
         return [outcome]
-
-    def _note(self, session: EngineSession, answers: Sequence[m.EngineAnswer]) -> m.EngineTrace:
-        self.trace = trace = answers[0].trace
-        assert trace is not None
-        asked = {"fsdp_degree": self.plan.fsdp, "tensor_parallel_degree": self.plan.tensor}
-        unshardable = [name for name, degree in asked.items() if degree > 1 and not session.is_shardable]
-        self.left_out = self._left_out | dict.fromkeys(unshardable, _OWN_LOADING) | dict(trace.left_out)
-        sums = [each.measured for each in answers if each.measured is not None]
-        self.measured = torch.stack(sums).double().sum(0) if sums else None
-        self._keeps_state |= answers[0].keeps_state
-        return trace
-
-    def _choose(self, session: EngineSession, splits: list[Split], trace: m.EngineTrace) -> Choice:
-        is_shared_out = splits[0].workers > splits[0].jobs
-        if is_shared_out and not trace.is_split and not trace.shape.blocks:
-            raise EngineError("a model with no list of blocks whose tokens could be shared out")
-        weighs_gathers = is_shared_out and self.plan.automatic and self._may_decline and trace.gathers_in_a_block
-        weighs_gathers = weighs_gathers and self.plan.tensor == 1 and not session.is_sharded
-        if len(splits) == 1 and not weighs_gathers:
-            return Choice(splits[0], (), 0, None, None)
-        prediction = session.predict(splits, trace)
-        slower = (
-            (prediction.choice.predicted_seconds or 0) / prediction.choice.split.jobs / prediction.one_worker_seconds
-        )
-        if weighs_gathers and slower > 1:
-            raise EngineError(
-                f"a forward that needs all its tokens {trace.gathers_in_a_block} time(s) in each block, for "
-                f"{', '.join(trace.reasons)}, and so would take {slower:.1f} times as long on the workers"
-            )
-        return prediction.choice
 
     def _send(self, session: EngineSession, weights: Weights, calls: tuple[Call, ...]) -> PackCode:
         """With no `calls`, the workers only let go of the last ones' arguments."""
@@ -236,8 +183,7 @@ class EngineClient:
             self._heap.set_weights(tensors_in(list(parts)))
 
     def _read(self, answer: m.EngineAnswer) -> Outcome:
-        assert answer.pickled is not None
-        return read_update(self._heap, Update(answer.pickled.numpy().tobytes(), answer.blobs))[0]
+        return read_update(self._heap, Update(cast(Tensor, answer.content).numpy().tobytes(), answer.blobs))[0]
 
     def _read_alone(self, answer: m.EngineAnswer) -> Outcome:
         """An answer whose objects the workers have not kept. Those of several jobs are numbered alike."""
@@ -290,25 +236,9 @@ class EngineClient:
         self._begin_run()
 
     def unload(self) -> None:
-        self._pool.unload(self.spec)
+        super().unload()
         self._start_heap()
         self._identity, self._patches = None, ()
-
-
-def _key_of(jobs: Sequence[Job]) -> Hashable:
-    """All that the choice of a split depends on within a run."""
-    windows = (each.shortcuts.approximations and each.shortcuts.approximations.window for each in jobs)
-    return len(jobs), min(each.call.batch for each in jobs), any(windows)
-
-
-def _splits(session: EngineSession, jobs: Sequence[Job], trace: m.EngineTrace | None = None) -> list[Split]:
-    return session.splits([each.shortcuts for each in jobs], min(each.call.batch for each in jobs), trace)
-
-
-def _structure(*values: Any) -> str:
-    """Which arguments and options a call has, whatever their values."""
-    leaves, tree = tree_flatten(values)
-    return f"{tree} {[each is None for each in leaves]}"
 
 
 def _lost(tensor: Tensor) -> None:

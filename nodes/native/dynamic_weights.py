@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from ...dist_backend.planning.placement import Placement
+from ...dist_backend.protocol.messages import Parts
 from ...dist_backend.weights.store.packed_layer import Values
 from .calls import Weights, arranged_as
 from .movable_layer import MovableLayer
@@ -23,8 +24,8 @@ from .weights import FETCH, WorkerWeights, have_it_cast
 class DynamicWeights(WorkerWeights):
     """As in ComfyUI, a paged layer's parameters stay the file's tensors, and it computes with others."""
 
-    def __init__(self, weights: Weights, device: torch.device, tensor: int) -> None:
-        super().__init__(weights, device, tensor)
+    def __init__(self, weights: Weights, device: torch.device, parts: Parts) -> None:
+        super().__init__(weights, device, parts)
         with arranged_as(weights.tree):
             self._unpaged_bytes = management.module_size(self._holder) - sum(map(management.module_size, self._movable))
         self._has_unpaged = False

@@ -6,7 +6,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -15,21 +15,21 @@ from torch.utils._pytree import tree_map_only
 from ...dist_backend.errors import InputError
 from ...dist_backend.planning.placement import Placement
 from ...dist_backend.protocol import messages as m
+from ...dist_backend.sharded_tensor.blocks import blocks_in, stages_of
 from ...dist_backend.sharded_tensor.dispatcher import DISPATCHER
-from ...dist_backend.sharded_tensor.rules import whole
-from ...dist_backend.sharded_tensor.tensor import ShardedTensor, follow_data_assignments
+from ...dist_backend.sharded_tensor.tensor import follow_data_assignments
 from ...dist_backend.weights.store.flat_buffer import MakeBuffer
 from ...dist_backend.worker.engine_context import EngineContext
 from ...dist_backend.worker.split_model import SplitModel
 from . import effects
-from .attention_hooks import AttentionHooks
+from .attention_hooks import attention_hooks
 from .calls import USES_WEIGHTS, Call, Outcome, Overrides, Randomness, weights_in
 from .dynamic_weights import DynamicWeights
-from .host_facts import HostFacts
-from .kernel_hooks import KernelHooks
+from .host_facts import HostFacts, least_free_memory
+from .kernel_hooks import kernel_hooks
 from .mirror import remote
 from .mirror.baseline import attributes_of
-from .mirror.classify import MEMORIES, REMOTE, WEIGHTS
+from .mirror.classify import MEMORIES, REMOTE, WEIGHTS, MirroredPatcher
 from .mirror.heap import Heap, Node
 from .mirror.kinds import Absent, MirrorError, State
 from .mirror.unavailable import REFUSED, refuse
@@ -57,8 +57,6 @@ _DESCRIBING = frozenset(
         "requires_grad",
     ]
 )
-_attention_hooks = functools.cache(AttentionHooks)
-_kernel_hooks = functools.cache(KernelHooks)
 
 
 class ComfyEngine:
@@ -68,7 +66,7 @@ class ComfyEngine:
         self._device, self._heap = device, Heap(device, is_worker=True)
         self._facts = HostFacts(self._heap)
         self._model = SplitModel(self._facts, device)
-        self._hooks, self._kernels = _attention_hooks(), _kernel_hooks()
+        self._hooks, self._kernels = attention_hooks(), kernel_hooks()
         self._calls: Sequence[Call] = ()
         # The globals of libraries that the calls may read. None if they have no pack's code.
         self._globals: Overrides | None = None
@@ -96,17 +94,19 @@ class ComfyEngine:
         self._earlier, self._backups = {}, []
         self._first, self._heap.numbers = message.first_number, itertools.count(message.first_number, -1)
         with _refusing():
-            values = read_update(self._heap, Update(message.pickled.numpy().tobytes(), blobs), self._before_change)
+            pickled = cast(Tensor, message.content).numpy().tobytes()
+            values = read_update(self._heap, Update(pickled, blobs), self._before_change)
         self._heap.drop(message.dropped)
         self._heap.set_aside_unused()
         weights, self._calls, *_, self._globals = values
         if self._weights is None or self._weights.source is not weights:
             self.release()
             self._weights = (DynamicWeights if weights.is_dynamic else StaticWeights)(
-                weights, self._device, message.tensor
+                weights, self._device, message.parts
             )
             self._may_have_new_modules = True
-        return m.EngineWeights(self._weights.footprint, self._weights.is_placed, self.held_bytes)
+            self._blocks = len(stages_of(dict(blocks_in(weights.model)), m.Parts()))
+        return m.EngineWeights(self._weights.footprint, self._weights.is_placed, self.held_bytes, self._blocks)
 
     def _note_change(self, node: Node) -> None:
         self._may_have_new_modules |= self._model.is_part(node.value)
@@ -161,29 +161,41 @@ class ComfyEngine:
         overrides = (*weights.source.overrides, *(self._globals or ()), *call.overrides)
         self._prepare(weights, call, overrides)
         has_foreign_code = self._globals is not None
-        forward = self._model.begin_call(context, message, weights.store, weights.cuts, call.batch, has_foreign_code)
-        self._hooks.model = self._model
+        # A cache would be state, which neither stages nor a call that is to change nothing can keep.
+        may_cache = message.keeps_changes and not context.stage
+        MirroredPatcher.free_memory = functools.partial(least_free_memory, context) if may_cache else lambda: 0
+        self._hooks.begin_call(self._model)
         self._kernels.begin_call(self._model)
         self._backups = [remote.Backup(node.value) for node in heap.of_kind(REMOTE)]
+
+        def compute(is_called_again: bool) -> Any:
+            given = call.args, dict(call.kwargs)
+            args, kwargs = tree_map_only(Tensor, Tensor.clone, given) if is_called_again else given
+            return getattr(weights.source.model, call.method)(*args, **kwargs)
+
         try:
             with _refusing():
                 with self._overridden(overrides) as reassigned, self._set_up_for(call) as self._facts.lines:
-                    result = getattr(weights.source.model, call.method)(*call.args, **dict(call.kwargs))
-                weights.store.reset()
-                DISPATCHER.on_gather, history = lambda name, size: None, DISPATCHER.history
-                outcome = Outcome(
-                    tree_map_only(ShardedTensor, whole, result), tuple(self._facts.lines), tuple(reassigned)
-                )
+                    result = self._model.call(context, message, weights, call.batch, has_foreign_code, compute)
+                outcome, forward = Outcome(result, tuple(self._facts.lines), tuple(reassigned)), self._model.forward
                 update, keeps_state = self._write(call, outcome, message.keeps_changes)
         except BaseException:
             self._may_have_new_modules = True
             self._undo()
             raise
-        facts = next(heap.numbers), keeps_state, history, weights.store.history, self.held_bytes, forward.measured
-        if not context.groups.is_leader:
-            return m.EngineAnswer(*facts)
-        pickled = torch.frombuffer(bytearray(update.pickled), dtype=torch.uint8)
-        return m.EngineAnswer(*facts, pickled, update.blobs, forward.finish(len(weights.cuts.uncut)))
+        is_leader = context.groups.is_leader
+        return m.EngineAnswer(
+            keeps_state=keeps_state,
+            gathered_shards=weights.store.history,
+            held_bytes=self.held_bytes,
+            measured=forward.measured,
+            job=context.groups.job_index,
+            content=torch.frombuffer(bytearray(update.pickled), dtype=torch.uint8) if is_leader else None,
+            trace=forward.finish(len(weights.cuts.uncut)) if is_leader else None,
+            blobs=update.blobs if is_leader else (),
+            next_number=next(heap.numbers),
+            history=self._model.history,
+        )
 
     def _prepare(self, weights: WorkerWeights, call: Call, overrides: Overrides) -> None:
         """Put the call's hook LoRAs in force, and drop the blocks' recordings if they may no longer hold."""

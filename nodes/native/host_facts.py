@@ -5,10 +5,13 @@ from collections.abc import Collection
 from types import FunctionType, ModuleType
 from typing import Any
 
+import comfy.model_management as management
 import numpy as np
+import torch
 from torch import Tensor
 
 from ...dist_backend.accel.signature import Identity
+from ...dist_backend.worker.engine_context import EngineContext
 from .effects import Line
 from .fingerprints import may_copy_lazily
 from .mirror.heap import Heap
@@ -49,3 +52,9 @@ class HostFacts:
         ]
         numpy: Any = np.random.get_state()
         return states, len(self.lines), random.getstate(), numpy[1].tobytes(), numpy[2:]
+
+
+def least_free_memory(context: EngineContext) -> int:
+    """That of the job's fullest device, so that all its workers decide alike. Each must ask."""
+    own = torch.tensor(int(management.get_free_memory(context.device)), device=context.device)
+    return int(context.groups.job_and_tensor.all_gather(own).min())

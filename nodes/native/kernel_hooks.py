@@ -62,6 +62,9 @@ class KernelHooks:
         return bind
 
 
+kernel_hooks = functools.cache(KernelHooks)
+
+
 def _around_kitchen(find: Callable[..., Any]) -> Callable[..., Any]:
     """Most of comfy-kitchen's functions are torch operations, with rules. Some go straight to their kernel."""
 

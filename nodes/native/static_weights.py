@@ -10,6 +10,7 @@ from comfy.model_patcher import ModelPatcher
 from torch import Tensor, nn
 
 from ...dist_backend.planning.placement import Footprint, Placement
+from ...dist_backend.protocol.messages import Parts
 from .calls import Weights, arranged_as
 from .mapped_file import MappedFile
 from .stock_layer import CAST_KEYS, StockLayer
@@ -21,8 +22,8 @@ _NO_LIMIT = 1e32
 class StaticWeights(WorkerWeights):
     """Another pack's class of patcher has arithmetic of its own, so that one does its own offloading too."""
 
-    def __init__(self, weights: Weights, device: torch.device, tensor: int) -> None:
-        super().__init__(weights, device, tensor)
+    def __init__(self, weights: Weights, device: torch.device, parts: Parts) -> None:
+        super().__init__(weights, device, parts)
         self._hook_patches: dict[str, list[Any]] | None = None
         self._holder.manual_cast_dtype = weights.manual_cast_dtype  # type: ignore[assignment]
         self._patcher = patcher = weights.patcher(self._holder, device, torch.device("cpu"))

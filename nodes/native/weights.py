@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ...dist_backend.planning.placement import Footprint, Placement
-from ...dist_backend.sharded_tensor.blocks import blocks_in, is_linear
+from ...dist_backend.protocol.messages import Parts
+from ...dist_backend.sharded_tensor.blocks import blocks_in, blocks_of_other_stages, is_linear
 from ...dist_backend.sharded_tensor.dispatcher import Role, one_step
 from ...dist_backend.weights.store.flat_buffer import MakeBuffer
 from ...dist_backend.weights.store.layer_store import LayerStore
@@ -51,9 +52,8 @@ class WorkerWeights:
 
     footprint: Footprint
 
-    def __init__(self, weights: Weights, device: torch.device, tensor: int) -> None:
-        """`tensor` is the degree of tensor parallel."""
-        self.source, self._device, self._tensor, self.is_placed = weights, device, tensor, False
+    def __init__(self, weights: Weights, device: torch.device, parts: Parts) -> None:
+        self.source, self._device, self._parts, self.is_placed = weights, device, parts, False
         # It gives the weights the names that the patches have for them.
         self._holder = nn.Module()
         self._holder.diffusion_model, self._holder.others = weights.model, nn.ModuleList(weights.others)
@@ -94,14 +94,14 @@ class WorkerWeights:
             for name, modules in blocks.items()
         }
         others = {layer.stock.name: layer for each, layer in movable.items() if not uses[each] and layer.stock.is_large}
-        self.store = LayerStore(in_blocks, others, self._device)
+        self.store = LayerStore(in_blocks, others, self._device, blocks_of_other_stages(self.source.model, self._parts))
         self._in_blocks = [each.module for layers in in_blocks.values() for each in layers]
 
     def _set_footprint(self, total: int) -> None:
         """`total` is the bytes of all the weights on the device."""
         fixed = total - sum(each.size for each in self.store.layers.values())
         scratch = max((each.scratch for each in self._movable.values()), default=0)
-        self.footprint = self.store.footprint(max(0, fixed), scratch, self._tensor)
+        self.footprint = self.store.footprint(max(0, fixed), scratch, self._parts.tensor)
 
     def _can_move(self, layer: StockLayer) -> bool:
         raise NotImplementedError
@@ -116,7 +116,7 @@ class WorkerWeights:
 
     def place(self, placement: Placement, make_shard: MakeBuffer | None, checkpoint: Callable[[str], Any]) -> None:
         self.is_placed, was_placed = False, self.is_placed
-        self.cuts.modules = {each for each in self._in_blocks if self._tensor > 1 and self._may_cut(each)}
+        self.cuts.modules = {each for each in self._in_blocks if self._parts.tensor > 1 and self._may_cut(each)}
         self.cuts.uncut = {*self._in_blocks} - self.cuts.modules
         if (moved := self.store.arrange(make_shard, placement.kept) | {*self.cuts.modules}) != self._moved:
             self.cuts.release()
@@ -132,7 +132,7 @@ class WorkerWeights:
     def _may_cut(self, layer: nn.Module) -> bool:
         name, weight = self._layers[layer].name, self._layers[layer].weights["weight"]
         is_wrapped = any(f"{name}.{key}" in self._wrappers for key in layer._parameters)
-        return is_by_token(layer) and weight.ndim == 2 and not is_wrapped
+        return is_by_token(layer) and weight.shape == (layer.out_features, layer.in_features) and not is_wrapped
 
     def _load(self, moved: Collection[nn.Module], placement: Placement, was_placed: bool) -> None:
         """Load all but the `moved` layers. Until this returns, `_moved` has those of the last time."""

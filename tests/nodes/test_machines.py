@@ -9,6 +9,7 @@ import time
 from types import SimpleNamespace
 
 import pytest
+from safetensors import safe_open
 
 from comfyui_parallel_dit.benchmarks.two_hosts import TwoHosts
 from comfyui_parallel_dit.dist_backend.cli.main import main
@@ -18,16 +19,20 @@ from comfyui_parallel_dit.dist_backend.pool import Pool, plan_for, remote
 from comfyui_parallel_dit.dist_backend.protocol.codec import pack_frame
 from comfyui_parallel_dit.dist_backend.protocol.connection import SILENCE_SECONDS, code_version
 from comfyui_parallel_dit.dist_backend.utils.envs import POOLS_VARIABLE, SECRET_VARIABLE, address_of
-from support import loras, pipelines
+from support import loras, pipelines, vaes
+from support.architectures import architecture_file
+from support.architectures import flow as architecture_flow
 from support.cases import TOLERANCE, distance
 from support.comfy import PromptError, Server
 from support.faults import Faults, wait_for_exit
+from support.models import seeded
 from support.network import private_network
 from support.workflow import STOCK, Workflow
 
 pytestmark = [pytest.mark.comfyui, pytest.mark.deadlines]
 
 LAB = {"devices": "auto", "pool": "lab", "ulysses_degree": 1}
+NO_FAMILY = "WAN21_HuMo"
 RING = LAB | {"ring_degree": 2}
 
 
@@ -78,6 +83,35 @@ def test_a_lora_travels_and_a_cfg_group_with_no_prompt_joins_the_ring(lab):
     )
     assert distance(ours, stock) < TOLERANCE
     assert lab.server.status()["split"]["ring"] == 2
+
+
+@pytest.mark.parametrize(
+    "config", [RING | {"fsdp_degree": 2}, LAB | {"pipefusion_parallel_degree": 2, "warmup_steps": 9}]
+)
+def test_a_model_with_no_family_crosses_as_plain_data_with_its_lora(lab, config):
+    file = lab.server.models / architecture_file(lab.server, NO_FAMILY)
+    for folder in lab.folders:
+        shutil.copy(file, folder)
+    with safe_open(file, "pt") as opened:
+        layer = next(name for name in opened.offset_keys() if name.endswith("blocks.1.self_attn.v.weight"))
+        rows, columns = opened.get_slice(layer).get_shape()
+    name = f"diffusion_model.{layer[layer.index('blocks.') :].removesuffix('.weight')}"
+    factors = {f"{name}.lora_down.weight": seeded("down", 4, columns), f"{name}.lora_up.weight": seeded("up", rows, 4)}
+    lora, unchanged = lab.server.lora_file(factors), architecture_flow(lab.server, NO_FAMILY, STOCK).sample().run()
+    stock = architecture_flow(lab.server, NO_FAMILY, STOCK).lora(lora).sample().run()
+    for ours in architecture_flow(lab.server, NO_FAMILY, config).lora(lora).sample().twice():
+        assert distance(ours, stock) < TOLERANCE < distance(stock, unchanged) / 10
+    status = lab.server.status()
+    assert status["way"]["engine"] == "comfyui" and all(worker["sent_bytes"] for worker in status["workers"][:1])
+
+
+def test_a_vae_runs_in_bands_on_both_hosts(lab):
+    file, logged = vaes.write(lab.server, "wan21"), len(lab.server.log())
+    for folder in lab.folders:
+        shutil.copy(lab.server.folder / "models" / "vae" / file, folder)
+    stock, ours = (vaes.queue(lab.server, file, each, "VAEDecode", (1, 16, 2, 5, 3)).result() for each in (STOCK, RING))
+    assert distance(ours, stock) < TOLERANCE and "runs as stock" not in lab.server.log()[logged:]
+    assert all(worker["sent_bytes"] for worker in lab.server.status()["workers"])
 
 
 def test_a_patch_never_crosses_to_other_machines(lab):

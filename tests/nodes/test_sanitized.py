@@ -57,7 +57,7 @@ def test_torch_compile_model_has_the_weights_loaded_statically_and_offloaded(san
     assert (sanitized.status()["way"]["engine"], sanitized.gpus.take_races()) == ("comfyui", "")
 
 
-def test_a_vae_in_bands_avoids_a_wasteful_conv3d_as_stock_does(sanitized, faults):
+def test_a_vae_stays_in_bands_where_stock_calls_cudnn_directly(sanitized, faults):
     faults.set("skip", "conv3d")
     file = vaes.write(sanitized, "wan21")
     stock, ours = (vaes.queue(sanitized, file, each, "VAEDecode", (1, 16, 2, 4, 3)).result() for each in (STOCK, TWO))

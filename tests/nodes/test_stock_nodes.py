@@ -115,7 +115,7 @@ def test_a_graph_of_stock_nodes_gives_the_stock_result(server, graph):
     assert distance(*results) < TOLERANCE
 
 
-def test_context_windows_take_a_model_out_of_pipefusion(server):
+def test_context_windows_keep_pipefusions_stages_exact(server):
     ours, stock = (
         Workflow(server, VIDEO, config).patch("ContextWindowsManual", **WINDOWS).sample().run()
         for config in ({"pipefusion_parallel_degree": 2}, STOCK)

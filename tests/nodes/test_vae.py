@@ -53,26 +53,32 @@ def run(*arguments, **options):
         ("minimax", "VAEDecodeTiled", (1, 24, 1, 3, 3)),
         ("ltx20", "VAEDecodeTiled", (1, 128, 3, 6, 4)),
         ("ltx23", "VAEDecodeTiled", (1, 128, 2, 4, 4)),
+        ("ltx20", "VAEDecode", (1, 128, 2, 7, 3)),
+        ("ltx23", "VAEEncode", (9, 160, 96, 3)),
+        ("ltx_noisy", "VAEDecode", (1, 128, 2, 7, 3)),
+        ("ltx_noisy", "VAEDecodeTiled", (1, 128, 1, 6, 6)),
+        ("minimax", "VAEEncode", (1, 64, 96, 3)),
+        ("hunyuan", "VAEDecode", (1, 16, 3, 7, 4)),
+        ("hunyuan", "VAEEncode", (5, 56, 32, 3)),
+        ("hunyuan15", "VAEDecode", (1, 32, 3, 5, 3)),
+        ("hunyuan15", "VAEEncode", (5, 80, 48, 3)),
+        ("cogvideox", "VAEDecode", (1, 16, 5, 7, 4)),
+        ("cogvideox", "VAEEncode", (9, 56, 32, 3)),
     ],
 )
 def test_the_result_is_stocks(server, vae_file, kind, node, shape):
     skip_unless_host_has(kind)
     options = TILES | ({"tile_size": 128, "temporal_size": 16} if "ltx" in kind else {}) if "Tiled" in node else {}
-    stock, ours = (run(server, vae_file(kind), config, node, shape, **options) for config in (STOCK, THREE))
+    logged, stock = len(server.log()), run(server, vae_file(kind), STOCK, node, shape, **options)
+    ours = vaes.queue(server, vae_file(kind), THREE, node, shape, **options)
     assert stock[0].std() > 0.02
-    assert distance(ours, stock) < TOLERANCE
+    assert max(distance(ours.result(), stock), distance(ours.again(), stock)) < TOLERANCE
+    assert "runs as stock" not in server.log()[logged:]
     status = server.status()
     assert status["models"][-1]["name"] == vae_file(kind) and len(status["workers"]) == 3
     # Flux's last tiles are fewer than the workers, and so are split into bands.
     if options and kind == "wan21":
         assert all(worker["compute_seconds"] and not worker["sent_bytes"] for worker in status["workers"])
-
-
-@pytest.mark.parametrize("kind", ["ltx23", "minimax"])
-def test_a_vae_whose_tiles_are_shared_still_encodes(server, vae_file, kind):
-    skip_unless_host_has(kind)
-    stock, ours = (run(server, vae_file(kind), config, "VAEEncode", (1, 64, 96, 3)) for config in (STOCK, THREE))
-    assert distance(ours, stock) == 0
 
 
 def test_with_no_config_it_uses_the_workers_that_are_running(server, vae_file):
@@ -106,5 +112,3 @@ def test_a_vae_that_cannot_be_split_runs_as_stock_and_the_log_says_so(server):
     ours, stock = (run(server, "pixel_space", config, "VAEDecode", (1, 3, 8, 8)) for config in (THREE, STOCK))
     assert distance(ours, stock) == 0
     assert "the VAE in pixel_space runs as stock" in server.log()
-    run(server, vaes.write(server, "ltx_noisy"), THREE, "VAEDecodeTiled", (1, 128, 1, 2, 2), **TILES)
-    assert "the VAE in ltx_noisy.safetensors runs as stock" in server.log()

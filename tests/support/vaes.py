@@ -50,11 +50,9 @@ def queue(server, file, config, node, shape, change=None, **options):
     """`config` is as for `Workflow`. The input is a latent of that shape, or an image."""
     flow = Workflow(server, Case("wan_t2v", 1, (shape,)), STOCK)
     link = {"config": flow.add_config(config)} if config else {}
-    if file.startswith(("wan22", "minimax")):
-        vae = flow.add("TestNarrowVaeLoader", vae_name=file)
-        vae = vae if config is STOCK else flow.add("TestMakeParallel", vae=vae, vae_name=file, **link)
-    else:
-        vae = flow.add("VAELoader" if config is STOCK else "ParallelDiTVAELoader", vae_name=file, **link)
+    vae = flow.add("VAELoader" if config is STOCK else "ParallelDiTVAELoader", vae_name=file, **link)
+    # A decoder may draw noise, from where the sampler has left the generators.
+    flow.latent = flow.add("TestSeedGenerators", latent=flow.latent, vae=vae)
     if change:
         vae = flow.add("TestChangeVae", vae=vae, change=change)
     if "Decode" in node:

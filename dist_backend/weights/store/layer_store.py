@@ -5,7 +5,7 @@ A layer is fetched with the others of its block, one block ahead. Asked for at a
 
 import functools
 import zlib
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -98,13 +98,20 @@ def _loaded(layer: Layer) -> Values:
 
 class LayerStore:
     def __init__(
-        self, blocks: Mapping[str, Sequence[Layer]], others: Mapping[str, Layer], device: torch.device
+        self,
+        blocks: Mapping[str, Sequence[Layer]],
+        others: Mapping[str, Layer],
+        device: torch.device,
+        absent: Collection[str] = (),
     ) -> None:
+        """The `absent` blocks are another stage's, and are never kept."""
+        self._absent = {each.module: each for name in absent for each in blocks[name]}
+        blocks = {name: layers for name, layers in blocks.items() if name not in absent}
         self.device, self._prefetcher = device, Prefetcher(device)
         self._forms: dict[Hashable, dict[str, Form]] = {}
         self._units = [_Unit(name, layers, True, self) for name, layers in blocks.items() if layers]
         self._units += [_Unit(name, [layer], False, self) for name, layer in others.items()]
-        self.layers = {layer.module: layer for unit in self._units for layer in unit.layers}
+        self.layers = {layer.module: layer for unit in self._units for layer in unit.layers} | self._absent
         # Of those that are fetched for each use: the blocks' by their names, and all by their modules.
         self._blocks: dict[str, _Unit] = {}
         self._fetched: dict[nn.Module, _Unit] = {}
@@ -152,7 +159,7 @@ class LayerStore:
             if is_sharded or unit.is_streamed:
                 self._fetched |= dict.fromkeys((each.module for each in unit.layers), unit)
                 self._blocks |= {unit.name: unit} if unit.is_block else {}
-        return set(self._fetched)
+        return {*self._fetched, *self._absent}
 
     def fill(self, checkpoint: Callable[[str], object]) -> None:
         for unit in dict.fromkeys(self._fetched.values()):
@@ -194,7 +201,7 @@ class LayerStore:
         self._prefetcher.open(unit)
 
     def is_fetched(self, module: nn.Module) -> bool:
-        return module in self._fetched
+        return module in self._fetched or module in self._absent
 
     def values(self, module: nn.Module) -> Values:
         layer, unit = self.layers[module], self._fetched.get(module)

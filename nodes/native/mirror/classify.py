@@ -10,7 +10,7 @@ import random
 import types
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -59,9 +59,11 @@ class MirroredPatcher(ModelPatcher):
     def __getattr__(self, name: str) -> Any:
         refuse_use(f"a MODEL's {name}")
 
+    # A model asks this to decide whether to keep a cache. The engine sets it for each call.
+    free_memory: ClassVar[Callable[[], int]]
+
     def get_free_memory(self, device: torch.device) -> float:
-        """A model asks this to decide whether to keep a cache. Every worker must decide alike, so none does."""
-        return 0
+        return MirroredPatcher.free_memory()
 
     def __del__(self) -> None:
         pass

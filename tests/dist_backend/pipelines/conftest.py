@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import itertools
 from types import SimpleNamespace
@@ -14,17 +15,26 @@ class Lent(Pool):
     """One pool for a file's tests, since a start takes longer than any of them. It notes what it is asked."""
 
     def lend(self, trace_folder, on_phase, **others):
-        self._trace_folder, self._on_phase, self.jobs, self.tiles = trace_folder, on_phase, [], []
+        self._trace_folder, self._on_phase = trace_folder, on_phase
+        # For each request to a transformer, its jobs' shortcuts; and each call's trace, by whether it was a VAE's.
+        self.requests, self.traces = [], {False: [], True: []}
         return self
 
-    def call_each(self, model, plan, jobs, patches=None):
-        results = super().call_each(model, plan, jobs, patches)
-        self.jobs, self.during = self.jobs + jobs, self.status()
-        return results
+    @contextlib.contextmanager
+    def engine(self, model, name, opening, plan, is_helper=False):
+        with super().engine(model, name, opening, plan, is_helper) as session:
+            method = "help_with" if is_helper else "call"
+            real = getattr(session, method)
 
-    def transcode(self, vae, plan, entry, tensors, *rest):
-        self.tiles += tensors
-        return super().transcode(vae, plan, entry, tensors, *rest)
+            def noting(*arguments):
+                answers = real(*arguments)
+                self.traces[is_helper] += [each.trace for each in answers if each.trace]
+                if not is_helper:
+                    self.requests, self.during = [*self.requests, arguments[1]], self.status()
+                return answers
+
+            setattr(session, method, noting)
+            yield session
 
     def release(self):
         """They are kept for the next test."""

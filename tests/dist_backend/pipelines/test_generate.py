@@ -1,7 +1,6 @@
 """`parallel-dit generate` against plain diffusers, and what each of its flags does."""
 
 import json
-import re
 import shutil
 
 import av
@@ -28,22 +27,23 @@ LONG = LATENT | {"num_inference_steps": 6}
 
 
 @pytest.mark.parametrize("name", pipelines.CALLS)
-def test_the_result_is_plain_diffusers(generate, folder, tmp_path, name):
+def test_the_result_is_plain_diffusers(generate, folder, pool, tmp_path, caplog, name):
     image = {"image": pipelines.picture(tmp_path / "in.png")} if name in ("wan_i2v", "wan_5b") else {}
     run = generate(name, **TWO, **image, use_parallel_vae=True)
     assert distance(run.result, plain(name, folder(name), **image)) < TOLERANCE
     assert all(worker["sent_bytes"] for worker in (*run.workers, *run.after["workers"])), "the model, and the VAE"
+    assert "plain diffusers" not in caplog.text and pool.traces[False][0].is_split
+    assert not [each.reasons for each in pool.traces[False] if each.gathers_in_a_block]
+    assert pool.traces[False][-1].replayed_blocks == pool.traces[False][-1].shape.blocks
 
 
 @pytest.mark.parametrize("name", ["small_pixart", "gated_pixart", "small_flux", "small_wan"])
-def test_any_config_works_and_what_the_workers_cannot_run_is_named(pool, folder, tmp_path, caplog, name):
+def test_any_config_runs_on_the_workers(pool, folder, tmp_path, caplog, name):
     like, sizes = name.partition("_")[2], {"height": 16, "width": 32}
     flags = pipelines.flags(like, model=folder(name), devices="cpu", output=tmp_path, output_type="pt", **sizes)
     assert main(["generate", *flags]) == 0
     assert distance(pipelines.results(tmp_path), plain(like, folder(name), **sizes)) < TOLERANCE
-    left_here = re.findall(r"The (\w+) .* runs as plain diffusers", caplog.text)
-    assert left_here == ["transformer"] * (name == "gated_pixart") + ["vae"]
-    assert bool(pool.jobs) == (name != "gated_pixart")
+    assert "plain diffusers" not in caplog.text and all(pool.traces.values())
 
 
 def test_each_of_wans_transformers_gets_its_own_loras(generate, folder, tmp_path):
@@ -84,17 +84,17 @@ def test_a_spare_tensor_in_a_folder_earns_a_warning(generate, folder, tmp_path, 
     ("flags", "where", "degree"),
     [
         ({"ring_degree": 2}, "split", "ring"),
-        ({"use_cfg_parallel": True}, "split", "rows"),
-        ({"data_parallel_degree": 2}, "split", "rows"),
+        ({"use_cfg_parallel": True}, "split", "rows teams"),
+        ({"data_parallel_degree": 2}, "split", "rows teams"),
         ({"tensor_parallel_degree": 2, "split_scheme": "row"}, "plan", "tensor"),
         ({"pipefusion_parallel_degree": 2, "warmup_steps": 3}, "plan", "stages"),
         ({"fsdp_degree": 2}, "plan", "fsdp"),
     ],
 )
-@pytest.mark.parametrize("name", ["pixart", "flux", "wan"])
-def test_each_degree_splits_the_work_and_keeps_the_result(generate, folder, name, flags, where, degree):
+@pytest.mark.parametrize("name", ["pixart", "flux", "wan", "qwen", "z_image", "sd3", "hunyuan", "cogvideox"])
+def test_each_degree_splits_the_work_and_keeps_the_result(generate, folder, caplog, name, flags, where, degree):
     run = generate(name, **flags, **LATENT)
-    assert getattr(run, where)[degree] == 2
+    assert max(map(getattr(run, where).get, degree.split())) == 2 and "plain diffusers" not in caplog.text
     assert distance(run.result, plain(name, folder(name), **LATENT)) < TOLERANCE
 
 
@@ -172,12 +172,13 @@ def test_without_the_parallel_vae_one_worker_decodes(generate, folder):
 
 
 @pytest.mark.parametrize(("name", "size"), [("flux", {}), ("wan", {"width": 272, "height": 16})])
-def test_tiling_and_slicing_are_diffusers_own(generate, folder, pool, name, size):
+def test_tiling_and_slicing_are_diffusers_own(generate, folder, pool, caplog, name, size):
     stock = pipelines.load(folder(name))
     stock.vae.enable_tiling()
     run = generate(name, **size, enable_tiling=True, enable_slicing=True, use_parallel_vae=True)
-    assert [len(tile) for tile in pool.tiles] == [1] * 4, "two tiles of each of two results"
+    assert pool.traces[True] and "plain diffusers" not in caplog.text
     assert distance(run.result, pipelines.call(stock, name, **size)) < TOLERANCE
+    assert distance(run.result, plain(name, folder(name), **size)) > 10 * TOLERANCE
 
 
 def test_offload_takes_the_weights_off_after_the_run_or_keeps_them_off(generate, folder):
@@ -211,7 +212,8 @@ def test_compiling_keeps_the_result(generate, folder, caplog, capsys, flag):
 
 def test_the_first_block_cache_is_given_to_the_middle_steps(generate, pool):
     generate("wan", **LATENT, num_inference_steps=10, use_fbcache=True)
-    assert [job.shortcuts.first_block > 0 for job in pool.jobs] == [False] * 2 + [True] * 7 + [False]
+    thresholds = {job.step: job.approximations.first_block for jobs in pool.requests for job in jobs}
+    assert [thresholds[step] > 0 for step in range(10)] == [False] * 2 + [True] * 7 + [False]
 
 
 @pytest.mark.parametrize("name", ["pixart", "wan22"])

@@ -1,5 +1,6 @@
 """How `parallel-dit generate` ends when something is wrong."""
 
+import json
 import signal
 import subprocess
 import sys
@@ -27,7 +28,8 @@ from support.faults import wait_for_exit
         (["--split_scheme=col"], "invalid choice: 'col'"),
         (["--model", "nobody/nothing"], "nobody/nothing is not a folder here, and the hub did not give it"),
         (["--model", "./nowhere"], "neither a hub name nor a folder"),
-        (["--model", "other"], "does not support the pipeline KolorsPipeline"),
+        (["--model", "other"], "KolorsPipeline has no transformer to share out"),
+        (["--model", "newer"], "needs the pipeline NewPipeline, which this diffusers lacks"),
         (["--negative_prompt", "a", "b", "c"], "2 prompt(s) and 3 negative ones"),
         (["--output", "file/inside"], "Nothing can be written to file/inside"),
         (["--image", "file"], "--image cannot be read"),
@@ -46,8 +48,9 @@ def test_a_mistake_gets_one_line_before_any_model_loads(folder, tmp_path, monkey
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr(loading, "load", lambda *arguments: pytest.fail("a model was loaded"))
     Path("file").write_text("text")
-    Path("other").mkdir()
-    Path("other/model_index.json").write_text('{"_class_name": "KolorsPipeline"}')
+    for name, kind in {"other": "KolorsPipeline", "newer": "NewPipeline"}.items():
+        Path(name).mkdir()
+        Path(name, "model_index.json").write_text(json.dumps({"_class_name": kind}))
     pipelines.picture("in.png")
     capsys.readouterr()
     with pytest.raises(SystemExit) as ending:

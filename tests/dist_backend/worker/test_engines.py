@@ -1,16 +1,25 @@
+"""What a worker that an agent has started takes from its client."""
+
 import pytest
 import torch
 
 from comfyui_parallel_dit.dist_backend.errors import InputError
 from comfyui_parallel_dit.dist_backend.protocol import messages as m
-from comfyui_parallel_dit.dist_backend.utils.envs import ADDRESS_VARIABLE
-from comfyui_parallel_dit.dist_backend.worker.engines import EngineRegistry
+from comfyui_parallel_dit.dist_backend.utils.envs import ADDRESS_VARIABLE, COMFYUI_VARIABLE
+from comfyui_parallel_dit.worker_main import open_engine
 
 
-def test_a_worker_that_an_agent_started_opens_no_engine_and_so_unpickles_nothing(monkeypatch):
+@pytest.mark.parametrize(
+    ("adapter", "has_comfyui", "message"),
+    [
+        ("comfyui mirror", True, "takes only plain data"),
+        ("comfyui model", False, r"127\.0\.0\.1 has no ComfyUI. Give its worker command --comfyui"),
+        ("comfyui vae", True, "has another version of ComfyUI"),
+    ],
+)
+def test_it_unpickles_nothing_and_imports_only_its_own_comfyui(monkeypatch, tmp_path, adapter, has_comfyui, message):
     monkeypatch.setenv(ADDRESS_VARIABLE, "127.0.0.1")
-    registry = EngineRegistry(None, None, None, None, None)
-    handle, _ = registry.handlers()[m.OpenEngine]
-    with pytest.raises(InputError, match="reached over the network"):
-        handle(m.OpenEngine("model", [], torch.zeros(1, dtype=torch.uint8)))
-    assert not registry.engines
+    monkeypatch.setenv(COMFYUI_VARIABLE, str(tmp_path) * has_comfyui)
+    settings = {"path": [str(tmp_path)], "flags": {}, "digest": "the client's"}
+    with pytest.raises(InputError, match=message):
+        open_engine(torch.device("cpu"), m.OpenEngine("model", adapter, None, settings))

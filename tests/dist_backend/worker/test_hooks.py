@@ -25,7 +25,7 @@ def run_alone(model_file, change):
     parts = replace(parts, family=change(parts.family, parts.module) or parts.family)
     alone = Group(None, stats)
     mesh = SimpleNamespace(
-        world=alone, stats=stats, arranged=lambda *shape: ParallelGroups(alone, 0, *[alone] * 5, True, alone)
+        world=alone, stats=stats, arranged=lambda *shape: ParallelGroups(alone, 0, *[alone] * 5, True, alone, alone)
     )
     call = Execute("", [recordings.load("wan_t2v")["inputs"]], Split())
     ModelRunner(parts, KernelSelector(cpu), lambda place, peers: True, None).run(

@@ -1,15 +1,11 @@
-"""ComfyUI's own VAE classes, made narrow."""
+"""ComfyUI's own VAE classes, made narrow here or by `narrow_vaes.py`."""
 
 import copy
-import functools
 import json
-import sys
-from unittest import mock
 
-import folder_paths
 import torch
 
-from .registry import from_the_pack, node, put, with_all_weights
+from .registry import node, put, with_all_weights
 
 
 def tiny_vae(kind, config="null"):
@@ -20,17 +16,30 @@ def tiny_vae(kind, config="null"):
     if kind == "wan21":
         return vae.WanVAE(dim=16, z_dim=16, temperal_downsample=[False, True, True])
     if kind == "wan22":
-        return vae2_2.WanVAE(dim=16, dec_dim=32, z_dim=48, temperal_downsample=[False, True, True])
+        return vae2_2.WanVAE(z_dim=48, temperal_downsample=[False, True, True])
     if kind.startswith("ltx"):
         return causal_video_autoencoder.VideoVAE(config=json.loads(config))
     if kind == "minimax":
         from comfy.ldm.minimax import vae as minimax
 
-        with mock.patch.object(minimax, "ViT3DDecoder", functools.partial(minimax.ViT3DDecoder, num_layers=2, heads=2)):
-            return minimax.MiniMaxH3VideoVAE(ch=32, ch_mult=(1,) * 6, tile_size=64, tile_overlap_min=16)
-    channels = {"flux": 16, "sd": 4}.get(kind, 32)
+        return minimax.MiniMaxH3VideoVAE()
+    if kind == "cogvideox":
+        from comfy.ldm.cogvideo import vae as cogvideo
+
+        return cogvideo.AutoencoderKLCogVideoX()
+    if kind == "hunyuan15":
+        sizes = {"in_channels": 3, "out_channels": 3, "z_channels": 32, "ffactor_spatial": 16, "ffactor_temporal": 4}
+        halves = {
+            f"{half.lower()}_config": {"target": f"comfy.ldm.hunyuan_video.vae_refiner.{half}", "params": sizes}
+            for half in ("Encoder", "Decoder")
+        }
+        regularizer = {"target": "comfy.ldm.models.autoencoder.EmptyRegularizer"}
+        return autoencoder.AutoencodingEngine(regularizer_config=regularizer, **halves)
+    channels = {"flux": 16, "sd": 4, "hunyuan": 16}.get(kind, 32)
     sizes = {"double_z": True, "z_channels": channels, "resolution": 256, "in_channels": 3, "out_ch": 3, "ch": 128}
     sizes |= {"ch_mult": [1, 2, 4, 4], "num_res_blocks": 2, "attn_resolutions": [], "batch_norm_latent": channels == 32}
+    if kind == "hunyuan":
+        return autoencoder.AutoencoderKL(ddconfig=sizes | {"conv3d": True, "time_compress": 4}, embed_dim=channels)
     model = autoencoder.AutoencoderKL(ddconfig=sizes, decoder_ddconfig=sizes | {"ch": 32}, embed_dim=channels)
     if kind == "flux":
         del model.quant_conv, model.post_quant_conv
@@ -41,21 +50,6 @@ def tiny_vae(kind, config="null"):
 def TestVaeLayout(kind, config, name):
     with torch.device("meta"), with_all_weights():
         return put(name, {key: list(value.shape) for key, value in tiny_vae(kind, config).state_dict().items()})
-
-
-@node({"vae_name": "STRING"}, ("VAE",))
-def TestNarrowVaeLoader(vae_name):
-    """`VAELoader` builds these two only at their full size, of 0.7 and 2.6 billion weights."""
-    kind = vae_name.partition(".")[0]
-    narrow = tiny_vae(kind)
-    with mock.patch(f"{type(narrow).__module__}.{type(narrow).__name__}", lambda **sizes: narrow):
-        return sys.modules["nodes"].VAELoader().load_vae(vae_name)
-
-
-@node({"vae": "VAE", "vae_name": "STRING", "config": "PARALLEL_DIT_CONFIG"}, ("VAE",))
-def TestMakeParallel(vae, vae_name, config):
-    path = folder_paths.get_full_path("vae", vae_name)
-    return (from_the_pack("nodes.bridge.vae_choice").parallel_vae(vae, path, [""], config),)
 
 
 @node({"vae": "VAE", "change": "STRING"}, ("VAE",))
@@ -70,3 +64,9 @@ def TestChangeVae(vae, change):
     if change == "hook":
         layers[0].register_forward_hook(lambda module, args, out: out.flip(-1))
     return (vae,)
+
+
+@node({"latent": "LATENT", "vae": "VAE"}, ("LATENT",))
+def TestSeedGenerators(latent, vae):
+    torch.manual_seed(0)
+    return (latent,)

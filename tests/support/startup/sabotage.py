@@ -70,13 +70,15 @@ def cue_from_the_first_block(runner, rank):
 
 
 def cue_conv3d(module, rank):
-    """TEST_CONV3D stands for a torch whose conv3d wastes memory."""
+    """TEST_CONV3D stands for a torch whose conv3d wastes memory, so that ComfyUI calls cuDNN directly."""
+    torch = sys.modules["torch"]
 
-    def in_cudnn(*args, real=module._in_cudnn, **kwargs):
-        cue("conv3d", rank)
-        return real(*args, **kwargs)
+    def in_cudnn(*args, real=torch.cudnn_convolution, **kwargs):
+        if hasattr(out := real(*args, **kwargs), "sharding"):
+            cue("conv3d", rank)
+        return out
 
-    module.wastes_memory, module._in_cudnn = lambda: bool(os.environ.get("TEST_CONV3D")), in_cudnn
+    module.NVIDIA_MEMORY_CONV_BUG_WORKAROUND, torch.cudnn_convolution = bool(os.environ.get("TEST_CONV3D")), in_cudnn
 
 
 def install(rank):
@@ -123,7 +125,7 @@ def install(rank):
     torch.distributed.all_to_all_single = all_to_all_single
     torch.cuda.Stream.wait_event, torch.cuda.Stream.wait_stream = wait_event, wait_stream
     AfterImport("*.dist_backend.worker.model_runner", lambda module: cue_from_the_first_block(module.ModelRunner, rank))
-    AfterImport("*.dist_backend.worker.conv3d", lambda module: cue_conv3d(module, rank))
+    AfterImport("comfy.ops", lambda module: cue_conv3d(module, rank))
     torch.distributed.init_process_group = init_process_group
     ctypes.memmove = memmove
     builtins.open = open_file
