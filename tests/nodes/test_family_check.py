@@ -14,7 +14,7 @@ from comfyui_parallel_dit.dist_backend.planning.config import CACHE_VARIABLE
 from comfyui_parallel_dit.nodes.bridge.family_configs import KNOWN_CONFIGS
 from comfyui_parallel_dit.nodes.bridge.family_probes import PROBES
 from support.comfy import REPOSITORY
-from support.workflow import host_is_old
+from support.workflow import host_is_old, host_version
 
 # Added to the ends of files in a copy of the checkout, as an update of ComfyUI might change them.
 UPDATES = {
@@ -104,5 +104,6 @@ def test_a_subclass_or_a_relative_has_no_family(answers):
 
 @on_an_update
 def test_the_comfyui_that_the_tests_run_on_needs_no_check(answers):
-    if not answers["is proven"]:
+    if host_version() != (0, 33, 0):
         pytest.skip("if the whole suite passes on this ComfyUI, add its digest to PROVEN in family_verdicts.py")
+    assert answers["is proven"]

@@ -100,11 +100,13 @@ def record(server, case):
     return recording
 
 
+def host_version():
+    text = (find_comfyui() / "comfyui_version.py").read_text().partition("__version__")[2]
+    return tuple(map(int, re.search(r"(\d+)\.(\d+)\.(\d+)", text).groups()))
+
+
 def host_is_old():
-    version = re.search(
-        r"(\d+)\.(\d+)", (find_comfyui() / "comfyui_version.py").read_text().partition("__version__")[2]
-    )
-    return (int(version[1]), int(version[2])) < (0, 33)
+    return host_version() < (0, 33)
 
 
 def host_lacks(model):
