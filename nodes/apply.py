@@ -28,6 +28,6 @@ class ParallelDiTApply(io.ComfyNode):
     @classmethod
     def execute(cls, model: Any, config: ParallelConfig | None = None) -> io.NodeOutput:
         compat.require_supported()
-        from .bridge.model import apply
+        from .bridge.model.loading import apply
 
         return io.NodeOutput(apply(model, config))

@@ -6,7 +6,7 @@ from comfy_api.latest import io
 
 from ..dist_backend.planning.config import ParallelConfig
 from .bridge import compat
-from .bridge.replaced_files import LOADED
+from .bridge.files.replaced_files import LOADED
 from .config import CATEGORY, Config
 
 _FOLDER = "checkpoints"
@@ -42,8 +42,8 @@ class ParallelDiTCheckpointLoader(io.ComfyNode):
         compat.require_supported()
         import comfy.sd
 
-        from .bridge.model import load_model
-        from .bridge.vae_choice import parallel_vae
+        from .bridge.model.loading import load_model
+        from .bridge.vae.choice import parallel_vae
 
         path = LOADED.add(folder_paths.get_full_path_or_raise(_FOLDER, ckpt_name))
         embeddings = folder_paths.get_folder_paths("embeddings")

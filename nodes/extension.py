@@ -3,7 +3,8 @@
 from comfy_api.latest import ComfyExtension, io
 
 from .apply import ParallelDiTApply
-from .bridge import compat, devices, routes
+from .bridge import compat, devices
+from .bridge.routes import handlers
 from .checkpoint_loader import ParallelDiTCheckpointLoader
 from .clip_device import ParallelDiTCLIPDevice
 from .config import ParallelDiTConfig
@@ -21,7 +22,7 @@ class ParallelDiTExtension(ComfyExtension):
     async def on_load(self) -> None:
         compat.warn_if_unsupported()
         devices.show_workers_the_hidden_gpus()
-        routes.register()
+        handlers.register()
         baseline.record()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:

@@ -53,6 +53,6 @@ class ParallelDiTFastAttention(io.ComfyNode):
     @classmethod
     def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:
         compat.require_supported()
-        from .bridge.approximations import with_fast_attention
+        from .bridge.sampling.approximations import with_fast_attention
 
         return io.NodeOutput(with_fast_attention(model, FastAttention(**settings)))

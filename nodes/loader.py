@@ -4,8 +4,8 @@ from comfy_api.latest import io
 
 from ..dist_backend.planning.config import ParallelConfig
 from .bridge import compat
-from .bridge.listing import diffusion_models, find_diffusion_model
-from .bridge.replaced_files import LOADED
+from .bridge.files.listing import diffusion_models, find_diffusion_model
+from .bridge.files.replaced_files import LOADED
 from .config import CATEGORY, Config
 
 
@@ -44,6 +44,6 @@ class ParallelDiTLoader(io.ComfyNode):
     def execute(cls, unet_name: str, weight_dtype: str, config: ParallelConfig | None = None) -> io.NodeOutput:
         # Checked and imported late, so that a ComfyUI whose internals have moved still starts and says what moved.
         compat.require_supported()
-        from .bridge.model import load_model
+        from .bridge.model.loading import load_model
 
         return io.NodeOutput(load_model(LOADED.add(find_diffusion_model(unet_name)), config, weight_dtype))

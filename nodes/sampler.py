@@ -4,7 +4,7 @@ import comfy.samplers
 from comfy_api.latest import io
 
 from .bridge import compat
-from .bridge.variations import MOST_VARIATIONS, SEEDS, batched, items_of
+from .bridge.sampling.variations import MOST_VARIATIONS, SEEDS, batched, items_of
 from .config import CATEGORY
 
 
@@ -62,7 +62,7 @@ class ParallelDiTSampler(io.ComfyNode):
     @classmethod
     def execute(cls, **lists: list[Any]) -> io.NodeOutput:
         compat.require_supported()
-        from .bridge.samplings import KSampling, sample_each
+        from .bridge.sampling.samplings import KSampling, sample_each
 
         items, counts = items_of(lists)
         pairs = zip(items, counts, strict=True)

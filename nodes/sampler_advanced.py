@@ -3,7 +3,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from .bridge import compat
-from .bridge.variations import batched, items_of
+from .bridge.sampling.variations import batched, items_of
 from .config import CATEGORY
 from .sampler import variations_input
 
@@ -36,8 +36,8 @@ class ParallelDiTSamplerAdvanced(io.ComfyNode):
     @classmethod
     def execute(cls, **lists: list[Any]) -> io.NodeOutput:
         compat.require_supported()
-        from .bridge.custom_samplings import CustomSampling, reseeded
-        from .bridge.samplings import sample_each
+        from .bridge.sampling.custom_samplings import CustomSampling, reseeded
+        from .bridge.sampling.samplings import sample_each
 
         items, counts = items_of(lists)
         samplings = [

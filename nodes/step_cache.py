@@ -58,6 +58,6 @@ class ParallelDiTStepCache(io.ComfyNode):
     @classmethod
     def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:
         compat.require_supported()
-        from .bridge.approximations import with_step_cache
+        from .bridge.sampling.approximations import with_step_cache
 
         return io.NodeOutput(with_step_cache(model, StepCache(**settings)))

@@ -28,6 +28,6 @@ class ParallelDiTImageUpscale(io.ComfyNode):
     @classmethod
     def execute(cls, upscale_model: Any, image: Tensor, config: ParallelConfig | None = None) -> io.NodeOutput:
         compat.require_supported()
-        from .bridge.upscale import upscale
+        from .bridge.vae.upscale import upscale
 
         return io.NodeOutput(upscale(upscale_model, image, config))

@@ -6,7 +6,7 @@ from comfy_api.latest import io
 
 from ..dist_backend.planning.config import ParallelConfig
 from .bridge import compat
-from .bridge.replaced_files import LOADED
+from .bridge.files.replaced_files import LOADED
 from .config import CATEGORY, Config
 
 _FOLDER = "vae"
@@ -39,7 +39,7 @@ class ParallelDiTVAELoader(io.ComfyNode):
     @classmethod
     def execute(cls, vae_name: str, config: ParallelConfig | None = None) -> io.NodeOutput:
         compat.require_supported()
-        from .bridge.vae_choice import parallel_vae
+        from .bridge.vae.choice import parallel_vae
 
         (stock,) = comfy_nodes.VAELoader().load_vae(vae_name)
         path = LOADED.add(folder_paths.get_full_path(_FOLDER, vae_name) or vae_name)

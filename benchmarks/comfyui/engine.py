@@ -37,7 +37,7 @@ class Model:
     def __init__(self, path: str, way: str, config: ParallelConfig) -> None:
         import comfy.model_management as management
 
-        from ...nodes.bridge.model import load_model
+        from ...nodes.bridge.model.loading import load_model
 
         self._way, self.patcher, self.held = way, load_model(path, config), [None]
         self.forward: Any = self.patcher.model.diffusion_model

@@ -31,7 +31,7 @@ def load(setup: Setup) -> Forward:
     def open_model(path: str) -> Any:
         if not workers:
             return comfy.sd.load_diffusion_model(path)
-        from ...nodes.bridge.model import load_model
+        from ...nodes.bridge.model.loading import load_model
 
         devices = "cpu" if setup.device == "cpu" else f"0-{workers - 1}"
         return load_model(path, ParallelConfig(devices, workers, fsdp_degree=shards))

@@ -22,7 +22,7 @@ from ...dist_backend.weights.safetensors_file import read_safetensors
 from ...dist_backend.worker import plain_engine
 from ...dist_backend.worker.engine_context import EngineContext
 from ...dist_backend.worker.module_weights import ModuleWeights
-from ..bridge.mapped_weights import MappedWeights, assigning, load_mapped
+from ..bridge.files.mapped_weights import MappedWeights, assigning, load_mapped
 from .attention_hooks import attention_hooks
 from .calls import Weights, tree_of
 from .dynamic_weights import DynamicWeights

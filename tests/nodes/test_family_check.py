@@ -11,8 +11,8 @@ import pytest
 from comfyui_parallel_dit.benchmarks.checkout import find_comfyui
 from comfyui_parallel_dit.dist_backend.models.families import all_families
 from comfyui_parallel_dit.dist_backend.planning.config import CACHE_VARIABLE
-from comfyui_parallel_dit.nodes.bridge.family_configs import KNOWN_CONFIGS
-from comfyui_parallel_dit.nodes.bridge.family_probes import PROBES
+from comfyui_parallel_dit.nodes.bridge.families.configs import KNOWN_CONFIGS
+from comfyui_parallel_dit.nodes.bridge.families.probes import PROBES
 from support.comfy import REPOSITORY
 from support.workflow import host_is_old, host_version
 
@@ -105,5 +105,5 @@ def test_a_subclass_or_a_relative_has_no_family(answers):
 @on_an_update
 def test_the_comfyui_that_the_tests_run_on_needs_no_check(answers):
     if host_version() != (0, 33, 0):
-        pytest.skip("if the whole suite passes on this ComfyUI, add its digest to PROVEN in family_verdicts.py")
+        pytest.skip("if the whole suite passes on this ComfyUI, add its digest to PROVEN in verdicts.py")
     assert answers["is proven"]

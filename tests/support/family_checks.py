@@ -1,4 +1,4 @@
-"""Puts models to `family_check` in a process that has imported ComfyUI: `python -m support.family_checks A B OUT`.
+"""Puts models to the families' check in a process that has imported ComfyUI: `python -m support.family_checks A B OUT`.
 
 A is the checkout to import, and B the one that it is a changed copy of. The answers are written to OUT.
 """
@@ -46,10 +46,10 @@ def answers(original):
     import comfy.model_management as management
     import comfy.supported_models
 
-    from comfyui_parallel_dit.nodes.bridge import family_verdicts as verdicts
-    from comfyui_parallel_dit.nodes.bridge.family_check import disagreement
-    from comfyui_parallel_dit.nodes.bridge.family_configs import FAMILY_OF_CLASS
-    from comfyui_parallel_dit.nodes.bridge.forward_specs import FORWARD_SPECS
+    from comfyui_parallel_dit.nodes.bridge.families import verdicts
+    from comfyui_parallel_dit.nodes.bridge.families.check import disagreement
+    from comfyui_parallel_dit.nodes.bridge.families.configs import FAMILY_OF_CLASS
+    from comfyui_parallel_dit.nodes.bridge.families.forward_specs import FORWARD_SPECS
 
     def variant(name, changes, more):
         config, weights = detected(name)

@@ -112,8 +112,8 @@ def in_bf16(model, forward, x, timestep, *args, **kwargs):
 @node({"model": "MODEL", "name": "STRING", "also_bf16": "BOOLEAN"}, ("MODEL",))
 def TestRecord(model, name, also_bf16):
     """Save the stock model's last call, as the bridge would have sent it, and what it returned."""
-    forward_spec = from_the_pack("nodes.bridge.forward_spec")
-    rules = from_the_pack("nodes.bridge.forward_specs").FORWARD_SPECS[type(model.model.model_config).__name__]
+    forward_spec = from_the_pack("nodes.bridge.families.forward_spec")
+    rules = from_the_pack("nodes.bridge.families.forward_specs").FORWARD_SPECS[type(model.model.model_config).__name__]
     inner, texts = model.model.diffusion_model, []
     forward = getattr(type(inner), forward_spec.forward_name(inner)).__get__(inner)
 
@@ -145,7 +145,7 @@ def TestRecord(model, name, also_bf16):
 def TestDetect(layouts, name):
     """The names and shapes of the weights of the model that our loader makes ComfyUI detect in these ones."""
     path = os.path.join(folder_paths.get_input_directory(), layouts)
-    model = from_the_pack("nodes.bridge.weightless").build_weightless(path).model.diffusion_model
+    model = from_the_pack("nodes.bridge.families.weightless").build_weightless(path).model.diffusion_model
     return put(name, {key: list(value.shape) for key, value in model.state_dict().items()})
 
 
@@ -167,7 +167,7 @@ def TestLayer(file, lora, layer, name):
         store.patch_tensors[slot := str(len(store.patch_tensors))] = tensor
         return codec.TensorRef(slot)
 
-    patches = from_the_pack("nodes.bridge.lora").as_data(model, inner).get(key := f"{layer}.weight", ())
+    patches = from_the_pack("nodes.bridge.families.lora").as_data(model, inner).get(key := f"{layer}.weight", ())
     store.set_patches({key: [each.with_tensors(hold) for each in patches]}, list(store.patch_tensors))
     store.place(1, None, 1.0, lambda activity: None)
     comfy.model_management.load_models_gpu([model])

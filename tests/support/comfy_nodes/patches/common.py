@@ -59,7 +59,7 @@ def after_each_step(model, action):
 
 def forget_verdicts(trusts):
     """With `trusts`, no code is checked against stock until the patches are undone."""
-    verdicts = from_the_pack("nodes.bridge.verification").VERDICTS
+    verdicts = from_the_pack("nodes.bridge.model.verification").VERDICTS
     verdicts.__init__()
     if trusts:
         UNDO.enter_context(mock.patch.object(verdicts, "admit", lambda *arguments: None))

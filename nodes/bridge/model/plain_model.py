@@ -1,0 +1,78 @@
+"""A model on other machines. Each builds it from its own copy of the file, and is sent only plain data."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import comfy.model_management as management
+from torch import nn
+
+from ....dist_backend.errors import UnsupportedError, name_some
+from ....dist_backend.pool.plain_client import NotSentError, PlainClient
+from ....dist_backend.protocol.plain_calls import PlainCall
+from ...native.calls import Call, Overrides, Tree
+from ...native.plain_data import outline_of
+from ..files.mapped_weights import MappedWeights
+from ..remote import prepare_workers
+from .engine_model import EngineJob, EngineModel
+from .model_code import ModelCode
+from .module_changes import ModuleChanges, describe
+
+NEVER_CROSSES = "never crosses to other machines"
+
+
+class PlainModel(EngineModel):
+    client: PlainClient  # type: ignore[assignment]
+
+    def __init__(
+        self, model: nn.Module, code: ModelCode, client: Any, weights: MappedWeights, options: dict[str, Any]
+    ) -> None:
+        """`options` are the stock loader's `model_options`."""
+        super().__init__(model, code, client)
+        self._mapped, self._options, self._changes = weights, options, ModuleChanges(model, code)
+        self._outline, self._hindrances = outline_of(model), list[str]()
+
+    def take(self, patcher: Any, tree: Tree, overrides: Overrides) -> None:
+        self._take_settings(patcher)
+        self._device = patcher.load_device
+        self._hindrances = [*describe(overrides), *self._mapped.changed(values_too=True)]
+        self._hindrances += [f"a weight wrapper on {name}" for name in patcher.weight_wrapper_patches]
+        settings = {
+            "options": self._options | {"dtype": patcher.model.get_dtype()},
+            "built_to_cast": patcher.model.model_config.manual_cast_dtype,
+            "cast": patcher.model.manual_cast_dtype,
+            "force_cast": patcher.force_cast_weights,
+            "is_dynamic": patcher.is_dynamic(),
+            "outline": self._outline,
+        }
+        if (made_from := (patcher.patches_uuid, settings)) != self._made_from:
+            self.client.recipe = settings | {"patches": {key: list(each) for key, each in patcher.patches.items()}}
+            self._made_from = made_from
+
+    def run_each(self, jobs: Sequence[EngineJob], is_alone: bool) -> list[Any]:
+        things = [*self._hindrances, *self._changes.find(), *self._mapped.changed(values_too=False)]
+        if things := things + [each for job in jobs for each in self._hindrances_in(job.sent.call)]:
+            raise _unsupported(f"{name_some(things, 2)}, which")
+        prepare_workers(self.client.plan)
+        settings = {"total_memory": management.get_total_memory(self._device)}
+        sent = [
+            job._replace(
+                call=PlainCall(job.call.method, job.call.args, dict(job.call.kwargs), job.call.batch, settings)
+            )
+            for job, _ in jobs
+        ]
+        try:
+            return self.client.call_each(sent, self._device)
+        except NotSentError as error:
+            raise _unsupported(f"a patch or an input that holds {error.what}, which") from None
+
+    def _hindrances_in(self, call: Call) -> list[str]:
+        found = {
+            "a replaced forward": call.method == "forward" and "forward" in vars(self._model),
+            "a hook LoRA": call.hook_patches,
+            "a call under torch.autocast": call.autocast,
+        }
+        return [name for name, applies in found.items() if applies]
+
+
+def _unsupported(subject: str) -> UnsupportedError:
+    return UnsupportedError(text := f"{subject} {NEVER_CROSSES}", [text])

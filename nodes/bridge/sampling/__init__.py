@@ -1,0 +1,1 @@
+"""The sampler nodes' work: variations side by side, and the lossy methods."""

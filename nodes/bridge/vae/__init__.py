@@ -1,0 +1,1 @@
+"""The VAE and the upscale model on the workers."""
