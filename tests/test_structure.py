@@ -18,6 +18,8 @@ def lines_that_use(path, names):
             found.append(node.module)
         elif isinstance(node, ast.Call):
             found.append(ast.unparse(node.func))
+        elif isinstance(node, ast.ClassDef):
+            found += map(ast.unparse, node.bases)
     return [f"{path.name}: {each}" for each in found if f"{each}.".startswith(tuple(f"{name}." for name in names))]
 
 
@@ -26,8 +28,12 @@ def lines_that_use(path, names):
     [
         # That file takes the HMAC challenge from it, and nothing that unpickles.
         ("", "multiprocessing eval exec torch.load", ["connection.py: multiprocessing.connection"]),
-        # Only the ComfyUI engine does, and a worker that is reached over a socket refuses to open that.
-        ("", "pickle.load pickle.loads pickle.Unpickler", ["host.py: pickle.loads"]),
+        # Only the mirror does, and a worker that is reached over a socket refuses to open that.
+        (
+            "",
+            "pickle.load pickle.loads pickle.Unpickler",
+            ["opaque.py: pickle.Unpickler", "update.py: pickle.Unpickler"],
+        ),
         ("dist_backend", "pickle cloudpickle", []),
         # ComfyUI imports the pack under its folder's name, which the user chooses.
         ("", "comfyui_parallel_dit dist_backend", []),
