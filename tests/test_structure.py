@@ -7,6 +7,7 @@ import pytest
 from support.comfy import REPOSITORY
 
 SOURCES = [path for part in ("dist_backend", "nodes") for path in sorted((REPOSITORY / part).rglob("*.py"))]
+SOURCES.append(REPOSITORY / "worker_main.py")
 
 
 def lines_that_use(path, names):

@@ -30,7 +30,8 @@ class Server:
         # Copies, because on Windows a link takes special rights.
         for name in ("nodes", "dist_backend"):
             shutil.copytree(_HERE.parents[1] / name, nodes / "pack" / name, dirs_exist_ok=True)
-        shutil.copy(_HERE.parents[1] / "__init__.py", nodes / "pack")
+        for name in ("__init__.py", "worker_main.py"):
+            shutil.copy(_HERE.parents[1] / name, nodes / "pack")
         shutil.copy(_HERE / "bench_nodes.py", nodes)
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self._port = probe.getsockname()[1]

@@ -11,6 +11,8 @@ from .sources import TensorSource
 
 # What CUDA's allocator gives, and more than any kernel asks.
 ALIGNMENT = 512
+# Equal to no item's version.
+_UNWRITTEN = object()
 
 
 class Buffer(Protocol):
@@ -81,10 +83,10 @@ class FlatBuffer:
         """Write this worker's share of each item that is absent or out of date."""
         share, span = self.buffer.share(), self.buffer.span
         for name, item in self.items.items():
-            if self._written.get(name) != item.version:
+            if self._written.get(name, _UNWRITTEN) != item.version:
                 start = self._starts[name]
                 low, high = max(start, span.start), min(start + item.size, span.stop)
-                self._written[name] = None
+                self._written[name] = _UNWRITTEN
                 if low < high:
                     item.write(share[low - span.start : high - span.start], low - start)
                 self._written[name] = item.version
