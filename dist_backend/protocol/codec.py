@@ -49,6 +49,13 @@ class TensorRef(Struct):
     slot: str
 
 
+class Tagged(Struct):
+    """Stands for a value whose exact type JSON would lose. `plain.py` makes and reads these."""
+
+    tag: str
+    parts: Sequence[Value]
+
+
 class ProtocolError(ParallelDiTError):
     """Bytes that are not a message. The stream cannot be used again."""
 

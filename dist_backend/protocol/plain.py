@@ -8,18 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .codec import Struct, Value, dtype_name
+from .codec import Tagged, Value, dtype_name
 
 _SCALARS = (type(None), bool, int, float, str)
 
 
 class NotPlainError(Exception):
     """Its text names the kind of value."""
-
-
-class Tagged(Struct):
-    tag: str
-    parts: Sequence[Value]
 
 
 class Kind(NamedTuple):

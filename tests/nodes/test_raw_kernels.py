@@ -23,7 +23,8 @@ def run(server, build, config, case="wan_t2v", file=None):
 def check(server, build, config=TWO, allowed=TOLERANCE, **model):
     """Returns how many gathers a block makes."""
     expected = run(server, build, STOCK, **model)[1]
-    assert all(distance(each, expected) < allowed for each in run(server, build, config, **model))
+    for each in run(server, build, config, **model):
+        assert distance(each, expected) < allowed
     way = server.status()["way"]
     assert way["engine"] == "comfyui", way
     return way["gathers_in_a_block"]

@@ -3,6 +3,8 @@ import io
 import json
 import re
 import struct
+import subprocess
+import sys
 from dataclasses import fields as fields_of
 
 import pytest
@@ -22,6 +24,7 @@ from comfyui_parallel_dit.dist_backend.protocol.codec import (
     read_message,
 )
 from comfyui_parallel_dit.dist_backend.protocol.messages import Done
+from support.comfy import REPOSITORY
 from support.models import seeded
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.bool]
@@ -111,6 +114,14 @@ def test_every_field_of_a_message_has_a_type():
     fields = {f"{kind.__name__}.{each.name}": str(each.type) for kind in family(Struct)[1:] for each in fields_of(kind)}
     assert {"Execute.jobs", "Patch.tensors", "ModelSpec.path"} <= set(fields)
     assert [name for name, kind in fields.items() if re.search(r"\b(Any|object)\b", kind)] == []
+
+
+def test_an_agent_can_read_every_struct_that_it_may_have_to_relay():
+    backend = "comfyui_parallel_dit.dist_backend"
+    script = f"import {backend}.cluster.agent, {backend}.protocol.codec as codec; print(*codec._STRUCTS)"
+    known = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    sources = "".join(each.read_text() for each in REPOSITORY.glob("dist_backend/**/*.py"))
+    assert {"Tagged"} < set(re.findall(r"class (\w+)\((?:Struct|Message)\)", sources)) <= set(known)
 
 
 def test_a_tensor_over_the_limit_is_refused_before_it_is_copied():

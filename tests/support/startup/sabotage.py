@@ -78,7 +78,7 @@ def cue_conv3d(module, rank):
             cue("conv3d", rank)
         return out
 
-    module.NVIDIA_MEMORY_CONV_BUG_WORKAROUND, torch.cudnn_convolution = bool(os.environ.get("TEST_CONV3D")), in_cudnn
+    module.NVIDIA_MEMORY_CONV_BUG_WORKAROUND, torch.cudnn_convolution = True, in_cudnn
 
 
 def install(rank):
@@ -86,6 +86,8 @@ def install(rank):
         import rival_kernels
 
         return rival_kernels.install_sage()
+    if os.environ.get("TEST_CONV3D"):
+        return AfterImport("comfy.ops", lambda module: cue_conv3d(module, rank))
     cue("start", rank)
     import torch
 
@@ -125,7 +127,6 @@ def install(rank):
     torch.distributed.all_to_all_single = all_to_all_single
     torch.cuda.Stream.wait_event, torch.cuda.Stream.wait_stream = wait_event, wait_stream
     AfterImport("*.dist_backend.worker.model_runner", lambda module: cue_from_the_first_block(module.ModelRunner, rank))
-    AfterImport("comfy.ops", lambda module: cue_conv3d(module, rank))
     torch.distributed.init_process_group = init_process_group
     ctypes.memmove = memmove
     builtins.open = open_file
