@@ -56,11 +56,12 @@ def TestTritonKernel(model, transformer, back, in_place):
 def TestCallsKitchen(model, transformer):
     """This function of comfy-kitchen's is no torch operation."""
 
-    def rounded(tokens):
-        values, scales = comfy_kitchen.quantize_int8_rowwise(tokens.flatten(0, 1))
-        return (values * scales).view(tokens.shape)
+    def normalised(tokens):
+        # Its rounded values would tip one way or the other with the workers' shares.
+        _, scales = comfy_kitchen.quantize_int8_rowwise(tokens.flatten(0, 1))
+        return tokens / (127 * scales).view(*tokens.shape[:2], 1)
 
-    after_each_feed_forward(model, transformer, rounded)
+    after_each_feed_forward(model, transformer, normalised)
 
 
 @patch_node()
