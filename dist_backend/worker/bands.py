@@ -26,17 +26,15 @@ class Bands:
             self._model = model
             for each in model.modules():
                 if isinstance(each, nn.Conv2d | nn.Conv3d):
-                    vars(each)[HOOK] = functools.partial(self._convolution, each)
+                    vars(each)[HOOK] = functools.partial(self._convolution, each, each not in model.children())
             for each in model.children():
                 if each._modules:
                     vars(each)[HOOK] = functools.partial(self._half, each)
 
     def _half(self, half: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """Its result is made whole, since the VAE's own tiling may go on to blend single rows."""
-        axis = self._context.sequence
-        if axis.group.size == 1 or self._cells or not _is_picture(x := next(iter(args), None)):
+        if not self._begins_bands(x := next(iter(args), None)):
             return half._call_impl(*args, **kwargs)
-        self._cells = Partition.shared_out(axis, x.shape[-2] // math.gcd(x.shape[-2], self._band_rows))
         try:
             # Its own band, as it would have its own tensor: some write to their input.
             result = half._call_impl(self._banded(x).clone(), *args[1:], **kwargs)
@@ -44,10 +42,21 @@ class Bands:
             self._cells = None
         return type(result)(map(_whole, result)) if type(result) in (list, tuple) else _whole(result)
 
-    def _convolution(self, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def _begins_bands(self, x: Any) -> TypeGuard[Tensor]:
+        axis = self._context.sequence
+        if axis.group.size == 1 or self._cells or not _is_picture(x):
+            return False
+        self._cells = Partition.shared_out(axis, x.shape[-2] // math.gcd(x.shape[-2], self._band_rows))
+        return True
+
+    def _convolution(self, layer: nn.Module, is_of_a_half: bool, /, *args: Any, **kwargs: Any) -> Any:
         self._context.checkpoint("in the VAE", 0)
-        # An operation with no rule has gathered it.
-        if self._cells and _is_picture(x := next(iter(args), None)) and x.shape[-2] % len(self._cells.owners) == 0:
+        x = next(iter(args), None)
+        if is_of_a_half:
+            # A VAE may call its decoder's layers itself. The bands then last to the end of the call.
+            self._begins_bands(x)
+        # It is whole then, or if an operation with no rule has gathered it.
+        if self._cells and _is_picture(x) and x.shape[-2] % len(self._cells.owners) == 0:
             args = self._banded(x), *args[1:]
         return layer._call_impl(*args, **kwargs)
 

@@ -63,6 +63,7 @@ def run(*arguments, **options):
         ("hunyuan15", "VAEDecode", (1, 32, 3, 5, 3)),
         ("hunyuan15", "VAEEncode", (5, 80, 48, 3)),
         ("cogvideox", "VAEDecode", (1, 16, 5, 7, 4)),
+        ("cogvideox", "VAEDecode", (1, 16, 1, 5, 3)),
         ("cogvideox", "VAEEncode", (9, 56, 32, 3)),
     ],
 )
@@ -76,6 +77,9 @@ def test_the_result_is_stocks(server, vae_file, kind, node, shape):
     assert "runs as stock" not in server.log()[logged:]
     status = server.status()
     assert status["models"][-1]["name"] == vae_file(kind) and len(status["workers"]) == 3
+    # MiniMax H3's VAE decodes in tiles of its own.
+    if not options and (kind, node) != ("minimax", "VAEDecode"):
+        assert status["workers"][0]["sent_bytes"], "it was not split into bands"
     # Flux's last tiles are fewer than the workers, and so are split into bands.
     if options and kind == "wan21":
         assert all(worker["compute_seconds"] and not worker["sent_bytes"] for worker in status["workers"])
