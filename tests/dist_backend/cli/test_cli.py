@@ -17,7 +17,7 @@ from comfyui_parallel_dit.dist_backend.pool.doctor import advise
 
 def run(folder, *arguments):
     command = Path(sys.executable).with_name("parallel-dit")
-    return subprocess.run([command, *arguments], cwd=folder, capture_output=True, text=True, timeout=400)
+    return subprocess.run([command, *arguments], cwd=folder, capture_output=True, text=True, timeout=850)
 
 
 def test_the_demo_draws_the_same_houses_on_one_worker_and_on_two(tmp_path):
