@@ -115,8 +115,6 @@ def test_the_run_cache_follows_a_change_of_conditioning(server):
 @pytest.mark.parametrize("config", [{"ulysses_degree": 2, "fsdp_degree": 2}, {"tensor_parallel_degree": 2}])
 @pytest.mark.parametrize(("case", "blocks"), [(WAN, 2), ("flux_schnell", 4)])
 def test_a_later_step_replays_every_block(server, case, blocks, config):
-    # A change of shares would have the blocks recorded again.
-    config = config | {"share_by_speed": False}
     Workflow(server, case, STOCK).lora(lora(CASES[case].model)).apply(config).sample(steps=3).run()
     assert server.status()["way"]["replayed_blocks"] == blocks
 

@@ -11,8 +11,10 @@ del sys.path[0]
 if "VIRTUAL_GPUS" in os.environ:
     activate()
 
+    import even_shares
     import narrow_vaes
 
+    even_shares.install()
     narrow_vaes.install()
 
 if "TEST_FAULT" in os.environ and len(sys.orig_argv) > 2 and sys.orig_argv[-2].endswith("boot.py"):
