@@ -15,6 +15,8 @@ from ..worker.module_weights import FETCH, FetchedLinear, ModuleWeights
 from ..worker.plain_engine import PlainEngine, Weights
 from .plain_data import KINDS, model_class, without_weights
 
+_OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training"}
+
 
 class DiffusersEngine(PlainEngine):
     kinds, methods, private_attributes = KINDS, ("forward", "encode", "decode"), (FETCH,)
@@ -44,6 +46,6 @@ class DiffusersEngine(PlainEngine):
 
 def _assign(module: nn.Module, values: Mapping[str, Any]) -> None:
     for name, value in values.items():
-        if callable(getattr(type(module), name, None)) or name in vars(nn.Module()).keys() - {"training"}:
+        if callable(getattr(type(module), name, None)) or name in _OF_EVERY_MODULE:
             raise InputError(f"a model with another {name}")
         setattr(module, name, value)

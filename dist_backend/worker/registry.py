@@ -85,10 +85,9 @@ class ModelRegistry:
         self._copies[message.path] = path, file_stamp(path)
 
     def _open_engine(self, message: m.OpenEngine) -> None:
-        is_remote = message.file and MODELS_VARIABLE in os.environ
-        self.others.open(
-            replace(message, file=self._copies[message.file[0]]) if is_remote and message.file else message
-        )
+        if message.file and MODELS_VARIABLE in os.environ:
+            message = replace(message, file=self._copies[message.file[0]])
+        self.others.open(message)
 
     def _load(self, message: m.Load) -> m.ModelInfo:
         # First, because these are collectives and the rest may fail.
