@@ -1,6 +1,7 @@
 """The contenders that are timed: our pool, independent pools, and rivals. Each runs one step when asked."""
 
 import contextlib
+import functools
 import json
 import subprocess
 import tempfile
@@ -14,15 +15,19 @@ import psutil
 import torch
 
 from ..dist_backend.errors import ParallelDiTError
-from ..dist_backend.planning.cost import Split
+from ..dist_backend.pipelines.folder_model import FolderModel
+from ..dist_backend.planning.cost import Split, Work
 from ..dist_backend.planning.plan import Plan
-from ..dist_backend.pool import ModelSpec, Pool
+from ..dist_backend.pool import Pool
+from ..dist_backend.pool.engine_session import Shortcuts
 from ..dist_backend.pool.environment import worker_environment
+from ..dist_backend.pool.split_selector import Advice
 from ..dist_backend.protocol import messages
 from ..dist_backend.protocol.codec import pack_message, read_message, write_frame
 from ..dist_backend.utils import system
 from ..dist_backend.utils.devices import as_seen_by
-from ..dist_backend.weights.patches import Patches
+from ..dist_backend.weights import estimate
+from ..dist_backend.weights.files import read_header
 from .flux_workload import FluxWorkload
 from .report.children import module_command
 from .rival import ABSENT, Setup
@@ -54,22 +59,26 @@ def plan_of(split: Split, devices: Sequence[str]) -> Plan:
     return Plan(tuple(devices[: split.workers]), split.ulysses, split.ring, data=split.rows, exchange=split.exchange)
 
 
+def advice_for(pool: Pool, plan: Plan, workload: Workload, path: Path, batch: int = 1) -> Advice:
+    """What `parallel-dit plan` would say."""
+    header, work = read_header(str(path)), Work(batch, {"image": workload.tokens, "text": workload.text_tokens})
+    shape = estimate.shape_of(header, workload.torch_dtype.itemsize)
+    return pool.advise(plan, workload.torch_dtype, shape, estimate.footprint_of(header, shape), work)
+
+
+# Contenders on one pool share a model's weights.
+model_on = functools.cache(FolderModel)
+
+
 class Ours:
-    """Our pool. It is timed from the parent, so sending the latent and fetching the result are included."""
+    """diffusers' class on our pool. It is timed from the parent, so sending the latent and the result is included."""
 
-    def __init__(
-        self, pool: Pool, plan: Plan, workload: Workload, path: Path, batch: int = 1, patches: Patches | None = None
-    ) -> None:
-        self._pool, self._plan, self._model = pool, plan, ModelSpec.of(path, workload.torch_dtype, fast=True)
-        self._inputs, self._patches = [torch.cat([each] * batch) for each in workload.inputs()], patches
+    def __init__(self, pool: Pool, plan: Plan, workload: Workload, path: Path, batch: int = 1) -> None:
+        self._pool, self._plan, self.model = pool, plan, model_on(pool, workload.folder_of(path), workload.torch_dtype)
+        self.inputs = workload.arguments(*(torch.cat([each] * batch) for each in workload.inputs()))
 
-    def load(self) -> None:
-        self._pool.load(self._model, self._plan, self._patches)
-
-    def forward(self) -> torch.Tensor:
-        latent, timestep, text = self._inputs
-        inputs = {"x": latent, "timestep": timestep}
-        return self._pool.call(self._model, self._plan, inputs, {"context": text}, patches=self._patches)
+    def forward(self, shortcuts: Shortcuts | None = None) -> torch.Tensor:
+        return self.model.call(self._plan, self.inputs, shortcuts)
 
     def step(self) -> Step:
         output = self.forward()

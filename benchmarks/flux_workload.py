@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from diffusers import FluxTransformer2DModel
+from einops import rearrange
 
-from ..dist_backend.models.families.tokens import grid_of, grid_positions, patchify, unpatchify
 from .workloads import Workload
+
+_POOLED = 768
 
 
 @dataclass(frozen=True)
@@ -32,14 +34,19 @@ class FluxWorkload(Workload):
     def read_model(self, path: str) -> torch.nn.Module:
         return FluxTransformer2DModel.from_pretrained(path, torch_dtype=self.torch_dtype, local_files_only=True)
 
-    def plain_forward(
-        self, model: Any, latent: torch.Tensor, timestep: torch.Tensor, text: torch.Tensor
-    ) -> torch.Tensor:
-        pooled = text.new_zeros(1, model.config.pooled_projection_dim)
-        image_ids = grid_positions(grid_of(latent.shape), latent.device)[0]
-        text_ids = timestep.new_zeros(text.shape[1], 3)
-        (out,) = model(patchify(latent), text, pooled, timestep, image_ids, text_ids, return_dict=False)
-        return unpatchify(out, latent.shape)
+    def folder_of(self, path: Path) -> Path:
+        return path
+
+    def arguments(self, latent: torch.Tensor, timestep: torch.Tensor, text: torch.Tensor) -> dict[str, Any]:
+        positions = torch.cartesian_prod(*(torch.arange(float(each), device=latent.device) for each in self.grid))
+        return {
+            "hidden_states": rearrange(latent, "b c (h y) (w x) -> b (h w) (c y x)", y=2, x=2),
+            "encoder_hidden_states": text,
+            "pooled_projections": text.new_zeros(len(text), _POOLED),
+            "timestep": timestep,
+            "img_ids": positions,
+            "txt_ids": timestep.new_zeros(text.shape[1], 3),
+        }
 
 
 FLUX_WORKLOADS = {

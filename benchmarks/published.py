@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from ..dist_backend.planning.config import FROM_HIDDEN_STATE
 from ..dist_backend.planning.cost import LayerShape, ModelShape, Split, Work
 from ..dist_backend.planning.hardware import FABRICS, Fabric
 
@@ -13,7 +14,7 @@ def _joint(width: int, heads: int, hidden: int, blocks: int, is_gated: bool = Fa
         LayerShape(blocks, both, both, heads, inner, 2 * width * inner, 2 * width * inner),
         LayerShape(blocks, both, (), 0, hidden, (2 + is_gated) * width * hidden, 0),
     ]
-    return ModelShape(terms, both, blocks, width, 2, can_swap_hidden=True)
+    return ModelShape(terms, both, blocks, width, 2)
 
 
 def _cross_attending(width: int, hidden: int, blocks: int) -> ModelShape:
@@ -24,7 +25,7 @@ def _cross_attending(width: int, hidden: int, blocks: int) -> ModelShape:
         LayerShape(blocks, video, ("text",), heads, width, 2 * square, 0),
         LayerShape(blocks, video, (), 0, hidden, 2 * width * hidden, 0),
     ]
-    return ModelShape(terms, video, blocks, width, 2, can_swap_hidden=True)
+    return ModelShape(terms, video, blocks, width, 2, FROM_HIDDEN_STATE)
 
 
 def _work(batch: int, image: int, text: int = 512) -> Work:

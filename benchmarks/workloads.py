@@ -10,8 +10,7 @@ import torch
 from diffusers import WanTransformer3DModel
 from safetensors.torch import load_file, save_file
 
-from ..dist_backend.models.families.wan import KEYS
-from ..dist_backend.weights.keymap import rename, renamed
+from ..dist_backend.weights.wan_names import own_name
 from .report.models import QUANTISATIONS
 
 TEXT_WIDTH = 4096
@@ -47,7 +46,7 @@ class Workload:
     def _shapes(self) -> dict[str, torch.Size]:
         with torch.device("meta"):
             parameters = self.plain_model().state_dict()
-        return {name: weight.shape for name, weight in renamed(parameters, KEYS).items()}
+        return {own_name(name): weight.shape for name, weight in parameters.items()}
 
     def _block_matrices(self) -> dict[str, torch.Size]:
         return {name: shape for name, shape in self._shapes().items() if name.startswith("blocks.") and len(shape) == 2}
@@ -60,7 +59,7 @@ class Workload:
     def write_model(self, path: Path, quantised: str | None = None) -> Path:
         """`quantised` is a key of `QUANTISATIONS`, for the blocks' matrices."""
         torch.manual_seed(0)
-        weights = renamed(self.plain_model().state_dict(), KEYS)
+        weights = {own_name(name): weight for name, weight in self.plain_model().state_dict().items()}
         tensors = {name: weight.to(self.torch_dtype) for name, weight in weights.items()}
         if quantised:
             from comfy_kitchen.tensor import QuantizedTensor
@@ -72,19 +71,28 @@ class Workload:
         save_file(tensors, path)
         return path
 
-    def read_model(self, path: str) -> torch.nn.Module:
+    def read_model(self, path: str) -> Any:
         """Load the file as plain diffusers would, with the same layers kept in fp32."""
         model = self.plain_model()
-        model.load_state_dict({rename(name, KEYS)[0]: weight for name, weight in load_file(path).items()})
+        stored = load_file(path)
+        model.load_state_dict({name: stored[own_name(name)] for name in model.state_dict()})
         for name, parameter in model.named_parameters():
             if not any(kept in name.split(".") for kept in model._keep_in_fp32_modules):
                 parameter.data = parameter.data.to(self.torch_dtype)
         return model
 
-    def plain_forward(
-        self, model: Any, latent: torch.Tensor, timestep: torch.Tensor, text: torch.Tensor
-    ) -> torch.Tensor:
-        return model(latent, timestep, text, return_dict=False)[0]
+    def folder_of(self, path: Path) -> Path:
+        """The same model as diffusers saves it. It is written beside the file, at first use."""
+        if not (folder := path.with_suffix("")).exists():
+            self.read_model(str(path)).save_pretrained(folder)
+        return folder
+
+    def arguments(self, latent: torch.Tensor, timestep: torch.Tensor, text: torch.Tensor) -> dict[str, Any]:
+        """Those of diffusers' forward."""
+        return {"hidden_states": latent, "timestep": timestep, "encoder_hidden_states": text}
+
+    def plain_forward(self, model: Any, *inputs: torch.Tensor) -> torch.Tensor:
+        return model(*self.arguments(*inputs).values(), return_dict=False)[0]
 
     def lora(self, rank: int) -> dict[str, torch.Tensor]:
         """A random LoRA for every matrix of every block."""

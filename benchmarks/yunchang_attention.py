@@ -3,14 +3,12 @@
 import functools
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
-
-from ..dist_backend.attention.intercept import Intercept
-from ..dist_backend.attention.kernels import heads_first
 
 
 def long_context_attention(
@@ -39,9 +37,11 @@ def split_with_yunchang(model: Any, is_flux: bool) -> None:
     def own(tensor: Tensor, dim: int = 1) -> Tensor:
         return tensor.chunk(size, dim)[rank]
 
-    def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
-        is_cross = q.shape[1] != k.shape[1]
-        return plain(*heads_first(q, k, v)).transpose(1, 2) if is_cross else attention(q, k, v)
+    def attend(query: Tensor, key: Tensor, value: Tensor, **unused: Any) -> Tensor:
+        if query.shape[2] != key.shape[2]:
+            return plain(query, key, value)
+        with mock.patch.object(F, "scaled_dot_product_attention", plain):
+            return attention(*(each.transpose(1, 2) for each in (query, key, value))).transpose(1, 2)
 
     def gather(module: Any, arguments: Any, out: Tensor) -> Tensor:
         parts = [torch.empty_like(out) for _ in range(size)]
@@ -52,7 +52,7 @@ def split_with_yunchang(model: Any, is_flux: bool) -> None:
         if is_flux:
             image, text, pooled, timestep, image_ids, text_ids = args
             args = own(image), own(text), pooled, timestep, own(image_ids, 0), own(text_ids, 0)
-        with Intercept(attend):
+        with mock.patch.object(F, "scaled_dot_product_attention", attend):
             return original(*args, **kwargs)
 
     if not is_flux:

@@ -19,11 +19,11 @@ class InputError(ParallelDiTError):
 
 
 class UnsupportedError(InputError):
-    """Input that stock ComfyUI accepts, and that one way of running a model does not. `things` name the reasons."""
+    """Input that stock ComfyUI accepts, and that the workers do not. `things` name the reasons."""
 
     def __init__(self, message: str, things: Sequence[str] = ()) -> None:
         super().__init__(message)
-        self.things = list(things) or [f"what the family engine lacks ({message.partition('. ')[0]})"]
+        self.things = list(things) or [message.partition("\n")[0]]
 
 
 class WorkerError(ParallelDiTError):

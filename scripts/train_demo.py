@@ -1,12 +1,11 @@
 """Train the model of `parallel-dit demo` on generated drawings of a house.
 
-    python scripts/train_demo.py dist_backend/demo/house.safetensors
+    python scripts/train_demo.py dist_backend/demo/house
 
 Needs the pack installed (`pip install -e .`) and torch 2.9 or later, for its Muon optimiser.
 """
 
 import argparse
-import json
 import random
 import time
 
@@ -14,11 +13,8 @@ import numpy as np
 import torch
 from diffusers import WanTransformer3DModel
 from PIL import Image, ImageDraw
-from safetensors.torch import save_file
 
 from comfyui_parallel_dit.dist_backend.demo import scene
-from comfyui_parallel_dit.dist_backend.models.families.wan import KEYS
-from comfyui_parallel_dit.dist_backend.weights.keymap import renamed
 
 HEADS = 4
 BATCH = 16
@@ -109,16 +105,9 @@ def train(steps: int) -> WanTransformer3DModel:
     return model
 
 
-def save(model: WanTransformer3DModel, path: str) -> None:
-    """Write the model in the layout of Wan's own files."""
-    weights = {name: weight.half() for name, weight in renamed(model.state_dict(), KEYS).items()}
-    overrides = {"num_heads": HEADS, "text_dim": len(scene.WORDS)}
-    save_file(weights, path, metadata={"config": json.dumps({"transformer": overrides})})
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Train the model of `parallel-dit demo`.")
     parser.add_argument("output")
     parser.add_argument("--steps", type=int, default=2500)
     arguments = parser.parse_args()
-    save(train(arguments.steps), arguments.output)
+    torch.nn.Module.to(train(arguments.steps), torch.float16).save_pretrained(arguments.output)

@@ -1,6 +1,7 @@
 import collections
 import functools
 import itertools
+import math
 import os
 
 import pytest
@@ -9,12 +10,13 @@ from hypothesis import settings
 
 from comfyui_parallel_dit.benchmarks.checkout import find_comfyui
 from comfyui_parallel_dit.dist_backend.planning.config import CACHE_VARIABLE
-from comfyui_parallel_dit.dist_backend.pool import Pool
+from comfyui_parallel_dit.dist_backend.pool import Pool, balance
 from support.comfy import FP32, Server
 from support.editor import CHROMIUM
 from support.machine import WINE_HOME
 from support.models import write_model
 from support.sampling import CASES_A_RUN, commit_seed, covering, rotating
+from support.tiny import Tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -80,10 +82,32 @@ def cache_folder(tmp_path_factory):
     os.environ[CACHE_VARIABLE] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(autouse=True)
+def even_shares(monkeypatch):
+    """Workers' times are noise beside other tests, so no call of this process's pools is long enough to count."""
+    monkeypatch.setattr(balance, "_SHORTEST_SECONDS", {True: math.inf, False: math.inf})
+
+
 @pytest.fixture(scope="session")
 def model_file(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     return functools.cache(lambda name: write_model(name, folder / f"{name}.safetensors"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    return functools.cache(lambda name: Tiny(name, folder / name))
+
+
+@pytest.fixture
+def wan(tiny):
+    return tiny("wan")
+
+
+@pytest.fixture
+def flux(tiny):
+    return tiny("flux")
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,7 @@
 
     python tests/differential.py --draws 2000
 
-A draw's number seeds its family, sizes, dtype, weight scale, conditioning, nodes and split. `--first N --draws 1`
+A draw's number seeds its model, sizes, dtype, weight scale, conditioning, nodes and split. `--first N --draws 1`
 repeats one. With `--patches`, it seeds a patch from `support/drawn_patches.py` instead.
 """
 
@@ -16,14 +16,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from comfyui_parallel_dit.dist_backend.models.families import detect
-from comfyui_parallel_dit.dist_backend.weights.files import read_header
 from support import drawn_patches
 from support.cases import AXES, CASES, SPLITS, TOLERANCE, Case, distance
 from support.comfy import FP32, PromptError, Server
 from support.loras import lora
 from support.models import weights, write_model
-from support.nodes import NODES
+from support.nodes import NODES, NODES_OF
 from support.workflow import STOCK, Workflow, host_is_old, host_lacks
 
 EXACT_STAGES = {"pipefusion_parallel_degree": 2, "warmup_steps": 9}
@@ -39,6 +37,27 @@ METHODS = ("offset", "index", "uxo", "index_timestep_zero", "negative_index")
 HALF_RATIO = 2
 
 
+# By how their tiny models' names begin. The first that matches is used.
+_MODELS = {
+    "Wan VACE": "wan_vace",
+    "Wan Animate": "wan_animate",
+    "Wan": "wan",
+    "Flux.2": "flux2",
+    "Flux.1": "flux",
+    "Qwen-Image 2.1": "qwen21",
+    "Qwen-Image": "qwen",
+    "LTX-Video": "ltx_video",
+    "LTX-2": "ltx2",
+    "MiniMax H3": "minimax",
+    "Z-Image": "z_image",
+    "Krea 2": "krea",
+    "HunyuanVideo": "hunyuan",
+    "SD3": "sd3",
+    "Chroma": "chroma",
+    None: "",
+}
+
+
 @dataclass(frozen=True)
 class Draw:
     number: int
@@ -49,7 +68,7 @@ class Draw:
     dtype: str | None
     scale: float
     lora_kind: str | None
-    # Picks one of the nodes that the family lists, if it is below 1.
+    # Picks one of the nodes that reach inside its model, if it is below 1.
     node: float
     sampling: dict
 
@@ -167,7 +186,7 @@ def _file(server, model, scale):
 
 def _sample(server, each, config, dtype):
     path = _file(server, each.case.model, each.scale)
-    family, flow = detect(read_header(str(path))), Workflow(server, each.case, config, path.name)
+    flow = Workflow(server, each.case, config, path.name)
     if dtype:
         flow.patch("ModelComputeDtype", dtype=dtype)
     if each.lora_kind:
@@ -175,8 +194,9 @@ def _sample(server, each, config, dtype):
         if not file.exists():
             file.with_name(server.lora_file(lora(each.case.model, each.lora_kind, only=".0."))).rename(file)
         flow.lora(file.name, 0.5)
-    if each.node < 1 and (nodes := [name for name in family.nodes if name in NODES]):
-        NODES[nodes[int(each.node * len(nodes))]](flow, family.name)
+    model = next(name for name, start in _MODELS.items() if each.case.model.startswith(start))
+    if each.node < 1 and (nodes := NODES_OF.get(model)):
+        NODES[nodes[int(each.node * len(nodes))]](flow, model)
     return flow.sample(**each.sampling).run()
 
 

@@ -65,7 +65,7 @@ def make_jobs(server):
         Job(CASES["flux_dev"], "soak_fp8.safetensors", lambda flow: flow.lora(loras[0]).in_fp32()),
         Job(CASES["qwen_edit_2511"], before=_block_wise_control),
         Job(CASES["ltx23_i2v"]),
-        # The ComfyUI engine, with a LoRA and with a cache's state; and the fallback.
+        # Patches, with a LoRA and with a cache's state; and the fallback.
         Job(CASES["flux_dev"], before=lambda flow: flow.lora(loras[0]).patch("TestAttentionClosures")),
         Job(CASES["wan_t2v"], before=lambda flow: flow.patch("TestCacheInClosure", threshold=0.3, name="cache")),
         Job(CASES["wan_t2v"], before=lambda flow: flow.patch("TestHoldsLock")),
@@ -128,6 +128,8 @@ def disturb(server, event):
 
 
 def usage(server):
+    # ComfyUI does this every ten seconds, and until then a model that is gone keeps its file open.
+    server.request("/test/collect", {})
     process = psutil.Process(server.process.pid)
     workers = process.children(recursive=True)
     return {

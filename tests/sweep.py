@@ -8,9 +8,9 @@ import tempfile
 from support.architectures import ARCHITECTURES
 from support.cases import TOLERANCE
 from support.comfy import FP32, REPOSITORY, Server
-from support.sweep import RING_2, ULYSSES_2, ULYSSES_3, ways_of
+from support.sweep import RING_2, ULYSSES_2, ULYSSES_3, way_of
 
-WAYS = {"family": "family engine", "comfyui": "ComfyUI engine", "stock": "stock"}
+WAYS = {"comfyui": "parallel", "stock": "stock"}
 INTRODUCTION = """# Model classes
 
 How each class of ComfyUI 0.33 runs. `python tests/sweep.py` writes this page: it builds each class tiny, with seeded
@@ -18,9 +18,8 @@ weights, and samples two steps on the CPU with stock and with Ulysses 2, Ulysses
 
 {parallel} of the {count} image and video classes run in parallel. One U-Net stands for all of those.
 
-- **Way** is what our loaders choose. A class with a family was also run on the [ComfyUI engine](engines.md).
-- **Gathers** is how often the median block needs all the tokens on every worker, on the ComfyUI engine. On four
-  workers, one costs as much as an attention's exchange. A tiny model can gather where a real one would not.
+- **Gathers** is how often the median block needs all the tokens on every worker. On four workers,
+  one costs as much as an attention's exchange. A tiny model can gather where a real one would not.
 - **Distance** is the largest relative distance from stock in any of those runs. The limit is 1e-4.
 
 | Class | Makes | Way | Gathers | For | Distance |
@@ -42,7 +41,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder, Server(folder, *FP32, gpus=4) as server:
         for configs in ((ULYSSES_2, RING_2), (ULYSSES_3,)):
             for name in ARCHITECTURES:
-                results[name] += (found := [each for config in configs for each in ways_of(server, name, config)])
+                results[name] += (found := [way_of(server, name, config) for config in configs])
                 print(name, *(f"{way['engine']} {distance:.0e}" for distance, way in found), sep=", ", flush=True)
     pictures = [name for name, each in ARCHITECTURES.items() if each.kind in ("image", "video")]
     parallel = sum(all(way["engine"] != "stock" for _, way in results[name]) for name in pictures)

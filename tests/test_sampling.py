@@ -1,19 +1,19 @@
-"""What a run leaves out must change from commit to commit, and must never be a whole format, family or axis."""
+"""What a run leaves out must change from commit to commit, and must never be a whole format, model or axis."""
 
 import itertools
 
 from support.sampling import covering, rotating
 
-FAMILIES, AXES = "abcdefg", range(4)
-COMBINATIONS = [{"family": family, "axis": axis} for family, axis in itertools.product(FAMILIES, AXES)]
+MODELS, AXES = "abcdefg", range(4)
+COMBINATIONS = [{"model": model, "axis": axis} for model, axis in itertools.product(MODELS, AXES)]
 SEEDS = [f"{each:08x}" for each in range(200)]
 
 
 def test_every_sample_is_small_and_has_every_value():
     for seed in SEEDS:
         chosen = [COMBINATIONS[at] for at in covering(COMBINATIONS, seed)]
-        assert len(chosen) == len(FAMILIES)
-        assert {each["family"] for each in chosen} == set(FAMILIES)
+        assert len(chosen) == len(MODELS)
+        assert {each["model"] for each in chosen} == set(MODELS)
         assert {each["axis"] for each in chosen} == set(AXES)
 
 

@@ -38,14 +38,12 @@ def lines_that_use(path, names):
         ("dist_backend", "pickle cloudpickle", []),
         # ComfyUI imports the pack under its folder's name, which the user chooses.
         ("", "comfyui_parallel_dit dist_backend", []),
-        ("dist_backend/models", "torch.distributed", []),
     ],
     ids=[
         "nothing is run",
         "little is unpickled",
         "the backend has no pickle",
         "imports are relative",
-        "a model knows of no rank",
     ],
 )
 def test_a_name_is_not_used(folder, names, allowed):

@@ -8,7 +8,8 @@ import psutil
 import pytest
 from PIL import Image
 
-from comfyui_parallel_dit.dist_backend.demo.sample import sample
+from comfyui_parallel_dit.dist_backend.demo.sample import WEIGHTS, sample
+from comfyui_parallel_dit.dist_backend.pipelines.folder_model import FolderModel
 from comfyui_parallel_dit.dist_backend.planning.plan import Plan
 from support.comfy import REPOSITORY, wait_until
 from support.faults import is_running, wait_for_exit
@@ -36,7 +37,9 @@ def test_the_demo_on_two_windows_workers_draws_the_picture_of_one_and_of_linux(t
     assert "joined by shared_memory" in result.stdout
     assert float(re.search(r"Largest difference.*: (\S+)", result.stdout)[1]) < 1e-4
     one, two = (np.array(Image.open(path), int)[::4, ::4] for path in sorted(tmp_path.glob("*/*.png")))
-    on_linux = (sample(pool, Plan(("cpu",)), 0, 3) * 255).permute(2, 0, 3, 1).flatten(1, 2).numpy()
+    on_linux = (
+        (sample(FolderModel(pool, WEIGHTS), Plan(("cpu",)), 0, 3) * 255).permute(2, 0, 3, 1).flatten(1, 2).numpy()
+    )
     assert np.abs(one - two).max() <= 1 and np.abs(two - on_linux).max() <= 1
 
 

@@ -70,16 +70,13 @@ export const modelsView = (models) => models.length && section("Models", models.
 
 export function planView({ allowed, split, way }) {
   const reason = split && (split.reason ? `The planner chose ${split.reason}.` : "The config leaves one way to split it.");
-  const onComfyUI = way?.engine === "comfyui";
-  const gathers = onComfyUI && way.gathers_in_a_block;
+  const gathers = way?.gathers_in_a_block;
   return section(
     "Plan",
     element(
       "div.pdit-card.pdit-plan",
       {},
       element("div", {}, split ? split.words.join(" ") : "The work is shared out at the model's first step."),
-      way?.engine === "family" && muted("It runs on this pack's own code for the model's family."),
-      onComfyUI && muted("It runs on ComfyUI's own code. ", cause(way)),
       gathers && muted(`Each worker needs all the tokens ${gathers} time(s) in a block, for ${way.gathered_for.join(", ")}.`),
       leftOut(way),
       element(

@@ -162,27 +162,33 @@ def BenchInputs(shapes: str) -> tuple[Any, Any]:
 
 @_node("MODEL", model="MODEL", call_path="STRING")
 def BenchTimed(model: Any, call_path: str) -> tuple[Any]:
-    """Record the time after each step. With a `call_path`, save our model's first call there as the workers get it."""
+    """Record the time after each step. With a `call_path`, save our model's first call there."""
 
     def after_step(arguments: dict[str, Any]) -> Tensor:
         _note_time()
         return arguments["denoised"]
 
-    def save_call(job: Any, options: Any) -> Any:
-        remote, started = model.router.family.remote, time.perf_counter()
-        patches = {
-            name: [vars(patch) | {"merge": vars(patch.merge)} for patch in each]
-            for name, each in remote.patches.items()
-        }
-        torch.save({"spec": vars(remote.spec), "patches": patches, "inputs": job.everything}, call_path)
-        # Saving is no part of the wait for the first step.
-        _TIMES[0], remote.override = _TIMES[0] + time.perf_counter() - started, None
-        return model.router.run(job)
+    def save_call(executor: Any, *args: Any, **kwargs: Any) -> Any:
+        def without_hooks(value: Any) -> Any:
+            is_options = isinstance(value, dict) and "wrappers" in value
+            return value | {"wrappers": {}, "callbacks": {}, "prefetch_dynamic_vbars": False} if is_options else value
+
+        if not os.path.exists(call_path):
+            started, path = time.perf_counter(), model.router.spec.path
+            files = {
+                "model": path,
+                "lora": model.patches and folder_paths.get_full_path("loras", os.path.basename(path)),
+            }
+            named = {name: without_hooks(each) for name, each in kwargs.items()}
+            torch.save(files | {"args": tuple(map(without_hooks, args)), "kwargs": named}, call_path)
+            # Saving is no part of the wait for the first step.
+            _TIMES[0] += time.perf_counter() - started
+        return executor(*args, **kwargs)
 
     model = model.clone()
     model.set_model_sampler_post_cfg_function(after_step)
     if call_path:
-        model.router.family.remote.override = save_call
+        model.add_wrapper("diffusion_model", save_call)
     return (model,)
 
 

@@ -1,7 +1,7 @@
 """For `parallel-dit bench`: a ComfyUI process that calls one of our MODELs.
 
-`comfyui.engine WAY WORKERS RESULT SETUP`. WAY is `family`, `plain` or `patched` (the ComfyUI engine without or with a
-hook), or `fallback`. WORKERS is a number under Ulysses, or `auto` for two and the planner. RESULT is `output`, a figure
+`comfyui.engine WAY WORKERS RESULT SETUP`. WAY is `plain`, `lora`, `patched` (with a hook), or `fallback`.
+WORKERS is a number under Ulysses, or `auto` for two and the planner. RESULT is `output`, a figure
 of the workers, or one of `MEASURES`.
 """
 
@@ -21,6 +21,7 @@ import torch
 from ...dist_backend.planning.config import ParallelConfig
 from ..rival import Forward, Setup, serve
 from ..watch import anonymous_size, watching
+from ..workloads import Workload
 from .stock import start_comfyui
 
 HELD: dict[str, Callable[[], object]] = {
@@ -30,12 +31,14 @@ HELD: dict[str, Callable[[], object]] = {
 }
 # Beside the model's file, a file of this name has a tiny model.
 SMALL_FILE = "small.safetensors"
+LORA_RANK = 64
 _STEPS = 15
 
 
 class Model:
-    def __init__(self, path: str, way: str, config: ParallelConfig) -> None:
+    def __init__(self, path: str, way: str, config: ParallelConfig, workload: Workload) -> None:
         import comfy.model_management as management
+        import comfy.sd
 
         from ...nodes.bridge.model.loading import load_model
 
@@ -44,22 +47,22 @@ class Model:
         held, lock = self.held, threading.Lock()
 
         def hook(*call: object) -> None:
-            """Any hook takes a model off the family engine, and one that uses a lock off the workers."""
+            """One that uses a lock takes the model off the workers."""
             if way == "fallback" and held:
                 lock.locked()
 
         if way in ("patched", "fallback"):
             self.forward.head.register_forward_pre_hook(hook)
-        if way == "plain":
-            self.patcher.router.family = None
+        if way == "lora":
+            self.patcher = comfy.sd.load_lora_for_models(self.patcher, None, workload.lora(LORA_RANK), 1.0, 0)[0]
         management.load_models_gpu([self.patcher], force_full_load=True)
 
     def step(self, *inputs: torch.Tensor) -> torch.Tensor:
-        from ...nodes.bridge.ways import COMFYUI, FAMILY, STOCK, WAYS
+        from ...nodes.bridge.ways import STOCK, WAYS
 
         # By that key, which every sampling sets, the bridge knows the options among a call's arguments.
         output, way = self.forward(*inputs, transformer_options={"prefetch_dynamic_vbars": False}), WAYS.describe()
-        assert way and way["engine"] == {"family": FAMILY, "fallback": STOCK}.get(self._way, COMFYUI), way
+        assert way and (way["engine"] == STOCK) == (self._way == "fallback"), way
         return output
 
 
@@ -139,8 +142,8 @@ def load(setup: Setup) -> Forward:
     shards = count if result == "sharded_growth" else 1
     config = ParallelConfig(devices, 0 if workers == "auto" else count, fsdp_degree=shards)
     if result in MEASURES:
-        return MEASURES[result](setup, lambda path: Model(path, way, config))
-    model = Model(setup.path, way, config)
+        return MEASURES[result](setup, lambda path: Model(path, way, config, setup.workload))
+    model = Model(setup.path, way, config, setup.workload)
 
     def forward(*inputs: torch.Tensor) -> torch.Tensor:
         output = model.step(*inputs)

@@ -1,4 +1,4 @@
-"""The ComfyUI engine's rank 0, in this process and with no other worker. Only its timing means anything."""
+"""Rank 0's work on a ComfyUI model, in this process and with no other worker. Only its timing means anything."""
 
 import logging
 from typing import Any
@@ -20,36 +20,41 @@ from ...dist_backend.worker.progress import Progress
 class EngineRank:
     """A step is all that a worker does for a call, with its search for changes."""
 
-    def __init__(self, patcher: Any, inputs: tuple[torch.Tensor, ...], transport: Transport | None) -> None:
-        from comfy.model_patcher import ModelPatcher
-
+    def __init__(
+        self, patcher: Any, args: tuple[Any, ...], kwargs: dict[str, Any], transport: Transport | None
+    ) -> None:
         from ...nodes.native.calls import Call, Randomness, Weights, tree_of
         from ...nodes.native.engine import ComfyEngine
         from ...nodes.native.mirror.heap import Heap
         from ...nodes.native.mirror.update import Writer
 
-        device, model = Device("cpu"), patcher.model.diffusion_model
+        device, model = Device(str(patcher.load_device)), patcher.model.diffusion_model
+        self._device = device
         self._mesh = mesh = Mesh(transport, device.torch, CommStats())
         parts = device, KernelSelector(device.torch), mesh, Progress()
         self._registry = EngineRegistry(lambda on, message: ComfyEngine(on), *parts, NotImplementedError)  # type: ignore[arg-type]
         self._registry.open(m.OpenEngine("", ""))
-        options: dict[str, Any] = {}
-        named, randomness = (("transformer_options", options),), Randomness.read(device.torch)
-        weights = Weights(model, (), tree_of(model), {}, {}, None, ModelPatcher, (), False, ())
+        options: Any = next((each for each in args if isinstance(each, dict)), None)
+        kwargs = kwargs if options is not None else {"transformer_options": {}} | kwargs
+        options, randomness = kwargs.get("transformer_options", options), Randomness.read(device.torch)
+        loading = patcher.model.manual_cast_dtype, type(patcher), (), patcher.is_dynamic()
+        weights = Weights(model, (), tree_of(model), dict(patcher.patches), {}, *loading, ())
         (heap := Heap(device.torch, is_worker=False)).set_weights(model.parameters())
         writer = Writer(heap)
         for value in (
             weights,
-            (Call("_forward", inputs, named, options, 1, None, (), randomness, None, logging.INFO),),
+            (Call("_forward", args, tuple(kwargs.items()), options, 1, None, (), randomness, None, logging.INFO),),
             None,
         ):
             writer.value(value)
         pickled, blobs = writer.finish()
         update = m.UpdateEngine("", m.Parts(), torch.frombuffer(bytearray(pickled), dtype=torch.uint8))
         self._registry.update(update, blobs)
-        self._registry.place(m.PlaceEngine("", Placement()))
+        self._registry.place(m.PlaceWeights("", Placement()))
         self._call = m.CallEngine("", Split(ulysses=mesh.world.size), run_cache_bytes=2**20)
 
     def step(self) -> object:
         self._mesh.stats.reset()
-        return self._registry.call(self._call)
+        answer = self._registry.call(self._call)
+        self._device.finish()
+        return answer

@@ -1,7 +1,7 @@
 """For `parallel-dit bench`: the host's time for one block, stock's and ours, on tensors so small that they cost none.
 
-`comfyui.host_time WAY SETUP`. Each step's output has a row for Wan and one for Flux. For the WAY `family`, a row is the
-seconds of stock, of one worker and of rank 0 of eight. For `engine` it lacks stock, which its hooks would slow.
+`comfyui.host_time WAY SETUP`. Each step's output has a row for Wan and one for Flux. For the WAY `stock`, a row is its
+seconds. For `ours`, whose hooks would slow stock, it is those of one worker and of rank 0 of eight.
 A block's time is the difference between a deep model and a shallow one, so that what a step does once is left out.
 """
 
@@ -18,13 +18,9 @@ from diffusers import FluxTransformer2DModel, WanTransformer3DModel
 from safetensors.torch import save_file
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from ...dist_backend.models.families.wan import KEYS
 from ...dist_backend.parallel.transport.process_groups import ProcessGroups
-from ...dist_backend.pool import ModelSpec
 from ...dist_backend.utils import shares
-from ...dist_backend.weights.keymap import renamed
-from ...dist_backend.worker.device import Device
-from ..one_rank import OneRank
+from ...dist_backend.weights.wan_names import own_name
 from ..rival import Forward, Setup, serve
 from .engine_rank import EngineRank
 from .stock import start_comfyui
@@ -37,7 +33,8 @@ _STEPS = 15
 def _wan(path: Path, blocks: int) -> dict[str, torch.Tensor]:
     """Write a Wan model with eight heads of 16, and return its inputs."""
     model = WanTransformer3DModel(num_attention_heads=_RANKS, attention_head_dim=16, ffn_dim=64, num_layers=blocks)
-    save_file(renamed(model.state_dict(), KEYS), path, {"config": json.dumps({"transformer": {"num_heads": _RANKS}})})
+    weights = {own_name(name): each for name, each in model.state_dict().items()}
+    save_file(weights, path, {"config": json.dumps({"transformer": {"num_heads": _RANKS}})})
     return {"x": torch.randn(1, 16, 1, 8, 8), "timestep": torch.tensor([500.0]), "context": torch.randn(1, 1, 4096)}
 
 
@@ -53,30 +50,28 @@ def contenders(way: str, path: Path, inputs: dict[str, Any], link: ProcessGroups
     import comfy.sd
 
     patcher = comfy.sd.load_diffusion_model(str(path))
-    if way == "engine":
-        return [EngineRank(patcher, tuple(inputs.values()), each).step for each in (None, link)]
+    if way == "ours":
+        return [EngineRank(patcher, tuple(inputs.values()), {}, each).step for each in (None, link)]
     comfy.model_management.load_models_gpu([patcher], force_full_load=True)
-    one, eight = (OneRank(ModelSpec.of(path), Device("cpu")) for _ in range(2))
-    eight.join(link)
 
     def stock() -> object:
         with torch.inference_mode():
             return patcher.model.diffusion_model(*inputs.values(), transformer_options={})
 
-    return [stock, lambda: one.step(inputs), lambda: eight.step(inputs)]
+    return [stock]
 
 
 def prepare(way: str, folder: Path) -> list[list[list[Callable[[], object]]]]:
-    """The contenders' step functions, by family and then by depth."""
+    """The contenders' step functions, by model and then by depth."""
     # Small tensors would be packed into one exchange. Real ones are not, so these must not be.
     shares._SMALL_BYTES = 0
     # The fake backend's collectives go through all of torch.distributed, and then do nothing.
     link = ProcessGroups("fake", FakeStore(), 0, _RANKS, torch.device("cpu"))
-    families = []
+    models = []
     for write in (_wan, _flux):
         paths = {depth: folder / f"host-{way}{write.__name__}-{depth}.safetensors" for depth in _DEPTHS}
-        families.append([contenders(way, path, write(path, depth), link) for depth, path in paths.items()])
-    return families
+        models.append([contenders(way, path, write(path, depth), link) for depth, path in paths.items()])
+    return models
 
 
 def _block_seconds(depths: list[list[Callable[[], object]]]) -> list[float]:
@@ -93,11 +88,11 @@ def _block_seconds(depths: list[list[Callable[[], object]]]) -> list[float]:
 def load(setup: Setup) -> Forward:
     way = sys.argv[1]
     start_comfyui(setup)
-    families = prepare(way, Path(setup.path).parent)
+    models = prepare(way, Path(setup.path).parent)
 
     def forward(*unused: torch.Tensor) -> torch.Tensor:
         with torch.inference_mode(False):
-            return torch.tensor([_block_seconds(depths) for depths in families])
+            return torch.tensor([_block_seconds(depths) for depths in models])
 
     return forward
 

@@ -1,7 +1,7 @@
 """For `parallel-dit bench`: whole `KSampler` prompts in a real server on loopback.
 
-`comfyui.prompts WORKERS [watched] SETUP`. With 0 workers it uses the stock loader. With `watched`, the status is
-requested ten times as often as the sidebar asks.
+`comfyui.prompts WORKERS [watched|baseline] SETUP`. With 0 workers it uses the stock loader. With `watched`, the
+status is requested ten times as often as the sidebar asks. With `baseline`, it runs another checkout of the pack.
 """
 
 import itertools
@@ -15,7 +15,7 @@ import torch
 
 from ..checkout import find_comfyui
 from ..rival import ABSENT, Forward, Setup, serve
-from .server import Server
+from .server import BASELINE, Server
 from .stock import comfyui_flags
 
 _STEPS = 3
@@ -28,7 +28,8 @@ def load(setup: Setup) -> Forward:
     flags = comfyui_flags(setup.workload.dtype, setup.device)
     if setup.device != "cpu" and not workers:
         flags += ["--cuda-device", setup.device.removeprefix("cuda:")]
-    server, seeds, (latent, _, text) = Server(comfyui, folder, flags), itertools.count(), setup.workload.inputs()
+    server = Server(comfyui, folder, flags, pack=folder.parent / BASELINE if BASELINE in sys.argv else None)
+    seeds, (latent, _, text) = itertools.count(), setup.workload.inputs()
     (folder / "models" / "diffusion_models" / "model.safetensors").hardlink_to(setup.path)
     loader: dict[str, Any] = {"unet_name": "model.safetensors", "weight_dtype": "default"}
     links = {"model": ["model", 0], "positive": ["inputs", 0], "negative": ["inputs", 0], "latent_image": ["inputs", 1]}

@@ -17,21 +17,29 @@ from ...dist_backend.errors import ParallelDiTError
 from ...dist_backend.utils import system
 
 _HERE = Path(__file__).resolve().parent
+# The folder beside the models that holds another checkout of the pack.
+BASELINE = "baseline"
 # A node's name -> its class and its inputs.
 Graph = Mapping[str, tuple[str, Mapping[str, Any]]]
 
 
+def copy_pack(checkout: Path, to: Path) -> None:
+    """A copy, because on Windows a link takes special rights."""
+    for name in ("nodes", "dist_backend"):
+        shutil.copytree(checkout / name, to / name, dirs_exist_ok=True)
+    for file in checkout.glob("*.py"):
+        shutil.copy(file, to)
+
+
 class Server:
-    def __init__(self, comfyui: Path, folder: Path, flags: Sequence[str], deadline: float = math.inf) -> None:
+    def __init__(
+        self, comfyui: Path, folder: Path, flags: Sequence[str], deadline: float = math.inf, pack: Path | None = None
+    ) -> None:
         """Every wait ends with an error at the `deadline`, which is on the clock of `time.monotonic`."""
         self.folder, self.deadline, nodes = folder, deadline, folder / "custom_nodes"
         for name in ("diffusion_models", "loras", "vae", "upscale_models"):
             (folder / "models" / name).mkdir(parents=True, exist_ok=True)
-        # Copies, because on Windows a link takes special rights.
-        for name in ("nodes", "dist_backend"):
-            shutil.copytree(_HERE.parents[1] / name, nodes / "pack" / name, dirs_exist_ok=True)
-        for name in ("__init__.py", "worker_main.py"):
-            shutil.copy(_HERE.parents[1] / name, nodes / "pack")
+        copy_pack(pack or _HERE.parents[1], nodes / "pack")
         shutil.copy(_HERE / "bench_nodes.py", nodes)
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self._port = probe.getsockname()[1]

@@ -95,7 +95,7 @@ class Report:
 
     def _tests(self) -> None:
         flags = ["tests/gpu", "-m", "essential", "-v", "--tb=line", "-rf", "-p", "no:cacheprovider", "--timeout=90"]
-        output, code = self._output_of("pytest", *flags, *(["-k", "wan_t2v"] if self._is_tiny else ["--exhaustive"]))
+        output, code = self._output_of("pytest", *flags, *(["-k", "wan"] if self._is_tiny else ["--exhaustive"]))
         results = re.findall(r"^(tests\S+::.*) (PASSED|FAILED|ERROR|SKIPPED)\b", output, re.MULTILINE)
         if not results and code is not None:
             raise ParallelDiTError(f"No test ran. They need pytest, pytest-timeout and hypothesis.\n{output}")

@@ -3,46 +3,61 @@
 It is given a device and the path of a saved call on stdin, and prints the seconds by the number of workers, as JSON.
 """
 
+import gc
 import json
 import statistics
 import sys
 import time
+from typing import Any
 
 import torch
 
-from ...dist_backend.models.families.record import PER_STEP_INPUTS
-from ...dist_backend.pool import ModelSpec
-from ...dist_backend.protocol.codec import map_leaves
-from ...dist_backend.weights import quantisation
-from ...dist_backend.weights.patches import Merge, Patch
-from ...dist_backend.worker.device import Device
-from ..one_rank import FreeLink, OneRank
+from ..checkout import find_comfyui
+from ..comfyui.engine_rank import EngineRank
+from .free_link import FreeLink
 
 _WORKERS = (2, 4, 8)
-_STEPS = 3
+# The first steps record the blocks.
+_UNTIMED, _STEPS = 2, 3
+
+
+def _load(call: dict[str, Any], device: torch.device) -> Any:
+    import comfy.sd
+    import comfy.utils
+    from comfy.model_patcher import ModelPatcher
+
+    from ...nodes.bridge.files.mapped_weights import MappedWeights, load_mapped
+
+    model = load_mapped(call["model"], {}, is_dynamic=False)
+    MappedWeights(model.diffusion_model, is_dynamic=False)
+    patcher = ModelPatcher(model, device, torch.device("cpu"))
+    lora = call["lora"] and comfy.utils.load_torch_file(call["lora"])
+    return comfy.sd.load_lora_for_models(patcher, None, lora, 1.0, 0)[0] if lora else patcher
+
+
+def _seconds(rank: EngineRank) -> float:
+    times = []
+    for _ in range(_UNTIMED + _STEPS):
+        started = time.perf_counter()
+        rank.step()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times[_UNTIMED:])
 
 
 def measure(name: str, path: str) -> dict[int, float]:
-    call, device = torch.load(path, map_location="cpu", weights_only=True), Device(name)
-    quantisation.kitchen()
-    patches = {
-        name: [Patch(**each | {"merge": Merge(**each["merge"])}) for each in listed]
-        for name, listed in call["patches"].items()
-    }
-    rank = OneRank(ModelSpec(**call["spec"]), device, patches)
-    # As on a worker, only what changes at each step has still to reach the device.
-    inputs = {
-        key: each if key in PER_STEP_INPUTS else map_leaves(rank.hold, each) for key, each in call["inputs"].items()
-    }
-    seconds = {}
+    sys.path.insert(0, str(find_comfyui()))
+    from comfy.cli_args import args
+
+    args.cpu, device = name == "cpu", torch.device(name)
+    if not args.cpu:
+        torch.cuda.set_device(device)
+    # This run's own server has written it, and it may hold ComfyUI's objects.
+    call = torch.load(path, map_location=device, weights_only=False)
+    patcher, seconds = _load(call, device), {}
     for count in (1, *_WORKERS):
-        rank.join(FreeLink(count, device.torch) if count > 1 else None)
-        times = []
-        for _ in range(1 + _STEPS):
-            started = time.perf_counter()
-            rank.step(inputs)
-            times.append(time.perf_counter() - started)
-        seconds[count] = statistics.median(times[1:])
+        link = FreeLink(count, device) if count > 1 else None
+        seconds[count] = _seconds(EngineRank(patcher, call["args"], call["kwargs"], link))
+        gc.collect()
     return seconds
 
 

@@ -1,4 +1,4 @@
-"""The ComfyUI engine and the fallback, against the limit, against the family engine and against stock."""
+"""ComfyUI's own classes on the workers, and the fallback, against the limit and against stock."""
 
 import contextlib
 import statistics
@@ -19,7 +19,7 @@ from ..workloads import WEIGHT_WORKLOADS, WORKLOADS, Workload
 from .speed import LIMIT, ONE, STOCK
 from .weights import few_tokens
 
-_PLAIN, _PATCHED, _FAMILY, _FALLBACK = "two workers", "two workers, a patch", "the family engine", "the fallback"
+_PLAIN, _PATCHED, _FALLBACK = "two workers", "two workers, a patch", "the fallback"
 _DEEP = 60
 
 
@@ -96,17 +96,14 @@ def compare(fields: dict[str, Any], devices: Sequence[str], rounds: int, file: s
             return start_rival(stack, f"comfyui.{command}", [device], Workload(**fields), Path(file))
 
         singles, workers = [start("engine plain 1 output", device) for device in devices], "auto" if is_slow else 2
-        ways = {_PLAIN: "plain", _PATCHED: "patched", _FAMILY: "family"}
+        ways = {_PLAIN: "plain", _PATCHED: "patched"}
         contenders: dict[str, Contender] = {LIMIT: Independent(singles)}
         contenders |= {name: start(f"engine {way} {workers} output") for name, way in ways.items()}
         if not is_slow:
             contenders |= {ONE: singles[0], STOCK: start("stock"), _FALLBACK: start("engine fallback 1 output")}
-        seconds, last = time_steps(contenders, rounds, "the ComfyUI engine")
+        seconds, last = time_steps(contenders, rounds, "ComfyUI's classes")
     link = "slow link, the planner's choice, " if is_slow else ""
     figures = [timed(f"{link}{name}: speed / limit", seconds[LIMIT], seconds[name], at_least=0.97) for name in ways]
-    figures.append(
-        timed(f"{link}{_PLAIN}: speed / the family engine's", seconds[_FAMILY], seconds[_PLAIN], at_least=0.98)
-    )
     if is_slow:
         return figures
     apart = max(difference(step.output, last[STOCK].output) for step in last.values())

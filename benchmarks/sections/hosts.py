@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import shutil
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -33,8 +34,7 @@ def compare(fields: dict[str, Any], rounds: int, root: str) -> list[Figure]:
     workload, folders = Workload(**fields), [Path(root, name) for name in ("first host", "second host")]
     path = workload.write_model(Path(root, "hosts.safetensors"))
     for folder in folders:
-        folder.mkdir()
-        (folder / path.name).hardlink_to(path)
+        shutil.copytree(model := workload.folder_of(path), folder / model.name, copy_function=os.link)
     os.environ |= {SECRET_VARIABLE: secrets.token_hex(), CACHE_VARIABLE: root}
     with contextlib.ExitStack() as stack:
         hosts = stack.enter_context(TwoHosts(folders, True, {}, _EACH_WAY))

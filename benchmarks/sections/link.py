@@ -9,11 +9,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...dist_backend.planning.cost import Split, Work
+from ...dist_backend.planning.cost import Split
 from ...dist_backend.planning.plan import Plan
-from ...dist_backend.pool import ModelSpec, Pool
+from ...dist_backend.pool import Pool
 from .. import slow_link
-from ..contenders import Contender, Independent, NotInstalled, Ours, Step, Watched, plan_of, start_rival
+from ..contenders import Contender, Independent, NotInstalled, Ours, Step, Watched, advice_for, plan_of, start_rival
 from ..figures import Figure, difference, figure, timed
 from ..flux_workload import FLUX_WORKLOADS, FluxWorkload
 from ..turns import ratio, time_steps
@@ -87,15 +87,15 @@ def measure_link(
 def compare(number: int, fields: dict[str, Any], devices: Sequence[str], rounds: int, file: str) -> dict[str, Any]:
     case, path, two, absent = _CASES[number], Path(file), tuple(devices), []
     workload = (FluxWorkload if case.is_flux else Workload)(**fields)
-    work = Work(1, {"image" if case.is_flux else "video": workload.tokens, "text": workload.text_tokens})
     with contextlib.ExitStack() as stack:
-        pool, model = stack.enter_context(Pool()), ModelSpec.of(path, workload.torch_dtype, fast=True)
-        options = pool.advise(model, Plan(two, 2, automatic=True), work).options
+        pool = stack.enter_context(Pool())
+        options = advice_for(pool, Plan(two, 2, automatic=True), workload, path).options
         splits = [each.split for each in options if each.split.workers == 2][: case.splits]
         ours = {str(each): Watched(Ours(pool, plan_of(each, two), workload, path), pool) for each in splits}
         singles = [Ours(stack.enter_context(Pool()), Plan((device,)), workload, path) for device in two]
         contenders: dict[str, Contender] = {**dict(reversed(ours.items())), LIMIT: Independent(singles)}
-        for each in contenders.values():
+        # A run's first call records its blocks.
+        for each in 2 * list(contenders.values()):
             each.step()
         if two[0] == "cpu" and case.to_rivals:
             # The limit's turn is two steps, in each of which both workers would send.

@@ -37,9 +37,8 @@ def _memory(few: Workload, devices: tuple[str, ...], path: Path) -> list[Figure]
         ours, pids = Ours(pool, sharded, few, path), [worker["pid"] for worker in pool.status()["workers"]]
         idle = [proportional_size(pid) for pid in pids]
         with watching(pids) as loading:
-            ours.load()
-        with watching(pids) as stepping:
             ours.step()
+        with watching(pids) as stepping:
             ours.step()
         load, step = (max(peak - was for peak, was in zip(each, idle, strict=True)) for each in (loading, stepping))
         if devices[0] != "cpu":
@@ -48,7 +47,12 @@ def _memory(few: Workload, devices: tuple[str, ...], path: Path) -> list[Figure]
     basis = f"file / {count} + 2 blocks"
     return [
         figure(f"{count} workers: memory in a step / ({basis})", step / allowed, 1.1, f"{step / 1e6:,.0f} MB"),
-        figure(f"{count} workers: memory in the load / ({basis})", load / allowed, 1.15, f"{load / 1e6:,.0f} MB"),
+        figure(
+            f"{count} workers: memory in the load and the first step / ({basis})",
+            load / allowed,
+            1.15,
+            f"{load / 1e6:,.0f} MB",
+        ),
     ]
 
 

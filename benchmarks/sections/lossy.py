@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from ...dist_backend.demo.sample import sample
+from ...dist_backend.demo.sample import WEIGHTS, sample
+from ...dist_backend.pipelines.folder_model import FolderModel
 from ...dist_backend.planning import calibration
 from ...dist_backend.planning.approximations import Approximations, FastAttention, StepCache
 from ...dist_backend.planning.plan import Plan
@@ -24,13 +25,13 @@ LOSSY_WORKLOADS = {"reference": (20, 4), "real": (20, 4), "tiny": (4, 1)}
 
 @dataclass(frozen=True)
 class _Sampling:
-    pool: Pool
+    model: FolderModel
     plan: Plan
     steps: int
     approximations: Callable[[int], Approximations | None] = lambda step: None
 
     def pictures(self, seeds: int) -> torch.Tensor:
-        draw = functools.partial(sample, self.pool, self.plan, steps=self.steps, approximations=self.approximations)
+        draw = functools.partial(sample, self.model, self.plan, steps=self.steps, approximations=self.approximations)
         return torch.cat([draw(seed) for seed in range(seeds)])
 
     def step(self) -> Step:
@@ -40,7 +41,7 @@ class _Sampling:
 def measure_lossy(workload: tuple[int, int], devices: tuple[str, ...], rounds: int, folder: Path) -> dict[str, Any]:
     (steps, seeds), two, absent = workload, devices[:2], list[str]()
     with Pool() as pool:
-        exact = _Sampling(pool, Plan(two, len(two)), steps)
+        exact = _Sampling(FolderModel(pool, WEIGHTS), Plan(two, len(two)), steps)
         settings = _step_caches(steps) | _fast_attentions(exact, seeds)
         lossy = {name: replace(exact, approximations=each) for name, each in settings.items()}
         figures = _compare(exact, lossy, seeds, rounds)
@@ -62,7 +63,7 @@ def _fast_attentions(exact: _Sampling, seeds: int) -> dict[str, Callable[[int], 
     measuring = Approximations(window=default.window_size, prompt_half=0)
     # Calibrate on other seeds than those of the pictures that are judged.
     for seed in range(seeds, seeds + default.n_calib):
-        sample(exact.pool, exact.plan, seed, exact.steps, approximations=lambda step: measuring, sums=sums)
+        sample(exact.model, exact.plan, seed, exact.steps, approximations=lambda step: measuring, sums=sums)
     errors = calibration.relative_errors(sums, exact.steps)
 
     def by_step(threshold: float) -> Callable[[int], Approximations]:
@@ -74,9 +75,10 @@ def _fast_attentions(exact: _Sampling, seeds: int) -> dict[str, Callable[[int], 
 def in_8_bits(devices: Sequence[str], steps: int, seeds: int, rounds: int) -> list[Figure]:
     figures, link = [], ", slow link" * (devices[0] == "cpu")
     with Pool() as pool:
+        model = FolderModel(pool, WEIGHTS)
         for name, ulysses, ring in (("Ulysses 2", 2, 1), ("ring 2", 1, 2), ("Ulysses 2 x ring 2", 2, 2)):
             if ulysses * ring <= len(devices):
-                exact = _Sampling(pool, Plan(tuple(devices[: ulysses * ring]), ulysses, ring), steps)
+                exact = _Sampling(model, Plan(tuple(devices[: ulysses * ring]), ulysses, ring), steps)
                 rounded = replace(exact, plan=replace(exact.plan, in_8_bits=True))
                 figures += _compare(exact, {f"8-bit exchange{link}, {name}": rounded}, seeds, rounds)
     return figures

@@ -1,4 +1,4 @@
-"""Overheads that a user's run adds to a step: a real server, a slower worker, and fixed costs."""
+"""Overheads that a user's run adds to a step: a real server, a slower worker, and the host's time."""
 
 import contextlib
 import os
@@ -13,16 +13,16 @@ from typing import Any
 
 import torch
 
-from ...dist_backend.demo.sample import sample
+from ...dist_backend.demo.sample import WEIGHTS, sample
+from ...dist_backend.pipelines.folder_model import FolderModel
 from ...dist_backend.planning.plan import Plan
 from ...dist_backend.pool import Pool
 from ..contenders import Contender, Independent, NotInstalled, Ours, start_rival
 from ..figures import Figure, figure, timed
 from ..turns import time_steps, turns
-from ..workloads import WORKLOADS, Workload
+from ..workloads import Workload
 from .exchange import small_exchange
 
-_TINY_STEPS = 200
 _DEMO_STEPS = 10
 
 
@@ -30,7 +30,7 @@ def measure_overheads(workload: Workload, devices: tuple[str, ...], rounds: int,
     if len(devices) < 2:
         return {"job": str(workload), "figures": [], "absent": ["two devices"]}
     two, path, absent = devices[:2], workload.write_model(folder / "overheads.safetensors"), []
-    figures = [small_exchange(folder), *_fixed_cost(two, folder), _demo(two, rounds)]
+    figures = [small_exchange(folder), _demo(two, rounds)]
     if two[0] == "cpu" and hasattr(os, "sched_setaffinity") and len(os.sched_getaffinity(0)) > 1:
         figures += _one_at_half_speed(workload, two, rounds, path)
     else:
@@ -42,35 +42,12 @@ def measure_overheads(workload: Workload, devices: tuple[str, ...], rounds: int,
     return {"job": str(workload), "figures": figures, "absent": absent}
 
 
-def _fixed_cost(two: tuple[str, ...], folder: Path) -> list[Figure]:
-    """With four tokens, there is no arithmetic for a second worker to save."""
-    workload = replace(WORKLOADS["tiny"][0], grid=(1, 2, 2), text_tokens=1)
-    path, figures = workload.write_model(folder / "tiny.safetensors"), []
-    model, inputs = workload.read_model(str(path)).to(two[0]), workload.inputs(two[0])
-    for count in (1, 2):
-        times: dict[str, list[float]] = {"here": [], "remote": [], "request": []}
-        with Pool() as pool, torch.no_grad():
-            ours = Ours(pool, Plan(two[:count], count), workload, path)
-            for name in turns(["here", "remote"], _TINY_STEPS, "fixed cost"):
-                started = time.perf_counter()
-                _ = ours.forward() if name == "remote" else workload.plain_forward(model, *inputs).cpu()
-                times[name].append(time.perf_counter() - started)
-                if name == "remote":
-                    first = pool.status()["workers"][0]
-                    times["request"].append(times[name][-1] - first["compute_seconds"] - first["wait_seconds"])
-        here, remote, request = (1000 * statistics.median(each) for each in times.values())
-        detail = f"{remote:.1f} ms against {here:.1f} ms in process"
-        figures.append(figure(f"{count} worker(s): a remote step's fixed cost, in ms", remote - here, 5, detail))
-        figures.append(figure("    of which the request and its answer", request))
-    return figures
-
-
 def _demo(two: tuple[str, ...], rounds: int) -> Figure:
     with Pool() as one, Pool() as both:
-        pools = {"one": (one, Plan(two[:1])), "two": (both, Plan(two, 2))}
+        pools = {"one": (FolderModel(one, WEIGHTS), Plan(two[:1])), "two": (FolderModel(both, WEIGHTS), Plan(two, 2))}
         seconds: dict[str, list[float]] = {name: [] for name in pools}
-        for pool, plan in pools.values():
-            sample(pool, plan, 0, 1)
+        for model, plan in pools.values():
+            sample(model, plan, 0, 1)
         # The demo's runs are short, so it gets more rounds.
         for name in turns(pools, 3 * rounds, "demo"):
             started = time.perf_counter()
@@ -82,15 +59,14 @@ def _demo(two: tuple[str, ...], rounds: int) -> Figure:
 def host_time(workload: Workload, rounds: int, path: Path) -> list[Figure]:
     with contextlib.ExitStack() as stack:
         job = replace(workload, dtype="float32")
-        rivals = [start_rival(stack, f"comfyui.host_time {way}", ("cpu",), job, path) for way in ("family", "engine")]
+        rivals = [start_rival(stack, f"comfyui.host_time {way}", ("cpu",), job, path) for way in ("stock", "ours")]
         seconds = torch.stack([torch.cat([each.step().output for each in rivals], 1) for _ in range(3 * rounds)])
     figures = []
-    names = [f"{way} engine, {name}" for way in ("family", "ComfyUI") for name in ("one worker", "Ulysses 8")]
-    for family, (stock, *ours) in zip(("Wan", "Flux"), seconds.permute(1, 2, 0), strict=True):
-        for name, times, most in zip(names, ours, 2 * (1.2, 1.5), strict=True):
+    for model, (stock, *ours) in zip(("Wan", "Flux"), seconds.permute(1, 2, 0), strict=True):
+        for name, times, most in zip(("one worker", "Ulysses 8"), ours, (1.2, 1.5), strict=True):
             detail = f"{1000 * times.median():.2f} ms against {1000 * stock.median():.2f} ms"
             share = float((times / stock).median())
-            figures.append(figure(f"{family}, {name}: the host's time for a block / stock's", share, most, detail))
+            figures.append(figure(f"{model}, {name}: the host's time for a block / stock's", share, most, detail))
     return figures
 
 

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from ...dist_backend.demo.sample import sample
+from ...dist_backend.demo.sample import WEIGHTS, sample
+from ...dist_backend.pipelines.folder_model import FolderModel
 from ...dist_backend.planning.plan import Plan
-from ...dist_backend.pool import DenoiseLoop, LoopForward, ModelSpec, Pool
-from ...dist_backend.pool.jobs import Job
+from ...dist_backend.pool import Pool
+from ...dist_backend.pool.engine_session import Shortcuts
 from .. import slow_link
 from ..contenders import Contender, Independent, Ours, Step, Watched
 from ..figures import Figure, figure, psnr, sized, timed
@@ -20,37 +21,21 @@ from ..turns import time_steps
 from ..workloads import Workload
 
 _STEPS = 20
-# As many as the stages, which is the default, and twice as many.
-_CHUNKS = (2, 4)
-_DRAINING_CHUNKS = 8
+# As many as the stages, which is the default, and more.
+_CHUNKS = (2, 8)
 _SEEDS = 4
 
 
 class _Sampling:
-    """Euler steps, as one `DenoiseLoop` on the workers if `full`, or else as one request each."""
-
-    def __init__(self, pool: Pool, plan: Plan, workload: Workload, path: Path, steps: int, full: bool = False) -> None:
-        self._pool, self._plan, self._workload, self._steps, self._full = pool, plan, workload, steps, full
-        self._model = ModelSpec.of(path, workload.torch_dtype)
-        Ours(pool, plan, workload, path).step()
+    def __init__(self, pool: Pool, plan: Plan, workload: Workload, path: Path, steps: int) -> None:
+        self._ours, self._steps = Ours(pool, plan, workload, path), steps
+        self._ours.step()
 
     def step(self) -> Step:
-        (x, _, text), steps = self._workload.inputs(), range(self._steps)
-        sigmas = [1 - step / self._steps for step in steps]
-        timesteps = torch.tensor(sigmas)[:, None] * 1000
-        if self._full:
-            mix = [[1.0]]
-            for sigma, following in zip(sigmas, [*sigmas[1:], 0], strict=True):
-                mix.append([*(share * following / sigma for share in mix[-1]), 1 - following / sigma])
-            call = LoopForward({"x": x, "timestep": timesteps[0], "context": text}, timesteps, [1.0])
-            loop = DenoiseLoop(x.float(), sigmas, list(steps), mix, [call])
-            (x,) = self._pool.call_each(self._model, self._plan, [loop])
-        else:
-            for step in steps:
-                forward = Job({"x": x, "timestep": timesteps[step]}, {"context": text}, "prompt", step)
-                x = x - self._pool.call_each(self._model, self._plan, [forward])[0] / self._steps
-        self._pool.rest()
-        return Step(x, None, 0, self._steps)
+        for step in range(self._steps):
+            output = self._ours.forward(Shortcuts("prompt", step))
+        self._ours.model.end_run()
+        return Step(output, None, 0, self._steps)
 
 
 def measure_parts(workload: Workload, devices: tuple[str, ...], rounds: int, folder: Path) -> dict[str, Any]:
@@ -68,15 +53,17 @@ def _weights_held(pool: Pool, workload: Workload, two: tuple[str, ...], path: Pa
     plans = {"whole": Plan(two, 2), "tensor parallel": Plan(two, tensor=2), "PipeFusion": Plan(two, stages=2)}
     held = {}
     for name, plan in plans.items():
-        (ours := Ours(pool, plan, workload, path)).load()
+        (ours := Ours(pool, plan, workload, path)).step()
         held[name] = ours.most("weight_bytes")
     whole = held.pop("whole")
     return [sized(f"{name}: weights on each worker / whole", each, whole, 0.6) for name, each in held.items()]
 
 
 def _losses(pool: Pool, two: tuple[str, ...]) -> list[Figure]:
+    model = FolderModel(pool, WEIGHTS)
+
     def pictures(plan: Plan) -> torch.Tensor:
-        return torch.cat([sample(pool, plan, seed, _STEPS) for seed in range(_SEEDS)])
+        return torch.cat([sample(model, plan, seed, _STEPS) for seed in range(_SEEDS)])
 
     exact, figures = pictures(Plan(two, 2)), []
     for chunks, warmup in ((2, 1), (4, 1), (8, 1), (2, 4)):
@@ -93,17 +80,16 @@ def against_limit(fields: dict[str, Any], devices: Sequence[str], rounds: int, f
             _Sampling(one, Plan((device,)), workload, path, _STEPS // 2)
             for one, device in zip(singles, devices, strict=True)
         ]
-        draining = _Sampling(pool, replace(plan, patches=_DRAINING_CHUNKS), workload, path, _STEPS)
-        full = {count: _Sampling(pool, replace(plan, patches=count), workload, path, _STEPS, True) for count in _CHUNKS}
-        watched = {f"full pipeline, {count} patches": Watched(each, pool) for count, each in full.items()}
-        (first, one), (second, other) = watched.items()
-        stock = f"stock sampler, {_DRAINING_CHUNKS} patches"
-        contenders: dict[str, Contender] = {first: one, "limit": Independent(halves), second: other, stock: draining}
+        staged = {
+            f"{count} patches": Watched(_Sampling(pool, replace(plan, patches=count), workload, path, _STEPS), pool)
+            for count in _CHUNKS
+        }
+        contenders: dict[str, Contender] = {"limit": Independent(halves), **staged}
         seconds = time_steps(contenders, rounds, "PipeFusion")[0]
     link, figures = ", slow link" * (devices[0] == "cpu"), []
-    for name in (*watched, stock):
-        title, least = f"PipeFusion{link}, {name}: speed / limit", 0.88 if name in watched else None
-        figures.append(timed(title, seconds["limit"], seconds[name], at_least=least))
-        if name in watched:
-            figures.append(figure("    share of the time spent waiting", statistics.median(watched[name].shares)))
+    for name, each in staged.items():
+        figures.append(
+            timed(f"PipeFusion{link}, {name}: speed / limit", seconds["limit"], seconds[name], at_least=0.88)
+        )
+        figures.append(figure("    share of the time spent waiting", statistics.median(each.shares)))
     return figures

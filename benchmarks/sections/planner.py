@@ -8,11 +8,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from ...dist_backend.planning.cost import Split, Work
+from ...dist_backend.planning.cost import Split
 from ...dist_backend.planning.plan import Plan
-from ...dist_backend.pool import ModelSpec, Pool
+from ...dist_backend.pool import Pool
 from .. import slow_link
-from ..contenders import Ours, plan_of
+from ..contenders import Ours, advice_for, plan_of
 from ..figures import Figure, figure, timed
 from ..turns import ratio, time_steps
 from ..workloads import Workload
@@ -50,7 +50,7 @@ def measure_planner(workload: Workload, devices: tuple[str, ...], rounds: int, f
 
 def compare(fields: dict[str, Any], devices: Sequence[str], rounds: int, file: str) -> list[dict[str, Any]]:
     largest, path, cases = Workload(**fields), Path(file), list[dict[str, Any]]()
-    model, devices = ModelSpec.of(path, largest.torch_dtype, fast=True), tuple(devices)
+    devices = tuple(devices)
     sizes = [replace(largest, grid=(1, 8, 16)), largest]
     automatic = {count: Plan(devices[:count], count, automatic=True) for count in sorted({2, len(devices)})}
     with contextlib.ExitStack() as stack:
@@ -62,8 +62,7 @@ def compare(fields: dict[str, Any], devices: Sequence[str], rounds: int, file: s
             return ours
 
         for workload, batch in itertools.product(sizes, (1, 2)):
-            work = Work(batch, {"video": workload.tokens, "text": workload.text_tokens})
-            advice = {count: pools[count].advise(model, plan, work) for count, plan in automatic.items()}
+            advice = {count: advice_for(pools[count], plan, workload, path, batch) for count, plan in automatic.items()}
             splits = [each.split for each in advice[len(devices)].options]
             contenders = {str(split): contender(split, workload, batch) for split in splits}
             times = time_steps(contenders, rounds, f"{workload.tokens} tokens x {batch}")[0]

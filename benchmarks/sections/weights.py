@@ -6,18 +6,14 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ...dist_backend.planning.plan import Plan
 from ...dist_backend.pool import Pool
-from ...dist_backend.weights.patches import Merge, Patch
 from .. import slow_link
-from ..contenders import Contender, NotInstalled, Ours, start_rival
+from ..comfyui.engine import LORA_RANK
+from ..contenders import NotInstalled, Ours, start_rival
 from ..figures import Figure, sized, timed
 from ..turns import time_steps
 from ..workloads import Workload
-
-_LORA_RANK = 64
 
 
 def few_tokens(workload: Workload) -> Workload:
@@ -71,35 +67,20 @@ def against_offload(workload: dict[str, Any], devices: Sequence[str], rounds: in
 
 def _quantised(workload: Workload, devices: tuple[str, ...], rounds: int, folder: Path) -> list[Figure]:
     figures, workload = [], replace(workload, grid=(max(1, workload.grid[0] // 4), *workload.grid[1:]))
-    for kind in ("fp8", "int8"):
-        path = workload.write_model(folder / f"{kind}.safetensors", kind)
+    paths = {kind: workload.write_model(folder / f"{kind}.safetensors", kind) for kind in ("fp8", "int8")}
+    for kind, way, most in (("fp8", "plain", 1.05), ("int8", "plain", 1.05), ("fp8", "lora", 1.01)):
+        commands = {"ours": f"engine {way} 1 peak_bytes", "stock": f"stock {LORA_RANK}" if way == "lora" else "stock"}
         with contextlib.ExitStack() as stack:
-            ours = Ours(stack.enter_context(Pool()), Plan(devices), workload, path)
-            ours.step()
-            contenders: dict[str, Contender] = {"ours": ours}
-            contenders["stock"] = start_rival(stack, "comfyui.stock", devices, workload, path)
+            contenders = {
+                name: start_rival(stack, f"comfyui.{command}", devices, workload, paths[kind])
+                for name, command in commands.items()
+            }
             seconds, last = time_steps(contenders, rounds, kind)
-        name, peaks = f"one worker, {kind}, {workload.tokens:,} tokens", [last[who].peak_bytes for who in contenders]
-        figures.append(timed(f"{name}: step / stock's", seconds["ours"], seconds["stock"], 1.05))
-        figures.append(sized(f"{name}: peak memory / stock's", peaks[0], peaks[1], 1.05))
-    return figures + _with_a_lora(workload, devices, rounds, folder / "fp8.safetensors")
-
-
-def _with_a_lora(workload: Workload, devices: tuple[str, ...], rounds: int, path: Path) -> list[Figure]:
-    lora = workload.lora(_LORA_RANK)
-    layers = [name.removesuffix(".lora_A.weight") for name in lora if name.endswith(".lora_A.weight")]
-    # The dtypes and the seed change the values, and not a step's time.
-    merge = Merge(torch.float32, torch.float32, torch.float8_e4m3fn, seed=1)
-    patches = {
-        f"{layer.removeprefix('diffusion_model.')}.weight": [
-            Patch("lora", {"down": lora[f"{layer}.lora_A.weight"], "up": lora[f"{layer}.lora_B.weight"]}, merge=merge)
-        ]
-        for layer in layers
-    }
-    with contextlib.ExitStack() as stack:
-        ours = Ours(stack.enter_context(Pool()), Plan(devices), workload, path, patches=patches)
-        ours.step()
-        stock = start_rival(stack, f"comfyui.stock {_LORA_RANK}", devices, workload, path)
-        seconds = time_steps({"ours": ours, "stock": stock}, rounds, "LoRA")[0]
-    title = f"one worker, fp8, a LoRA of rank {_LORA_RANK}: step / stock's"
-    return [timed(title, seconds["ours"], seconds["stock"], 1.01)]
+        name = (
+            f"one worker, {kind}, {f'a LoRA of rank {LORA_RANK}' if way == 'lora' else f'{workload.tokens:,} tokens'}"
+        )
+        figures.append(timed(f"{name}: step / stock's", seconds["ours"], seconds["stock"], most))
+        if way == "plain":
+            peaks = float(last["ours"].output), last["stock"].peak_bytes
+            figures.append(sized(f"{name}: peak memory / stock's", *peaks, 1.05))
+    return figures

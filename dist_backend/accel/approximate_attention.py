@@ -69,7 +69,7 @@ class ApproximateAttention:
         windows.begin(settings.window or 0, settings.prompt_half, order)
 
         # There is no ring under fast attention, so nothing reads a log-sum-exp.
-        def windowed(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Any:
+        def windowed(q: Tensor, k: Tensor, v: Tensor) -> Any:
             if settings.methods is not None:
                 return windows.compute(layer, chosen, kernel, q, k, v), None
             out, sums = windows.measure(layer, kernel, q, k, v)

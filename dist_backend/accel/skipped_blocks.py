@@ -70,11 +70,14 @@ class SkippedBlocks:
         return result
 
     def _decide(self, stack: Hashable, inputs: Sequence[Tensor], compute: Callable[[], Any]) -> Any:
-        before = max(inputs, key=Tensor.numel).clone()
+        copies = [each.clone() for each in inputs]
         values = tree_flatten(result := compute())[0]
-        changes = [each - before for each in values if isinstance(each, Tensor) and each.shape == before.shape]
-        if not changes:
+        outputs = [each for each in values if isinstance(each, Tensor)]
+        # A long prompt may be larger than the hidden state, but the block does not return it.
+        if not (passed_on := [each for each in copies if any(each.shape == other.shape for other in outputs)]):
             return result
+        before = max(passed_on, key=Tensor.numel)
+        changes = [each - before for each in outputs if each.shape == before.shape]
         # The text and the picture may have as many tokens.
         added, kept = min(changes, key=lambda each: float(_size(each))) if changes[1:] else changes[0], self._kept
         self._skips = False

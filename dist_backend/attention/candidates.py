@@ -57,7 +57,7 @@ def _library(
     def load(needs_lse: bool) -> Kernel:
         call = calling(importlib.import_module(via or modules[0]))
 
-        def call_library(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Partial:
+        def call_library(q: Tensor, k: Tensor, v: Tensor) -> Partial:
             result = call(q, k, v, needs_lse)
             out, *rest = result if isinstance(result, tuple) else (result,)
             return out, rest[0].transpose(1, 2).float() if needs_lse and rest else None
@@ -152,11 +152,11 @@ CANDIDATES = {
 }
 
 
-def suitable(device: torch.device, dtype: torch.dtype, is_biased: bool) -> list[str]:
+def suitable(device: torch.device, dtype: torch.dtype) -> list[str]:
     """The kernels that could serve such a call, installed or not."""
     if device.type == "cpu":
         return ["torch_cpu"]
-    if is_biased or dtype == torch.float32:
+    if dtype == torch.float32:
         return ["torch_efficient"]
     if torch.version.hip:
         return [name for name, each in CANDIDATES.items() if each.on_amd]

@@ -13,7 +13,6 @@ def check(
     device: torch.device,
     dtype: torch.dtype,
     dim: int,
-    is_biased: bool,
     needs_lse: bool,
     tolerance: float | None = None,
 ) -> None:
@@ -22,11 +21,10 @@ def check(
     q, k, v = (torch.randn(2, tokens, 3, dim, generator=generator).to(dtype) for tokens in (37, 53, 53))
     # Ulysses hands over tensors whose tokens come first in memory.
     q, k, v = (tensor.transpose(0, 1).contiguous().transpose(0, 1) for tensor in (q, k, v))
-    bias = torch.randn(2, 1, 1, 53, generator=generator).to(dtype) if is_biased else None
-    scores = torch.einsum("bqhd,bkhd->bhqk", q.double(), k.double()) / dim**0.5 + (0 if bias is None else bias)
+    scores = torch.einsum("bqhd,bkhd->bhqk", q.double(), k.double()) / dim**0.5
     right_out, right_lse = torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), v.double()), scores.logsumexp(-1).mT
     inputs = [each.to(device, copy=True) for each in (q, k, v)]
-    out, lse = kernel(inputs[0], inputs[1], inputs[2], None if bias is None else bias.to(device))
+    out, lse = kernel(*inputs)
     if not all(torch.equal(after.cpu(), before) for after, before in zip(inputs, (q, k, v), strict=True)):
         raise ValueError("it changes its inputs")
     # An error in the log-sum-exp is a relative error in a block's weight, so it is not scaled.

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ..errors import ParallelDiTError
 from ..protocol.codec import dtype_name
-from . import intercept
 from .candidates import CANDIDATES, asked_for, suitable
 from .check import check
 from .kernels import Kernel, for_any_shape
@@ -30,8 +29,8 @@ _CLEAR_GAIN = 1.03
 
 # Asks the pool: (key, this worker's choice if any, an earlier choice that failed here) -> the pool's choice, if any.
 Agree = Callable[[str, str | None, str | None], str | None]
-# A call's q, k, v and bias.
-_Inputs = tuple[Tensor, Tensor, Tensor, Tensor | None]
+# A call's q, k and v.
+_Inputs = tuple[Tensor, Tensor, Tensor]
 
 
 @dataclass(frozen=True)
@@ -72,40 +71,37 @@ class KernelSelector:
         """A kernel that picks the best for each call. With no `size`, nothing is split and the call's size counts."""
         fixed = size and str(size)
 
-        def select(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Kernel:
+        def select(q: Tensor, k: Tensor, v: Tensor) -> Kernel:
             sizes, needs_lse = fixed or str(AttentionSize(q.shape[1], k.shape[1])), bool(size and size.needs_lse)
-            key = preference, sizes, needs_lse, q.dtype, q.shape[-1], bias is None
+            key = preference, sizes, needs_lse, q.dtype, q.shape[-1]
             if key not in self._chosen:
-                # A library that is imported now must not take our stand-in for torch's function.
-                with self._watched(), intercept.suspended():
-                    self._chosen[key] = self._choose(preference, sizes, needs_lse, (q, k, v, bias))
+                with self._watched():
+                    self._chosen[key] = self._choose(preference, sizes, needs_lse, (q, k, v))
             name, kernel = self._chosen[key]
             self.used.add(name)
             return kernel
 
         return for_any_shape(select)
 
-    def problem(
-        self, name: str, dtype: torch.dtype, dim: int, is_biased: bool = False, needs_lse: bool = False
-    ) -> str | None:
+    def problem(self, name: str, dtype: torch.dtype, dim: int, needs_lse: bool = False) -> str | None:
         """Why the kernel cannot be used, or None."""
-        candidate, key = CANDIDATES[name], (name, dtype, dim, is_biased, needs_lse)
+        candidate, key = CANDIDATES[name], (name, dtype, dim, needs_lse)
 
         def run_check() -> None:
             tolerance = candidate.lossy[1] if candidate.lossy else None
-            check(candidate.load(needs_lse), self.device, dtype, dim, is_biased, needs_lse, tolerance)
+            check(candidate.load(needs_lse), self.device, dtype, dim, needs_lse, tolerance)
 
         if key not in self._problems:
             self._problems[key] = _failure_of(run_check, candidate.is_installed)
         return self._problems[key]
 
     def _choose(self, preference: str, sizes: str, needs_lse: bool, inputs: _Inputs) -> tuple[str, Kernel]:
-        dtype, dim, is_biased = inputs[0].dtype, inputs[0].shape[-1], inputs[3] is not None
-        kind = f"{dtype_name(dtype)}, heads of {dim}" + ", masked" * is_biased + ", with log-sum-exp" * needs_lse
-        possible = suitable(self.device, dtype, is_biased)
+        dtype, dim = inputs[0].dtype, inputs[0].shape[-1]
+        kind = f"{dtype_name(dtype)}, heads of {dim}" + ", with log-sum-exp" * needs_lse
+        possible = suitable(self.device, dtype)
 
         def is_sound(name: str) -> bool:
-            problem = self.problem(name, dtype, dim, is_biased, needs_lse)
+            problem = self.problem(name, dtype, dim, needs_lse)
             if problem:
                 # Builds of torch differ in which of its own kernels they have.
                 level = logging.INFO if name.startswith("torch_") and name != preference else logging.WARNING
@@ -124,7 +120,7 @@ class KernelSelector:
             if name:
                 self._log_once(logging.INFO, f"Attention kernel: {name} ({how})")
                 return name, CANDIDATES[name].load(needs_lse)
-            if not (names or is_biased):
+            if not names:
                 why = "is not installed" if asked else f"cannot run {dtype_name(dtype)} on {self.device}"
                 self._log_once(logging.WARNING, f"The attention kernel {wanted} {why}. Using another.")
         raise ParallelDiTError(

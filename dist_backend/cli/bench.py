@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ...benchmarks.sections.baseline import measure_baseline
 from ...benchmarks.sections.engine import measure_engine
 from ...benchmarks.sections.hosts import measure_hosts
 from ...benchmarks.sections.link import LINK_WORKLOADS, measure_link
@@ -37,7 +38,8 @@ _SPEED_JOBS = {size: jobs[0] for size, jobs in WORKLOADS.items()}
 _FIGURES: dict[str, Any] = {
     "link": ("Hiding the link", measure_link, LINK_WORKLOADS, 8),
     "prompt": ("Whole prompts", measure_prompt, PROMPT_WORKLOADS, 5),
-    "engine": ("The ComfyUI engine", measure_engine, _SPEED_JOBS, 7),
+    "baseline": ("Against another checkout", measure_baseline, _SPEED_JOBS, 5),
+    "engine": ("ComfyUI's models", measure_engine, _SPEED_JOBS, 7),
     "hosts": ("Two hosts", measure_hosts, _SPEED_JOBS, 5),
     "overheads": ("Overheads", measure_overheads, _SPEED_JOBS, 5),
     "lossy": ("The lossy methods", measure_lossy, LOSSY_WORKLOADS, 3),
@@ -66,6 +68,8 @@ def run(arguments: Namespace) -> int:
     # Fail now rather than after the measuring.
     if arguments.plot and not ({"speed", "link"} & set(sections) and importlib.util.find_spec("matplotlib")):
         raise InputError('--plot needs the speed or link section, and matplotlib: pip install ".[bench]"')
+    if arguments.baseline and not (arguments.baseline / "dist_backend").is_dir():
+        raise InputError(f"{arguments.baseline} is no checkout of this pack. Give --baseline the folder of one.")
     for path in filter(None, (arguments.json, arguments.plot)):
         path.touch()
     with tempfile.TemporaryDirectory(prefix="parallel-dit-bench-") as folder:
@@ -78,7 +82,8 @@ def run(arguments: Namespace) -> int:
                 _print_memory(results[name])
             else:
                 title, measure, jobs, rounds = _FIGURES[name]
-                results[name] = measure(jobs[size], devices, arguments.rounds or rounds, Path(folder))
+                more = [arguments.baseline] if measure is measure_baseline else []
+                results[name] = measure(jobs[size], devices, arguments.rounds or rounds, Path(folder), *more)
                 _print_figures(title, results[name])
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=1) + "\n")

@@ -10,8 +10,9 @@ from einops import rearrange
 from PIL import Image
 from tqdm import tqdm
 
-from ..demo.sample import sample
+from ..demo.sample import WEIGHTS, sample
 from ..errors import InputError
+from ..pipelines.folder_model import FolderModel
 from ..planning.config import ParallelConfig
 from ..planning.plan import Plan, make_plan
 from ..pool import Pool
@@ -30,12 +31,13 @@ def run(arguments: Namespace) -> int:
     seed = arguments.seed % 2**64
     pictures, seconds = [], []
     with Pool() as pool:
+        model = FolderModel(pool, WEIGHTS)
         for name, plan in (("one worker", Plan(devices[:1])), ("two workers", Plan(devices, ulysses=2))):
             print(f"Starting {name}...", flush=True)
-            sample(pool, plan, seed, steps=1)
+            sample(model, plan, seed, steps=1)
             with tqdm(total=arguments.steps, desc=name, unit="step") as bar:
                 started = time.perf_counter()
-                pictures.append(sample(pool, plan, seed, arguments.steps, on_step=bar.update))
+                pictures.append(sample(model, plan, seed, arguments.steps, on_step=bar.update))
                 seconds.append(time.perf_counter() - started)
             path = arguments.output / f"{name.replace(' ', '-')}.png"
             _write_png(pictures[-1], path)

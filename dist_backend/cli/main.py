@@ -20,6 +20,7 @@ SECTIONS = (
     "speed",
     "link",
     "prompt",
+    "baseline",
     "engine",
     "hosts",
     "overheads",
@@ -61,6 +62,7 @@ def _parser() -> Parser:
     bench.add_argument("--only", choices=SECTIONS, nargs="+")
     bench.add_argument("--size", choices=("reference", "real", "tiny"), help="default: real on GPUs, else reference")
     bench.add_argument("--rounds", type=count, help="timed steps for each contender (default: 3 to 8, by section)")
+    bench.add_argument("--baseline", type=Path, help="another checkout of this pack, for the baseline section")
     bench.add_argument("--json", type=Path, help="also write the figures to this file")
     bench.add_argument("--plot", type=Path, help="draw the speed and link sections' speed-ups in this PNG file")
     plan = command("plan", "Show how a model would be split at a size, and the alternatives.", "auto")

@@ -5,19 +5,17 @@ from dataclasses import replace
 
 import torch
 
-from ..errors import InputError, name_some
-from ..models.families import build_on_meta, read_model
+from ..errors import InputError
 from ..planning import planner
 from ..planning.config import ParallelConfig
 from ..planning.config_json import default_config, from_json, to_json
 from ..planning.cost import ModelShape, Work
 from ..planning.hardware import FABRICS, WITH_NVLINK
 from ..planning.simulation import Cluster, best
-from ..pool import ModelSpec, Pool, plan_for
-from ..weights.header import short_name
-from ..weights.keymap import LeftOverError
-from ..worker.loader import blocks_of
-from ..worker.sizes import shape_of
+from ..pool import Pool, plan_for
+from ..weights import estimate
+from ..weights.files import read_header
+from ..weights.header import Header, short_name
 from .model_names import find_model
 from .table import megabytes, print_table
 
@@ -38,19 +36,14 @@ def run(arguments: Namespace) -> int:
     return 0
 
 
-def _describe(arguments: Namespace, dtype: str) -> tuple[ModelSpec, ModelShape, Work]:
-    model = ModelSpec.of(arguments.model, getattr(torch, dtype))
-    try:
-        family, module, _ = build_on_meta(read_model(model.path))
-    except LeftOverError as error:
-        print(f"These tensors are taken to be spare: {name_some(error.names)}")
-        model = replace(model, spare=error.names)
-        family, module, _ = build_on_meta(read_model(model.path, model.spare))
-    lengths = family.lengths(module, arguments.width, arguments.height, arguments.frames)
-    tokens = ", ".join(f"{length:,} {stream}" for stream, length in lengths.items())
-    print(f"{short_name(model.path)}: {family.name} in {dtype}, {arguments.batch} batch row(s) of {tokens} tokens")
-    shape = shape_of(family, blocks_of(family, module), model.compute_dtype.itemsize)
-    return model, shape, Work(arguments.batch, lengths)
+def _describe(arguments: Namespace, dtype: str) -> tuple[Header, ModelShape, Work]:
+    header = read_header(str(arguments.model.resolve()))
+    shape = estimate.shape_of(header, getattr(torch, dtype).itemsize)
+    work = estimate.work_of(header, arguments.batch, arguments.width, arguments.height, arguments.frames)
+    tokens = ", ".join(f"{length:,} {stream}" for stream, length in work.lengths.items())
+    print(f"{short_name(header.path)}: {shape.blocks} block(s) of width {shape.width:,} in {dtype}, by its header")
+    print(f"{work.batch} batch row(s) of about {tokens} tokens")
+    return header, shape, work
 
 
 def _simulate(arguments: Namespace, config: ParallelConfig) -> None:
@@ -74,10 +67,11 @@ def _simulate(arguments: Namespace, config: ParallelConfig) -> None:
 
 def _measure(arguments: Namespace, config: ParallelConfig) -> None:
     plan = plan_for(config)
-    model, _, work = _describe(arguments, arguments.dtype or ("float32" if plan.devices[0] == "cpu" else "bfloat16"))
+    dtype = arguments.dtype or ("float32" if plan.devices[0] == "cpu" else "bfloat16")
+    header, shape, work = _describe(arguments, dtype)
     print(f"{plan}\nMeasuring {len(plan.devices)} worker(s)...", flush=True)
     with Pool() as pool:
-        advice = pool.advise(model, plan, work)
+        advice = pool.advise(plan, getattr(torch, dtype), shape, estimate.footprint_of(header, shape), work)
     weights, free = megabytes(advice.weight_bytes), megabytes(advice.free_bytes)
     print(f"\nWeights: {advice.placement}, {weights} of the {free} free\n")
     rows = []

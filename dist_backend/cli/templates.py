@@ -6,10 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from ...nodes.workflows.coverage import Verdict, verdicts
-from ...nodes.workflows.forecast import COMFYUI, FAMILY, STOCK
 from .table import print_table
-
-_WAYS = {FAMILY: "family engine", COMFYUI: "ComfyUI engine", STOCK: "stock"}
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -23,12 +20,12 @@ def run(arguments: argparse.Namespace) -> int:
     def share(some: Sequence[Verdict]) -> str:
         return f"{sum(each.usage for each in some) / total:.1%}"
 
-    groups = [(way, inferred) for inferred in (False, True) for way in (FAMILY, COMFYUI)] + [(STOCK, False)]
-    rows = [
-        (_WAYS[way] + ", inferred" * inferred, str(len(some)), share(some), "")
-        for way, inferred in groups
-        for some in [[each for each in found if (each.way, each.inferred) == (way, inferred)]]
-    ]
+    groups = {
+        "parallel": [each for each in found if not each.reasons and not each.inferred],
+        "parallel, inferred": [each for each in found if each.inferred],
+        "stock": [each for each in found if each.reasons],
+    }
+    rows = [(name, str(len(some)), share(some), "") for name, some in groups.items()]
     print()
     print_table(("", "templates", "usage", ""), *rows)
     print("Inferred: ComfyUI 0.33, which the tests run, lacks the model's class, or the file's name does not tell it.")
@@ -43,5 +40,4 @@ def run(arguments: argparse.Namespace) -> int:
 def _describe(verdict: Verdict) -> str:
     if verdict.reasons:
         return f"no: as stock. {' '.join(verdict.reasons)}"
-    what = ", ".join((*verdict.families, *verdict.beyond_family))
-    return f"yes: {_WAYS[verdict.way]}{', inferred' * verdict.inferred}: {what} ({', '.join(verdict.formats)})"
+    return f"yes{', inferred' * verdict.inferred}: {', '.join(verdict.models)} ({', '.join(verdict.formats)})"

@@ -43,14 +43,6 @@ class ParallelGroups:
     # Whether this worker's call ends with its job's result.
     has_result: bool = True
 
-    @property
-    def sequence_size(self) -> int:
-        return self.ring.size * self.ulysses.size
-
-    @property
-    def sequence_rank(self) -> int:
-        return self.ring.rank * self.ulysses.size + self.ulysses.rank
-
 
 class Mesh:
     """Arranges the workers in whatever shape a call asks for.
@@ -88,10 +80,6 @@ class Mesh:
         stage, number, *others = (ranks == self.world.rank).nonzero()[0].tolist()
         is_leader = not stage and not any(others)
         return ParallelGroups(job, number, rows, ring, ulysses, across_rows, job_and_tensor, is_leader, sequence, parts)
-
-    def consecutive(self, count: int) -> Group:
-        """This worker's group, when the ranks are divided into consecutive runs of `count`."""
-        return self._along(torch.arange(self.world.size).view(-1, count), 1)
 
     def stage(self, stages: int) -> Stage | None:
         """This worker's pipeline stage, or None if there is only one."""

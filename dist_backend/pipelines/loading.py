@@ -15,12 +15,10 @@ import torch
 from safetensors import SafetensorError
 
 from ..errors import InputError
-from ..weights.files import read_part
 from ..weights.folder import is_model_folder
-from ..weights.reader import read_tensor
 from .parallel import VAE, is_transformer
-from .plain_data import model_class, without_weights
-from .source import is_matrix
+from .plain_data import model_class
+from .source import without_matrices
 
 _INDEX = "model_index.json"
 
@@ -108,28 +106,6 @@ def load(source: Source, index: dict[str, Any], kind: Any, dtype: torch.dtype, i
         unread = None if name in in_memory else without_matrices(model, folder / name, own_dtype)
         parts[name] = unread or _from_pretrained(source, model, folder / name, dtype=own_dtype)
     return _from_pretrained(source, kind, folder, dtype=dtype, trust_remote_code=source.trust_remote_code, **parts)
-
-
-def without_matrices(kind: Any, folder: Path, dtype: torch.dtype) -> Any:
-    """What `from_pretrained` gives, less the large weights. None if the files need more than reading."""
-    config, usual = kind.load_config(folder), torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        with without_weights():
-            model = kind.from_config(config).eval()
-    finally:
-        torch.set_default_dtype(usual)
-    entries, weights, exact = read_part(str(folder), "").entries, model.state_dict(), model._keep_in_fp32_modules or ()
-    is_as_stored = all(name in entries and entries[name].data.shape == each.shape for name, each in weights.items())
-    if "quantization_config" in config or not is_as_stored:
-        return None
-    for name, each in weights.items():
-        weights[name] = each if is_matrix(name, each) else read_tensor(entries[name].data)
-        if each.is_floating_point():
-            weights[name] = weights[name].to(dtype if {*exact}.isdisjoint(name.split(".")) else torch.float32)
-    model.load_state_dict(weights, assign=True)
-    model.register_to_config(_name_or_path=str(folder))
-    return model
 
 
 def _from_pretrained(source: Source, kind: Any, folder: Path, **options: Any) -> Any:

@@ -93,9 +93,7 @@ class RemoteTransformer(RemoteModel):
         # Takes this module and a call, during a call of the pipeline.
         self.on_call: Callable[[RemoteTransformer, PlainCall], Any] | None = None
         self._said: set[str] = set()
-        layers: list[Any] = [each for _, block in blocks_in(original) for each in block.modules() if is_linear(each)]
-        widths = sorted(each.in_features for each in layers) or [0]
-        self._values_a_token = 10 * widths[len(widths) // 2] + 2 * widths[-1]
+        self._estimate = ActivationEstimate(original)
         # Some pipelines ask which arguments it takes.
         self.forward = functools.wraps(original.forward)(functools.partial(RemoteTransformer._forward, self))
 
@@ -118,11 +116,21 @@ class RemoteTransformer(RemoteModel):
         return results
 
     def activation_bytes(self, call: PlainCall) -> int:
-        """An estimate. A latent is either tokens already, or a picture that is cut into patches."""
-        rows, patch = latent_of(call.args, call.kwargs), self.config.get("patch_size") or 2
-        cells = math.prod(patch) if isinstance(patch, list | tuple) else patch**2
-        tokens = sum(math.prod(each.shape[1:]) // cells if each.ndim > 2 else len(each) for each in rows)
-        return tokens * self._values_a_token * self.dtype.itemsize
+        return self._estimate.bytes_for(call, self.dtype)
+
+
+class ActivationEstimate:
+    def __init__(self, model: Any) -> None:
+        layers: list[Any] = [each for _, block in blocks_in(model) for each in block.modules() if is_linear(each)]
+        widths, patch = sorted(each.in_features for each in layers) or [0], model.config.get("patch_size") or 2
+        self._values_a_token = 10 * widths[len(widths) // 2] + 2 * widths[-1]
+        self._cells = math.prod(patch) if isinstance(patch, list | tuple) else patch**2
+
+    def bytes_for(self, call: PlainCall, dtype: torch.dtype) -> int:
+        """A latent is either tokens already, or a picture that is cut into patches."""
+        rows = latent_of(call.args, call.kwargs)
+        tokens = sum(math.prod(each.shape[1:]) // self._cells if each.ndim > 2 else len(each) for each in rows)
+        return tokens * self._values_a_token * dtype.itemsize
 
 
 class RemoteVae(RemoteModel):

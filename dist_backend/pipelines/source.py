@@ -16,6 +16,7 @@ from ..pool import ModelSpec
 from ..weights.files import file_stamp, read_part
 from ..weights.folder import is_model_folder
 from ..weights.reader import read_tensor
+from .plain_data import without_weights
 
 log = logging.getLogger("parallel_dit")
 
@@ -57,6 +58,28 @@ def _holds(folder: Path, weights: dict[str, torch.Tensor]) -> bool:
 def is_matrix(name: str, weight: torch.Tensor) -> bool:
     """Whether it is one of the layers' large weights. A pipeline may read the others, such as a VAE's statistics."""
     return name.rpartition(".")[2] == "weight" and weight.ndim > 1
+
+
+def without_matrices(kind: Any, folder: Path, dtype: torch.dtype) -> Any:
+    """What `from_pretrained` gives, less the large weights. None if the files need more than reading."""
+    config, usual = kind.load_config(folder), torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        with without_weights():
+            model = kind.from_config(config).eval()
+    finally:
+        torch.set_default_dtype(usual)
+    entries, weights, exact = read_part(str(folder), "").entries, model.state_dict(), model._keep_in_fp32_modules or ()
+    is_as_stored = all(name in entries and entries[name].data.shape == each.shape for name, each in weights.items())
+    if "quantization_config" in config or not is_as_stored:
+        return None
+    for name, each in weights.items():
+        weights[name] = each if is_matrix(name, each) else read_tensor(entries[name].data)
+        if each.is_floating_point():
+            weights[name] = weights[name].to(dtype if {*exact}.isdisjoint(name.split(".")) else torch.float32)
+    model.load_state_dict(weights, assign=True)
+    model.register_to_config(_name_or_path=str(folder))
+    return model
 
 
 class FolderWeights:

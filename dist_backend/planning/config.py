@@ -22,7 +22,7 @@ EXCHANGES = {
     "hidden": " (swapping the hidden state)",
     "recompute": " (recomputing keys and values)",
 }
-# Those that take two workers, and the family engine.
+# Those that take two workers.
 FROM_HIDDEN_STATE = ("hidden", "recompute")
 COMPILERS = ("inductor", "cudagraphs")
 CACHE_VARIABLE = "PARALLEL_DIT_CACHE"

@@ -57,7 +57,7 @@ class Work(Struct):
     # How many conditionings keep stale keys or caches, and how many tensors the caches keep for each token.
     conditionings: int = 1
     kept: int = 0
-    # Fast attention needs every token and row of its heads on one worker, and NAG every row.
+    # Fast attention needs every token and row of its heads on one worker.
     ulysses_only: bool = False
 
 
@@ -83,8 +83,8 @@ class ModelShape(Struct):
     blocks: int
     width: int
     itemsize: int
-    # Whether the workers can project each other's tokens, as the exchanges of the hidden state need.
-    can_swap_hidden: bool = False
+    # Those of `FROM_HIDDEN_STATE` that suit its attentions.
+    swaps: Sequence[str] = ()
 
     def tokens(self, work: Work, split: Split, streams: Sequence[str] | None = None) -> int:
         """The most tokens that any worker has, summed over its batch rows."""
@@ -195,8 +195,7 @@ def _split_attention_seconds(
     # The bytes of this worker's queries, and of its keys.
     q, k = queries * inner * size, keys * inner / term.group * size
     # The seconds of their projections, beside which something else can travel.
-    for_q = queries * term.for_query / 2 / plan.tensor * compute.product * rates.overlaps
-    for_k = keys * term.for_key / 2 / plan.tensor * compute.product * rates.overlaps
+    for_q, for_k = (each / size * shape.width * compute.product * rates.overlaps for each in (q, k))
     heads, row = math.ceil(term.heads / plan.tensor), queries * split.rows // work.batch
     # The busiest worker's share of the heads, against an even one.
     busiest = math.ceil(heads / split.ulysses) * split.ulysses / heads
@@ -209,14 +208,12 @@ def _split_attention_seconds(
 
     if split.exchange in FROM_HIDDEN_STATE and term.queries == term.keys:
         hidden = queries * shape.width * size
-        # The matrices are read, and torch is called, for each worker's tokens.
-        again = (term.for_query / 2 + term.for_key) * size * compute.byte + _CALLS * compute.call + 2 * rates.latency
+        # Nothing is computed while it travels.
+        swapping = moving(hidden, 0) + 4 * hidden * compute.byte + 2 * rates.latency
         if split.exchange == "recompute":
-            more = 2 * for_k + 8 * k * compute.byte + 2 * merging + again
-            return attending + more + moving(hidden, for_q + 3.7 * for_k + 0.93 * attending)
-        projecting = (for_q + 2 * for_k) * busiest
-        more = projecting * (1 - 1 / busiest) + (3 * q + 2 * k) * compute.byte + again + 2 * rates.latency
-        return attending * busiest + more + moving(hidden, 0.93 * projecting) + moving(q / 2, 0.75 * attending)
+            return attending + swapping + 2 * for_k + 8 * k * compute.byte
+        more = (for_q + 2 * for_k) * (busiest - 1) + 3 * q * compute.byte + 4 * rates.latency
+        return attending * busiest + swapping + more + moving(q / 2, 0)
     if split.exchange == "keys":
         batches = head_batches(row, heads, on_gpu)
         beside = for_q + for_k + attending * (1 - 1 / batches)

@@ -49,7 +49,7 @@ def with_exchanges(plan: Plan, splits: list[Split], shape: ModelShape, ulysses_o
         if split.ulysses == 1 or split.ring > 1 or ulysses_only or plan.rules_out(exchange):
             return False
         if exchange in FROM_HIDDEN_STATE:
-            return split.ulysses == 2 and shape.can_swap_hidden
+            return split.ulysses == 2 and exchange in shape.swaps
         # Beyond this, all the keys are more to send and to hold than Ulysses' share of q, k, v and the result.
         return exchange == "qkv" or plan.exchange == exchange or split.ulysses <= 1 + sharing
 

@@ -25,7 +25,7 @@ class WorkerHealth:
 
 
 class EngineError(ParallelDiTError):
-    """The ComfyUI engine cannot make a call that stock ComfyUI might. The first line names what it has met."""
+    """The workers cannot make a call that the model's host might. The first line names what it has met."""
 
 
 class BrokenLinkError(WorkerError):

@@ -23,6 +23,7 @@ DIVERGES = "a patch that does not do the same in every worker"
 _PIPEFUSION = "PipeFusion"
 _Result = TypeVar("_Result")
 _OWN_LOADING = "the MODEL is of another pack's class, which loads its weights in a way of its own"
+_NO_PROJECTIONS = "a layer that it would give all the tokens also computes something else, so qkv is used"
 
 
 class Job(NamedTuple):
@@ -34,14 +35,16 @@ class Job(NamedTuple):
 
 
 class EngineCaller:
+    # Whether a worker may miss a call. A mirror's may not, since each must see what the call changes.
+    _may_idle = False
+
     def __init__(self, pool: Pool, spec: ModelSpec, name: str, plan: Plan, may_decline: bool) -> None:
         """With `may_decline`, a model that would run slower than on one device counts as unsupported."""
         self.spec, self.plan = replace(spec, engine=uuid.uuid4().hex), plan
         self._pool, self._name, self._may_decline = pool, name, may_decline
         self._as_asked, self._left_out = plan, dict[str, str]()
-        if plan.exchange in FROM_HIDDEN_STATE:
-            reason = "it needs a family, so the workers send queries, keys and values"
-            self._left_out[f"the exchange {plan.exchange}"] = reason
+        # For the status: how many of the model's weights have a LoRA, and what a node may have made it compute in.
+        self.patched_weights, self.dtype = 0, spec.compute_dtype
         # Of the last call: its trace, why each setting that did not apply did not, and its sums for a calibration.
         self.trace: m.EngineTrace | None = None
         self.left_out: dict[str, str] = {}
@@ -60,6 +63,15 @@ class EngineCaller:
 
     def unload(self) -> None:
         self._pool.unload(self.spec)
+
+    def use(self, plan: Plan) -> None:
+        """Change the plan. The weights stay on the workers, unless it divides them otherwise."""
+        if plan != self._as_asked:
+            if len({(each.tensor, each.stages, each.stage_blocks) for each in (plan, self.plan)}) > 1:
+                self.unload()
+            self.plan = self._as_asked = plan
+            self._left_out = {}
+            self._forget_choices()
 
     def try_stages_again(self) -> None:
         """Call this when the model's patches have changed."""
@@ -96,7 +108,8 @@ class EngineCaller:
 
     def _place(self, session: EngineSession, choice: Choice, jobs: Sequence[Job]) -> bool:
         """False if the jobs must go one by one: they might not use the same layers, which workers gather together."""
-        session.place(max(each.activation_bytes for each in jobs) * choice.split.jobs // choice.split.workers)
+        activations = max(each.activation_bytes for each in jobs) * choice.split.jobs // choice.split.workers
+        session.place(activations, self.patched_weights, self.dtype)
         taken = jobs[: choice.split.jobs]
         return not session.is_sharded or len({_structure(each.call.args, each.call.kwargs) for each in taken}) == 1
 
@@ -113,7 +126,10 @@ class EngineCaller:
         answers = session.call(choice, shortcuts, keeps_changes, self._keeps_state, exact_kernel, chunks)
         trace = self._note(session, answers)
         if (key := _key_of(jobs)) not in self._choices:
-            self._choices[key] = self._choose(session, self._splits(session, jobs, trace), trace)
+            # Another split would lose what a lossy method has kept, and so give another picture.
+            is_lossy = any(each.approximations for each in shortcuts)
+            splits = [choice.split] if is_lossy else self._splits(session, jobs, trace)
+            self._choices[key] = self._choose(session, splits, trace)
         # Each stage gathers its own blocks.
         histories = {(at * self.plan.stages // len(answers), each.gathered_shards) for at, each in enumerate(answers)}
         if len(histories) > self.plan.stages:
@@ -125,6 +141,8 @@ class EngineCaller:
         asked = {"fsdp_degree": self.plan.fsdp, "tensor_parallel_degree": self.plan.tensor}
         unshardable = [name for name, degree in asked.items() if degree > 1 and not session.is_shardable]
         self.left_out = self._left_out | dict.fromkeys(unshardable, _OWN_LOADING) | dict(trace.left_out)
+        if (exchange := self.plan.exchange) in FROM_HIDDEN_STATE and exchange not in trace.shape.swaps:
+            self.left_out[f"the exchange {exchange}"] = _NO_PROJECTIONS
         sums = [each.measured for each in answers if each.measured is not None]
         self.measured = torch.stack(sums).double().sum(0) if sums else None
         self._has_just_kept_state = any(each.keeps_state for each in answers)
@@ -133,7 +151,7 @@ class EngineCaller:
 
     def _splits(self, session: EngineSession, jobs: Sequence[Job], trace: m.EngineTrace | None = None) -> list[Split]:
         shortcuts, batch = [each.shortcuts for each in jobs], min(each.call.batch for each in jobs)
-        return session.splits(self._plan_for_splits, shortcuts, batch, trace)
+        return session.splits(self._plan_for_splits, shortcuts, batch, trace, self._may_idle)
 
     def _choose(self, session: EngineSession, splits: list[Split], trace: m.EngineTrace) -> Choice:
         is_shared_out = splits[0].workers > splits[0].jobs

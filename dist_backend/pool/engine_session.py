@@ -4,26 +4,28 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..errors import UnsupportedError
+from ..errors import InputError, UnsupportedError
 from ..parallel.pipeline import stage_blocks
 from ..planning import planner
 from ..planning.approximations import Approximations
+from ..planning.config import FROM_HIDDEN_STATE
 from ..planning.cost import ModelShape, Split, seconds
 from ..planning.plan import Plan
 from ..protocol import messages as m
 from ..protocol.codec import Value
 from ..weights.header import short_name
 from .model_manager import LoadedModel, ModelManager
-from .scheduler import Scheduler, require_possible
+from .scheduler import Scheduler
 from .split_selector import Choice
 
 # A message is held whole on both sides, so a model's bytes go in several.
 _BATCH_BYTES = 256 * 2**20
 # The torch calls that cut, pack and paste for one gather.
 _GATHER_CALLS = 20
-_UNKNOWN = ModelShape((), (), 0, 0, 0)
+_UNKNOWN = ModelShape((), (), 0, 0, 0, swaps=FROM_HIDDEN_STATE)
 
 
 @dataclass(frozen=True)
@@ -89,12 +91,13 @@ class EngineSession:
         if (plan := self._plan).stages > 1:
             stage_blocks(ranks[0].blocks, plan.stages, plan.stage_blocks, short_name(model.spec.path))
 
-    def place(self, activations: int) -> None:
+    def place(self, activations: int, patched_weights: int = 0, dtype: torch.dtype | None = None) -> None:
         """Put the weights on the devices, whole or in shards, or as many as leave room for that many bytes."""
-        self._models.ready(self._model, self._plan, {}, activations)
+        self._model.patched_weights, self._model.dtype = patched_weights, dtype
+        self._models.ready(self._model, self._plan, activations)
 
     def splits(
-        self, plan: Plan, shortcuts: Sequence[Shortcuts], batch: int, trace: m.EngineTrace | None
+        self, plan: Plan, shortcuts: Sequence[Shortcuts], batch: int, trace: m.EngineTrace | None, may_idle: bool
     ) -> list[Split]:
         """For some of those jobs. Those that exchange the least come first.
 
@@ -102,15 +105,18 @@ class EngineSession:
         """
         approximations = [each.approximations for each in shortcuts if each.approximations]
         for each in approximations:
-            require_possible(each, replace(plan, compile=None))
+            _require_possible(each, plan)
         has_window, shape = any(each.window for each in approximations), trace.shape if trace else _UNKNOWN
-        allowed = planner.with_exchanges(
-            plan, planner.allowed(plan, len(shortcuts), batch, True, has_window), shape, has_window
-        )
-        return sorted(allowed, key=lambda each: (-each.jobs, batch % each.rows, -each.rows, each.ring))
+        # Once its size is known, a small call may leave workers idle, unless each has a part of the weights.
+        everyone = not (trace and may_idle) or self.is_sharded or plan.tensor * plan.stages > 1
+        allowed = planner.allowed(plan, len(shortcuts), batch, everyone, has_window)
+        if has_window and all(each.ring > 1 for each in allowed):
+            raise InputError("Fast attention cannot cross machines, which takes a ring. Use one machine, or remove it.")
+        allowed = planner.with_exchanges(plan, allowed, shape, has_window)
+        return sorted(allowed, key=lambda each: (-each.jobs, -each.workers, batch % each.rows, -each.rows, each.ring))
 
     def predict(self, splits: list[Split], trace: m.EngineTrace) -> Prediction:
-        plan, rates = self._plan, self._scheduler.selector.rates(self._model.spec, self._plan)
+        plan, rates = self._plan, self._scheduler.selector.rates(self._model.compute_dtype, self._plan)
 
         def with_gathers(option: planner.Option) -> planner.Option:
             others = 1 - option.split.jobs / option.split.workers
@@ -139,10 +145,12 @@ class EngineSession:
         A run that `keeps_state` for each token keeps the shares that it began with.
         """
         plan, scheduler, model = self._plan, self._scheduler, self._model
-        keeps_state |= plan.stages > 1 or any(each.approximations for each in shortcuts)
+        # Other shares would need another compile.
+        keeps_state |= plan.stages > 1 or bool(plan.compile) or any(each.approximations for each in shortcuts)
         scheduler.selector.last = choice = scheduler.selector.with_shares(
             model, plan, choice, model.activations, keeps_state
         )
+        scheduler.selector.announce(model.spec, choice)
         message = m.CallEngine(
             *(self._key, choice.split, exact_kernel or plan.kernel),
             in_8_bits=plan.in_8_bits and not exact_kernel,
@@ -158,7 +166,7 @@ class EngineSession:
         answers = scheduler.sample(message, plan, steps or None)
         if refusal := next((each for each in answers if isinstance(each, m.NoStages)), None):
             raise NoStagesError(refusal.reason)
-        model.held = [each.held_bytes for each in answers]
+        model.held = [*(each.held_bytes for each in answers), *model.held[len(answers) :]]
         if trace := next((each.trace for each in answers if each.trace), None):
             scheduler.profile.last_call = scheduler.selector.sampled(
                 self._model, plan, choice.split, trace.work, trace.shape, could_cache=not keeps_state
@@ -174,6 +182,14 @@ class EngineSession:
         data = self._models.finish(m.FetchFromEngine(self._key, numbers, was_answered), self._plan)[0]
         assert data is not None
         return data
+
+
+def _require_possible(approximations: Approximations, plan: Plan) -> None:
+    node = "ParallelDiTFastAttention" if approximations.window else "ParallelDiTStepCache"
+    if plan.stages > 1:
+        raise InputError(f"{node} cannot be used with PipeFusion. Remove it, or set pipefusion_parallel_degree to 1.")
+    if approximations.window and plan.ring > 1:
+        raise InputError(f"{node} cannot use ring attention. Set ring_degree to 1, and use ulysses_degree instead.")
 
 
 def _batches(blobs: Sequence[Tensor]) -> Iterator[list[Tensor]]:

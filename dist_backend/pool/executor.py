@@ -23,7 +23,6 @@ from .remote import RemoteRank, RemoteWorker
 
 # Called often during a wait. It cancels the request by raising.
 Poll = Callable[[], None]
-OnStep = Callable[[m.Stepped], None]
 
 _POLL_SECONDS = 0.05
 # A longer gap between two polls means that this process was stopped, and probably the workers too.
@@ -41,7 +40,6 @@ class _Answers:
     """The answers to one request so far, in order of arrival."""
 
     request: int
-    on_step: OnStep | None
     answers: dict[int, m.Answer] = field(default_factory=dict)
     paused: dict[int, int] = field(default_factory=dict)
 
@@ -107,9 +105,9 @@ class Executor:
         """Send a request, and return every rank's result."""
         return [answer.value for answer in self.ask(message, timeout, poll)]
 
-    def ask(self, message: m.Request, timeout: float, poll: Poll, on_step: OnStep | None = None) -> list[m.Done]:
+    def ask(self, message: m.Request, timeout: float, poll: Poll) -> list[m.Done]:
         """Send a request and await every answer. After an error or a cancel, `alive` says if the workers were kept."""
-        this = _Answers(next(self._requests), on_step)
+        this = _Answers(next(self._requests))
         self._progressed_at = time.monotonic()
         self.tell(message, this.request)
         while self.alive and len(this.answers) < len(self.workers) and not this.failures():
@@ -149,7 +147,7 @@ class Executor:
 
     def _wind_down(self, this: _Answers, grace: float) -> None:
         """Stop every rank at one checkpoint. Keep the workers only if that leaves them certainly in step."""
-        in_step, this.on_step = False, None
+        in_step = False
         try:
             self.tell(m.Pause(), this.request)
             deadline, told = time.monotonic() + grace, False
@@ -176,8 +174,6 @@ class Executor:
         if request == this.request:
             if isinstance(message, m.Paused):
                 this.paused[rank] = message.passed
-            elif isinstance(message, m.Stepped) and this.on_step:
-                this.on_step(message)
             elif isinstance(message, m.Answer):
                 this.answers[rank] = message
 

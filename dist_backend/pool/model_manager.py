@@ -6,13 +6,12 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import psutil
+import torch
 from torch import Tensor
 
-from ..planning.cost import ModelShape
 from ..planning.placement import Footprint, Placement, TransferSpeeds, choose_placement, requested_placement
 from ..planning.plan import Plan
 from ..protocol import messages as m
@@ -20,29 +19,25 @@ from ..protocol.codec import dtype_name
 from ..weights.copies import digest_of, size_of
 from ..weights.header import short_name
 from ..weights.model_spec import ModelSpec
-from ..weights.patches import Patches
 from .executor import Executor, Poll
 from .logs import log
-from .patching import SentPatches
 
 # (devices, the bytes wanted free on each): the parent process frees what it can of its own.
 MakeRoom = Callable[[Sequence[str], int], None]
 
 # The assumed read speed of a file that is too large for RAM to cache: a modest SSD's.
 _DISK_BYTES_A_SECOND = 1e9
-# The scratch for merging a patch into a quantised matrix, over that for unpacking one.
-_MERGING = 3
 
 
 @dataclass
 class LoadedModel:
     spec: ModelSpec
-    # How tensor parallel and PipeFusion have divided it.
-    parts: tuple[Any, ...]
-    family: str
+    # The name of its class.
+    name: str
     footprint: Footprint
-    model_shape: ModelShape | None
-    patches: SentPatches
+    patched_weights: int = 0
+    # That of the last call, which a node may have changed from the loader's.
+    dtype: torch.dtype | None = None
     # None while it is off the devices, or only partly on them.
     placement: Placement | None = None
     # The last placement that was logged.
@@ -58,6 +53,10 @@ class LoadedModel:
     room: int = 0
     # Differs each time that the model is loaded.
     identity: object = field(default_factory=object)
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return self.dtype or self.spec.compute_dtype
 
     @property
     def weight_bytes(self) -> int:
@@ -83,29 +82,23 @@ class ModelManager:
         models = self.loaded.values()
         return [sum(model.held_on(rank) for model in models) for rank in range(len(self._executor.devices))]
 
-    def open(self, spec: ModelSpec, plan: Plan) -> LoadedModel:
-        """Have the workers build the model, divided as the plan says. It becomes the most recently used."""
-        model, parts = self.loaded.get(spec), (plan.tensor, plan.stages, list(plan.stage_blocks))
-        if model is None or model.parts != parts:
-            with self.loading_of(spec):
-                model = self._load(spec, plan, parts)
-        return self._used(model)
-
     def open_engine(self, spec: ModelSpec, name: str, message: m.OpenEngine, plan: Plan) -> LoadedModel:
-        """As `open`, for a model that an engine runs. `name` stands where a family's would."""
+        """Have the workers make an engine for the model, which becomes the most recently used."""
         if (model := self.loaded.get(spec)) is None:
             with self.loading_of(spec):
-                self._find_copies([message.file[0]] if message.file else [], plan)
+                if message.file and plan.machines:
+                    path = message.file[0]
+                    self.ask(m.FindCopy(path, os.path.basename(path), size_of(path), digest_of(path, self._poll)), plan)
                 self.finish(message, plan)
-            model = LoadedModel(spec, (), name, Footprint(0, 0, 0, 0, 0), None, SentPatches(spec.key))
+            model = LoadedModel(spec, name, Footprint(0, 0, 0, 0, 0))
         return self._used(model)
 
     def open_upscaler(self, spec: ModelSpec, weights: Mapping[str, Tensor], plan: Plan) -> LoadedModel:
-        """As `open`, for an upscale model. Its weights are sent only if the workers lack them."""
+        """As `open_engine`, for an upscale model. Its weights are sent only if the workers lack them."""
         if (model := self.loaded.get(spec)) is None:
             with self.loading_of(spec):
                 info = self.finish(m.LoadUpscaler(spec.key, weights), plan)[0]
-            model = LoadedModel(spec, (), info.family, info.footprint, None, SentPatches(spec.key))
+            model = LoadedModel(spec, info.name, info.footprint)
         return self._used(model)
 
     def _used(self, model: LoadedModel) -> LoadedModel:
@@ -127,18 +120,10 @@ class ModelManager:
         short = [weights + model.activations - model.held_on(rank) - each for rank, each in enumerate(free)]
         return min(map(operator.sub, self.vacate(short, plan.patience, spare=model.spec), short))
 
-    def patch(self, model: LoadedModel, plan: Plan, patches: Patches) -> None:
-        if not model.patches.has(patches):
-            model.placement = None
-            with self.loading_of(model.spec):
-                for message in model.patches.change_to(patches):
-                    self.ask(message, plan)
-
-    def ready(self, model: LoadedModel, plan: Plan, patches: Patches, activations: int | None = None) -> None:
+    def ready(self, model: LoadedModel, plan: Plan, activations: int) -> None:
         """Put the weights on the devices, with room beside them for `activations` bytes."""
         started = time.monotonic()
-        self.patch(model, plan, patches)
-        if activations is not None and (activations > model.activations or not model.is_sized):
+        if activations > model.activations or not model.is_sized:
             model.activations, model.is_sized = activations, True
         elif model.placement and model.plan == plan:
             return
@@ -149,15 +134,15 @@ class ModelManager:
         model.plan = plan
         if placement != model.announced:
             model.announced = placement
-            name, dtype = short_name(model.spec.path), dtype_name(model.spec.compute_dtype)
+            name, dtype = short_name(model.spec.path), dtype_name(model.compute_dtype)
             log.info("Parallel DiT: loaded %s as %s, %s, in %.1f s", name, dtype, placement, time.monotonic() - started)
 
     def capacity(self, free: Sequence[int]) -> int:
         """What the fullest device would have free with no model on it, beyond what a worker leaves unused."""
         return max(0, min(map(operator.add, free, self.held)))
 
-    def choose_placement(self, model: LoadedModel, plan: Plan, footprint: Footprint, room: int) -> Placement:
-        return choose_placement(plan, footprint, room, lambda: self._measure(model.spec, footprint, plan))
+    def choose_placement(self, plan: Plan, footprint: Footprint, room: int) -> Placement:
+        return choose_placement(plan, footprint, room, lambda: self._measure(footprint, plan))
 
     def end_run(self, spec: ModelSpec, patience: float) -> None:
         model = self.loaded[spec]
@@ -193,33 +178,11 @@ class ModelManager:
         finally:
             self.loading = None
 
-    def _load(self, spec: ModelSpec, plan: Plan, parts: tuple[Any, ...]) -> LoadedModel:
-        for old in self.loaded:
-            if old == spec or (old.path == spec.path and old.stamp != spec.stamp):
-                self.unload(old)
-        self._find_copies([spec.path, *(spec.addon or ())[:1]], plan)
-        try:
-            answers = self.ask(m.Load(spec.key, replace(spec, spare=list(spec.spare)), *parts), plan)
-        except BaseException:
-            # Some ranks may have finished.
-            self.unload(spec)
-            raise
-        largest = Footprint(*map(max, zip(*(astuple(each.footprint) for each in answers), strict=True)))
-        return LoadedModel(spec, parts, answers[0].family, largest, answers[0].shape, SentPatches(spec.key))
-
-    def _find_copies(self, paths: Sequence[str], plan: Plan) -> None:
-        for path in paths if plan.machines else ():
-            self.ask(m.FindCopy(path, os.path.basename(path), size_of(path), digest_of(path, self._poll)), plan)
-
     def _fit(self, model: LoadedModel, plan: Plan) -> Placement:
         footprint, activations = model.footprint, model.activations
-        if footprint.unpacking and model.patches.current:
-            # Patches may be kept beside quantised weights. Or they are merged, which takes more scratch than unpacking.
-            movable, unpacking = footprint.movable + model.patches.nbytes, _MERGING * footprint.unpacking
-            footprint = replace(footprint, movable=movable, unpacking=unpacking)
         asked = requested_placement(plan, footprint)
         free = self._free_for(model, plan, asked.bytes_needed(footprint))
-        placement = self.choose_placement(model, plan, footprint, self.capacity(free) - activations)
+        placement = self.choose_placement(plan, footprint, self.capacity(free) - activations)
         if placement not in (asked, model.announced):
             log.info(
                 "Parallel DiT: %s needs %.2f GB on each device at this size, with room for %.2f GB, so it will be %s.",
@@ -231,23 +194,17 @@ class ModelManager:
         model.room = activations + self._spare(model, plan, free, placement.bytes_needed(footprint))
         return placement
 
-    def _measure(self, spec: ModelSpec, footprint: Footprint, plan: Plan) -> TransferSpeeds:
+    def _measure(self, footprint: Footprint, plan: Plan) -> TransferSpeeds:
         if self._speeds is None:
-            ranks = self.ask(m.MeasureTransfers(spec.key), plan)
+            ranks = self.ask(m.MeasureTransfers(), plan)
             self._speeds = TransferSpeeds(min(each.link for each in ranks), min(each.host for each in ranks))
         if footprint.movable > psutil.virtual_memory().available:
             return replace(self._speeds, host=min(self._speeds.host, _DISK_BYTES_A_SECOND))
         return self._speeds
 
     def _place(self, model: LoadedModel, plan: Plan, placement: Placement) -> None:
-        spec, model.placement = model.spec, None
-        try:
-            model.held = self.ask((m.PlaceEngine if spec.engine else m.PlaceWeights)(spec.key, placement), plan)
-        except BaseException:
-            if not model.weight_bytes and not spec.engine:
-                # Otherwise a part of the model would stay on the devices, uncounted.
-                self.unload(spec)
-            raise
+        model.placement = None
+        model.held = self.ask(m.PlaceWeights(model.spec.key, placement), plan)
         model.placement = placement
 
     def _evict(self, model: LoadedModel, wanted: Sequence[float], patience: float) -> None:

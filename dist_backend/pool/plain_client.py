@@ -38,6 +38,8 @@ class PlainClient(EngineCaller):
     In each call, `home` is the device that the host would have computed on.
     """
 
+    _may_idle = True
+
     def __init__(
         self,
         pool: Pool,
@@ -154,7 +156,7 @@ class PlainClient(EngineCaller):
                     self._built = [session.identity, self.recipe]
                 yield session
         except EngineError as error:
-            raise UnsupportedError(str(error), [str(error).partition("\n")[0]]) from error
+            raise UnsupportedError(str(error)) from error
 
     def end_run(self) -> None:
         self._forget_choices()

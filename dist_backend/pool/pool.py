@@ -13,16 +13,15 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError, ParallelDiTError, UnsupportedError, WorkerError
-from ..planning.cost import Work
+from ..planning.cost import ModelShape, Work
+from ..planning.placement import Footprint
 from ..planning.plan import Plan
 from ..protocol import messages as m
 from ..protocol import precision
 from ..weights.model_spec import ModelSpec
-from ..weights.patches import Patches
 from .diagnosis import BrokenLinkError, EngineError
 from .engine_session import EngineSession
 from .executor import Executor, Poll
-from .jobs import DenoiseLoop, Job
 from .link_settings import LinkSettings
 from .logs import log
 from .model_manager import MakeRoom, ModelManager
@@ -95,42 +94,6 @@ class Pool:
     def __exit__(self, *exception: object) -> None:
         self.release()
 
-    def call(
-        self,
-        model: ModelSpec,
-        plan: Plan,
-        inputs: Mapping[str, Any],
-        constants: Mapping[str, Any] | None = None,
-        entry: str = "forward",
-        patches: Patches | None = None,
-    ) -> Any:
-        """Run the model, starting workers and loading it as needed. The result is on the CPU.
-
-        `constants` are further inputs, which are likely to come again before `rest` and so are sent only once.
-        `patches` are all the model's LoRAs. Pass the same object for as long as they are the same.
-        """
-        if entry == "forward":
-            return self.call_each(model, plan, [Job(inputs, constants or {})], patches)[0]
-        with self._working(plan, "running") as current:
-            return current.scheduler.entry_point(model, plan, patches or {}, entry, {**inputs, **(constants or {})})
-
-    def call_each(
-        self, model: ModelSpec, plan: Plan, jobs: Sequence[Job | DenoiseLoop], patches: Patches | None = None
-    ) -> list[Any]:
-        """The results of separate jobs, which data parallel runs side by side."""
-        results: list[Any] = []
-        with self._working(plan, "running") as current:
-            while len(results) < len(jobs):
-                results += current.scheduler.run(model, plan, patches or {}, jobs[len(results) :])
-        return results
-
-    def measure(self, model: ModelSpec, plan: Plan, job: Job, patches: Patches | None = None) -> tuple[Any, Tensor]:
-        """A job's exact result, and its error sums for calibration. Its `shortcuts` need a window and no methods."""
-        with self._working(plan, "calibrating") as current:
-            (result,) = current.scheduler.run(model, plan, patches or {}, [job])
-            sums = [each.measured for each in current.scheduler.last_step if each.measured is not None]
-            return result, torch.stack(sums).double().sum(0)
-
     def upscale(
         self, model: ModelSpec, weights: Mapping[str, Tensor], plan: Plan, tiles: Sequence[Tensor], room: int = 0
     ) -> list[Tensor]:
@@ -150,14 +113,10 @@ class Pool:
             loaded = current.models.open_engine(model, name, opening, plan)
             yield EngineSession(current.models, current.scheduler, loaded, plan)
 
-    def load(self, model: ModelSpec, plan: Plan, patches: Patches | None = None) -> None:
+    def advise(self, plan: Plan, dtype: torch.dtype, shape: ModelShape, footprint: Footprint, work: Work) -> Advice:
+        """What the planner would make of such a model and this work, on these workers."""
         with self._working(plan) as current:
-            current.models.ready(current.models.open(model, plan), plan, patches or {})
-
-    def advise(self, model: ModelSpec, plan: Plan, work: Work) -> Advice:
-        """What the planner would make of this work. No weight is loaded."""
-        with self._working(plan) as current:
-            return current.scheduler.selector.advise(model, plan, work)
+            return current.scheduler.selector.advise(plan, dtype, shape, footprint, work)
 
     def running_plan(self) -> Plan | None:
         return self._plan if self._living() else None

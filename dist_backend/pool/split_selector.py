@@ -1,25 +1,21 @@
 """Giving the planner what it needs from the workers, and remembering its choices for a run."""
 
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
 from ..planning import planner
-from ..planning.cost import ModelShape, Rates, Split, Work
+from ..planning.cost import ModelShape, Rates, Split, Work, seconds
 from ..planning.gain import Sampled
-from ..planning.placement import Placement
+from ..planning.placement import Footprint, Placement
 from ..planning.plan import Plan
 from ..planning.planner import Option
 from ..planning.probed_rates import combined
 from ..protocol import messages as m
-from ..protocol.codec import map_leaves
 from ..utils import system
 from ..weights.header import short_name
 from ..weights.model_spec import ModelSpec
-from ..weights.patches import Patches
 from .balance import LoadBalancer
 from .logs import log
 from .model_manager import LoadedModel, ModelManager
@@ -62,34 +58,8 @@ class SplitSelector:
         self.forget()
 
     def forget(self) -> None:
-        self._works: dict[str, Work] = {}
-        self._choices: dict[str, list[Option]] = {}
         self._logged: set[tuple[ModelSpec, Split]] = set()
         self._held_speeds: dict[Split, Sequence[float]] = {}
-
-    def work(self, model: LoadedModel, plan: Plan, inputs: Mapping[str, Any]) -> Work:
-        shapes = map_leaves(lambda value: value.shape if isinstance(value, torch.Tensor) else None, inputs)
-        key = repr((model.spec, shapes))
-        if key not in self._works:
-            self._works[key] = self._models.ask(m.CountTokens(model.spec.key, dict(inputs)), plan)[0]
-        return self._works[key]
-
-    def choose(self, model: LoadedModel, plan: Plan, patches: Patches, works: list[Work], keeps_state: bool) -> Choice:
-        """Choose the split, and place the weights so as to leave room for the least that the activations can take.
-
-        A run that keeps per-token state from step to step (`keeps_state`) keeps the shares that it began with.
-        """
-        jobs, batch = len(works), min(each.batch for each in works)
-        work = max(works, key=lambda each: each.batch * sum(each.lengths.values()))
-        self._models.ready(model, plan, patches, _least_needed(model, plan, work, jobs, batch))
-        assert model.placement is not None and model.model_shape is not None
-        splits = planner.allowed(plan, jobs, batch, _holds_parts(plan, model.placement), work.ulysses_only)
-        splits = planner.with_exchanges(plan, splits, model.model_shape, work.ulysses_only)
-        split, reason, predicted = self._best(model, plan, work, splits)
-        self.last = self.with_shares(
-            model, plan, Choice(split, (), 0, reason, predicted), _needed(model, plan, work, split), keeps_state
-        )
-        return self.last
 
     def with_shares(self, model: LoadedModel, plan: Plan, choice: Choice, needed: int, keeps_state: bool) -> Choice:
         """Add the workers' speeds and the run cache's budget, for a call whose even shares have `needed` bytes."""
@@ -103,61 +73,35 @@ class SplitSelector:
             choice, speeds=speeds, run_cache_bytes=int(min(spare / 2, model.weight_bytes * _RUN_CACHE_SHARE))
         )
 
-    def _best(self, model: LoadedModel, plan: Plan, work: Work, splits: list[Split]) -> tuple[Split, Any, Any]:
-        if len(splits) == 1:
-            return splits[0], None, None
-        key = repr((model.spec, plan, work, splits))
-        if key not in self._choices:
-            self._choices[key] = self._options(model, plan, work, splits, model.room)
-        best, reason = self._choices[key][0], planner.explain(self._choices[key])
-        if (model.spec, best.split) not in self._logged:
-            self._logged.add((model.spec, best.split))
-            log.info("Parallel DiT: for %s, %s.", short_name(model.spec.path), reason)
-        return best.split, reason, best.seconds * best.split.jobs
+    def announce(self, spec: ModelSpec, choice: Choice) -> None:
+        if choice.reason and (spec, choice.split) not in self._logged:
+            self._logged.add((spec, choice.split))
+            log.info("Parallel DiT: for %s, %s.", short_name(spec.path), choice.reason)
 
-    def advise(self, spec: ModelSpec, plan: Plan, work: Work) -> Advice:
-        model, free = self._models.open(spec, plan), self._models.capacity(self._models.ask(m.GetFreeMemory(), plan))
-        room = free - _least_needed(model, plan, work, 1, work.batch)
-        placement = self._models.choose_placement(model, plan, model.footprint, room)
-        weights = placement.bytes_needed(model.footprint)
-        assert model.model_shape is not None
-        splits = planner.allowed(plan, 1, work.batch, _holds_parts(plan, placement))
-        splits = planner.with_exchanges(plan, splits, model.model_shape)
-        undivided = replace(plan.undivided(), kernel=plan.kernel)
-        (alone,) = self._options(model, undivided, work, [Split()], free)
-        options = self._options(model, plan, work, splits, free - weights)
-        return Advice(placement, weights, free, options, alone.seconds, self.rates(spec, plan))
+    def advise(self, plan: Plan, dtype: torch.dtype, shape: ModelShape, footprint: Footprint, work: Work) -> Advice:
+        free, rates = self._models.capacity(self._models.ask(m.GetFreeMemory(), plan)), self.rates(dtype, plan)
 
-    def _options(self, model: LoadedModel, plan: Plan, work: Work, splits: list[Split], room: int) -> list[Option]:
-        assert model.model_shape is not None
-        needs = functools.partial(_needed, model, plan, work)
-        return planner.ranked(plan, splits, work, model.model_shape, self.rates(model.spec, plan), needs, room)
+        def needs(split: Split) -> int:
+            return planner.activation_bytes(plan, split, work, shape, footprint.token)
+
+        least = min(map(needs, planner.allowed(plan, 1, work.batch, True)))
+        placement = self._models.choose_placement(plan, footprint, free - least)
+        weights = placement.bytes_needed(footprint)
+        splits = planner.allowed(plan, 1, work.batch, placement.shards * plan.tensor * plan.stages > 1)
+        splits = planner.with_exchanges(plan, splits, shape)
+        options = planner.ranked(plan, splits, work, shape, rates, needs, free - weights)
+        return Advice(placement, weights, free, options, seconds(plan.undivided(), Split(), work, shape, rates), rates)
 
     def sampled(
         self, model: LoadedModel, plan: Plan, split: Split, work: Work, shape: ModelShape | None, could_cache: bool
     ) -> Sampled:
         """A call, as the estimate of the gain needs it. Nothing is measured for its sake."""
-        name, rates = short_name(model.spec.path), self._rates.get((model.spec.compute_dtype, plan.kernel))
+        name, rates = short_name(model.spec.path), self._rates.get((model.compute_dtype, plan.kernel))
         return Sampled(name, plan, split, work, shape, model.placement or Placement(), rates, could_cache)
 
-    def rates(self, spec: ModelSpec, plan: Plan) -> Rates:
-        key = spec.compute_dtype, plan.kernel
+    def rates(self, dtype: torch.dtype, plan: Plan) -> Rates:
+        key = dtype, plan.kernel
         if key not in self._rates:
-            ranks = self._models.ask(m.MeasureRates(spec.compute_dtype, plan.kernel, plan.machine_size), plan)
+            ranks = self._models.ask(m.MeasureRates(dtype, plan.kernel, plan.machine_size), plan)
             self._rates[key] = combined(ranks, plan, system.usable_cores())
         return self._rates[key]
-
-
-def _holds_parts(plan: Plan, placement: Placement) -> bool:
-    """Whether each worker holds only a part of the weights, in which case none can idle."""
-    return placement.shards * plan.tensor * plan.stages > 1
-
-
-def _needed(model: LoadedModel, plan: Plan, work: Work, split: Split) -> int:
-    assert model.model_shape is not None
-    return planner.activation_bytes(plan, split, work, model.model_shape, model.footprint.token)
-
-
-def _least_needed(model: LoadedModel, plan: Plan, work: Work, jobs: int, batch: int) -> int:
-    splits = planner.allowed(plan, jobs, batch, True, work.ulysses_only)
-    return min(_needed(model, plan, work, split) for split in splits)

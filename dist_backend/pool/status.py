@@ -74,12 +74,12 @@ def describe_model(model: LoadedModel) -> dict[str, Any]:
     placement = model.placement or model.announced
     return {
         "name": short_name(model.spec.path),
-        "dtype": dtype_name(model.spec.compute_dtype),
-        "family": model.family,
+        "dtype": dtype_name(model.compute_dtype),
+        "family": model.name,
         "weight_bytes": model.weight_bytes,
         "fsdp": placement.shards if placement else None,
         "offloaded": 1 - placement.kept if placement else 1.0,
-        "patched_weights": len(model.patches.current or {}),
+        "patched_weights": model.patched_weights,
     }
 
 

@@ -19,13 +19,9 @@ if TYPE_CHECKING:
     from ..planning.approximations import Approximations
     from ..planning.cost import ModelShape, Rates, Split, Work  # noqa: F401
     from ..planning.placement import Footprint, Placement, TransferSpeeds  # noqa: F401
-    from ..weights.model_spec import ModelSpec
-    from ..weights.patches import Patch
 
 # The request id of messages that need no answer.
 NO_REPLY = 0
-# A model's keyword arguments.
-Inputs = Mapping[str, Value]
 # torch's switches for TF32 and the like, by name.
 Precision = Mapping[str, bool]
 Result = TypeVar("Result")
@@ -100,7 +96,7 @@ class Diagnose(Request[Diagnosis]):
 
 
 class FindCopy(Request[None]):
-    """On another machine: find your own copy of the client's file, for the next `Load`."""
+    """On another machine: find your own copy of the client's file, for the next `OpenEngine`."""
 
     path: str
     name: str
@@ -109,20 +105,8 @@ class FindCopy(Request[None]):
 
 
 class ModelInfo(Struct):
-    family: str
+    name: str
     footprint: Footprint
-    # None for an upscale model.
-    shape: ModelShape | None
-
-
-class Load(Request[ModelInfo]):
-    """Build a model from its file's header, with no weights yet. Later requests call it by the key `model`."""
-
-    model: str
-    spec: ModelSpec
-    tensor: int = 1
-    stages: int = 1
-    stage_blocks: Sequence[int] = ()
 
 
 class LoadUpscaler(Request[ModelInfo]):
@@ -130,28 +114,6 @@ class LoadUpscaler(Request[ModelInfo]):
 
     model: str
     weights: Mapping[str, Tensor]
-
-
-class StorePatchTensors(Request[None]):
-    """Keep these tensors, by slot, for a `SetPatches` to refer to."""
-
-    model: str
-    tensors: Mapping[str, Tensor]
-
-
-class SetPatches(Request[None]):
-    """All the LoRAs that the model has from the next `PlaceWeights` on, and the slots that they use."""
-
-    model: str
-    patches: Mapping[str, Sequence[Patch[TensorRef]]]
-    slots: Sequence[str]
-
-
-class CountTokens(Request["Work"]):
-    """How many batch rows, and how many tokens in each stream, do these inputs make?"""
-
-    model: str
-    inputs: Inputs
 
 
 class MeasureRates(Request["Rates"]):
@@ -167,9 +129,7 @@ class GetFreeMemory(Request[int]):
 
 
 class MeasureTransfers(Request["TransferSpeeds"]):
-    """How fast do weights reach your device from the other workers, and from this model's file?"""
-
-    model: str
+    """How fast do weights reach your device from the other workers, and from this machine's memory?"""
 
 
 class PlaceWeights(Request[int]):
@@ -188,53 +148,6 @@ class Evict(Request[int]):
 
 class Unload(Request[None]):
     model: str
-
-
-class LoopForward(Struct):
-    """A forward that a denoise loop makes at each step, on copies of the latent stacked in the batch."""
-
-    # The first channels of its `x`, and its `timestep`, are replaced each time.
-    inputs: Inputs
-    timesteps: Tensor
-    # Each copy's share in the guided velocity.
-    weights: Sequence[float]
-
-
-class Loop(Struct):
-    """The part of a `DenoiseLoop` that the workers need."""
-
-    start: Tensor
-    sigmas: Sequence[float]
-    mix: Sequence[Sequence[float]]
-    calls: Sequence[LoopForward]
-
-
-class Execute(Request[Value]):
-    """Run a model on some jobs side by side. Each job's first worker answers with its result."""
-
-    model: str
-    jobs: Sequence[Inputs | Loop]
-    split: Split
-    kernel: str = "auto"
-    # The model's method: `forward`, or one of its family's entry points.
-    entry: str = "forward"
-    # Of the constant tensors held so far, the slots to keep; and new ones to hold.
-    keep: Sequence[str] = ()
-    hold: Mapping[str, Tensor] = field(default_factory=dict)
-    # PipeFusion's chunks, and how many of the first forwards take all their tokens at once.
-    chunks: int = 1
-    exact: int = 1
-    # For each job, the name and the epoch of the `ConditioningState` that it reads and updates.
-    states: Sequence[tuple[str, int]] | None = None
-    approximations: Sequence[Approximations] | None = None
-    # The sequence ranks' speeds, if their shares are not even.
-    speeds: Sequence[float] = ()
-    run_cache_bytes: int = 0
-    compile: str | None = None
-    in_8_bits: bool = False
-    is_traced: bool = False
-    # Changes after a request that failed, which may have left only some workers with their peers' rope tables.
-    epoch: int = 0
 
 
 class Upscale(Request[Sequence["Tensor | None"]]):
@@ -294,17 +207,13 @@ class UpdateEngine(Request[EngineWeights]):
     # The tensors' bytes: so many from `StoreBlobs`, and then these.
     stored: int = 0
     blobs: Sequence[Tensor | TensorRef] = ()
-    # As in `Execute`.
+    # Of the constant tensors held so far, the slots to keep; and new ones to hold.
     keep: Sequence[str] = ()
     hold: Mapping[str, Tensor] = field(default_factory=dict)
     # For a mirror: objects to forget, the number of the next that you make, and whether your last answer was used.
     dropped: Sequence[int] = ()
     first_number: int = -1
     was_answered: bool = True
-
-
-class PlaceEngine(PlaceWeights):
-    """The same, for a model that an engine runs."""
 
 
 class EngineTrace(Struct):
@@ -357,7 +266,7 @@ class CallEngine(Request["EngineAnswer | NoStages | None"]):
     is_traced: bool = False
     # Without this, only the results are wanted, and what else the calls change is undone.
     keeps_changes: bool = True
-    # As in `Execute`.
+    # The sequence ranks' speeds, if their shares are not even.
     speeds: Sequence[float] = ()
     run_cache_bytes: int = 0
     compile: str | None = None
@@ -408,13 +317,6 @@ class UseKernel(Message):
     name: str | None
 
 
-class Stepped(Message):
-    """A denoise loop has finished one more of its steps."""
-
-    number: int
-    denoised: Tensor
-
-
 class Heartbeat(Message):
     activity: str
     # Grows for as long as the worker is not stuck.
@@ -452,9 +354,8 @@ class StepStats(Struct):
     activation_bytes: int = 0
     compiled_graphs: int = 0
     kernels: Sequence[str] = ()
-    # On request: the bytes of a Chrome trace, and the sums for a calibration.
+    # On request: the bytes of a Chrome trace.
     trace: Tensor | None = None
-    measured: Tensor | None = None
 
 
 class Done(Message, Generic[Result]):

@@ -1,7 +1,8 @@
 """Attention on sharded tensors."""
 
+import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,12 +12,9 @@ from torch import Tensor
 
 from ..attention.choice import AttentionSize
 from ..attention.kernels import Kernel
-from ..models.families.record import AttentionStreams
-from ..parallel.layout import Layout
 from ..parallel.mesh import ParallelGroups
-from ..parallel.sequence import SequenceParallelAttention
+from ..parallel.sequence import SequenceParallelAttention, Tokens
 from ..parallel.wire import WireFormat
-from ..utils.shares import end_to_end
 from .chunks import StaleKeys
 from .dispatcher import Role, one_step
 from .features import feature_sharding, own_features
@@ -43,34 +41,20 @@ class Method(NamedTuple):
     around: AroundKernel | None = None
 
 
-class _CountedLayout(Layout):
-    """A layout whose shares are already made. A worker may have no token."""
-
-    def __init__(
-        self, groups: ParallelGroups, axis: Axis, lengths: Mapping[str, int], counts: Mapping[str, Sequence[int]]
-    ) -> None:
-        super().__init__(groups, 1, lengths, (), speeds=axis.speeds)
-        self._pieces = {name: [end_to_end(list(each))] for name, each in counts.items()}
-
-    def real_tokens(self, streams: tuple[str, ...]) -> None:
-        return None
-
-
 @dataclass(frozen=True, eq=False)
 class Exchange:
     """An attention among the workers, on each one's own `[batch, tokens, heads, dim]`."""
 
     attention: SequenceParallelAttention
-    streams: AttentionStreams
     kernel: Kernel
     # The indices of the arguments that may be sent ahead of the call.
     early: Sequence[int]
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return self.attention.attend(self.streams, self.kernel, q, k, v, None)
+        return self.attention.attend(self.kernel, q, k, v)
 
     def send_early(self, index: int, tensor: Tensor) -> None:
-        self.attention.send_early(self.streams, "qkv"[index], tensor)
+        self.attention.send_early("qkv"[index], tensor)
 
 
 class ShardedAttention:
@@ -87,13 +71,17 @@ class ShardedAttention:
         self._groups, self._axis, self._wire, self._sends, self._kernel = groups, axis, wire, exchange, kernel
         self._exchanges: dict[tuple[object, ...], Exchange] = {}
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, method: Method) -> Tensor:
-        """What `method.local` would give on the whole tensors."""
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, method: Method, by_head: Axis | None = None
+    ) -> Tensor:
+        """What `method.local` would give on the whole tensors. The workers of `by_head` take the heads in turn."""
         mask, shape = None if mask is None else whole(mask), (*q.shape[:3], v.shape[3])
-        if not (by_feature := list(filter(None, map(feature_sharding, (k, v, q))))):
+        if not (by_feature := list(filter(None, map(feature_sharding, (k, v, q))))) and not by_head:
             return self._attend(q, k, v, mask, method)
         sharded = (each for each in by_feature if each.dim == _HEADS and len(each.partition.owners) == k.shape[_HEADS])
         heads = next(sharded, None)
+        if by_head:
+            heads = Sharding(_HEADS, Partition.of(by_head, np.arange(k.shape[_HEADS]) % by_head.group.size))
         is_by_head = heads and all(heads.partition.counts) and k.shape[_HEADS] == v.shape[_HEADS]
         if not (heads and is_by_head) or any(map(_is_split_by_head, (q, k, v))):
             return self._attend(own_features(q, None), own_features(k, None), own_features(v, None), mask, method)
@@ -127,13 +115,16 @@ class ShardedAttention:
             exchange = self._exchange(q.shape, queries, k.shape, keys)
             if method.around and keys:
                 kernel = method.around(exchange.kernel, keys.partition.in_order())
-                exchange = Exchange(exchange.attention, exchange.streams, kernel, ())
+                exchange = Exchange(exchange.attention, kernel, ())
             parts = (local_part(q, queries, _REASON), local_part(k, keys, _REASON), local_part(v, keys, _REASON))
             role = Role.EXCHANGE if keys else Role.KERNEL
             out = one_step(role, exchange, *(each.transpose(1, 2) for each in parts)).transpose(1, 2)
             return _sharded(out, queries, shape) if queries else out
         if is_by_token and method.by_row and queries and not keys:
             return _sharded(_run(local, _cut(q, queries), k, v, _cut(mask, queries)), queries, shape)
+        if is_ordinary and queries and queries.dim == _HEADS and q.shape[::3] == k.shape[::3] == v.shape[::3]:
+            size = AttentionSize(q.shape[_TOKENS], k.shape[_TOKENS], 1, self._axis.group.size)
+            local = functools.partial(_in_kernel, self._kernel(size))
         return self._by_heads(q, k, v, mask, local, queries)
 
     def _along(self, tensor: Tensor) -> Sharding | None:
@@ -155,12 +146,14 @@ class ShardedAttention:
 
     def _exchange(self, q: torch.Size, queries: Sharding | None, k: torch.Size, keys: Sharding | None) -> Exchange:
         if (key := (q[_HEADS:], queries, k[_HEADS:], keys, self._axis.speeds)) not in self._exchanges:
-            counts = {name: each.partition.counts for name, each in (("q", queries), ("k", keys)) if each}
-            streams = AttentionStreams(("q",), ("q" if queries and counts["q"] == counts.get("k") else "k",))
-            layout = _CountedLayout(self._groups, self._axis, {"q": q[_TOKENS], "k": k[_TOKENS]}, counts)
-            attention = SequenceParallelAttention(layout, self._wire, self._sends)
+            tokens = (
+                Tokens(shape[_TOKENS], tuple(each.partition.counts) if each else ())
+                for shape, each in ((q, queries), (k, keys))
+            )
+            settings = self._axis.speeds, self._wire, self._sends == "keys"
+            attention = SequenceParallelAttention(self._groups, next(tokens), next(tokens), *settings)
             early = range(q[_HEADS] != k[_HEADS], 3) if queries and keys else ()
-            self._exchanges[key] = Exchange(attention, streams, self._kernel(attention.size_of(streams)), early)
+            self._exchanges[key] = Exchange(attention, self._kernel(attention.size), early)
         return self._exchanges[key]
 
 
@@ -174,6 +167,10 @@ def _cut(tensor, sharding: Sharding):  # type: ignore[no-untyped-def]
 
 def _run(local: LocalAttention, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     return one_step(Role.KERNEL, local, q, k, v, mask) if q.numel() else q.new_empty((*q.shape[:3], v.shape[3]))
+
+
+def _in_kernel(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    return kernel(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))[0].transpose(1, 2)
 
 
 def _sharded(local: Tensor, sharding: Sharding, shape: Sequence[int]) -> Tensor:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .dispatcher import Role, one_step
-from .partition import Axis, Level, Partition, Sharding
+from .partition import Axis, Partition, Sharding
 
 aten = torch.ops.aten
 
@@ -133,10 +133,10 @@ def _norm(call: Call) -> Strategy | None:
 
 @rule("rms_norm")
 def _rms_norm(call: Call) -> Strategy | None:
-    """Wan's and LTX's span all the heads, of which a worker has only some under tensor parallel."""
+    """Wan's and LTX's span all the heads, of which a worker has only some under tensor parallel or `hidden`."""
     found, width = call.sharding(call.first), call.first.shape[-1]
     is_across = found and found.dim == call.first.ndim - 1 and len(call["normalized_shape"]) == 1
-    if not (found and is_across and call.axis.level is Level.FEATURES):
+    if not (found and is_across):
         return _norm(call)
     dtype, group = call.result.dtype, call.axis.group
     exact = torch.promote_types(dtype, torch.float32)

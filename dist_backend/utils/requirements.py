@@ -11,7 +11,7 @@ from ..errors import InputError
 
 _UPDATE_COMFYUI = "Update ComfyUI and its requirements, which choose the version."
 _INSTALL = f"Install the pack's requirements: {sys.executable} -m pip install -r requirements.txt"
-# The least version, and the remedy. Some families need a later comfy-kitchen.
+# The least version, and the remedy.
 LEAST = {
     "torch": ("2.8", "Install a later one that is built for your GPU."),
     "comfy-kitchen": ("0.2.16", _UPDATE_COMFYUI),

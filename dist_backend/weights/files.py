@@ -1,4 +1,4 @@
-"""Opening a model by its path, whatever the container. Only headers and quantisation marks are read."""
+"""Opening a model by its path, whatever the container. Only headers are read."""
 
 import hashlib
 import os
@@ -7,14 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from .folder import read_folder
-from .formats import recognise
 from .gguf_file import MAGIC, read_gguf
 from .header import Header, file_error, stamp_of
 from .safetensors_file import read_safetensors
 
 PREFIXES = ("model.diffusion_model.", "model.model.", "net.", "model.")
-# The prefix given to the weights of a second file, such as a ControlNet, whose layers join the model.
-ADDON = "addon."
 
 
 def file_stamp(path: str) -> str:
@@ -37,16 +34,12 @@ def read_header(path: str) -> Header:
     counts = Counter(next((each for each in PREFIXES if key.startswith(each)), "") for key in whole.entries)
     # As in ComfyUI: the commonest of the first three, or else the last.
     prefix = next((each for each in (max(PREFIXES[:-1], key=counts.__getitem__), PREFIXES[-1]) if counts[each] > 5), "")
-    return recognise(_under_prefix(whole, prefix), prefix)
+    return _under_prefix(whole, prefix)
 
 
 def read_part(path: str, prefix: str) -> Header:
     """The header of another model that the file holds under `prefix`, such as a checkpoint's VAE."""
     return _under_prefix(_read_whole(path), prefix)
-
-
-def with_addon(header: Header, addon: Header) -> Header:
-    return replace(header, entries=header.entries | {ADDON + name: each for name, each in addon.entries.items()})
 
 
 def _under_prefix(whole: Header, prefix: str) -> Header:

@@ -56,4 +56,4 @@ def _weight(path: str, stamp: str, tensor: Any, fields: dict[str, Any]) -> Weigh
         raise file_error(
             path, f"stores {tensor.name} as {kind}, which Parallel DiT cannot read. Use {', '.join(QUANTISED)} or BF16."
         )
-    return Weight(shape, Stored(torch.uint8, tuple(tensor.data.shape), extents), "gguf", options={"type": kind})
+    return Weight(shape, Stored(torch.uint8, tuple(tensor.data.shape), extents), kind)

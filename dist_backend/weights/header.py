@@ -3,15 +3,14 @@
 import json
 import math
 import os
-import re
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..errors import InputError, UnsupportedError
+from ..errors import InputError
 
 AGAIN = "Download the file again."
 # By safetensors' names.
@@ -36,7 +35,6 @@ DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
-FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 def stamp_of(status: os.stat_result) -> str:
@@ -78,16 +76,13 @@ class Stored:
 
 @dataclass(frozen=True)
 class Weight:
-    """One of the model's weights. A quantised one has a `format`, and perhaps scales beside its packed `data`."""
+    """One of the file's tensors."""
 
-    # The shape once unpacked. Some formats round both sides of a matrix up to a multiple of `padding`.
+    # The shape once unpacked.
     shape: tuple[int, ...]
     data: Stored
-    format: str | None = None
-    # By the last part of their names in the file, such as `weight_scale`.
-    scales: Mapping[str, Stored] = field(default_factory=dict)
-    options: Mapping[str, Any] = field(default_factory=dict)
-    padding: int = 1
+    # GGUF's name for how it is packed, if it is.
+    packing: str | None = None
 
     @classmethod
     def plain(cls, data: Stored) -> "Weight":
@@ -106,28 +101,9 @@ class Header:
     def error(self, problem: str) -> InputError:
         return file_error(self.path, problem)
 
-    def unsupported(self, problem: str, thing: str | None = None) -> UnsupportedError:
-        """For a file that may be sound, and that ComfyUI may read. `thing` is what stops us, as a noun phrase."""
-        return UnsupportedError(str(self.error(problem)), [thing] if thing else [])
-
     @property
-    def is_quantised(self) -> bool:
-        """Plain fp8 does not count: it is only a dtype."""
-        return any(weight.format for weight in self.entries.values())
-
-    def without(self, names: Collection[str]) -> "Header":
-        dropped = set(names)
-        return replace(self, entries={name: each for name, each in self.entries.items() if name not in dropped})
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        if name not in self.entries:
-            raise self.error(f"lacks the weight {name}. Use a complete file of a supported model.")
-        return self.entries[name].shape
-
-    def count(self, stack: str) -> int:
-        """How many numbered blocks there are under `stack`."""
-        pattern = re.compile(rf"{re.escape(stack)}\.(\d+)\.")
-        return len({match[1] for name in self.entries if (match := pattern.match(name))})
+    def is_packed(self) -> bool:
+        return any(weight.packing for weight in self.entries.values())
 
     def settings(self, section: str = "transformer") -> dict[str, Any]:
         """The settings that some files carry, and that ComfyUI lets override what the shapes say."""

@@ -21,25 +21,22 @@ _STAGING_BYTES = 64 * 2**20
 _CPU = torch.device("cpu")
 
 
-def read_into(target: Tensor, extents: tuple[Extent, ...], start: int = 0) -> None:
-    """Fill the flat uint8 `target`, from byte `start` of `extents`. A GPU's copy is queued on the current stream."""
+def _read_into(target: Tensor, extents: tuple[Extent, ...]) -> None:
+    """Fill the flat uint8 `target`. A GPU's copy is queued on the current stream."""
     if target.device.type == "cpu" and len(target):
-        _read_pieces(target, extents, start)
+        _read_pieces(target, extents, 0)
         return
     for at in range(0, len(target), _STAGING_BYTES):
         part = target[at : at + _STAGING_BYTES]
         # torch reuses a pinned buffer only once the copy out of it has ended.
         staging = torch.empty(len(part), dtype=torch.uint8, pin_memory=True)
-        _read_pieces(staging, extents, start + at)
+        _read_pieces(staging, extents, at)
         part.copy_(staging, non_blocking=True)
 
 
-def read_tensor(stored: Stored, device: torch.device = _CPU, rows: range | None = None) -> Tensor:
-    shape, start = stored.shape, 0
-    if rows is not None:
-        shape, start = (len(rows), *shape[1:]), rows.start * (stored.size // shape[0])
-    tensor = torch.empty(shape, dtype=stored.dtype, device=device)
-    read_into(as_bytes(tensor), stored.extents, start)
+def read_tensor(stored: Stored, device: torch.device = _CPU) -> Tensor:
+    tensor = torch.empty(stored.shape, dtype=stored.dtype, device=device)
+    _read_into(as_bytes(tensor), stored.extents)
     return tensor
 
 

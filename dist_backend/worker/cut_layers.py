@@ -1,5 +1,6 @@
 """A worker's parts of the layers under tensor parallel. Each is cut as its first call shows that it should be."""
 
+import math
 from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
@@ -25,11 +26,13 @@ class CutLayers:
 
     @property
     def held_bytes(self) -> int:
-        tensors = (tensor for _, values in self._kept.values() for tensor in values.values())
-        return sum(each.nbytes for tensor in tensors for each in plain_tensors(tensor))
+        return sum(_size(values) for _, values in self._kept.values())
 
-    def release(self) -> int:
-        freed, self._kept = self.held_bytes, {}
+    def release(self, wanted: float = math.inf) -> int:
+        """Take that many bytes off the device, or all. Each layer is cut again at its next call."""
+        freed = 0
+        while self._kept and freed < wanted:
+            freed += _size(self._kept.popitem()[1][1])
         return freed
 
     def is_plain(self, layer: nn.Module) -> bool:
@@ -63,6 +66,10 @@ class CutLayers:
             self._kept.pop(layer, None)
             self._kept[layer] = version, _part(store.values(layer), cut)
         return self._kept[layer][1]
+
+
+def _size(values: Values) -> int:
+    return sum(each.nbytes for tensor in values.values() for each in plain_tensors(tensor))
 
 
 def _part(values: Values, cut: Sharding | None) -> Values:

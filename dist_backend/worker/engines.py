@@ -17,6 +17,7 @@ from ..sharded_tensor.attention import ShardedAttention
 from ..sharded_tensor.chunks import ChunkGroup, StaleKeys
 from ..sharded_tensor.partition import Axis, Level
 from ..weights.store.flat_buffer import MakeBuffer
+from ..weights.store.layer_store import Checkpoint
 from .device import Device
 from .engine_context import EngineContext
 from .progress import Progress
@@ -30,7 +31,7 @@ class Engine(Protocol):
     @property
     def held_bytes(self) -> int: ...
     def update(self, message: m.UpdateEngine, blobs: Sequence[Tensor]) -> m.EngineWeights: ...
-    def place(self, placement: Placement, make_shard: MakeBuffer | None, checkpoint: Callable[[str], Any]) -> None: ...
+    def place(self, placement: Placement, make_shard: MakeBuffer | None, checkpoint: Checkpoint) -> None: ...
     def release(self, wanted: float) -> None: ...
     def reset(self) -> None: ...
     def call(self, context: EngineContext, message: m.CallEngine) -> m.EngineAnswer: ...
@@ -54,7 +55,7 @@ class EngineRegistry:
     ) -> None:
         self._device, self._kernels, self._mesh, self._progress = device, kernels, mesh, progress
         self._open_engine, self._compiler = open_engine, compiler
-        self.engines: dict[str, Engine] = {}
+        self.by_key: dict[str, Engine] = {}
         self._parts: dict[str, m.Parts] = {}
         self._blobs: list[Tensor] = []
         self._contexts: dict[tuple[Any, ...], EngineContext | None] = {}
@@ -69,12 +70,12 @@ class EngineRegistry:
 
     def end_run(self) -> None:
         self._contexts = {}
-        for engine in self.engines.values():
+        for engine in self.by_key.values():
             engine.end_run()
 
     def open(self, message: m.OpenEngine) -> None:
         with self._progress.compiling("importing a model's code"):
-            self.engines[message.model] = self._open_engine(self._device.torch, message)
+            self.by_key[message.model] = self._open_engine(self._device.torch, message)
 
     def _store(self, message: m.StoreBlobs) -> None:
         self._blobs[message.start :] = message.blobs
@@ -86,20 +87,20 @@ class EngineRegistry:
             message.parts, stage=world.rank * message.parts.stages // world.size
         )
         with self._progress.compiling("receiving a model"):
-            return self.engines[message.model].update(replace(message, parts=parts), blobs)
+            return self.by_key[message.model].update(replace(message, parts=parts), blobs)
 
-    def place(self, message: m.PlaceEngine) -> int:
-        engine, shards = self.engines[message.model], message.placement.shards
+    def place(self, message: m.PlaceWeights) -> int:
+        engine, shards = self.by_key[message.model], message.placement.shards
         # A block is gathered whole, so the workers that take different parts of it share it too.
         make_shard = self._mesh.sharding(shards * self._parts[message.model].tensor) if shards > 1 else None
         with self._progress.compiling("loading weights"):
-            engine.place(message.placement, make_shard, self._progress.checkpoint)
+            engine.place(message.placement, make_shard, self._checkpoint)
         self._device.finish()
         self._device.give_back()
         return engine.held_bytes
 
     def _fetch(self, message: m.FetchFromEngine) -> Tensor | None:
-        data = self.engines[message.model].fetch(message)
+        data = self.by_key[message.model].fetch(message)
         return None if self._mesh.world.rank else data
 
     def call(self, message: m.CallEngine) -> m.EngineAnswer | m.NoStages | None:
@@ -110,7 +111,7 @@ class EngineRegistry:
         # Separate jobs may take different branches.
         self._mesh.stats.is_comparable = context is not None and message.split.jobs == parts.stages == 1
         try:
-            return self.engines[message.model].call(context, message) if context else None
+            return self.by_key[message.model].call(context, message) if context else None
         except StagesError as error:
             return m.NoStages(str(error))
 

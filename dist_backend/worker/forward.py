@@ -1,5 +1,6 @@
 """One call of a host's model on this worker: how it is shared out, and which of the faster ways apply to it."""
 
+import functools
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 
@@ -17,6 +18,7 @@ from ..protocol.messages import CallEngine, EngineTrace
 from ..sharded_tensor.attention import Method
 from ..sharded_tensor.blocks import list_of
 from ..sharded_tensor.chunks import ChunkGroup
+from ..sharded_tensor.projections import Projections
 from ..sharded_tensor.rules import whole
 from ..sharded_tensor.tensor import sharding_of
 from ..sharded_tensor.tokens import shard_tokens
@@ -45,6 +47,8 @@ class RunState:
     most_tokens: int = 0
     # By their names, each with the shares that it was made under.
     conditionings: dict[str, tuple[Hashable, _Conditioning]] = field(default_factory=dict)
+    # By how the work is shared out.
+    projections: dict[Hashable, Projections] = field(default_factory=dict)
 
 
 class Forward:
@@ -57,6 +61,8 @@ class Forward:
         self.staged: StagedPass | None = None
         self._is_chunk, self._has_gathered = isinstance(context.sequence.group, ChunkGroup), False
         context.sequence.speeds = () if self._is_chunk else tuple(message.speeds)
+        fresh = Projections(context.sequence, message.split.exchange)
+        self.projections = run.projections.setdefault((context, context.sequence.speeds), fresh)
         name, settings = message.approximations[context.groups.job_index] if message.approximations else ("", None)
         self._settings = settings = settings or Approximations()
         shares = context.for_chunk(0, 1).sequence, context.rows, tuple(message.speeds)
@@ -69,12 +75,13 @@ class Forward:
         if settings.first_block is not None:
             self.skipped = SkippedBlocks(kept.blocks, settings.first_block, main, context.agree)
         if settings.broadcast or settings.window:
-            self._approximate = ApproximateAttention(
-                context.attention.attend, settings, kept.outputs, kept.windows, main
-            )
+            # What a window keeps is for certain heads, so the first block may not have other heads than it will later.
+            heads = context.features if settings.window and context.features.group.size > 1 else None
+            exact = functools.partial(context.attention.attend, by_head=heads)
+            self._approximate = ApproximateAttention(exact, settings, kept.outputs, kept.windows, main)
         # None where there is one worker along that axis. Attention is seen only on sharded tensors.
         self._rows = context.rows if context.rows.group.size > 1 else None
-        is_seen = context.sequence.group.size > 1 or self._approximate or context.stage
+        is_seen = context.sequence.group.size > 1 or self._approximate or context.stage or message.kernel != "auto"
         self._sequence = context.sequence if is_seen else None
         self.features = context.features if context.features.group.size > 1 else None
         # How many tokens the latest block's hidden state has, over all its rows.
@@ -137,6 +144,7 @@ class Forward:
         self._context.checkpoint(f"in the block {block}", self._block_count)
         self.trace.block(hidden)
         self.block = block
+        self.projections.begin_block()
         if self._has_gathered:
             raise StagesError(_NEEDS_ALL_TOKENS)
         if stale := self._context.attention.stale:
@@ -160,10 +168,13 @@ class Forward:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, method: Method) -> Tensor:
         self.trace.attention(q, k)
+        if self.is_in_main_list:
+            self.projections.note_attention(q, k, v)
         if self._message.is_helper and method.by_row and (found := sharding_of(q)) and found.dim == _TOKENS:
             # A VAE's attention has too few heads to share out.
             k, v, method = whole(k), whole(v), method._replace(is_plain=False)
-        if self._approximate and self.block:
+        # Only some splits show the attention of a minor stream, such as audio, so none approximates it.
+        if self._approximate and self.block and 4 * len(q) * max(q.shape[_TOKENS], k.shape[_TOKENS]) >= self.tokens:
             return self._approximate.attend(self.block, q, k, v, mask, method)
         return self._context.attention.attend(q, k, v, mask, method)
 
@@ -195,4 +206,6 @@ class Forward:
             left_out[name] = "no attention in the model's blocks could be seen"
         elif self._approximate and self._settings.window and not self._approximate.layers:
             left_out["ParallelDiTFastAttention"] = "each self-attention has a mask, a scale or a kernel of its own"
-        return self.trace.finish(self._is_split, self._recorded.replays if self.is_recorded else 0, left_out)
+        self.projections.begin_block()
+        replays = self._recorded.replays if self.is_recorded else 0
+        return self.trace.finish(self._is_split, replays, self.projections.exchanges, left_out)

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ from ..sharded_tensor.dispatcher import Role, one_step
 from ..weights.header import Stored
 from ..weights.reader import read_tensor
 from ..weights.store.flat_buffer import MakeBuffer
-from ..weights.store.layer_store import LayerStore
+from ..weights.store.layer_store import Checkpoint, LayerStore
 from ..weights.store.packed_layer import Values, plain_tensors
 from .cut_layers import CutLayers
 
@@ -120,7 +120,7 @@ class ModuleWeights:
     def _own_bytes(self) -> int:
         return sum(each.size for each in self._loaded.values())
 
-    def place(self, placement: Placement, make_shard: MakeBuffer | None, checkpoint: Callable[[str], Any]) -> None:
+    def place(self, placement: Placement, make_shard: MakeBuffer | None, checkpoint: Checkpoint) -> None:
         self.is_placed = False
         self.cuts.modules = {*self.store.layers} if self._parts.tensor > 1 else set()
         if (moved := self.store.arrange(make_shard, placement.kept) | {*self.cuts.modules}) != self._moved:
@@ -130,19 +130,15 @@ class ModuleWeights:
             layer.__class__, vars(layer)[FETCH] = FetchedLinear if layer in moved else nn.Linear, self.cuts.values
             for each in self._weights[layer] if layer in moved else ():
                 self._unload(each)
-        for module, weights in self._weights.items():
-            if weights and module not in moved:
-                checkpoint("loading weights")
-                for each in weights:
-                    self._load(each)
-        self.store.fill(checkpoint)
+        kept = [each for module, weights in self._weights.items() if module not in moved for each in weights]
+        self.store.fill(checkpoint, [functools.partial(self._load, each) for each in kept])
         self.is_placed = True
 
     def release(self, wanted: float) -> None:
         """Take at least that many bytes off the device. `place` brings back only those."""
         self.is_placed = False
         wanted -= self.store.release(wanted)
-        wanted -= self.cuts.release() if wanted > 0 else 0
+        wanted -= self.cuts.release(wanted)
         for each in reversed([*self._loaded.values()]):
             if wanted > 0:
                 self._unload(each)

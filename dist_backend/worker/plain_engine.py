@@ -1,7 +1,7 @@
 """An engine whose model is built from its file, and whose calls are plain data. It may be on another machine."""
 
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -16,6 +16,7 @@ from ..sharded_tensor.blocks import blocks_in, stages_of
 from ..sharded_tensor.dispatcher import DISPATCHER
 from ..sharded_tensor.tensor import follow_data_assignments
 from ..weights.store.flat_buffer import MakeBuffer
+from ..weights.store.layer_store import Checkpoint
 from . import split_model
 from .bands import Bands
 from .engine_context import EngineContext
@@ -30,7 +31,7 @@ class Weights(split_model.Weights, Protocol):
 
     @property
     def held_bytes(self) -> int: ...
-    def place(self, placement: Placement, make_shard: MakeBuffer | None, checkpoint: Callable[[str], Any]) -> None: ...
+    def place(self, placement: Placement, make_shard: MakeBuffer | None, checkpoint: Checkpoint) -> None: ...
     def release(self, wanted: float) -> None: ...
 
 
@@ -91,7 +92,7 @@ class PlainEngine:
         return m.EngineWeights(self._weights.footprint, self._weights.is_placed, self.held_bytes, self._blocks)
 
     @torch.inference_mode()
-    def place(self, placement: Placement, make_shard: MakeBuffer | None, checkpoint: Callable[[str], Any]) -> None:
+    def place(self, placement: Placement, make_shard: MakeBuffer | None, checkpoint: Checkpoint) -> None:
         assert self._weights is not None
         self.split.recorded.forget()
         self._weights.place(placement, make_shard, checkpoint)

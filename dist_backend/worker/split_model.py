@@ -14,7 +14,7 @@ from ..accel.recorded_blocks import RecordedBlocks
 from ..parallel.group import Transfer
 from ..protocol.messages import CallEngine
 from ..sharded_tensor.attention import Method, is_usual_scale
-from ..sharded_tensor.blocks import blocks_in, input_widths, is_linear, main_lists, stages_of
+from ..sharded_tensor.blocks import blocks_in, input_widths, is_linear, list_of, main_lists, stages_of
 from ..sharded_tensor.chunks import ChunkGroup
 from ..sharded_tensor.dispatcher import DISPATCHER, Role, one_step
 from ..sharded_tensor.features import TensorParallel
@@ -75,6 +75,9 @@ class SplitModel:
             vars(module)[HOOK] = functools.partial(self._linear, module, inside.get(module))
         for name, block in blocks.items():
             vars(block)[HOOK] = functools.partial(self._block, name, block, input_widths(block))
+        self._names = {
+            layer: (list_of(name), path) for name, block in blocks.items() for path, layer in block.named_modules()
+        }
         self._hooked, self._blocks, self._main = modules, blocks, main_lists(blocks)
         self._parts = {id(part) for each in modules for part in (each, each._modules)}
         self.recorded.forget()
@@ -85,7 +88,8 @@ class SplitModel:
         return id(value) in self._parts
 
     def end_run(self) -> None:
-        self._run = RunState()
+        # So that each run cuts its first layers alike, and rounds alike.
+        self._run, self._tensor_parallel = RunState(), TensorParallel()
         vars(self).pop("forward", None)
         self.recorded.end_run()
         DISPATCHER.runners.clear()
@@ -201,14 +205,17 @@ class SplitModel:
         try:
             forward.is_in_block = True
             if forward.skipped and hidden is not None:
-                return forward.skipped.run(name, _hidden_states(tensors, hidden), compute)
+                return forward.skipped.run(name, _hidden_states(tensors, hidden, widths), compute)
             return compute()
         finally:
             forward.is_in_block, DISPATCHER.on_write_to_whole = False, _ignore
             forward.trace.count_gathers()
 
     def _compute(self, name: str, block: nn.Module, args: Sequence[Any], kwargs: dict[str, Any], is_own: bool) -> Any:
-        forward, sharding = self.forward, (self.forward.tokens, self._tensor_parallel.heads)
+        forward, sharding = (
+            self.forward,
+            (self.forward.tokens, self._tensor_parallel.heads, self.forward.projections.version),
+        )
         with torch.profiler.record_function(f"block {name}") if forward.is_profiled else nullcontext():
             if forward.staged and forward.staged.has_begun:
                 run = functools.partial(self.recorded.run, block, sharding, args, kwargs, is_own)
@@ -234,7 +241,8 @@ class SplitModel:
         x = self._enter_linear(layer, block, x)
         if not self._host.is_by_token(layer):
             return layer._call_impl(x)
-        return self._on_own_tokens(_call, layer, x)
+        projected = self.forward.projections.linear(self._names[layer], _call, layer, x) if block else None
+        return self._on_own_tokens(_call, layer, x) if projected is None else projected
 
     def fused_linear(self, function: Callable[..., Tensor], layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """For a host's function that may hand a layer's weights to a kernel, and never call the layer."""
@@ -267,6 +275,7 @@ class SplitModel:
             forward.trace.count_gathers()
         if block and type(x) is Tensor and tokens >= forward.tokens and is_long(x):
             x = forward.shard(x, as_copy=False)
+        x = forward.projections.by_token(x)
         forward.trace.linear(x, layer.in_features, layer.out_features)
         return x
 
@@ -299,9 +308,9 @@ def _whole(x: Tensor) -> Tensor:
     return x.gathered("a linear layer") if type(x) is ShardedTensor else x
 
 
-def _hidden_states(tensors: Sequence[Tensor], first: Tensor) -> list[Tensor]:
+def _hidden_states(tensors: Sequence[Tensor], first: Tensor, widths: Collection[int]) -> list[Tensor]:
     """Those of a block's arguments that it may pass on to the next."""
-    return [each for each in tensors if each.ndim == first.ndim]
+    return [each for each in tensors if each.ndim == first.ndim and each.shape[-1] in widths]
 
 
 def _ignore(tensor: Tensor) -> None:

@@ -13,35 +13,13 @@ from .imports import show_optional_libraries
 from .progress import Stop
 
 
-class ModuleStore:
-    """The `WeightStore` of a small module, which is on the device either whole or not at all."""
-
-    units = ()
-
-    def __init__(self, module: nn.Module, device: torch.device) -> None:
-        self._module, self._device = module, device
-        self.size, self.held_bytes = sum(each.nbytes for each in module.state_dict().values()), 0
-
-    def place(self, *unused: Any) -> None:
-        self._module.to(self._device)
-        self.held_bytes = self.size
-
-    def release(self, wanted: float) -> None:
-        self.discard()
-
-    def discard(self) -> None:
-        self._module.cpu()
-        self.held_bytes = 0
-
-
 class UpscaleRunner:
-    tensor = 1
-
     def __init__(self, weights: Mapping[str, Tensor], device: torch.device, checkpoint: Callable[..., bool]) -> None:
         self._device, self._checkpoint, self._peers = device, checkpoint, slice(None)
         self._model = _rebuilt(weights)
         module = self._model.model
-        self.name, self.store = self._model.architecture.name, ModuleStore(module, device)
+        self.name, self.held_bytes = self._model.architecture.name, 0
+        self.size = sum(each.nbytes for each in module.state_dict().values())
         lists = (each for each in module.modules() if isinstance(each, nn.Sequential | nn.ModuleList))
         for block in {each for listed in lists for each in listed if len(list(each.parameters())) > 2}:
             block.register_forward_pre_hook(self._before_block)
@@ -50,10 +28,15 @@ class UpscaleRunner:
         if not self._checkpoint("in the upscale model", self._peers):
             raise Stop
 
-    def reset(self) -> None:
-        """It keeps no state between calls."""
+    def place(self) -> int:
+        """It is small, so it is on the device either whole or not at all."""
+        self._model.model.to(self._device)
+        self.held_bytes = self.size
+        return self.size
 
-    end_run = forget_weights = reset
+    def release(self, wanted: float) -> None:
+        self._model.model.cpu()
+        self.held_bytes = 0
 
     def run(self, request: Upscale, rank: int) -> list[Tensor | None]:
         self._peers = slice(rank, rank + 1)

@@ -16,13 +16,12 @@ from torch.profiler import ProfilerActivity, profile
 from ..attention.candidates import suitable
 from ..attention.choice import USUAL_HEAD_DIM, KernelSelector
 from ..errors import InputError, UnsupportedError
-from ..models.families import all_families
 from ..parallel import links
 from ..parallel.mesh import Mesh
 from ..parallel.stats import CommStats
 from ..parallel.transport.connect import Endpoint
 from ..parallel.transport.interface import LinkError
-from ..planning.cost import Rates, Work
+from ..planning.cost import Rates
 from ..protocol import messages as m
 from ..protocol import precision
 from ..protocol.codec import Message
@@ -36,8 +35,7 @@ from .probes import measure_rates
 from .progress import Progress, Stop
 from .registry import ModelRegistry
 
-_CPU = torch.device("cpu")
-_FOR_ENGINES = m.OpenEngine, m.UpdateEngine, m.PlaceEngine, m.CallEngine
+_FOR_ENGINES = m.OpenEngine, m.UpdateEngine, m.PlaceWeights, m.CallEngine
 _MEMORY_ERRORS = torch.OutOfMemoryError, MemoryError
 _LINK_ERRORS = (LinkError, torch.distributed.DistError) if torch.distributed.is_available() else (LinkError,)
 
@@ -60,16 +58,13 @@ class Worker:
             m.Join: (self._join, "joining the other workers"),
             m.SelfTest: (self._self_test, "testing the links"),
             m.Diagnose: (self._diagnose, "measuring the links"),
-            m.CountTokens: (self._count_tokens, "reading the inputs"),
             m.MeasureRates: (self._measure_rates, "measuring its speed"),
-            m.Execute: (self._execute, "starting a step"),
             m.UpdateEngine: (self._update_engine, "receiving a model"),
             m.CallEngine: (self._call_engine, "starting a step"),
             m.Upscale: (self._upscale, "starting the upscale model"),
             m.EndRun: (self._end_run, "freeing memory"),
         }
         progress.is_waiting = lambda: self._stats.is_waiting
-        all_families()
 
     def serve(self) -> NoReturn:
         while True:
@@ -82,7 +77,7 @@ class Worker:
         if request == m.NO_REPLY:
             handler(message)
         else:
-            self._step, self._send_step = m.StepStats(), functools.partial(channel.send, request)
+            self._step = m.StepStats()
             try:
                 with torch.no_grad():
                     value = handler(message)
@@ -134,7 +129,7 @@ class Worker:
     def _diagnose(self, message: m.Diagnose) -> m.Diagnosis:
         device = self._device.torch
         dtype = torch.float16 if self._device.is_gpu else torch.float32
-        names = suitable(device, dtype, is_biased=False)
+        names = suitable(device, dtype)
         return m.Diagnosis(
             **vars(self._device.describe()),
             backend=self._mesh.backend,
@@ -146,11 +141,8 @@ class Worker:
 
     def _end_run(self, message: m.EndRun) -> None:
         self._constants = ConstantCache()
-        self._models.end_run()
+        self._models.engines.end_run()
         self._device.give_back()
-
-    def _count_tokens(self, message: m.CountTokens) -> Work:
-        return self._models[message.model].count(message.inputs)
 
     def _measure_rates(self, message: m.MeasureRates) -> Rates:
         kernel = self._kernels.preferring(message.kernel)
@@ -158,24 +150,13 @@ class Worker:
         self._device.give_back()
         return rates
 
-    def _execute(self, message: m.Execute) -> Any:
-        self._constants.update(message.keep, message.hold)
-        self._kernels.used.clear()
-        model, self._stats.is_traced = self._models[message.model], message.is_traced
-        run = functools.partial(model.run, message, self._constants.fetch, self._mesh, self._send_step)
-        result, trace = self._with_trace(run) if message.is_traced else (self._with_stats(run), None)
-        if compiler := self._models.compiler:
-            compiler.finish()
-        self._step = replace(self._step, trace=trace, measured=model.measured)
-        return result
-
     def _update_engine(self, message: m.UpdateEngine) -> m.EngineWeights:
         self._constants.update(message.keep, message.hold)
-        return self._models.others.update(message, [self._constants.fetch(each, _CPU) for each in message.blobs])
+        return self._models.engines.update(message, list(map(self._constants.fetch, message.blobs)))
 
     def _call_engine(self, message: m.CallEngine) -> m.EngineAnswer | m.NoStages | None:
         self._kernels.used.clear()
-        self._stats.is_traced, run = message.is_traced, functools.partial(self._models.others.call, message)
+        self._stats.is_traced, run = message.is_traced, functools.partial(self._models.engines.call, message)
         result, trace = self._with_trace(run) if message.is_traced else (self._with_stats(run), None)
         if compiler := self._models.compiler:
             compiler.finish()
@@ -185,7 +166,7 @@ class Worker:
         return result
 
     def _upscale(self, message: m.Upscale) -> Any:
-        result = self._with_stats(lambda: self._models[message.model].run(message, self._rank))
+        result = self._with_stats(lambda: self._models.upscalers[message.model].run(message, self._rank))
         self._device.give_back()
         return result
 

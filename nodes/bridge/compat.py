@@ -1,11 +1,9 @@
 """Checks for the ComfyUI internals that the bridge uses, so that an update that moves one gives a clear message."""
 
-import importlib
 import logging
 import pkgutil
-import re
 
-from ...dist_backend.errors import InputError, UnsupportedError
+from ...dist_backend.errors import InputError
 from ...dist_backend.utils.requirements import require_all
 
 SUPPORTED = "0.27 to 0.33"
@@ -18,44 +16,29 @@ _PATCHER_METHODS = (
     "remove_wrappers_with_key state_dict_for_saving unpatch_model"
 )
 _RELIED_ON = {
-    "comfyui_version": "__version__",
-    "comfy.cli_args": "PerformanceFeature.Fp8MatrixMultiplication",
+    "comfy.cli_args": "PerformanceFeature",
     "comfy.ldm.modules.attention": "get_attn_precision wrap_attn",
     "comfy.float": "stochastic_rounding",
     "comfy.lora": "calculate_shape calculate_weight",
     "comfy.model_base": "BaseModel.get_dtype_inference BaseModel.load_model_weights",
-    "comfy.model_detection": "model_config_from_unet",
     "comfy.model_management": "LoadedModel.model_load current_loaded_models free_memory get_torch_device "
     "get_all_torch_devices get_free_memory lora_compute_dtype minimum_inference_memory module_size "
-    "sage_attention_enabled soft_empty_cache supports_fp8_compute supports_mxfp8_compute "
-    "supports_nvfp4_compute "
-    "throw_exception_if_processing_interrupted unet_dtype unet_manual_cast",
+    "sage_attention_enabled soft_empty_cache throw_exception_if_processing_interrupted unet_manual_cast",
     "comfy.model_patcher": "CoreModelPatcher LowVramPatch"
     + "".join(f" ModelPatcher.{each}" for each in _PATCHER_METHODS.split()),
-    "comfy.model_sampling": "CONST",
     "comfy.ops": "cast_bias_weight fp8_ops uncast_bias_weight",
     "comfy.quant_ops": "QuantizedTensor",
     "comfy.sampler_helpers": "estimate_memory",
     "comfy.sd": "load_checkpoint_guess_config load_diffusion_model_state_dict VAE.decode_tiled VAE.encode_tiled",
-    "comfy.supported_models_base": "BASE.get_model BASE.set_inference_dtype BASE.supported_inference_dtypes",
-    "comfy.utils": "calculate_parameters string_to_seed swap_scale_shift weight_dtype",
+    "comfy.utils": "string_to_seed",
 }
 
 
-def moved(names: list[str]) -> InputError:
+def _moved(names: list[str]) -> InputError:
     return InputError(
         f"This ComfyUI lacks {', '.join(names)}, which Parallel DiT relies on. "
         f"Update Parallel DiT, use ComfyUI {SUPPORTED}, or use the stock loader."
     )
-
-
-def require_version(least: tuple[int, int], model: str) -> None:
-    version = importlib.import_module("comfyui_version").__version__
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < least:
-        raise UnsupportedError(
-            f"ComfyUI {version} may compute {model} differently from Parallel DiT, which follows ComfyUI "
-            f"{least[0]}.{least[1]}. Update ComfyUI, or use the stock loader."
-        )
 
 
 def require_supported() -> None:
@@ -67,7 +50,7 @@ def require_supported() -> None:
             except (ImportError, AttributeError):
                 missing.append(f"{module}.{name}")
     if missing:
-        raise moved(missing)
+        raise _moved(missing)
     require_all()
 
 
@@ -76,11 +59,3 @@ def warn_if_unsupported() -> None:
         require_supported()
     except InputError as error:
         logging.warning("%s", error)
-
-
-def refusal(things: list[str]) -> UnsupportedError:
-    return UnsupportedError(
-        f"Only the family engine can read this model's file, and it does not support {'; '.join(things)}. "
-        "Remove what adds it, or load the model with another loader and add Apply Parallel DiT.",
-        things,
-    )

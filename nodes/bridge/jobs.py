@@ -4,20 +4,14 @@ from typing import Any
 
 from torch import Tensor
 
-from ...dist_backend.errors import InputError, UnsupportedError
+from ...dist_backend.errors import InputError
 from ...dist_backend.planning.approximations import Approximations
-from ...dist_backend.planning.plan import Plan
-from ...dist_backend.pool import Job
 from ...dist_backend.pool.engine_session import Shortcuts
 
 # Our keys in `transformer_options`: each `StepCache` by its method, and fast attention's (window, methods by step).
 # While fast attention is being calibrated, it has no methods.
 STEP_CACHES = "parallel_dit_step_caches"
 FAST_ATTENTION = "parallel_dit_fast_attention"
-_NO_WINDOWS = (
-    "Parallel DiT does not support context windows under {}, which would keep its state for every window. "
-    "Remove one of the two."
-)
 
 
 def step_of(sigma: Tensor, schedule: Tensor) -> int:
@@ -26,19 +20,14 @@ def step_of(sigma: Tensor, schedule: Tensor) -> int:
     return max(0, min(reached, len(schedule) - 1) - 1)
 
 
-def job_for(plan: Plan, inputs: dict[str, Any], constants: dict[str, Any], options: dict[str, Any]) -> Job:
-    if plan.stages > 1 and options.get("context_window") is not None:
-        raise UnsupportedError(_NO_WINDOWS.format("PipeFusion"))
-    # Some guidance runs a conditioning again, with a part left out.
-    shortcuts = shortcuts_for(options, sorted(constants), constants.get("skipped"))
-    return Job(inputs, constants, shortcuts.conditioning or None, shortcuts.step or 0, shortcuts.approximations)
-
-
 def shortcuts_for(options: dict[str, Any], *marks: object) -> Shortcuts:
     """Calls that differ in their `marks` keep separate caches."""
     is_lossy = STEP_CACHES in options or FAST_ATTENTION in options
     if is_lossy and options.get("context_window") is not None:
-        raise InputError(_NO_WINDOWS.format("a step cache or fast attention"))
+        raise InputError(
+            "Parallel DiT does not support context windows under a step cache or fast attention, which would keep its "
+            "state for every window. Remove one of the two."
+        )
     if not {"uuids", "sigmas", "sample_sigmas"} <= set(options):
         if is_lossy:
             raise InputError(

@@ -1,4 +1,4 @@
-"""Which of the three ways ran the last sampling, why it was not a faster one, and which of the user's nodes that is."""
+"""Whether the last sampling ran on the workers or as stock, and if as stock, why and because of which node."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,8 @@ from server import PromptServer
 from ...dist_backend.planning.describe import RUN_CACHE
 from .jobs import FAST_ATTENTION, STEP_CACHES
 
-FAMILY, COMFYUI, STOCK = "family", "comfyui", "stock"
+# As the status names them.
+WORKERS, STOCK = "comfyui", "stock"
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Way:
     engine: str
     reason: str | None = None
     node: str | None = None
-    # Under the ComfyUI engine: how often a typical block needs all the tokens on each worker, and for what.
+    # On the workers: how often a typical block needs all the tokens on each worker, and for what.
     gathers_in_a_block: int | None = None
     gathered_for: Sequence[str] = ()
     replayed_blocks: int | None = None
@@ -43,8 +44,6 @@ class WayLog:
         self._left_out = self._left_out | new
         if is_news and way.engine == STOCK:
             logging.warning("Parallel DiT: the model runs as stock, on one device. %s", explain(way))
-        elif is_news and way.engine == COMFYUI:
-            logging.info("Parallel DiT: the model runs on the ComfyUI engine. %s", explain(way))
         for name, reason in new.items():
             # Nobody has asked for the run cache.
             level = logging.INFO if name == RUN_CACHE else logging.WARNING
@@ -91,16 +90,16 @@ def _changes(patcher: Any) -> tuple[Any, ...]:
 
     inside = {name: each for name, each in patcher.object_patches.items() if name.startswith("diffusion_model")}
     options, wrappers = patcher.model_options.get("transformer_options", {}), patcher.wrappers.get("diffusion_model")
-    # These two never keep a model from the family engine.
+    # These two never keep a model from the workers.
     options = {key: each for key, each in options.items() if key not in (STEP_CACHES, FAST_ATTENTION)}
     return tuple(map(listed, (options, inside, wrappers or {}, patcher.injections, patcher.weight_wrapper_patches)))
 
 
-def patching_nodes(patcher: Any, is_changed: bool) -> str | None:
-    """The nodes that have patched this MODEL's forward. Failing that, its loader, or all since if it `is_changed`."""
+def patching_nodes(patcher: Any) -> str | None:
+    """The nodes that have patched this MODEL's forward. Failing that, all since its loader, or the loader."""
     chain = [patcher]
     while getattr(chain[-1].parent, "made_by", None):
         chain.append(chain[-1].parent)
     found = [each.made_by for each in chain[:-1] if _changes(each) != _changes(each.parent)]
-    found = found or [each.made_by for each in chain[:-1] if is_changed] or [chain[-1].made_by]
+    found = found or [each.made_by for each in chain[:-1]] or [chain[-1].made_by]
     return " or ".join(dict.fromkeys(filter(None, reversed(found)))) or None

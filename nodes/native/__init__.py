@@ -1,1 +1,1 @@
-"""The ComfyUI engine: ComfyUI's own model classes, run in the workers. docs/engines.md describes it."""
+"""ComfyUI's own model classes, run in the workers. docs/engines.md describes it."""

@@ -60,7 +60,8 @@ class AttentionHooks:
             try:
                 return override(function, *args, **kwargs)
             except RuntimeError as error:
-                if not isinstance(error, ShardingError) and "data pointer" not in str(error):
+                # A sharded tensor has no address to give a kernel. Any other such error will come again below.
+                if not isinstance(error, ShardingError) and type(error) is not RuntimeError:
                     raise
                 self._own_kernels.add(id(override))
                 if DISPATCHER.recorder:

@@ -123,3 +123,12 @@ class Outcome(NamedTuple):
 def rounded(dtype: torch.dtype, convert: Any, weight: torch.Tensor, **options: Any) -> torch.Tensor:
     """For a merge: a mapped weight's values as the stock loader would have stored them. The workers call this too."""
     return convert(weight.to(dtype).to(weight.dtype), **options)
+
+
+class VaeSize(NamedTuple):
+    """In the place of a patch's VAE, of which the workers ask nothing else."""
+
+    scale: int
+
+    def spacial_compression_encode(self) -> int:
+        return self.scale

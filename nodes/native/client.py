@@ -1,4 +1,4 @@
-"""The ComfyUI engine as ComfyUI's process sees it: it keeps the workers' copy of a model up to date, and calls it."""
+"""The engine as ComfyUI's process sees it: it keeps the workers' copy of a model up to date, and calls it."""
 
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -202,7 +202,7 @@ class EngineClient(EngineCaller):
                     self._identity, self._is_first, self._weights_of = session.identity, True, []
                 yield session
         except (EngineError, MirrorError) as error:
-            raise UnsupportedError(str(error), [str(error).partition("\n")[0]]) from error
+            raise UnsupportedError(str(error)) from error
 
     def _fetch(self, tensor: remote.RemoteTensor) -> None:
         """Bring back a tensor, and those that share its memory."""

@@ -18,7 +18,7 @@ from ...dist_backend.weights.store.packed_layer import Values
 from .calls import Weights, arranged_as
 from .movable_layer import MovableLayer
 from .stock_layer import CAST_KEYS, StockLayer, model_dtype
-from .weights import FETCH, WorkerWeights, have_it_cast
+from .weights import FETCH, Loads, WorkerWeights, have_it_cast
 
 
 class DynamicWeights(WorkerWeights):
@@ -40,16 +40,15 @@ class DynamicWeights(WorkerWeights):
             each.size for each in self._movable.values() if each.resident
         )
 
-    def _load(self, moved: Collection[nn.Module], placement: Placement, was_placed: bool) -> None:
+    def _load(self, moved: Collection[nn.Module], placement: Placement, was_placed: bool) -> Loads:
         for each in moved:
             self._movable[each].resident = None
         if not self._has_unpaged:
             self._load_unpaged()
-        for module, layer in self._movable.items():
-            if module not in moved:
-                vars(module)[FETCH] = functools.partial(_paged_values, layer)
-                if not layer.resident:
-                    layer.page_in()
+        kept = {module: layer for module, layer in self._movable.items() if module not in moved}
+        for module, layer in kept.items():
+            vars(module)[FETCH] = functools.partial(_paged_values, layer)
+        return [functools.partial(_page_in, layer) for layer in kept.values()]
 
     def _release(self, wanted: float) -> None:
         for each in reversed(self._movable.values()):
@@ -79,6 +78,11 @@ class DynamicWeights(WorkerWeights):
                     wrappers = self._wrappers.get(f"{layer.name}.{key}", []) if layer.is_large else []
                     setattr(module, f"{key}_function", list(wrappers))
         self._has_unpaged = True
+
+
+def _page_in(layer: MovableLayer) -> None:
+    if not layer.resident:
+        layer.page_in()
 
 
 def _paged_values(layer: MovableLayer, compute: torch.dtype | None) -> Values:

@@ -1,11 +1,11 @@
-"""The ComfyUI engine, in a worker: ComfyUI's own model, called on sharded tensors."""
+"""The engine, in a worker: ComfyUI's own model, called on sharded tensors."""
 
 import contextlib
 import functools
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 import torch
@@ -19,6 +19,7 @@ from ...dist_backend.sharded_tensor.blocks import blocks_in, stages_of
 from ...dist_backend.sharded_tensor.dispatcher import DISPATCHER
 from ...dist_backend.sharded_tensor.tensor import follow_data_assignments
 from ...dist_backend.weights.store.flat_buffer import MakeBuffer
+from ...dist_backend.weights.store.layer_store import Checkpoint
 from ...dist_backend.worker.engine_context import EngineContext
 from ...dist_backend.worker.split_model import SplitModel
 from . import effects
@@ -121,7 +122,7 @@ class ComfyEngine:
             self._weights = None
 
     @torch.inference_mode()
-    def place(self, placement: Placement, make_shard: MakeBuffer | None, checkpoint: Callable[[str], Any]) -> None:
+    def place(self, placement: Placement, make_shard: MakeBuffer | None, checkpoint: Checkpoint) -> None:
         assert self._weights is not None
         self._model.recorded.forget()
         try:

@@ -10,7 +10,7 @@ import torch
 from comfy_kitchen.tensor import BaseLayoutParams, QuantizedLayout, QuantizedTensor, register_layout_class
 from torch import Tensor, nn
 
-from ...dist_backend.weights.quantisation import unpack_gguf
+from ...dist_backend.weights.gguf_values import unpack_gguf
 
 _LAYOUT = "ParallelDiTGgufLayout"
 Patches = dict[str, list[Any]]
@@ -86,14 +86,15 @@ class _AtEachUse:
         return comfy.lora.calculate_weight(self.patches, weight, self.key, intermediate_dtype=weight.dtype)
 
 
-def packed_keys(model: nn.Module) -> set[str]:
-    return {f"{name}.weight" for name, each in model.named_modules() if is_packed(each._parameters.get("weight"))}
+def packed_keys(model: nn.Module, prefix: str = "") -> set[str]:
+    modules = model.named_modules(prefix=prefix)
+    return {f"{name}.weight" for name, each in modules if is_packed(each._parameters.get("weight"))}
 
 
 def with_patches_apart(
-    model: nn.Module, patches: Patches, wrappers: Mapping[str, list[Any]]
+    model: nn.Module, patches: Patches, wrappers: Mapping[str, list[Any]], prefix: str = ""
 ) -> tuple[Patches, Patches]:
     """The patches and the weight wrappers, with the patches of packed weights turned into wrappers."""
-    apart = packed_keys(model) & patches.keys() if patches else set()
+    apart = packed_keys(model, prefix) & patches.keys() if patches else set()
     added = {key: [_AtEachUse(key, patches[key]), *wrappers.get(key, ())] for key in apart}
     return {key: each for key, each in patches.items() if key not in apart}, {**wrappers, **added}

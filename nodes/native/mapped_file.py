@@ -41,8 +41,12 @@ class MappedFile(mmap.mmap):
     def of(cls, path: str, stamp: str, needs_writes: bool) -> "MappedFile":
         """Without `needs_writes` it is read-only on Windows, which would charge all of it to the commit limit."""
         is_read_only = system.IS_WINDOWS and not needs_writes
-        with open(path, "rb") as file:
-            self = cls(file.fileno(), 0, access=mmap.ACCESS_READ if is_read_only else mmap.ACCESS_COPY)
+        try:
+            with open(path, "rb") as file:
+                self = cls(file.fileno(), 0, access=mmap.ACCESS_READ if is_read_only else mmap.ACCESS_COPY)
+        except OSError as error:
+            remedy = "If it is larger than the memory, enlarge the swap space or the page file."
+            raise file_error(path, f"cannot be mapped: {error.strerror}. {remedy}") from None
         if file_stamp(path) != stamp:
             raise file_error(path, "changed on disk after the loader read it. Queue the prompt again.")
         self.path, self.stamp, self.dtypes, self.is_read_only = path, stamp, {}, is_read_only

@@ -4,6 +4,7 @@ import functools
 import uuid
 import zlib
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import comfy.weight_adapter
@@ -17,7 +18,18 @@ _ADAPTERS = {
     each.__name__: plain.exactly(each, lambda adapter: [adapter.weights], functools.partial(each, set()))
     for each in comfy.weight_adapter.adapters
 }
-KINDS = {"uuid": plain.exactly(uuid.UUID, lambda value: [value.hex], uuid.UUID), **_ADAPTERS}
+
+
+def _is_layout(value: Any) -> bool:
+    return (type(value).__module__, type(value).__name__) == ("comfy.ldm.minimax.model", "PackedLayout")
+
+
+KINDS = {
+    "uuid": plain.exactly(uuid.UUID, lambda value: [value.hex], uuid.UUID),
+    # MiniMax H3's, which has no methods.
+    "layout": plain.Kind(_is_layout, lambda value: [vars(value)], lambda fields: SimpleNamespace(**fields)),
+    **_ADAPTERS,
+}
 
 
 def vae_recipe(stock: Any, prefixes: Sequence[str]) -> dict[str, Any]:

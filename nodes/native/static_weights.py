@@ -14,7 +14,7 @@ from ...dist_backend.protocol.messages import Parts
 from .calls import Weights, arranged_as
 from .mapped_file import MappedFile
 from .stock_layer import CAST_KEYS, StockLayer
-from .weights import WorkerWeights
+from .weights import Loads, WorkerWeights
 
 _NO_LIMIT = 1e32
 
@@ -49,13 +49,14 @@ class StaticWeights(WorkerWeights):
     def _own_bytes(self) -> int:
         return self._patcher.loaded_size()
 
-    def _load(self, moved: Collection[nn.Module], placement: Placement, was_placed: bool) -> None:
+    def _load(self, moved: Collection[nn.Module], placement: Placement, was_placed: bool) -> Loads:
         is_limited = placement.kept < 1 and not self.footprint.is_shardable
         budget = placement.kept * self.footprint.movable if is_limited else _NO_LIMIT
         if not was_placed or moved != self._moved or self._hook_patches or budget < self._own_bytes:
             self._unload()
         with self._without(moved):
             self._patcher.partially_load(self._device, max(budget - self._own_bytes, 0.1))
+        return []
 
     def _release(self, wanted: float) -> None:
         if not self._hook_patches and wanted < self._own_bytes:

@@ -13,7 +13,7 @@ from ...dist_backend.protocol.messages import Parts
 from ...dist_backend.sharded_tensor.blocks import blocks_in, blocks_of_other_stages, is_linear
 from ...dist_backend.sharded_tensor.dispatcher import Role, one_step
 from ...dist_backend.weights.store.flat_buffer import MakeBuffer
-from ...dist_backend.weights.store.layer_store import LayerStore
+from ...dist_backend.weights.store.layer_store import Checkpoint, LayerStore
 from ...dist_backend.weights.store.packed_layer import Values
 from ...dist_backend.worker.cut_layers import CutLayers
 from .calls import Weights, arranged_as
@@ -24,6 +24,7 @@ from .stock_layer import StockLayer, is_by_token, layers_of
 # Where a layer keeps a function that gives its weight and bias on the device, if those are not its own parameters.
 # It takes the dtype that the layer computes in.
 FETCH = "_parallel_dit_fetch"
+Loads = list[Callable[[], None]]
 
 
 def with_fetched_weights(cast_bias_weight: Callable[..., Any]) -> Callable[..., Any]:
@@ -114,19 +115,19 @@ class WorkerWeights:
     def _own_bytes(self) -> int:
         raise NotImplementedError
 
-    def place(self, placement: Placement, make_shard: MakeBuffer | None, checkpoint: Callable[[str], Any]) -> None:
+    def place(self, placement: Placement, make_shard: MakeBuffer | None, checkpoint: Checkpoint) -> None:
         self.is_placed, was_placed = False, self.is_placed
         self.cuts.modules = {each for each in self._in_blocks if self._parts.tensor > 1 and self._may_cut(each)}
         self.cuts.uncut = {*self._in_blocks} - self.cuts.modules
         if (moved := self.store.arrange(make_shard, placement.kept) | {*self.cuts.modules}) != self._moved:
             self.cuts.release()
         with arranged_as(self.source.tree):
-            self._load(moved, placement, was_placed)
+            rest = self._load(moved, placement, was_placed)
         self._moved = moved
         for each in moved:
             have_it_cast(each)
             vars(each)[FETCH] = functools.partial(self._values, self._movable[each])
-        self.store.fill(checkpoint)
+        self.store.fill(checkpoint, rest)
         self.is_placed = True
 
     def _may_cut(self, layer: nn.Module) -> bool:
@@ -134,8 +135,8 @@ class WorkerWeights:
         is_wrapped = any(f"{name}.{key}" in self._wrappers for key in layer._parameters)
         return is_by_token(layer) and weight.shape == (layer.out_features, layer.in_features) and not is_wrapped
 
-    def _load(self, moved: Collection[nn.Module], placement: Placement, was_placed: bool) -> None:
-        """Load all but the `moved` layers. Until this returns, `_moved` has those of the last time."""
+    def _load(self, moved: Collection[nn.Module], placement: Placement, was_placed: bool) -> Loads:
+        """Load all but the `moved` layers, or return what does. Until then, `_moved` has those of the last time."""
         raise NotImplementedError
 
     def _values(self, layer: MovableLayer, compute: torch.dtype | None) -> Values:
@@ -145,7 +146,7 @@ class WorkerWeights:
     def release(self, wanted: float) -> None:
         """Take at least that many bytes off the device. `place` brings back only those."""
         wanted -= self.store.release(wanted)
-        wanted -= self.cuts.release() if wanted > 0 else 0
+        wanted -= self.cuts.release(wanted)
         if wanted > 0:
             with arranged_as(self.source.tree):
                 self._release(wanted)

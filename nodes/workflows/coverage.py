@@ -1,4 +1,4 @@
-"""Which way each of ComfyUI's templates runs: on the family engine, on the ComfyUI engine, or as stock.
+"""Whether each of ComfyUI's templates runs in parallel or as stock.
 
 A template names its files and does not hold them, so a model and its format are told from the name.
 """
@@ -11,30 +11,24 @@ from pathlib import Path
 from typing import Any
 
 from ...dist_backend.errors import InputError
-from .forecast import COMFYUI, FAMILY, STOCK, beyond_family, by_name, family_of, file_name, is_detector
+from .forecast import by_name, file_name, is_detector
 from .graph import flatten
-
-__all__ = ["LOADERS", "Verdict", "family_of", "judge", "templates", "verdicts"]
 
 LOADERS = ("UNETLoader", "CheckpointLoaderSimple", "ImageOnlyCheckpointLoader", "unCLIPCheckpointLoader")
 _FORMATS = r"int8_convrot|int8-convrot|int8|nvfp4|mxfp8|fp8_scaled|fp8mixed|fp8|bf16|fp16|fp32|gguf"
-# The families whose class is missing from the ComfyUI that the tests run against.
-_NEWER_FAMILIES = ("Qwen-Image 2.1",)
+# The models whose class is missing from the ComfyUI that the tests run against.
+_NEWER = ("Qwen-Image 2.1",)
 
 
 @dataclass(frozen=True)
 class Verdict:
     name: str
     usage: int
-    families: list[str]
+    models: list[str]
     formats: list[str]
     # Why it runs as stock. Empty if it runs in parallel.
     reasons: list[str]
-    # The slowest way that any of its models takes.
-    way: str
-    # What takes it from the family engine to the ComfyUI engine.
-    beyond_family: list[str]
-    # Whether the way is only inferred, because the tests run no tiny model of its class in ComfyUI.
+    # Whether that is only inferred, because the tests run no tiny model of its class in ComfyUI.
     inferred: bool
 
 
@@ -74,20 +68,9 @@ def judge(name: str, usage: int, workflow: dict[str, Any]) -> Verdict | None:
     if not files:
         return None
     files = {at: file for at, file in files.items() if not is_detector(file)} or files
-    families, reasons, beyond, inferred = set(), set(), set(), False
-    for at, file in files.items():
-        found = by_name(nodes, at, file)
-        if found.reason:
-            reasons.add(f"{file}: {found.reason}")
-        elif found.family:
-            families.add(found.family.name)
-            beyond |= {f"the node {nodes[each].kind}" for each in beyond_family(nodes, at, found.family)}
-            inferred |= found.family.name in _NEWER_FAMILIES
-        else:
-            beyond.add(f"the model {found.model_class or file}")
-            inferred |= found.model_class is None
+    found = {file: by_name(nodes, at, file) for at, file in files.items()}
+    reasons = sorted(f"{file}: {each.reason}" for file, each in found.items() if each.reason)
+    models = sorted({each.model or file for file, each in found.items() if not each.reason})
     formats = {match[0] if (match := re.search(_FORMATS, file)) else "not named" for file in files.values()}
-    way = STOCK if reasons else COMFYUI if beyond else FAMILY
-    return Verdict(
-        name, usage, sorted(families), sorted(formats), sorted(reasons), way, sorted(beyond), inferred and not reasons
-    )
+    inferred = not reasons and any(each.model in (None, *_NEWER) for each in found.values())
+    return Verdict(name, usage, models, sorted(formats), reasons, inferred)

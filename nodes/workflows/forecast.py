@@ -1,16 +1,12 @@
-"""Which way a model will run, told from its file's name. A running ComfyUI knows better, from the file's header."""
+"""Whether a model will run on the workers, by its file's name. A running ComfyUI knows better, from the header."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
-from ...dist_backend.models.families import all_families
-from ...dist_backend.models.families.record import Family
 from .graph import Node, downstream
 from .sources import is_loader
 
-FAMILY, COMFYUI, STOCK = "family", "comfyui", "stock"
 UNET = "It is a U-Net, whose convolutions cannot be shared out by token."
 LIKE_A_UNET = "By its file's name and its workflow, it is a U-Net, which cannot be shared out by token."
 PICKLED = "It is a pickled file, which the workers never open."
@@ -22,8 +18,8 @@ _UNETS = (
     r"|cascade|zero123|pony|illustrious"
 )
 _OWN_ENGINES = r"Nunchaku|TensorRT"
-# ComfyUI's classes that have no family record, by their files' names.
-CLASSES = {
+# Transformers by their files' names. The first that matches is used.
+MODELS = {
     "Anima": r"^anima[-_]",
     "AuraFlow": r"^aura_?flow",
     "Boogu": r"^boogu",
@@ -52,27 +48,34 @@ CLASSES = {
     "WAN22_S2V": r"^wan.*s2v",
     "WAN22_WanDancer": r"^wan.*dancer",
     "WAN_Animate2": r"^wan_animate_2",
+    "Wan Animate": r"^wan2[._]?2.*animate",
+    "Wan VACE": r"^wan.*vace",
+    "Wan": r"^(wan2[._]?[12]|chrono_edit)",
+    "Qwen-Image 2.1": r"^qwen[_-]image[_-]?2[._]?1(?!\d)",
+    "Qwen-Image": r"^(qwen_image|firered-image-edit)",
+    "Chroma": r"^chroma",
+    "CogVideoX": r"^(cogvideo|void_pass)",
+    "Flux.1": r"^flux\.?1-",
+    "Flux.2": r"^flux-?2[-_]",
+    "HunyuanVideo": r"^(hunyuan_?video|capybara)",
+    "Krea 2": r"^krea2",
+    "LTX-2": r"^ltx-2",
+    "LTX-Video": r"^(ltx-video|ltxv)",
+    "MiniMax H3": r"^minimax_h3",
+    "PixArt": r"^pixart",
+    "SD3": r"^sd3",
+    "Z-Image": r"^z_image",
 }
 # Nodes that only a transformer's workflow has.
 _TRANSFORMER_NODES = re.compile(r"Flux|SD3|LTX|Wan|Qwen|Hunyuan|AuraFlow|Chroma|Mochi|Cosmos|Lumina|Audio|Ace|HiDream")
-# These nodes act outside the model, or only on its weights, and so work with every family.
-_AROUND = (
-    *("KSampler*", "SamplerCustom*", "*Guider", "*Scheduler", "ModelSampling*", "LoraLoader", "LoraLoaderModelOnly"),
-    *("CFGNorm", "CFGZeroStar", "CFGOverride", "APG", "EasyCache", "LazyCache", "*ContextWindowsManual"),
-    *("DifferentialDiffusion", "ModelComputeDtype", "TorchCompileModel", "ComfySwitchNode", "GetICLoRAParameters"),
-    *("RescaleCFG", "RenormCFG", "TCFG", "FreSca", "Mahiro", "TemporalScoreRescaling", "Epsilon Scaling"),
-    *("MiniMaxH3SigmaShift", "ModelAttentionBackend", "ParallelDiT*"),
-)
 
 
 @dataclass(frozen=True)
 class Forecast:
-    way: str
-    # Why it runs as stock.
+    # Why it runs as stock, if it does.
     reason: str | None = None
-    family: Family | None = None
-    # ComfyUI's class, for a model with no family, if it is known.
-    model_class: str | None = None
+    # One of `MODELS`, if the file's name tells it.
+    model: str | None = None
     # False if only the file's name was seen.
     is_from_header: bool = False
 
@@ -81,8 +84,8 @@ def file_name(name: str) -> str:
     return re.split(r"[/\\]", name)[-1]
 
 
-def family_of(file: str) -> Family | None:
-    return next((family for family in all_families() if re.search(family.files, file, re.IGNORECASE)), None)
+def model_of(file: str) -> str | None:
+    return next((each for each, pattern in MODELS.items() if re.search(pattern, file, re.IGNORECASE)), None)
 
 
 def is_detector(name: str) -> bool:
@@ -92,40 +95,32 @@ def is_detector(name: str) -> bool:
 def of_loader(kind: str) -> Forecast | None:
     """For a loader whose models never run on the workers, whatever the file."""
     if engine := re.search(_OWN_ENGINES, kind):
-        return Forecast(STOCK, f"It runs in {engine[0]}'s own engine.")
+        return Forecast(f"It runs in {engine[0]}'s own engine.")
     return None
 
 
 def by_name(nodes: Mapping[str, Node], loader: str, name: str) -> Forecast:
     file = file_name(name).lower()
     if is_detector(file):
-        return Forecast(STOCK, DETECTOR)
+        return Forecast(DETECTOR)
     if file.endswith(PICKLES) and is_loader(nodes[loader]):
-        return Forecast(STOCK, PICKLED)
-    if family := family_of(file):
-        return Forecast(FAMILY, family=family)
-    if model_class := next((each for each, pattern in CLASSES.items() if re.search(pattern, file)), None):
-        return Forecast(COMFYUI, model_class=model_class)
+        return Forecast(PICKLED)
+    if model := model_of(file):
+        return Forecast(model=model)
     if re.search(_UNETS, file):
-        return Forecast(STOCK, UNET)
+        return Forecast(UNET)
     # Most checkpoints with names of their own are tuned from Stable Diffusion 1.5 or XL.
     if "checkpoint" in nodes[loader].kind.lower() and not any(
         _TRANSFORMER_NODES.search(n.kind) for n in nodes.values()
     ):
-        return Forecast(STOCK, UNET)
-    return Forecast(COMFYUI)
+        return Forecast(UNET)
+    return Forecast()
 
 
 def acting_on(nodes: Mapping[str, Node], loader: str) -> list[str]:
     """The nodes that a loader's model goes through, and those that reach into it through the conditioning."""
     controls = (at for at, node in nodes.items() if node.consumers and _reaches_inside(node))
     return [*downstream(nodes, loader), *controls]
-
-
-def beyond_family(nodes: Mapping[str, Node], loader: str, family: Family) -> list[str]:
-    """The nodes that act on a loader's model, and are not known to leave it on the family engine."""
-    known = (*_AROUND, *(f"{each}*" for each in family.nodes))
-    return [at for at in acting_on(nodes, loader) if not any(fnmatchcase(nodes[at].kind, each) for each in known)]
 
 
 def _reaches_inside(node: Node) -> bool:

@@ -26,8 +26,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
         "enable_fp16_accumulation": False,
     },
 }
-# Only the family engine reads a GGUF file from our loader, so nothing may send its model to another engine. Even a
-# LoRA may, if it changes a weight's shape.
+# ComfyUI-GGUF adds LoRAs and patches in a way of its own, so its loader is replaced only where these alone follow it.
 _PLAIN = re.compile(
     r"KSampler(Advanced)?|SamplerCustom|(Basic|CFG|DualCFG)Guider|(Basic|BetaSampling)Scheduler|CFGNorm|CFGZeroStar"
     r"|ModelSampling(SD3|AuraFlow|Flux|LTXV)|DifferentialDiffusion|ParallelDiT\w+"
@@ -51,7 +50,7 @@ def replacement(nodes: Mapping[str, Node], at: str, forecast: Forecast) -> tuple
         return None
     if file.lower().endswith(".gguf"):
         is_plain = all(_PLAIN.fullmatch(nodes[each].kind) for each in acting_on(nodes, at))
-        if not (forecast.family and forecast.is_from_header and is_plain and "GGUF" in node.kind):
+        if not (forecast.is_from_header and not forecast.reason and is_plain and "GGUF" in node.kind):
             return None
     return file, weight_dtype
 

@@ -84,7 +84,7 @@ class ToParallel:
         if found := forecast.of_loader(kind):
             return found
         if not name:
-            return Forecast(forecast.COMFYUI)
+            return Forecast()
         if not forecast.is_detector(name):
             try:
                 found = self._host.inspect(kind, name)

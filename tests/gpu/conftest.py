@@ -10,7 +10,7 @@ from comfyui_parallel_dit.dist_backend.errors import WorkerError
 from comfyui_parallel_dit.dist_backend.planning.config import ParallelConfig
 from comfyui_parallel_dit.dist_backend.planning.plan import make_plan
 from comfyui_parallel_dit.dist_backend.pool import Pool
-from support.cases import AXES, CONFORMANCE, SPLITS
+from support.cases import AXES, SPLITS
 from support.virtual_gpu import MACHINE_VARIABLE
 from support.virtual_gpu.machine import VirtualGpus
 
@@ -18,7 +18,7 @@ from support.virtual_gpu.machine import VirtualGpus
 ESSENTIAL = {
     "split": {"ulysses2", "ring2"},
     "axis": {"tensor", "pipefusion"},
-    "case": {"wan_t2v", *CONFORMANCE.values()},
+    "name": {"wan", "flux"},
     "backend": {"cudagraphs"},
 }
 
@@ -71,7 +71,7 @@ def gpus(tmp_path_factory):
             # The newest kind, which has every quantised kernel.
             virtual = VirtualGpus(tmp_path_factory.mktemp("gpus"), count := 4, capability=120)
             stack.enter_context(virtual.for_new_processes())
-        # The recordings were made in true fp32, and cuDNN would use TF32 for Wan's patch embedding.
+        # The oracle computes in true fp32, and cuDNN would use TF32 for Wan's patch embedding.
         stack.callback(setattr, torch.backends.cudnn, "allow_tf32", torch.backends.cudnn.allow_tf32)
         torch.backends.cudnn.allow_tf32 = False
         yield Gpus(count, stack)

@@ -7,7 +7,7 @@ import pytest
 from support.architectures import ARCHITECTURES
 from support.cases import TOLERANCE
 from support.comfy import REPOSITORY
-from support.sweep import RING_2, ULYSSES_2, ULYSSES_3, ways_of
+from support.sweep import RING_2, ULYSSES_2, ULYSSES_3, way_of
 from support.workflow import host_is_old
 
 pytestmark = pytest.mark.comfyui
@@ -23,10 +23,10 @@ def check(server, name, config):
     if host_is_old():
         pytest.skip("the classes are those of ComfyUI 0.33")
     start = len(server.log())
-    for found, way in ways_of(server, name, config):
-        assert "the workers give stock's result" not in server.log()[start:], "only other packs' code is checked"
-        assert found < TOLERANCE, way
-        assert (way["engine"] == "stock") == (ARCHITECTURES[name].kind == "unet"), way
+    found, way = way_of(server, name, config)
+    assert "the workers give stock's result" not in server.log()[start:], "only other packs' code is checked"
+    assert found < TOLERANCE, way
+    assert (way["engine"] == "stock") == (ARCHITECTURES[name].kind == "unet"), way
 
 
 @pytest.mark.rotating("architectures on three workers")
@@ -35,10 +35,14 @@ def test_a_class_matches_stock_on_three_workers(server, name):
     check(server, name, ULYSSES_3)
 
 
-@pytest.mark.rotating("architectures on two workers")
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_a_class_matches_stock_under_ulysses_and_ring(server, name):
+def test_a_class_matches_stock_under_ulysses(server, name):
     check(server, name, ULYSSES_2)
+
+
+@pytest.mark.rotating("architectures under ring")
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_a_class_matches_stock_under_ring(server, name):
     check(server, name, RING_2)
 
 

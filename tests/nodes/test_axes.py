@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from support.cases import AXES, CASES, ONE_OF_EACH_FAMILY, TOLERANCE, distance
+from support.cases import AXES, CASES, MOST_USED, TOLERANCE, distance
 from support.comfy import PromptError, wait_until
 from support.models import seeded
 from support.workflow import STOCK, Workflow, skip_unless_host_has
@@ -24,7 +24,7 @@ def one_by_one(build, seeds):
 @pytest.mark.parametrize(
     ("case", "sampler"),
     [
-        *((case, "euler_ancestral") for case in ONE_OF_EACH_FAMILY),
+        *((case, "euler_ancestral") for case in MOST_USED),
         *(("wan_t2v", sampler) for sampler in ("dpmpp_2m_sde", "dpmpp_sde", "ddpm", "ddim", "uni_pc")),
     ],
 )
@@ -58,7 +58,7 @@ def test_a_hook_with_a_memory_makes_variations_take_turns(server):
 
     ours = flow(DATA).sample(OURS, seed=8, variations=2).run()
     assert distance(ours, one_by_one(lambda seed: flow(STOCK).sample(seed=seed), (8, 9))) < TOLERANCE
-    assert "one sampling and one step at a time" in server.log()
+    assert "one sampling at a time" in server.log()
 
 
 def test_a_cancel_ends_every_variation_and_the_next_prompt_runs(server):
@@ -80,7 +80,7 @@ def test_a_batch_of_three_under_a_stock_sampler(server):
 
 @pytest.mark.sampled
 @pytest.mark.parametrize("node", ["KSampler", OURS])
-@pytest.mark.parametrize("case", ONE_OF_EACH_FAMILY)
+@pytest.mark.parametrize("case", MOST_USED)
 def test_pipefusion_is_exact_in_its_warm_up_and_near_after_it(server, case, node):
     skip_unless_host_has(case)
     stock = Workflow(server, case, STOCK).sample().run()
@@ -88,30 +88,7 @@ def test_pipefusion_is_exact_in_its_warm_up_and_near_after_it(server, case, node
     assert distance(exact, stock) < TOLERANCE < distance(lossy, stock) < 0.5
 
 
-def sent_in_last_request(server):
-    return server.status()["workers"][0]["sent_bytes"]
-
-
-@pytest.mark.parametrize(
-    ("case", "sampler", "cfg"),
-    [
-        *(("wan_t2v", each, 3.0) for each in ("euler", "heun", "dpm_2", "lms", "dpmpp_2m", "ipndm", "deis", "ddim")),
-        *(("wan21_i2v", each, 3.0) for each in ("res_multistep", "uni_pc", "uni_pc_bh2")),
-        ("flux_kontext", "euler", 1.0),
-        ("flux_schnell", "dpmpp_2m", 3.0),
-    ],
-)
-def test_a_pipeline_that_stays_full_gives_what_one_that_drains_gives(server, case, sampler, cfg):
-    options = {"sampler_name": sampler, "cfg": cfg, "steps": 5}
-    drained = Workflow(server, case, STAGES).sample(**options).run()
-    one_step = sent_in_last_request(server)
-    assert distance(Workflow(server, case, STAGES).sample(OURS, **options).run(), drained) < TOLERANCE
-    assert sent_in_last_request(server) >= 5 * one_step
-
-
 def test_pipefusion_keeps_area_prompts_apart_and_repeats_itself(server):
-    """They cannot take the full pipeline, so ours falls back to a step at a time."""
-
     def run(node, config=STAGES):
         flow = Workflow(server, "flux_dev", config)
         area = flow.add("ConditioningSetArea", conditioning=flow.negative, width=64, height=64, x=16, y=0, strength=1.0)

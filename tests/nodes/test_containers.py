@@ -124,7 +124,7 @@ def test_a_quantised_checkpoint_gives_stocks_picture_through_its_own_vae(server,
     assert stock[0].std() > 0.01
     assert distance(picture("ParallelDiTCheckpointLoader"), stock) < TOLERANCE
     loaded = [(each["name"], each["family"]) for each in server.status()["models"][-2:]]
-    assert loaded == [("all_in_one.safetensors", "Wan"), ("all_in_one.safetensors", "WanVAE")]
+    assert loaded == [("all_in_one.safetensors", "WAN21"), ("all_in_one.safetensors", "WanVAE")]
 
 
 @pytest.fixture(scope="module")

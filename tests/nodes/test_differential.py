@@ -7,8 +7,6 @@ import pytest
 import torch
 from differential import search
 
-from comfyui_parallel_dit.dist_backend.models.families import build_on_meta, pixart
-from comfyui_parallel_dit.dist_backend.weights.files import read_header
 from support.cases import CASES, EVEN, HUNYUAN, LTX, MINIMAX, POSE, TOLERANCE, distance, references
 from support.catalogue import MODELS
 from support.models import seeded, weights, write_model
@@ -104,21 +102,3 @@ def test_in_bf16_positions_are_rounded_where_stock_rounds_them(server, case):
     ours, stock = both(server, case, change=lambda flow: far(flow).patch("ModelComputeDtype", dtype="bf16"))
     exact = far(Workflow(server, case, STOCK)).sample(steps=2).run()
     assert (ours[0] - stock[0]).norm() < 0.7 * (exact[0] - stock[0]).norm()
-
-
-def test_in_bf16_qwen_image_and_pixart_have_stocks_very_positions(server, model_file):
-    """In their latents, the rounding of the positions is no larger than the other roundings."""
-
-    def positions(name, dtype, *shape):
-        family, module, _ = build_on_meta(read_header(str(model_file(name))))
-        packed = family.pack(module, torch.zeros(shape, dtype=dtype), torch.ones(1), torch.zeros(1, 3, 64))
-        return packed.inputs["positions"].tensor
-
-    qwen, table = server.ask("TestPositionsInBf16")
-    for dtype, is_same in ((torch.bfloat16, True), (torch.float32, False)):
-        assert torch.equal(positions("qwen", dtype, 1, 16, 1, 2, 700), qwen) == is_same
-        ours = positions("pixart_sigma", dtype, 1, 4, 6, 260)[0]
-        assert (
-            torch.equal(torch.cat([pixart._sinusoids(ours[:, at], 96) for at in (1, 0)], 1).bfloat16(), table)
-            == is_same
-        )

@@ -1,4 +1,4 @@
-"""The ComfyUI engine has what stock has, and what it cannot run falls back to stock, with a warning or an error."""
+"""The workers have what stock has, and what they cannot run falls back to stock, with a warning or an error."""
 
 from dataclasses import replace
 
@@ -10,12 +10,11 @@ from support.cases import AXES, CASES, PICTURE, POOLED, TOLERANCE, distance
 from support.comfy import PromptError
 from support.loras import flux_control, lora
 from support.models import seeded, weights, write_model
-from support.workflow import STOCK, Workflow, host_is_old
+from support.workflow import STOCK, Workflow
 
 pytestmark = pytest.mark.comfyui
 
 TWO = AXES["ulysses"]
-# It takes any model off the family engine.
 PATCH = "TestBlockClosure"
 
 
@@ -73,7 +72,7 @@ def test_weights_are_converted_as_stock_loads_them(server, check, stored, asked)
     check(lambda flow: patched(flow.lora(name).in_fp32()), **options)
     check(lambda flow: flow.lora(name).in_fp32().patch("TestHoldsLock").sample(), engine="stock", **options)
     # After a run as stock, the weights are known to be the file's again.
-    check(lambda flow: flow.in_fp32().sample(), engine="family", **options)
+    check(lambda flow: flow.in_fp32().sample(), **options)
 
 
 def test_a_lora_that_widens_the_input(server, check):
@@ -117,7 +116,7 @@ def test_a_chunked_feed_forward_and_a_choice_of_kernel_keep_the_sharding(check):
             flow.patch("TestChunkedFeedForward").patch("ModelAttentionBackend", attention="pytorch attention").sample()
         )
 
-    assert check(build, TWO | {"fsdp_degree": 2}, "family")["models"][-1]["fsdp"] == 2
+    assert check(build, TWO | {"fsdp_degree": 2})["models"][-1]["fsdp"] == 2
 
 
 def test_the_stock_model_and_its_parallel_clone_take_turns(server):
@@ -153,8 +152,9 @@ def test_the_planner_leaves_to_stock_what_gathers_would_slow_down(check, cpu_ser
 
 def test_the_workers_give_up_their_memory_for_stock(server, check):
     Workflow(server, "wan_t2v", TWO).sample().run()
+    assert any(model["weight_bytes"] for model in server.status()["models"])
     status = check(lambda flow: flow.sample().patch("TestHoldsLock").sample(denoise=0.5), engine="stock")
-    assert status["models"] and not any(model["weight_bytes"] for model in status["models"])
+    assert not any(model["weight_bytes"] for model in status["models"])
 
 
 def test_a_u_net_runs_as_stock_with_a_warning(server):
@@ -185,36 +185,15 @@ def test_a_strict_config_makes_the_fallback_an_error(server, check):
 
 
 @pytest.mark.parametrize(
-    ("case", "extras", "reason"),
+    ("case", "extras"),
     [
-        ("z_image", {"reference_latents": [seeded("more", 1, 16, 4, 4)]}, "ref_latents"),
-        ("flux_dev", {"attention_mask": seeded("bias", 1, 6, 6), "attention_mask_img_shape": (1, 1)}, "attention_mask"),
+        ("z_image", {"reference_latents": [seeded("more", 1, 16, 4, 4)]}),
+        ("flux_dev", {"attention_mask": seeded("bias", 1, 6, 6), "attention_mask_img_shape": (1, 1)}),
     ],
 )
-def test_conditioning_that_a_family_lacks(check, case, extras, reason):
+def test_references_and_a_bias_on_the_scores(check, case, extras):
     case = replace(CASES[case], extras=CASES[case].extras | extras, text_tokens=(5, 5))
-    assert reason in check(lambda flow: flow.sample(cfg=1.0), case=case)["way"]["reason"]
-
-
-def test_a_weight_that_a_family_lacks(server, check):
-    tensors = weights("flux_dev") | {"txt_norm.scale": 1 + seeded("scale", 64)}
-    file = write_model("flux_dev", server.models / "normed.safetensors", tensors).name
-    assert "txt_norm" in check(Workflow.sample, case="flux_dev", file=file)["way"]["reason"]
-
-
-def test_ltx_on_a_comfyui_that_computes_it_differently(check):
-    if not host_is_old():
-        pytest.skip("needs a ComfyUI older than 0.33")
-    check(Workflow.sample, case="ltx23_i2v")
-
-
-def test_a_call_that_needs_gradients_runs_as_stock(server):
-    with pytest.raises(PromptError, match="brings a call that needs gradients"):
-        Workflow(server, "wan_t2v", TWO | {"strict": True}).patch("TestGuideByGradient").sample().run()
-
-
-def test_a_call_under_autocast_is_rounded_as_in_stock(server, check):
-    check(lambda flow: flow.patch("TestUnderAutocast").sample(), {"ulysses_degree": 1})
+    check(lambda flow: flow.sample(cfg=1.0), case=case)
 
 
 @pytest.mark.rotating("more processes")
@@ -252,4 +231,4 @@ def test_a_sampler_may_load_another_clone_between_calls(server, check):
         plain = flow.model
         return flow.lora(name).patch("TestSwitchClones", other=plain).sample()
 
-    check(build, engine="family")
+    check(build)

@@ -1,4 +1,4 @@
-"""On the ComfyUI engine: uneven shares, the caches, fast attention and compiling, for any model and any patch."""
+"""Uneven shares, the caches, fast attention and compiling, for any model and any patch."""
 
 import shutil
 from dataclasses import replace
@@ -26,7 +26,7 @@ LOSSY = {
 MODELS = {
     "a patch": lambda server, config: Workflow(server, WAN, config).patch("TestBlockClosure"),
     "two lists": lambda server, config: Workflow(server, "flux_schnell", config).patch("TestIdleForward"),
-    "no family": lambda server, config: architecture_flow(server, "Kandinsky5", config),
+    "Kandinsky": lambda server, config: architecture_flow(server, "Kandinsky5", config),
 }
 
 
@@ -53,17 +53,6 @@ def test_a_lossy_node_is_exact_when_idle_and_otherwise_the_same_on_any_split(ser
     assert distance(flow(AXES[other] | {"ulysses_degree": 1}, lossy).run(), ours) < TOLERANCE
 
 
-@pytest.mark.parametrize("case", [WAN, "flux_schnell"])
-@pytest.mark.parametrize("method", ["first block", "broadcast"])
-def test_a_step_cache_gives_what_it_does_on_the_family_engine(server, case, method):
-    node, _, lossy = LOSSY[method]
-    expected = Workflow(server, case, TWO).patch(node, **lossy).sample(steps=5).run()
-    assert (
-        distance(Workflow(server, case, STOCK).apply(TWO).patch(node, **lossy).sample(steps=5).run(), expected)
-        < TOLERANCE
-    )
-
-
 def test_a_lossy_node_that_cannot_apply_is_named_with_the_reason(server):
     start = len(server.log())
     flow = Workflow(server, WAN, TWO).patch("TestOwnKernel").patch("ParallelDiTFastAttention", **FAST).sample()
@@ -75,9 +64,23 @@ def test_a_lossy_node_that_cannot_apply_is_named_with_the_reason(server):
         assert server.log()[start:].count(f"{node} does not apply") == 1
 
 
-def test_an_exchange_that_needs_a_family_is_named(server):
-    Workflow(server, WAN, STOCK).apply(TWO | {"exchange": "hidden"}).sample().run()
-    assert list(left_out(server)) == ["the exchange hidden"] and server.status()["split"]["exchange"] == "qkv"
+@pytest.mark.parametrize(
+    ("case", "exchange", "share"), [(WAN, "hidden", 0.75), (WAN, "recompute", 0.5), ("qwen_edit_2511", "hidden", 0.75)]
+)
+def test_the_workers_swap_the_hidden_state_under_a_lora_and_send_less(server, case, exchange, share):
+    name, sent = server.lora_file(lora(CASES[case].model)), []
+    expected = Workflow(server, case, STOCK).lora(name).sample().settled()
+    for each in ("qkv", exchange):
+        for ours in Workflow(server, case, TWO | {"exchange": each}).lora(name).sample().twice():
+            assert distance(ours, expected) < TOLERANCE
+        sent.append(sum(worker["sent_bytes"] for worker in server.status()["workers"]))
+    assert not left_out(server) and sent[1] / sent[0] == pytest.approx(share, abs=0.08)
+
+
+def test_an_exchange_that_a_fused_layer_rules_out_is_named(server):
+    ours = Workflow(server, "flux_schnell", TWO | {"exchange": "recompute"}).sample().run()
+    assert distance(ours, Workflow(server, "flux_schnell", STOCK).sample().run()) < TOLERANCE
+    assert list(left_out(server)) == ["the exchange recompute"] and server.status()["split"]["exchange"] == "qkv"
 
 
 @pytest.mark.parametrize("axis", ["ulysses", "ring"])

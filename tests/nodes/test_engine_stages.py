@@ -35,11 +35,6 @@ def test_it_is_exact_in_its_warm_up_and_near_after_it(server, model):
     assert "PipeFusion" not in left_out(server)
 
 
-def test_its_chunks_give_what_the_familys_do(server):
-    expected = Workflow(server, WAN, STAGES).sample(steps=4).run()
-    assert distance(Workflow(server, WAN, STOCK).apply(STAGES).sample(steps=4).run(), expected) < TOLERANCE
-
-
 @pytest.mark.rotating("more processes")
 @pytest.mark.parametrize("other", [AXES["cfg"], AXES["tensor"], AXES["ulysses"] | {"fsdp_degree": 2}], ids=str)
 def test_another_axis_inside_each_stage_changes_nothing(server, other):

@@ -1,4 +1,4 @@
-"""On the ComfyUI engine, weights are sharded, offloaded and cut for any model, format and patch."""
+"""Weights are sharded, offloaded and cut for any model, format and patch."""
 
 import functools
 from dataclasses import replace
@@ -17,7 +17,6 @@ pytestmark = pytest.mark.comfyui
 WAN, TWO = "wan_t2v", AXES["ulysses"]
 SHARDED, TENSOR = TWO | {"fsdp_degree": 2}, AXES["tensor"] | {"ulysses_degree": 1}
 PLACEMENTS = {"sharded": SHARDED, "offloaded": TWO | {"offload": "sequential"}, "tensor parallel": TENSOR}
-# It takes any model off the family engine.
 PATCH = "TestBlockClosure"
 
 
@@ -109,7 +108,7 @@ def test_a_patch_that_uses_a_layer_outside_its_block_gets_it_with_its_lora(stati
 
 
 @pytest.mark.parametrize("name", ["CosmosT2V", "Kandinsky5", "Lumina2"])
-def test_tensor_parallel_on_a_model_with_no_family(server, name):
+def test_tensor_parallel_on_other_models(server, name):
     expected = architecture_flow(server, name, STOCK).sample().run()
     whole, cut = (check(server, architecture_flow(server, name, each).sample(), expected) for each in (TWO, TENSOR))
     assert cut["weight_bytes"] < 0.75 * whole["weight_bytes"] and server.status()["split"]["ulysses"] == 1

@@ -81,7 +81,7 @@ def test_an_example_is_in_the_template_browser_and_gives_stocks_picture(editor, 
         assert rms_distance(ours, expected) < 2 * rms_distance(expected, exact) < 0.1 * torch.std(expected[0])
     status = server.status()
     split, workers = status["split"], status["last_run"]["workers"]
-    assert (status["transport"], status["way"]["engine"], status["plan"]["automatic"]) == ("nccl", "family", True)
+    assert (status["transport"], status["way"]["engine"], status["plan"]["automatic"]) == ("nccl", "comfyui", True)
     assert split["teams"] * split["rows"] * split["ring"] * split["ulysses"] == 2, split
     assert [each["device"] for each in status["workers"]] == ["cuda:0", "cuda:1"]
     assert all(each["compute_seconds"] for each in workers)

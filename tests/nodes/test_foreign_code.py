@@ -80,6 +80,7 @@ def test_the_workers_are_right_by_themselves(server, node):
     check(server, lambda flow: flow.patch(node))
 
 
+@pytest.mark.rotating("patches recorded")
 @pytest.mark.parametrize("node", [*ON_THE_WORKERS, *IN_BLOCKS])
 def test_blocks_are_recorded_for_compiling_only_where_that_gives_the_same(server, node):
     """With sharded weights there is no CUDA graph, so the recordings are replayed as they are."""
@@ -110,7 +111,7 @@ def test_replaced_lora_code_and_its_undoing(request, which):
     name = server.lora_file(lora(WAN))
     check(server, lambda flow: flow.lora(name).patch("TestReplacesLoraCode"))
     ours, stock = (Workflow(server, WAN, each).lora(name, 0.9).sample().run() for each in (TWO, STOCK))
-    assert distance(ours, stock) < TOLERANCE and server.status()["way"]["engine"] == "family"
+    assert distance(ours, stock) < TOLERANCE and server.status()["way"]["engine"] == "comfyui"
 
 
 def own_files(server):
@@ -205,14 +206,14 @@ def test_in_half_precision_the_check_tells_rounding_from_a_fault(server, dtype):
         assert server.status()["way"]["engine"] == engine
 
 
-def test_after_a_check_the_model_is_back_on_the_family_engine(server):
+def test_after_a_check_the_model_is_back_on_the_workers(server):
     """Dynamic VRAM moves LTX's top-level weights to the GPU for good."""
     skip_unless_host_has("ltx")
     server.ask("TestForgetVerdicts", trusts=False)
     flow = Workflow(server, "ltx23_i2v", TWO)
     plain = flow.model
     flow.patch("TestIdleForward").sample(steps=1).sample(model=plain, steps=1).run()
-    assert server.status()["way"]["engine"] == "family"
+    assert server.status()["way"]["engine"] == "comfyui"
 
 
 def test_code_is_checked_once_and_stock_nodes_never(server):

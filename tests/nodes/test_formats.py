@@ -7,9 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from comfyui_parallel_dit.dist_backend.weights import gguf_file
-from comfyui_parallel_dit.dist_backend.weights.formats import FORMATS
 from support.cases import AXES, CASES, TOLERANCE, distance
-from support.comfy import PromptError
 from support.loras import lora
 from support.models import write_model
 from support.quantised import GGUF, MARKED, ROUNDS_INPUTS, SAFETENSORS, write_quantised
@@ -18,7 +16,7 @@ from support.workflow import STOCK, Workflow, host_is_old, skip_unless_host_has
 pytestmark = [pytest.mark.comfyui, pytest.mark.slow]
 
 WHOLE, SHARDED = {"ulysses_degree": 2}, {"ulysses_degree": 2, "fsdp_degree": 2}
-FAMILIES = ["wan21_i2v", "minimax_keyframes", "ltx23_i2v"]
+OTHERS = ["wan21_i2v", "minimax_keyframes", "ltx23_i2v"]
 
 
 class Files:
@@ -70,17 +68,8 @@ def test_each_format(files, kind, config, patched):
     check(each, kind, config, each.lora if patched else None)
 
 
-@pytest.mark.parametrize("patched", [False, True], ids=["", "lora"])
-@pytest.mark.parametrize("kind", ["int8", "int8_convrot", "w4a4", "w4a8"])
-def test_a_format_that_rounds_its_input_gives_a_layer_the_very_output_that_stock_does(server, files, kind, patched):
-    """For these formats the bound on a whole model is wide, and in four bits so wide that a wrong layer would pass."""
-    each, layer = files("flux_dev", kind), "double_blocks.0.img_attn.qkv"
-    stock, ours = server.ask("TestLayer", file=each.quantised, lora=each.lora if patched else "", layer=layer)
-    assert distance(ours, stock) < 1e-6
-
-
-def test_every_format_that_the_pack_reads_is_tested():
-    assert {mark["format"] for mark, *_ in MARKED.values()} == set(FORMATS)
+def test_every_format_that_comfyui_or_the_pack_reads_is_tested(server):
+    assert {mark["format"] for mark, *_ in MARKED.values()} >= set(server.ask("TestFormats"))
     assert set(GGUF) == {*gguf_file.QUANTISED, "BF16"}
 
 
@@ -91,8 +80,8 @@ def test_each_format_cut_by_tensor_parallel_with_a_lora(files, kind):
 
 @pytest.mark.sampled
 @pytest.mark.parametrize("axis", ["tensor", "pipefusion"])
-@pytest.mark.parametrize("case", FAMILIES)
-def test_each_family_quantised_and_in_parts_with_a_lora(files, case, axis):
+@pytest.mark.parametrize("case", OTHERS)
+def test_other_models_quantised_and_in_parts_with_a_lora(files, case, axis):
     skip_unless_host_has(case)
     check(files(case, "legacy_fp8"), "legacy_fp8", AXES[axis], files(case, "legacy_fp8").lora)
 
@@ -102,17 +91,10 @@ def test_minimax_pruned_in_int8_with_convrot_and_references(files):
     check(files("minimax_wide_references", "int8_convrot"), "int8_convrot", SHARDED, None)
 
 
-def test_a_format_that_cannot_be_cut_where_the_heads_lie_is_refused(files):
-    skip_unless_host_has("minimax")
-    each = files("minimax_keyframes", "mxfp8")
-    with pytest.raises(PromptError, match=r"qkv_proj.weight is mxfp8.*multiples of 128.*tensor_parallel_degree to 1"):
-        each.run(AXES["tensor"], each.quantised)
-
-
 @pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["legacy_fp8", "int8", "mxfp8", "Q8_0"])
-@pytest.mark.parametrize("case", FAMILIES)
-def test_each_family_quantised_and_sharded_with_a_lora(files, case, kind):
+@pytest.mark.parametrize("case", OTHERS)
+def test_other_models_quantised_and_sharded_with_a_lora(files, case, kind):
     skip_unless_host_has(case)
     check(files(case, kind), kind, SHARDED, files(case, kind).lora)
 

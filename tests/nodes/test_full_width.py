@@ -1,4 +1,4 @@
-"""The families that other tests make narrower than ComfyUI would, cut to a block or two and detected as they are."""
+"""The models that other tests make narrower than ComfyUI would, cut to a block or two and detected as they are."""
 
 from dataclasses import replace
 
@@ -28,7 +28,7 @@ pytestmark = [pytest.mark.comfyui, pytest.mark.slow]
 )
 def test_the_latent_is_the_stock_loaders(server, real, case, text_width, depth):
     skip_unless_host_has(real)
-    model, path = REAL[real][0], server.models / f"{real}_wide.safetensors"
+    model, path = REAL[real], server.models / f"{real}_wide.safetensors"
     layout = server.ask("TestLayout", config=description(replace(model, config=model.config | depth)))
     save_file({name: weight(name, shape).to(torch.bfloat16) for name, shape in layout.items()}, path)
     try:

@@ -22,7 +22,7 @@ MODES = {
 USUAL = {"dynamic in fp32": "server", "static in fp32": "static_server"}
 # The engine, and a patch. With the last of these, a patch that holds a block's own layers comes before Apply.
 WAYS = {
-    "family": ("family", None),
+    "plain": ("comfyui", None),
     "patched": ("comfyui", "TestBlockClosure"),
     "fallback": ("stock", "TestHoldsLock"),
     "applied": ("comfyui", "TestBlockForward"),
@@ -80,7 +80,7 @@ def test_a_file_with_loras_gives_stocks_result(mode, way, file):
     mode.check(way, *FILES[file])
 
 
-@pytest.mark.parametrize("way", ["family", "applied"])
+@pytest.mark.parametrize("way", ["plain", "applied"])
 def test_offloading_frees_the_gpus_and_changes_no_value(mode, way):
     status = mode.check(way, *FILES["scaled fp8"], config=TWO | {"offload": "sequential"})
     assert status["models"][-1]["offloaded"] == 1
@@ -100,7 +100,7 @@ def test_the_gpus_own_kernels_are_used_where_stock_uses_them(mode):
     # Under dynamic VRAM, stock multiplies in fp8 only a weight that the file has so.
     files = [("bf16", "fp8_e4m3fn_fast"), ("plain_e4m3fn", "fp8_e4m3fn_fast"), ("mxfp8",)]
     for file in files:
-        mode.check("family", *file)
+        mode.check("plain", *file)
 
 
 def test_nvfp4_takes_its_inputs_scale_from_all_the_tokens(mode):

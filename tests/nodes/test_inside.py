@@ -1,4 +1,4 @@
-"""Stock nodes that reach inside the model, for each family whose record lists them."""
+"""Stock nodes that reach inside the model."""
 
 from dataclasses import replace
 
@@ -6,12 +6,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from comfyui_parallel_dit.dist_backend.models.families import all_families
 from support.cases import AXES, CASES, CONFORMANCE, TOLERANCE, distance
 from support.catalogue import FLUX
 from support.comfy import PromptError
 from support.folders import z_image_in_diffusers_names
-from support.nodes import NAG, NODES, SKIP, control, loader, model_patch
+from support.nodes import NAG, NODES, NODES_OF, SKIP, control, loader, model_patch
 from support.workflow import STOCK, Workflow, skip_unless_host_has
 
 pytestmark = pytest.mark.comfyui
@@ -36,16 +35,13 @@ def check(server, case, change, *configs):
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize(
-    ("family", "node"), [(each.name, node) for each in all_families() for node in each.nodes if node in NODES]
-)
-def test_a_listed_node_does_what_it_does_in_stock(server, family, node):
-    check(server, CONFORMANCE[family], lambda flow: NODES[node](flow, family), TWO)
+@pytest.mark.parametrize(("model", "node"), [(model, node) for model, nodes in NODES_OF.items() for node in nodes])
+def test_a_listed_node_does_what_it_does_in_stock(server, model, node):
+    check(server, CONFORMANCE[model], lambda flow: NODES[node](flow, model), TWO)
 
 
 def test_nag_keeps_the_two_prompts_together_under_cfg_parallel(server):
     check(server, "flux_dev", lambda flow: flow.patch("NAGuidance", **NAG), {"ulysses_degree": 1} | AXES["cfg"], TENSOR)
-    assert "NAGuidance needs all of a token's heads" in server.status()["way"]["reason"]
 
 
 def test_skipping_blocks_for_the_negative_prompt_with_shards_and_in_a_pipeline(server):
@@ -60,7 +56,6 @@ def test_skipping_blocks_for_the_negative_prompt_with_shards_and_in_a_pipeline(s
 
 def test_skipping_vaces_first_block_under_several_controls(server):
     check(server, "wan_vace", lambda flow: flow.patch("SkipLayerGuidanceDiTSimple", **SKIP), TWO)
-    assert "Block 0 of Wan VACE" in server.status()["way"]["reason"]
 
 
 def test_a_flux_controlnet_with_references_and_in_a_pipeline(server):
@@ -69,7 +64,7 @@ def test_a_flux_controlnet_with_references_and_in_a_pipeline(server):
 
     case = replace(CASES["flux_kontext"], shapes=((1, 16, 10, 14),))
     check(server, case, change, TWO, STAGES)
-    with pytest.raises(PromptError, match="ControlNet's output is 64 wide, and the model is 256"):
+    with pytest.raises(PromptError, match="must match the size"):
         control(flow := Workflow(server, case, TWO), flow.add("TestResiduals", kind="input", width=64))
         flow.sample().run()
 

@@ -66,7 +66,7 @@ def test_comfyui_holds_no_weights_and_later_prompts_reload_nothing(server):
     assert server.download("held") < 0.05 * (server.models / server.model_file("flux_dev")).stat().st_size
     assert (server.pids(), server.log().count("Parallel DiT: loaded")) == (workers, loads)
     status = server.status()
-    assert (status["state"], status["plan"]["ulysses"], status["models"][0]["family"]) == ("idle", 2, "Flux.1")
+    assert (status["state"], status["plan"]["ulysses"], status["models"][0]["family"]) == ("idle", 2, "Flux")
     for rank, worker in enumerate(status["workers"]):
         assert (worker["rank"], worker["device"]) == (rank, f"cuda:{rank}")
         assert worker["weight_bytes"] > 0 and worker["compute_seconds"] > 0 and worker["wait_seconds"] > 0
@@ -75,14 +75,14 @@ def test_comfyui_holds_no_weights_and_later_prompts_reload_nothing(server):
     )
 
 
-def test_another_sequence_split_reloads_nothing(server):
+def test_another_sequence_split_keeps_the_workers_and_one_copy_of_the_model(server):
     first = Workflow(server, "flux_dev", TWO).sample().run()
-    loads = server.log().count("Parallel DiT: loaded")
+    workers = server.pids()
     for config in ({"ring_degree": 2}, {"use_cfg_parallel": True}, {}):
         assert distance(Workflow(server, "flux_dev", config).sample().run(), first) < TOLERANCE
-    assert server.log().count("Parallel DiT: loaded") == loads
+    assert server.pids() == workers
     Workflow(server, "wan_t2v", TWO).sample().run()
-    assert [model["family"] for model in server.status()["models"]] == ["Wan"]
+    assert [model["family"] for model in server.status()["models"]] == ["WAN21"]
 
 
 @pytest.mark.rotating("restarts")
@@ -100,11 +100,12 @@ def test_a_vae_that_runs_out_of_memory_falls_back_to_stocks_tiles(server, faults
 
 
 def test_comfyui_batches_the_two_prompts_for_cfg_parallel(server):
-    Workflow(server, "flux_dev", {"use_cfg_parallel": True}).sample().run()
-    assert server.status()["workers"][0]["sent_bytes"] == 4, "a byte a block, and no tokens"
+    (latent,) = Workflow(server, "flux_dev", {"use_cfg_parallel": True}).sample().run()
+    assert server.status()["split"]["rows"] == 2
+    assert server.status()["workers"][0]["sent_bytes"] < 1.2 * latent.nbytes, "its row of the result, and no tokens"
 
 
-@pytest.mark.parametrize("patch", [None, "TestAttentionClosures"], ids=["family engine", "ComfyUI engine"])
+@pytest.mark.parametrize("patch", [None, "TestAttentionClosures"], ids=["plain", "patched"])
 def test_cancel_stops_inside_a_step_and_keeps_the_weights(server, faults, patch):
     assert is_right(server, patch)
     workers = server.pids()

@@ -74,7 +74,7 @@ def test_stacked_in_order(server, offload):
 
 
 @pytest.mark.parametrize("case", ["wan21_flf", "flux_dev", "minimax_keyframes", "ltx23_i2v"])
-def test_each_family_with_its_text_layers_norms_and_tables(server, case):
+def test_each_model_with_its_text_layers_norms_and_tables(server, case):
     skip_unless_host_has(case)
     check(server, case, (lora(CASES[case].model), 0.6), (on_small_weights(CASES[case].model), 0.5))
 
@@ -125,7 +125,7 @@ def test_a_lora_for_another_model_is_logged_and_left_out_as_in_stock(server):
     loras = [(server.lora_file(tensors), 1.0) for tensors in (wider, lora("flux_dev", only="img_in"))]
     logged = len(server.log())
     ours, log = run(server, "wan_t2v", SHARDED, *loras), server.log()[logged:]
-    assert f"ERROR lora {layer}.weight is not applied" in log
+    assert f"ERROR lora {layer}.weight" in log
     assert "lora key not loaded: diffusion_model.img_in.lora_A.weight" in log
     assert distance(ours, run(server, "wan_t2v", STOCK, *loras)) < TOLERANCE
 

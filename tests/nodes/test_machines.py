@@ -32,7 +32,7 @@ from support.workflow import STOCK, Workflow
 pytestmark = [pytest.mark.comfyui, pytest.mark.deadlines]
 
 LAB = {"devices": "auto", "pool": "lab", "ulysses_degree": 1}
-NO_FAMILY = "WAN21_HuMo"
+HUMO = "WAN21_HuMo"
 RING = LAB | {"ring_degree": 2}
 
 
@@ -88,8 +88,8 @@ def test_a_lora_travels_and_a_cfg_group_with_no_prompt_joins_the_ring(lab):
 @pytest.mark.parametrize(
     "config", [RING | {"fsdp_degree": 2}, LAB | {"pipefusion_parallel_degree": 2, "warmup_steps": 9}]
 )
-def test_a_model_with_no_family_crosses_as_plain_data_with_its_lora(lab, config):
-    file = lab.server.models / architecture_file(lab.server, NO_FAMILY)
+def test_another_model_crosses_as_plain_data_with_its_lora(lab, config):
+    file = lab.server.models / architecture_file(lab.server, HUMO)
     for folder in lab.folders:
         shutil.copy(file, folder)
     with safe_open(file, "pt") as opened:
@@ -97,9 +97,9 @@ def test_a_model_with_no_family_crosses_as_plain_data_with_its_lora(lab, config)
         rows, columns = opened.get_slice(layer).get_shape()
     name = f"diffusion_model.{layer[layer.index('blocks.') :].removesuffix('.weight')}"
     factors = {f"{name}.lora_down.weight": seeded("down", 4, columns), f"{name}.lora_up.weight": seeded("up", rows, 4)}
-    lora, unchanged = lab.server.lora_file(factors), architecture_flow(lab.server, NO_FAMILY, STOCK).sample().run()
-    stock = architecture_flow(lab.server, NO_FAMILY, STOCK).lora(lora).sample().run()
-    for ours in architecture_flow(lab.server, NO_FAMILY, config).lora(lora).sample().twice():
+    lora, unchanged = lab.server.lora_file(factors), architecture_flow(lab.server, HUMO, STOCK).sample().run()
+    stock = architecture_flow(lab.server, HUMO, STOCK).lora(lora).sample().run()
+    for ours in architecture_flow(lab.server, HUMO, config).lora(lora).sample().twice():
         assert distance(ours, stock) < TOLERANCE < distance(stock, unchanged) / 10
     status = lab.server.status()
     assert status["way"]["engine"] == "comfyui" and all(worker["sent_bytes"] for worker in status["workers"][:1])

@@ -16,7 +16,6 @@ from support.workflow import STOCK, Workflow, host_is_old
 pytestmark = pytest.mark.comfyui
 
 TWO = AXES["ulysses"]
-ROTATING = pytest.mark.rotating("stock model nodes")
 COMPILING = pytest.mark.slow, pytest.mark.rotating("Inductor")
 
 HOOK = linked("CreateHookLoraModelOnly", lora_name=lora_file(WAN))
@@ -56,7 +55,7 @@ def test_every_stock_node_that_takes_and_returns_a_model_has_a_case(server):
     assert {name for name in stock if takes_and_returns_a_model(nodes[name])} == {key.split(",")[0] for key in USES}
 
 
-@pytest.mark.parametrize("name", [pytest.param(key, marks=COMPILING if "Compile" in key else ROTATING) for key in ALL])
+@pytest.mark.parametrize("name", [pytest.param(key, marks=COMPILING if "Compile" in key else ()) for key in ALL])
 def test_a_stock_node_matches_stock(request, name):
     use, server = ALL[name], request.getfixturevalue("cpu_server" if "Compile" in name else "server")
 

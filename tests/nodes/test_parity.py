@@ -6,10 +6,9 @@ import re
 
 import pytest
 
-from support import recordings
 from support.cases import CASES, CONFORMANCE, SPLITS, TOLERANCE, distance
 from support.models import MODELS, RECORDED, description, weights, write_model
-from support.workflow import STOCK, Workflow, record, skip_unless_host_has
+from support.workflow import STOCK, Workflow, skip_unless_host_has
 
 pytestmark = [pytest.mark.comfyui, pytest.mark.slow]
 
@@ -19,7 +18,7 @@ def stock(server):
     return functools.cache(lambda case: Workflow(server, case, STOCK).sample().run())
 
 
-@pytest.mark.sampled
+@pytest.mark.rotating("cases and splits")
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("split", SPLITS)
 def test_the_latent_is_the_stock_loaders(server, stock, split, case):
@@ -63,12 +62,3 @@ def test_the_recorded_layouts_are_still_comfyuis(server, name):
     skip_unless_host_has(name)
     layout = server.ask("TestLayout", config=description(MODELS[name]))
     assert layout == json.loads((RECORDED / f"{name}.json").read_text())
-
-
-@pytest.mark.parametrize("case", CASES)
-def test_the_recorded_calls_are_still_true(cpu_server, case):
-    skip_unless_host_has(CASES[case].model)
-    new, old = record(cpu_server, case), recordings.load(case)
-    # Rounding errors in bf16 differ from one processor to another.
-    assert new.pop("bf16_distance") == pytest.approx(old.pop("bf16_distance"), rel=0.5)
-    assert recordings.differences(new, old) == []

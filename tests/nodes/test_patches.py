@@ -1,4 +1,4 @@
-"""However another pack changes the model, the result is stock's, and the fastest engine that is exact runs it."""
+"""However another pack changes the model, the result is stock's, and the workers run it if they can."""
 
 import functools
 
@@ -13,9 +13,9 @@ pytestmark = pytest.mark.comfyui
 TWO = AXES["ulysses"]
 WAN, FLUX = "wan_t2v", "flux_dev"
 ENGINES = {
-    "TestUnreadOptions": "family",
-    "TestReadWeights": "family",
-    "TestWrapTransformer": "family",
+    "TestUnreadOptions": "comfyui",
+    "TestReadWeights": "comfyui",
+    "TestWrapTransformer": "comfyui",
     "TestBlockClosure": "comfyui",
     # It writes through a view that had to be gathered.
     "TestBlockWritesInPlace": "stock",
@@ -63,7 +63,7 @@ def check(server, unpatched):
         way = server.status()["way"]
         assert way["engine"] == engine, way
         assert distance(Workflow(server, case, TWO).sample().run(), unpatched(case)) < TOLERANCE
-        assert server.status()["way"]["engine"] == "family"
+        assert server.status()["way"]["engine"] == "comfyui"
         return way
 
     return compare

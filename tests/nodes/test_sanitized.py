@@ -1,4 +1,4 @@
-"""The ComfyUI engine and the VAE, on workers that run under torch's stream sanitizer."""
+"""ComfyUI's models and VAEs, on workers that run under torch's stream sanitizer."""
 
 import pytest
 

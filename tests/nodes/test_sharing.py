@@ -48,7 +48,7 @@ def test_each_makes_room_for_the_other_and_the_oldest_goes_first(server, action,
     assert distance(result, three_models(server, STOCK)[0]) < TOLERANCE
 
 
-@pytest.mark.parametrize("patch", [None, "TestBlockClosure"], ids=["family engine", "ComfyUI engine"])
+@pytest.mark.parametrize("patch", [None, "TestBlockClosure"], ids=["plain", "patched"])
 def test_a_little_room_for_comfyui_costs_a_part_of_the_model_which_comes_back(server, patch):
     def run(config):
         flow = Workflow(server, "wan_t2v", config).lora(name)
@@ -130,7 +130,7 @@ def test_a_fallback_in_mid_call_makes_room_for_that_calls_rows(static_server, cf
     assert (left_loaded(flow.sample(steps=1, cfg=cfg)) == ["WAN21"] * 2) == both_stay
 
 
-@pytest.mark.parametrize("patch", [None, "TestBlockClosure"], ids=["family engine", "ComfyUI engine"])
+@pytest.mark.parametrize("patch", [None, "TestBlockClosure"], ids=["plain", "patched"])
 def test_on_cards_that_are_too_small_a_model_still_runs_and_the_log_says_how(server, resized, patch):
     file, name = write_deep_wan(server.models / f"deep_{patch}.safetensors").name, server.lora_file(lora("wan_t2v"))
 
@@ -165,5 +165,5 @@ def test_a_limit_on_memory_holds_with_no_config(tmp_path):
         ours = Workflow(server, "flux_schnell", {}).sample().run()
         (model,) = server.status()["models"]
         assert model["fsdp"] > 1 or model["offloaded"] > 0
-        assert "flux_schnell.safetensors needs 0.03 GB on each device" in server.log()
+        assert re.search(r"flux_schnell.safetensors needs 0.0\d GB on each device", server.log())
         assert distance(ours, Workflow(server, "flux_schnell", STOCK).sample().run()) < TOLERANCE

@@ -121,7 +121,7 @@ def test_context_windows_keep_pipefusions_stages_exact(server):
         for config in ({"pipefusion_parallel_degree": 2}, STOCK)
     )
     assert distance(ours, stock) < TOLERANCE
-    assert "context windows under PipeFusion" in server.status()["way"]["reason"]
+    assert server.status()["way"]["engine"] == "comfyui"
 
 
 def test_changing_one_class_type_is_enough(server):

@@ -1,5 +1,6 @@
 """One rank of `test_sequence.py`: `python attention_ranks.py RANK SIZE STORE` prints its findings as JSON."""
 
+import functools
 import itertools
 import json
 import sys
@@ -12,51 +13,46 @@ import torch.distributed as dist
 
 from comfyui_parallel_dit.benchmarks.yunchang_attention import long_context_attention
 from comfyui_parallel_dit.dist_backend.attention.kernels import for_any_shape, torch_cpu
-from comfyui_parallel_dit.dist_backend.models.families.record import AttentionStreams, Tokens
 from comfyui_parallel_dit.dist_backend.parallel.group import Group
-from comfyui_parallel_dit.dist_backend.parallel.layout import Layout
 from comfyui_parallel_dit.dist_backend.parallel.mesh import Mesh
 from comfyui_parallel_dit.dist_backend.parallel.ring import ring_attention
-from comfyui_parallel_dit.dist_backend.parallel.sequence import SequenceParallelAttention
+from comfyui_parallel_dit.dist_backend.parallel.sequence import SequenceParallelAttention, Tokens
 from comfyui_parallel_dit.dist_backend.parallel.stats import CommStats
 from comfyui_parallel_dit.dist_backend.parallel.transport.process_groups import HostStagedGroup, ProcessGroups
 from comfyui_parallel_dit.dist_backend.parallel.wire import EXACT, WireFormat
 from comfyui_parallel_dit.dist_backend.planning.cost import Split
 from comfyui_parallel_dit.dist_backend.utils import shares
 
-SITES = [
-    AttentionStreams(("a",), ("a",)),
-    AttentionStreams(("b", "a"), ("b", "a")),
-    AttentionStreams(("b",), ("a",)),
-    AttentionStreams(("whole",), ("a",)),
-    AttentionStreams(("a",), ("whole",)),
-]
+# For the queries and for the keys: how many tokens are added to the usual number, and whether they are split.
+SITES = [((0, True), (0, True)), ((2, True), (0, True)), ((1, False), (0, True)), ((0, True), (1, False))]
 
 
-def worst_error(groups, speeds=(), wire=EXACT, exchange="qkv"):
+def tokens_of(groups, length, is_split=True, speeds=()):
+    return Tokens(length, tuple(shares.shares(length, speeds or groups.sequence.size)) if is_split else ())
+
+
+def own_part(groups, tensor, tokens):
+    return tensor.split(list(tokens.counts), 1)[groups.sequence.rank].contiguous() if tokens.counts else tensor
+
+
+def worst_error(groups, speeds=(), wire=EXACT, gathers_keys=False):
     """Against attention written out in fp64, over sizes from one token and one head up."""
     torch.manual_seed(0)
     worst = 0.0
-    for site, tokens, heads in itertools.product(SITES, (1, 2, 3, 7, 13), (1, 3, 11)):
-        lengths = {"a": tokens, "b": 2, "whole": 3}
-        layout = Layout(groups, 2, lengths, split=("a", "b"), speeds=speeds)
-        whole = [
-            {name: torch.randn(2, lengths[name], heads, 8) * 2 for name in streams}
-            for streams in (site.queries, site.keys, site.keys)
-        ]
-        local = [[layout.cut(Tokens(tensor, name)) for name, tensor in each.items()] for each in whole]
-        across, (q, k, v) = SequenceParallelAttention(layout, wire, exchange), (torch.cat(each, 1) for each in local)
-        if tokens % 2:
-            across.send_early(site, "v", v)
-        if tokens % 3:
-            across.send_early(site, "k", k)
-        out = across.attend(site, for_any_shape(lambda *call: torch_cpu), q, k, v, None)
-        parts = out.flatten(2).split([part.shape[1] for part in local[0]], 1)
-        joined = [layout.join(part, name) for part, name in zip(parts, site.queries, strict=True)]
-        if groups.is_leader:
-            q, k, v = (torch.cat(list(each.values()), 1).double().transpose(1, 2) for each in whole)
-            expected = ((q @ k.mT / 8**0.5).softmax(-1) @ v).transpose(1, 2).flatten(2)
-            worst = max(worst, float((torch.cat(joined, 1) - expected).abs().nan_to_num(torch.inf).max()))
+    for site, length, heads in itertools.product(SITES, (1, 2, 3, 7, 13), (1, 3, 11)):
+        queries, keys = (tokens_of(groups, length + more, is_split, speeds) for more, is_split in site)
+        whole = [torch.randn(2, each.length, heads, 8) * 2 for each in (queries, keys, keys)]
+        q, k, v = map(functools.partial(own_part, groups), whole, (queries, keys, keys))
+        across = SequenceParallelAttention(groups, queries, keys, speeds, wire, gathers_keys)
+        if length % 2:
+            across.send_early("v", v)
+        if length % 3:
+            across.send_early("k", k)
+        out = across.attend(for_any_shape(lambda *call: torch_cpu), q, k, v)
+        q, k, v = (each.double().transpose(1, 2) for each in whole)
+        expected = own_part(groups, ((q @ k.mT / 8**0.5).softmax(-1) @ v).transpose(1, 2), queries)
+        assert out.shape == expected.shape
+        worst = max([worst, *(out - expected).abs().nan_to_num(torch.inf).flatten().tolist()])
     return worst
 
 
@@ -65,9 +61,10 @@ def against_yunchang(mesh):
     torch.manual_seed(0)
     size, whole, found = mesh.world.size, torch.randn(3, 2, 48, 12, 8) * 2, {}
     for ulysses, exchange in ((6, "qkv"), (3, "qkv"), (2, "qkv"), (1, "qkv"), (6, "keys")):
-        layout = Layout(mesh.arranged(Split(ring=size // ulysses, ulysses=ulysses)), 2, {"a": 48}, split=("a",))
-        own = [layout.cut(Tokens(each, "a")).contiguous() for each in whole]
-        ours = SequenceParallelAttention(layout, exchange=exchange).attend(SITES[0], torch_cpu, *own, None)
+        groups = mesh.arranged(Split(ring=size // ulysses, ulysses=ulysses))
+        own = [own_part(groups, each, tokens := tokens_of(groups, 48)) for each in whole]
+        across = SequenceParallelAttention(groups, tokens, tokens, gathers_keys=exchange == "keys")
+        ours = across.attend(torch_cpu, *own)
         theirs = long_context_attention(ulysses, size // ulysses, on_gpu=False)(*own)
         found[f"{ulysses} {exchange}"] = float((ours - theirs).abs().max())
     return found
@@ -110,11 +107,11 @@ def watch_heads(groups):
         return torch_cpu(q, k, v)
 
     group.exchange, own = exchange, torch.randn(1, 10, 3 * groups.ulysses.size, 8)
-    across = SequenceParallelAttention(Layout(groups, 3, {"a": 20}, split=("a",)))
+    across = SequenceParallelAttention(groups, *[tokens_of(groups, 20)] * 2)
     for role in "vk":
-        across.send_early(SITES[0], role, own)
+        across.send_early(role, own)
         events.append(" ")
-    across.attend(SITES[0], kernel, own, own, own, None)
+    across.attend(kernel, own, own, own)
     del group.exchange
     return "".join(events)
 
@@ -130,10 +127,10 @@ if __name__ == "__main__":
     ]
     errors = {str(shape): worst_error(mesh.arranged(Split(1, *shape))) for shape in shapes}
     flat, staged = mesh.arranged(Split(ulysses=size)), Group(HostStagedGroup(dist.group.WORLD), stats)
-    errors["through the host"] = worst_error(replace(flat, job=staged, ulysses=staged))
+    errors["through the host"] = worst_error(replace(flat, ulysses=staged))
     mixed = [mesh.arranged(Split(ring=ring, ulysses=size // ring)) for ring in (2, 3)]
     errors["unequal"] = worst_error(mixed[0], [3, 1, 0.2, 2, 1, 1])
-    errors["gathered keys"] = worst_error(mesh.arranged(Split(rows=2, ulysses=3)), [3, 1, 0.2], exchange="keys")
+    errors["gathered keys"] = worst_error(mesh.arranged(Split(rows=2, ulysses=3)), [3, 1, 0.2], gathers_keys=True)
     findings = {
         "yunchang": against_yunchang(mesh),
         "staged sum": staged.all_reduce(torch.tensor([1.0, rank])).tolist(),

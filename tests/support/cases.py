@@ -1,4 +1,4 @@
-"""One sampling job for each family variant: a model, conditioning and a latent, as stock nodes would make them.
+"""A job for each variant of the most used models: its conditioning and latent, as stock nodes would make them.
 
 No token count divides by 2, 3 or 4, and most latents have an odd side.
 """
@@ -228,8 +228,8 @@ AXES = {
     "tensor": {"tensor_parallel_degree": 2},
     "pipefusion": {"pipefusion_parallel_degree": 2},
 }
-ONE_OF_EACH_FAMILY = ["wan21_i2v", "flux_kontext", "minimax_keyframes", "ltx23_i2v"]
-# By the name of each family's record. One that is missing here fails the conformance tests.
+MOST_USED = ["wan21_i2v", "flux_kontext", "minimax_keyframes", "ltx23_i2v"]
+# One case of each of the most used models.
 CONFORMANCE = {
     "MiniMax H3": "minimax_keyframes",
     "LTX-2": "ltx25_guides",

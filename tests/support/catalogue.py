@@ -1,4 +1,4 @@
-"""The tiny models that the tests use, and the real ones whose weights must all find a place."""
+"""The tiny models that the tests use, and a few at their real widths."""
 
 from dataclasses import dataclass
 
@@ -264,64 +264,17 @@ MODELS = {
     "pixart_alpha": Model(PIXART | PIXART_ALPHA, narrowed="PixArtAlpha", extras={"pos_embed": [1, 4096, 192]}),
 }
 
-WAN_14B = WAN | {"dim": 5120, "ffn_dim": 13824, "num_heads": 40, "num_layers": 40}
-WAN_5B = WAN | {"dim": 3072, "ffn_dim": 14336, "num_heads": 24, "num_layers": 30, "in_dim": 48, "out_dim": 48}
 FLUX_DEV = {"hidden_size": 3072, "num_heads": 24, "depth": 19, "depth_single_blocks": 38, "context_in_dim": 4096}
-COG_5B = COG | {"num_attention_heads": 48, "num_layers": 42, "time_embed_dim": 512, "text_embed_dim": 4096}
 PIXART_XL = PIXART | {"hidden_size": 1152, "depth": 28, "caption_channels": 4096}
-HUNYUAN_15_SIZES = {"hidden_size": 2048, "num_heads": 16, "depth": 54, "context_in_dim": 3584}
 
 
-def _flux2(heads, double, single, text, **more):
-    sizes = {"hidden_size": 128 * heads, "num_heads": heads, "depth": double, "depth_single_blocks": single}
-    return Model(FLUX_2 | sizes | {"context_in_dim": text} | more)
-
-
-def _ltx(settings):
-    return Model({"image_model": "ltxav"} | settings, settings=settings)
-
-
-# Each with its family, and the heads of its first attention's keys.
+# At their real widths.
 REAL = {
-    "wan_14b": (Model(WAN_14B), "Wan", 40),
-    "wan_14b_i2v": (Model(WAN_14B | {"model_type": "i2v", "in_dim": 36}), "Wan", 40),
-    "wan_5b": (Model(WAN_5B), "Wan", 24),
-    "wan_fun_control": (Model(WAN_14B | {"model_type": "i2v", "in_dim": 48, "in_dim_ref_conv": 16}), "Wan", 40),
-    "wan_fun_camera": (Model(WAN_14B | {"model_type": "camera", "in_dim": 32}), "Wan", 40),
-    "wan_vace": (Model(WAN_14B | {"model_type": "vace", "vace_layers": 8, "vace_in_dim": 96}), "Wan VACE", 40),
-    "wan_animate": (Model(WAN_14B | {"model_type": "animate", "in_dim": 36}), "Wan Animate", 40),
-    "flux_dev": (Model(FLUX | FLUX_DEV | {"vec_in_dim": 768}), "Flux.1", 24),
-    "flux2_dev": (_flux2(48, 8, 48, 15360), "Flux.2", 48),
-    "flux2_klein_4b": (_flux2(24, 5, 20, 7680, guidance_embed=False), "Flux.2", 24),
-    "chroma": (Model(CHROMA | FLUX_DEV | {"out_dim": 3072, "hidden_dim": 5120, "n_layers": 5}), "Chroma", 24),
-    "minimax": (Model({"image_model": "minimax_h3"}), "MiniMax H3", 56),
-    "minimax_pruned": (
-        Model({"image_model": "minimax_h3", "adaln_curve_grid": 1025, "time_embed_dim": 8}),
-        "MiniMax H3",
-        56,
+    "chroma": Model(CHROMA | FLUX_DEV | {"out_dim": 3072, "hidden_dim": 5120, "n_layers": 5}),
+    "qwen_2511": Model({"image_model": "qwen_image", "default_ref_method": "index_timestep_zero"}),
+    "krea2": Model({"image_model": "krea2"}),
+    "z_image": Model(
+        Z_IMAGE | {"dim": 3840, "n_heads": 30, "n_layers": 30, "cap_feat_dim": 2560, "ffn_dim_multiplier": 8 / 3}
     ),
-    "ltx20": (_ltx(LTX_20), "LTX-2", 32),
-    "ltx23": (_ltx(LTX_23), "LTX-2", 32),
-    "ltx25": (_ltx(LTX_23 | LTX_25), "LTX-2", 32),
-    "ltx_video": (Model({"image_model": "ltxv"}), "LTX-Video", 32),
-    "qwen": (Model({"image_model": "qwen_image"}), "Qwen-Image", 24),
-    "qwen_2511": (Model({"image_model": "qwen_image", "default_ref_method": "index_timestep_zero"}), "Qwen-Image", 24),
-    "qwen21": (Model({"image_model": "qwen_image21"}), "Qwen-Image 2.1", 32),
-    "krea2": (Model({"image_model": "krea2"}), "Krea 2", 12),
-    "z_image": (
-        Model(
-            Z_IMAGE | {"dim": 3840, "n_heads": 30, "n_layers": 30, "cap_feat_dim": 2560, "ffn_dim_multiplier": 8 / 3}
-        ),
-        "Z-Image",
-        30,
-    ),
-    "hunyuan": (Model(HUNYUAN | FLUX_DEV | {"depth": 20, "depth_single_blocks": 40}), "HunyuanVideo", 24),
-    "hunyuan_15": (Model(HUNYUAN_15 | HUNYUAN_15_SIZES), "HunyuanVideo", 16),
-    "hunyuan_sr": (Model(HUNYUAN_SR | HUNYUAN_15_SIZES), "HunyuanVideo", 16),
-    "sd35_medium": (Model(sd3(24, 4096, 2048, 384, 13)), "SD3", 24),
-    "sd35_large": (Model(sd3(38, 4096, 2048, 192, 0)), "SD3", 38),
-    "cogvideox_5b": (Model(COG_5B), "CogVideoX", 48),
-    "cogvideox_15": (Model(COG_5B | COG_15 | {"ofs_embed_dim": 512}), "CogVideoX", 48),
-    "pixart_sigma": (Model(PIXART_XL), "PixArt", 16),
-    "pixart_alpha": (Model(PIXART_XL | PIXART_ALPHA), "PixArt", 16),
+    "pixart_sigma": Model(PIXART_XL),
 }

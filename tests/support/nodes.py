@@ -25,23 +25,23 @@ def control(flow, network):
     flow.positive, flow.negative = [node, 0], [node, 1]
 
 
-def residuals(flow, family):
-    kind, width = ("output", 192) if family == "SD3" else ("input", 256)
-    if family == "Flux.2":
+def residuals(flow, model):
+    kind, width = ("output", 192) if model == "SD3" else ("input", 256)
+    if model == "Flux.2":
         # Its tokens are single cells, so this covers only the first of them.
         kind = "output"
     control(flow, flow.add("TestResiduals", kind=kind, width=width))
 
 
-def skip(flow, family):
-    layers = SKIP | ({"double_layers": "1, 2"} if family == "Wan VACE" else {})
+def skip(flow, model):
+    layers = SKIP | ({"double_layers": "1, 2"} if model == "Wan VACE" else {})
     flow.patch("SkipLayerGuidanceDiT", **layers, scale=3.0, rescaling_scale=0.0)
 
 
 NODES = {
     "SkipLayerGuidanceDiT": skip,
-    "NAGuidance": lambda flow, family: flow.patch("NAGuidance", **NAG),
-    "ScaleROPE": lambda flow, family: flow.patch("ScaleROPE", **ROPE),
+    "NAGuidance": lambda flow, model: flow.patch("NAGuidance", **NAG),
+    "ScaleROPE": lambda flow, model: flow.patch("ScaleROPE", **ROPE),
     "ControlNet": residuals,
 }
 
@@ -59,3 +59,17 @@ def loader(flow, kind, config, names=lambda tensors: tensors):
 def model_patch(flow, patch, vae):
     vae = flow.add("VAELoader", vae_name=vaes.write(flow.server, vae))
     flow.patch("QwenImageDiffsynthControlnet", model_patch=[patch, 0], vae=vae, image=picture(flow), strength=0.8)
+
+
+_SKIP, _NAG, _ROPE, _CONTROL = NODES
+# Those of `NODES` that reach inside each model of `CONFORMANCE`.
+NODES_OF = {
+    **dict.fromkeys(("Flux.1", "Flux.2"), (_SKIP, _CONTROL, _NAG, _ROPE)),
+    **dict.fromkeys(("LTX-2", "LTX-Video", "MiniMax H3", "Qwen-Image 2.1"), (_SKIP,)),
+    **dict.fromkeys(("Qwen-Image", "SD3"), (_SKIP, _CONTROL)),
+    **dict.fromkeys(("Wan", "Wan VACE", "Wan Animate"), (_SKIP, _ROPE)),
+    "Chroma": (_SKIP, _CONTROL, _NAG),
+    "HunyuanVideo": (_SKIP, _NAG),
+    "Krea 2": (_NAG,),
+    "Z-Image": (_ROPE,),
+}

@@ -7,16 +7,17 @@ from pathlib import Path
 
 # How many cases a run takes from each group of `rotating` tests.
 CASES_A_RUN = {
-    "families under Inductor": 1,
+    "models under Inductor": 1,
     "Inductor": 1,
     "stacked under Inductor": 1,
     "commands": 1,
     "more processes": 2,
     "restarts": 5,
     "templates in the editor": 1,
-    "stock model nodes": 8,
     "formats saved": 3,
-    "architectures on two workers": 4,
+    "cases and splits": 12,
+    "patches recorded": 8,
+    "architectures under ring": 4,
     "architectures on three workers": 1,
 }
 

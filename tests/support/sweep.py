@@ -14,11 +14,7 @@ def stock_result(server, name):
     return flow(server, name, STOCK).sample().run()
 
 
-def ways_of(server, name, config):
-    """The distance from stock and the way, through our loader and, for a family, on the ComfyUI engine too."""
+def way_of(server, name, config):
+    """The distance from stock, and the status's way."""
     expected = stock_result(server, name)
-    found = [(distance(flow(server, name, config).sample().run(), expected), server.status()["way"])]
-    if found[0][1]["engine"] == "family":
-        applied = flow(server, name, STOCK).apply(config).sample().run()
-        found.append((distance(applied, expected), server.status()["way"]))
-    return found
+    return distance(flow(server, name, config).sample().run(), expected), server.status()["way"]

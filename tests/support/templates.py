@@ -11,7 +11,7 @@ from . import loras
 from .cases import CASES
 from .workflow import Workflow
 
-# By family, a template and the case that stands in for its files and prompts.
+# By model, a template and the case that stands in for its files and prompts.
 RUNS = {
     "MiniMax H3": ("video_minimax_h3_r2v", "minimax_unpruned_references"),
     "LTX-2": ("video_ltx2_5_flf2v", "ltx25_guides"),

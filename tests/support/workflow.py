@@ -6,7 +6,7 @@ import pytest
 
 from comfyui_parallel_dit.benchmarks.checkout import find_comfyui
 
-from .cases import CASES, distance
+from .cases import CASES
 
 STOCK = None
 SAMPLING = {"steps": 3, "cfg": 3.0, "sampler_name": "euler", "scheduler": "simple"}
@@ -40,7 +40,7 @@ class Workflow:
         return self
 
     def apply(self, config):
-        """Make a stock MODEL parallel, which puts it on the ComfyUI engine."""
+        """Make a stock MODEL parallel."""
         return self.patch("ParallelDiTApply", config=self.add_config(config))
 
     def lora(self, tensors, strength=1.0):
@@ -89,15 +89,6 @@ class Workflow:
     def settled(self):
         """Under dynamic VRAM, stock's first step uses a LoRA's sums before they are rounded. A second run does not."""
         return self.twice()[1]
-
-
-def record(server, case):
-    name = server.new_name()
-    Workflow(server, case, STOCK).patch("TestRecord", name=name, also_bf16=CASES[case].has_bf16).sample().run()
-    recording = server.download(name)
-    in_bf16 = recording.pop("in_bf16")
-    recording["bf16_distance"] = 0 if in_bf16 is None else distance(in_bf16, recording["output"])
-    return recording
 
 
 def host_version():

@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 
 from comfyui_parallel_dit.dist_backend.planning.plan import Plan
-from comfyui_parallel_dit.dist_backend.pool import ModelSpec, Pool
+from comfyui_parallel_dit.dist_backend.pool import Pool
 from comfyui_parallel_dit.dist_backend.pool.link_settings import TRANSPORT_VARIABLE
-from support import recordings
 from support.cases import TOLERANCE, distance
 from support.virtual_gpu.machine import PeerToPeer, VirtualGpus
 
@@ -54,11 +53,11 @@ def test_a_broken_rule_is_an_error_or_a_visible_hang(lines_of, scenario, complai
 
 
 @pytest.mark.parametrize("transport", ["nccl", "shared_memory"])
-def test_a_pool_does_without_peer_to_peer_where_it_is_broken(tmp_path, model_file, caplog, transport):
-    gpus, recording = VirtualGpus(tmp_path, peer_to_peer=PeerToPeer.BROKEN), recordings.load("wan_t2v")
+def test_a_pool_does_without_peer_to_peer_where_it_is_broken(tmp_path, wan, caplog, transport):
+    gpus = VirtualGpus(tmp_path, peer_to_peer=PeerToPeer.BROKEN)
     with gpus.for_new_processes(**{TRANSPORT_VARIABLE: transport}), Pool() as pool:
         plan = Plan(("cuda:0", "cuda:1"), 2, patience=8)
-        ours = recordings.replay(pool, ModelSpec.of(model_file("wan_t2v")), plan, recording)
+        ours = wan.call(pool, plan)
         assert (pool.status()["transport"], pool.peer_to_peer) == (transport, False)
-    assert distance(ours, recording["output"]) < TOLERANCE
+    assert distance(ours, wan.expected) < TOLERANCE
     assert "without peer-to-peer" in caplog.text

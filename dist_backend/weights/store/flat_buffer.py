@@ -1,18 +1,47 @@
 """Tensors laid end to end in one buffer of bytes. Sharding and offload see only the buffer, never a format."""
 
+import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from ..formats import round_up
-from .sources import TensorSource
+from ..reader import as_bytes
 
 # What CUDA's allocator gives, and more than any kernel asks.
 ALIGNMENT = 512
 # Equal to no item's version.
 _UNWRITTEN = object()
+
+
+@dataclass(frozen=True)
+class TensorSource:
+    """It can write any range of its tensor's bytes, at any time."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    # (flat uint8 target, the first byte wanted)
+    write: Callable[[Tensor, int], None]
+    # Two items of one name have the same bytes if this is equal.
+    version: Any = ()
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def aligned_size(self) -> int:
+        return -(-self.size // ALIGNMENT) * ALIGNMENT
+
+
+def from_host(tensor: Tensor) -> TensorSource:
+    def write(target: Tensor, start: int) -> None:
+        part = as_bytes(tensor)[start : start + len(target)]
+        target.copy_(part.pin_memory() if target.is_cuda else part, non_blocking=True)
+
+    return TensorSource(tuple(tensor.shape), tensor.dtype, write)
 
 
 class Buffer(Protocol):
@@ -63,7 +92,7 @@ class LocalBuffer:
 
 
 def size_of(items: Mapping[Any, TensorSource]) -> int:
-    return sum(round_up(item.size, ALIGNMENT) for item in items.values())
+    return sum(item.aligned_size for item in items.values())
 
 
 class FlatBuffer:
@@ -72,7 +101,7 @@ class FlatBuffer:
         self.buffer = make_buffer(size_of(items))
         self._starts, at = {}, 0
         for name, item in items.items():
-            self._starts[name], at = at, at + round_up(item.size, ALIGNMENT)
+            self._starts[name], at = at, at + item.aligned_size
         self._written: dict[Any, Any] = {}
 
     @property

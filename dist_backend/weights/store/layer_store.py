@@ -19,6 +19,9 @@ from .prefetch import Prefetcher
 # Gathering a smaller layer on its own would cost more time than its memory is worth.
 _SMALLEST_SHARDED = 2**20
 
+# Takes the activity, and how many checkpoints to expect. A cancel stops the loading here.
+Checkpoint = Callable[[str, int], None]
+
 
 class _Unit:
     """One block's layers, or a single layer outside the blocks."""
@@ -161,9 +164,14 @@ class LayerStore:
                 self._blocks |= {unit.name: unit} if unit.is_block else {}
         return {*self._fetched, *self._absent}
 
-    def fill(self, checkpoint: Callable[[str], object]) -> None:
-        for unit in dict.fromkeys(self._fetched.values()):
-            checkpoint(f"loading {unit.name}")
+    def fill(self, checkpoint: Checkpoint, others: Sequence[Callable[[], object]]) -> None:
+        """`others` each load a part of what stays on the device, and come first."""
+        units = dict.fromkeys(self._fetched.values())
+        for load in others:
+            checkpoint("loading weights", len(others) + len(units))
+            load()
+        for unit in units:
+            checkpoint(f"loading {unit.name}", len(others) + len(units))
             if not unit.is_streamed:
                 unit.fill()
 

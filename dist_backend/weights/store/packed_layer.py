@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..reader import as_bytes
-from .sources import TensorSource, from_host
+from .flat_buffer import TensorSource, from_host
 
 # A layer's tensors, by their names in the layer.
 Values = Mapping[str, Tensor]

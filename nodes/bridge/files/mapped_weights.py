@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import comfy.model_patcher
@@ -10,8 +10,7 @@ import comfy.sd
 import torch
 from torch import Tensor, nn
 
-from ....dist_backend.errors import UnsupportedError
-from ....dist_backend.models.families import in_original_layout
+from ....dist_backend.weights import wan_names
 from ....dist_backend.weights.files import is_gguf, read_header
 from ....dist_backend.weights.header import Header
 from ....dist_backend.weights.safetensors_file import read_safetensors
@@ -38,25 +37,30 @@ def assigning() -> Iterator[None]:
 
 
 def load_mapped(path: str, options: dict[str, Any], is_dynamic: bool) -> Any:
-    """The model that the stock loader builds from this file or folder, or None if it knows none."""
-    header = read_safetensors(path) if is_single_safetensors(path) else _in_stocks_layout(path)
-    if any(each.format not in (None, "gguf") for each in header.entries.values()):
-        raise header.unsupported("is a quantised folder, which ComfyUI cannot load. Use the model's single file.")
+    """The model that the stock loader builds from this file or folder."""
+    header = _in_stocks_layout(path)
     # Under dynamic VRAM, stock's own mapping is read-only.
     tensors = mapped_tensors(header, needs_writes=not is_dynamic)
     # Under --highvram, stock would first make room for the whole model on its own GPU.
     options = options | {"offload_device": torch.device("cpu")}
-    for name, weight in header.entries.items() if header.is_quantised else ():
+    for name, weight in header.entries.items() if header.is_packed else ():
         options["custom_operations"] = GgufOperations
-        tensor = packed(tensors[name], weight.options["type"], weight.shape) if weight.format else tensors[name]
+        tensor = packed(tensors[name], weight.packing, weight.shape) if weight.packing else tensors[name]
         # Dynamic VRAM would merge a small layer's LoRAs.
         is_kept = tensor.ndim == 2 and weight.data.size > SMALL_LAYER_BYTES
-        tensors[name] = tensor.dequantize() if weight.format and not is_kept else tensor
-    with assigning():
-        patcher = comfy.sd.load_diffusion_model_state_dict(tensors, options, metadata=dict(header.metadata) or None)
-    if patcher and header.is_quantised:
+        tensors[name] = tensor.dequantize() if weight.packing and not is_kept else tensor
+    try:
+        with assigning():
+            patcher = comfy.sd.load_diffusion_model_state_dict(tensors, options, metadata=dict(header.metadata) or None)
+    except Exception as error:
+        raise header.error(
+            f"cannot be loaded by ComfyUI: {error!r:.300}. Check the file, or update ComfyUI."
+        ) from error
+    if patcher is None:
+        raise header.error("is not a diffusion model that ComfyUI knows. Check the file, or update ComfyUI.")
+    if header.is_packed:
         unpack_outside_linear_layers(patcher.model)
-    return patcher and patcher.model
+    return patcher.model
 
 
 def is_single_safetensors(path: str) -> bool:
@@ -66,9 +70,13 @@ def is_single_safetensors(path: str) -> bool:
 
 def _in_stocks_layout(path: str) -> Header:
     header = read_header(path)
-    # ComfyUI itself knows diffusers' names for some models.
-    with suppress(UnsupportedError):
-        header = in_original_layout(header)
+    if wan_names.is_diffusers_wan(header):
+        return wan_names.with_own_names(header)
+    if is_single_safetensors(path):
+        return read_safetensors(path)
+    # ComfyUI would drop the scales as it converts diffusers' names.
+    if any(name.endswith((".weight_scale", ".scale_weight")) for name in header.entries):
+        raise header.error("is a quantised folder, which ComfyUI cannot load. Use the model's single file.")
     return header
 
 

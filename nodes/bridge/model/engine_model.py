@@ -1,4 +1,4 @@
-"""A model on the ComfyUI engine: a clone's weights and a call's arguments, as the workers need them."""
+"""A model on the workers: a clone's weights and a call's arguments, as the workers need them."""
 
 import functools
 import logging
@@ -16,12 +16,14 @@ from ....dist_backend.planning.config import LOSSY_KERNELS
 from ....dist_backend.pool.engine_caller import Job
 from ...native.calls import Call, Overrides, Randomness, Tree, Weights, autocast_dtype, tree_of
 from ...native.client import EngineClient
-from ..families.family_model import COMPILE_SETTINGS
 from ..jobs import FAST_ATTENTION, STEP_CACHES, shortcuts_for
-from ..remote import prepare_workers
+from ..remote import hold_open, prepare_workers
+from .control_hints import without_vaes
 from .model_code import ModelCode, lora_code
 from .verification import VERDICTS, with_other_last_bits
 
+# Where TorchCompileModel leaves its settings.
+COMPILE_SETTINGS = "torch_compile_kwargs"
 # These have been run by the time that the model is called, or are run after it.
 _OUTER_WRAPPERS = (
     "outer_sample",
@@ -33,7 +35,7 @@ _OUTER_WRAPPERS = (
 )
 # It has the model page its next block in ahead, through comfy-aimdo, which the workers do not use.
 _PREFETCH = "prefetch_dynamic_vbars"
-_CHANGED_FOR_THE_CALL = ("wrappers", "callbacks", _PREFETCH)
+_CHANGED_FOR_THE_CALL = ("wrappers", "callbacks", "patches", _PREFETCH)
 _PLAIN = (bool, int, float, str)
 # What our own patcher notes on a MODEL. A change to these must not load the weights again.
 _OURS = ("made_by", "row_bytes", "retries_workers", "is_preparing")
@@ -46,12 +48,16 @@ class EngineJob(NamedTuple):
 
 
 class EngineModel:
+    # Whether a pack's code can be sent to the workers.
+    takes_code = True
+
     def __init__(self, model: nn.Module, code: ModelCode, client: EngineClient) -> None:
         self.client, self._model, self._code = client, model, code
         self._weights: Weights | None = None
         self._made_from: tuple[Any, ...] = ()
         self._patcher: Any = lambda: None
         self._hook_patches: dict[tuple[Any, ...], dict[str, list[Any]]] = {}
+        hold_open(self, client.spec)
 
     def take(self, patcher: Any, tree: Tree, overrides: Overrides) -> None:
         """Have the next calls use this clone's weights, given its modules and the LoRAs' code as it was loaded."""
@@ -81,6 +87,7 @@ class EngineModel:
         if self._patcher() is not patcher:
             self._patcher = weakref.ref(patcher)
             self.client.try_stages_again()
+        self.client.patched_weights, self.client.dtype = len(patcher.patches), patcher.model.get_dtype_inference()
         backend = patcher.model_options.get(COMPILE_SETTINGS, {}).get("backend")
         self.client.plan = replace(self.client.plan, compile=backend)
 
@@ -91,6 +98,8 @@ class EngineModel:
         sent = {name: each for name, each in sent.items() if name not in (STEP_CACHES, FAST_ATTENTION)}
         sent["wrappers"] = {name: each for name, each in options.get("wrappers", {}).items() if name not in outer}
         sent["callbacks"] = {name: each for name, each in options.get("callbacks", {}).items() if name[:3] != "on_"}
+        if "patches" in sent:
+            sent["patches"] = without_vaes(sent["patches"], latent_of(args, kwargs))
         if sent.get(_PREFETCH):
             sent[_PREFETCH] = False
         args = tuple(sent if each is options else each for each in args)

@@ -1,4 +1,4 @@
-"""Running a model as stock ComfyUI does, in this process, when no engine can."""
+"""Running a model as stock ComfyUI does, in this process, when the workers cannot."""
 
 import functools
 import math
@@ -8,12 +8,11 @@ import comfy.model_management as management
 import comfy.ops
 import torch
 
-from ....dist_backend.errors import InputError
+from ....dist_backend.errors import InputError, name_some
 from ....dist_backend.planning.config import memory_limit
 from ....dist_backend.planning.plan import Plan
 from ....dist_backend.weights.header import file_error
 from ...native.stock_layer import StockLayer, dtypes_of, layers_of
-from ..families.weightless import wrong_shapes
 from ..remote import POOL
 from ..ways import STOCK, WAYS, Way, explain, running_node
 
@@ -46,7 +45,8 @@ def require_fitting_weights(patcher: Any, name: str, failure: RuntimeError) -> N
         and layer.weight.shape != (layer.out_features, layer.in_features)
     ]
     if misfits and not isinstance(failure, torch.OutOfMemoryError):
-        raise file_error(name, wrong_shapes(misfits)) from failure
+        problem = f"has weights of the wrong shape for its model: {name_some(misfits)}. Use a complete file of it."
+        raise file_error(name, problem) from failure
 
 
 def vacate_workers(way: Way) -> None:

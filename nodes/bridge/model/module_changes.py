@@ -1,4 +1,4 @@
-"""Noticing what a node has changed on the diffusion model's own modules. The family engine would not see it."""
+"""Noticing what a node has changed on the diffusion model's own modules. A worker that reads the file would lack it."""
 
 import operator
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from ...native.calls import Overrides
 from ...native.mirror.baseline import contents, tables_in
 from ...native.mirror.classify import LOAD_STATE
 from ...native.mirror.origins import is_foreign, is_pack_code
-from ..families.known_patches import is_chunked_feed_forward
+from .known_patches import is_chunked_feed_forward
 from .model_code import ModelCode
 
 _PLAIN = (bool, int, float, str, tuple, type(None))

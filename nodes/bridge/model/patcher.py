@@ -14,7 +14,6 @@ from comfy.model_patcher import ModelPatcher
 from ....dist_backend.errors import InputError
 from ...native.calls import rounded
 from ...native.gguf_weights import packed_keys, with_patches_apart
-from ..compat import refusal
 from ..files.mapped_weights import stock_dtype
 from ..memory import EVERYTHING
 from ..ways import WAYS, Way, running_node
@@ -60,7 +59,7 @@ class ParallelPatcher(ModelPatcher):
         is_made_static = disable_dynamic and self.is_dynamic()
         if is_made_static and not (model_override or force_deepcopy):
             # As in stock, hook LoRAs and TorchCompileModel get modules of their own, which are loaded statically.
-            model_override = self.router.engines.load_static().get_clone_model_override()
+            model_override = self.router.loaded.load_static().get_clone_model_override()
         # Another pack's class may take none of these.
         given = {"disable_dynamic": is_made_static, "model_override": model_override, "force_deepcopy": force_deepcopy}
         other = super().clone(**{name: value for name, value in given.items() if value})
@@ -137,7 +136,7 @@ class ParallelPatcher(ModelPatcher):
     def _put_on_workers(self) -> None:
         self.router.watch_weights(self, False)
         self._unload_weights()
-        weights = self.router.engines.weights
+        weights = self.router.loaded.weights
         if self.injections and weights:
             # A bypass LoRA takes its dtype from the weight that it is on.
             weights.convert()
@@ -212,7 +211,6 @@ class ParallelPatcher(ModelPatcher):
             self.router.end_run()
 
     def get_key_patches(self, *args: Any, **kwargs: Any) -> dict[str, list[Any]]:
-        self._require_values("reading the model's weights (a model merge)")
         # It reads them through `model_state_dict`, and needs no converted copy.
         with StandIns([(self.__dict__, "model_state_dict", super().model_state_dict)]).placed(True):
             found = super().get_key_patches(*args, **kwargs)
@@ -231,7 +229,6 @@ class ParallelPatcher(ModelPatcher):
         return super().patch_weight_to_device(*args, **kwargs)
 
     def state_dict_for_saving(self, *args: Any, **kwargs: Any) -> Any:
-        self._require_values("saving the model's weights")
         if packed_keys(self.model):
             raise InputError("A model with GGUF weights cannot be saved. Load its safetensors file to save it.")
         self._have_stocks_weights()
@@ -240,14 +237,10 @@ class ParallelPatcher(ModelPatcher):
 
     def _have_stocks_weights(self) -> None:
         """For a node that reads them: in stock's dtypes, and loaded if the node has asked for that."""
-        if self.is_weightless and not self.is_sampling and self.router.engines.has_values:
+        if self.is_weightless and not self.is_sampling:
             self.router.load_for_node(self)
-            if weights := self.router.engines.weights:
+            if weights := self.router.loaded.weights:
                 weights.convert()
-
-    def _require_values(self, purpose: str) -> None:
-        if not self.router.engines.has_values:
-            raise refusal([purpose])
 
 
 def _if_stock(wrapper: Any, executor: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,12 +1,15 @@
-"""A model on other machines. Each builds it from its own copy of the file, and is sent only plain data."""
+"""A model on other machines, or another kind of device. Each worker builds it from its file, and is sent plain data."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import comfy.model_management as management
 from torch import nn
 
 from ....dist_backend.errors import UnsupportedError, name_some
+from ....dist_backend.planning.config import LOSSY_KERNELS
+from ....dist_backend.planning.plan import Plan
 from ....dist_backend.pool.plain_client import NotSentError, PlainClient
 from ....dist_backend.protocol.plain_calls import PlainCall
 from ...native.calls import Call, Overrides, Tree
@@ -14,14 +17,18 @@ from ...native.plain_data import outline_of
 from ..files.mapped_weights import MappedWeights
 from ..remote import prepare_workers
 from .engine_model import EngineJob, EngineModel
+from .known_patches import OVERRIDE, chosen_kernel
 from .model_code import ModelCode
 from .module_changes import ModuleChanges, describe
 
-NEVER_CROSSES = "never crosses to other machines"
+
+def never_crosses(plan: Plan) -> str:
+    return f"never crosses to {'other machines' if plan.machines else 'another kind of device than ComfyUI has'}"
 
 
 class PlainModel(EngineModel):
     client: PlainClient  # type: ignore[assignment]
+    takes_code = False
 
     def __init__(
         self, model: nn.Module, code: ModelCode, client: Any, weights: MappedWeights, options: dict[str, Any]
@@ -30,6 +37,7 @@ class PlainModel(EngineModel):
         super().__init__(model, code, client)
         self._mapped, self._options, self._changes = weights, options, ModuleChanges(model, code)
         self._outline, self._hindrances = outline_of(model), list[str]()
+        self._kernel = client.plan.kernel
 
     def take(self, patcher: Any, tree: Tree, overrides: Overrides) -> None:
         self._take_settings(patcher)
@@ -48,10 +56,20 @@ class PlainModel(EngineModel):
             self.client.recipe = settings | {"patches": {key: list(each) for key, each in patcher.patches.items()}}
             self._made_from = made_from
 
+    def job(self, patcher: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> EngineJob:
+        """A node that only chooses an attention kernel chooses among ours."""
+        job = super().job(patcher, method, args, kwargs)
+        if kernel := chosen_kernel(job.sent.call.options.get(OVERRIDE)):
+            del job.sent.call.options[OVERRIDE]
+        # A choice of an exact kernel leaves that to the config, unless the config's is not exact.
+        is_left = kernel is None or (kernel == "auto" and self._kernel not in LOSSY_KERNELS)
+        self.client.plan = replace(self.client.plan, kernel=self._kernel if is_left else str(kernel))
+        return job
+
     def run_each(self, jobs: Sequence[EngineJob], is_alone: bool) -> list[Any]:
         things = [*self._hindrances, *self._changes.find(), *self._mapped.changed(values_too=False)]
         if things := things + [each for job in jobs for each in self._hindrances_in(job.sent.call)]:
-            raise _unsupported(f"{name_some(things, 2)}, which")
+            raise self._unsupported(f"{name_some(things, 2)}, which")
         prepare_workers(self.client.plan)
         settings = {"total_memory": management.get_total_memory(self._device)}
         sent = [
@@ -63,7 +81,7 @@ class PlainModel(EngineModel):
         try:
             return self.client.call_each(sent, self._device)
         except NotSentError as error:
-            raise _unsupported(f"a patch or an input that holds {error.what}, which") from None
+            raise self._unsupported(f"a patch or an input that holds {error.what}, which") from None
 
     def _hindrances_in(self, call: Call) -> list[str]:
         found = {
@@ -73,6 +91,5 @@ class PlainModel(EngineModel):
         }
         return [name for name, applies in found.items() if applies]
 
-
-def _unsupported(subject: str) -> UnsupportedError:
-    return UnsupportedError(text := f"{subject} {NEVER_CROSSES}", [text])
+    def _unsupported(self, subject: str) -> UnsupportedError:
+        return UnsupportedError(f"{subject} {never_crosses(self.client.plan)}")

@@ -1,7 +1,6 @@
 """Converting a workflow to our loaders or back, using this ComfyUI's installed files and nodes."""
 
 import functools
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,12 +8,10 @@ import folder_paths
 import nodes as comfy_nodes
 
 from ....dist_backend.errors import InputError
-from ....dist_backend.models.families import detect
 from ....dist_backend.weights.files import read_header
 from ...workflows import forecast
 from ...workflows.convert import Conversion, Host, parallelise, restore
 from ...workflows.forecast import Forecast
-from .. import compat
 from ..files.listing import find_diffusion_model
 
 _UNET_WEIGHTS = ("input_blocks.", "down_blocks.")
@@ -56,14 +53,5 @@ def _inspect(loader: str, name: str) -> Forecast | None:
     if name.lower().endswith(forecast.PICKLES) or (path := _path(loader, name)) is None:
         return None
     if any(key.startswith(_UNET_WEIGHTS) for key in read_header(path).entries):
-        return Forecast(forecast.STOCK, forecast.UNET, is_from_header=True)
-    try:
-        # Only for a GGUF file does the engine decide what is swapped, and finding it out may take seconds.
-        if name.lower().endswith(".gguf"):
-            compat.require_supported()
-            from ..families.weightless import identify
-
-            return Forecast(forecast.FAMILY, family=detect(identify(path).header), is_from_header=True)
-    except InputError:
-        logging.debug("The family engine cannot run %s.", path, exc_info=True)
-    return Forecast(forecast.COMFYUI, is_from_header=True)
+        return Forecast(forecast.UNET, is_from_header=True)
+    return Forecast(is_from_header=True)

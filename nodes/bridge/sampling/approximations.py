@@ -11,7 +11,6 @@ from torch import Tensor
 from ....dist_backend.errors import InputError
 from ....dist_backend.planning import calibration
 from ....dist_backend.planning.approximations import FastAttention, StepCache
-from ....dist_backend.weights.patches import Patch, Patches
 from ...native.fingerprints import is_shell, tensors_in
 from ...native.weight_guard import guards_paused
 from ..jobs import FAST_ATTENTION, STEP_CACHES
@@ -65,13 +64,11 @@ def _sample(
 
     if not getattr(patcher := guider.model_patcher, "is_weightless", False):
         return sample(noise, callback)
-    # The family engine and the ComfyUI engine number a model's attentions differently.
-    remote, spec = patcher.router.remote, patcher.router.spec
-    spec, loras = (remote.spec, _fingerprint(remote.patches)) if remote else (spec, _fingerprint_of_weights(patcher))
+    spec = patcher.router.spec
     function = getattr(executor.class_obj, "sampler_function", type(executor.class_obj))
     key = {
         "model": [spec.path, str(spec.storage_dtype), str(spec.compute_dtype)],
-        "loras": loras,
+        "loras": _fingerprint_of_weights(patcher),
         "latent": list(noise.shape),
         "sigmas": [float(f"{sigma:.5g}") for sigma in sigmas.tolist()],
         "sampler": getattr(function, "__name__", type(function).__name__),
@@ -116,18 +113,11 @@ def _start(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def _fingerprint_of_weights(patcher: Any) -> str:
-    """Of the weights too, since a MODEL from another loader has no file."""
+    """Of what the file's name does not tell: the LoRAs, and the weights of a MODEL that has no file."""
     with guards_paused():
+        if (file := patcher.router.loaded.weights) and not patcher.patches and not any(file.changed(values_too=True)):
+            return hashlib.sha256(b"{}").hexdigest()
         tensors = tensors_in([list(patcher.model.diffusion_model.parameters()), sorted(patcher.patches.items())])
         starts = [_start(each) for each in tensors if not is_shell(each)]
     strengths = [(name, [(each[0], each[2]) for each in listed]) for name, listed in sorted(patcher.patches.items())]
     return hashlib.sha256(repr((starts, strengths)).encode()).hexdigest()
-
-
-def _fingerprint(patches: Patches) -> str:
-    def described(patch: Patch) -> dict[str, Any]:
-        # Its `merge` follows from the model, which the calibration's key has too.
-        return {name: each for name, each in vars(patch.with_tensors(_start)).items() if name != "merge"}
-
-    listed = {name: list(map(described, each)) for name, each in sorted(patches.items())}
-    return hashlib.sha256(repr(listed).encode()).hexdigest()

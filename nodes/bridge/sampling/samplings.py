@@ -14,17 +14,16 @@ from torch import Tensor
 
 from ...native.client import SharedStateError
 from ...native.mirror.origins import home_of, is_foreign
-from ..families.family_model import COMPILE_SETTINGS
-from ..families.known_patches import chosen_kernel, is_chunked_feed_forward
 from ..jobs import FAST_ATTENTION
+from ..model.engine_model import COMPILE_SETTINGS
 from ..model.fallback import WRAPPER
+from ..model.known_patches import chosen_kernel, is_chunked_feed_forward
 from ..model.patcher import ParallelPatcher
-from .denoise_loop import with_full_pipeline
 from .sampling_group import SamplingGroup
 from .variations import Inputs
 
 _OUR_KEYS = (FAST_ATTENTION, WRAPPER, "torch.compile")
-_ONE_AT_A_TIME = "Parallel DiT: the model has %s, so it takes one sampling and one step at a time."
+_ONE_AT_A_TIME = "Parallel DiT: the model has %s, so it takes one sampling at a time."
 
 
 class Sampling(Protocol):
@@ -79,13 +78,11 @@ def _sample_alike(samplings: list[Sampling]) -> list[Any]:
     model = samplings[0].model
     if not isinstance(model, ParallelPatcher) or model.stock_way:
         return [each.run() for each in samplings]
-    router, plan, results = model.router, model.router.engines.plan, []
+    router, plan, results = model.router, model.router.loaded.plan, []
     if hindrance := samplings[0].hindrance() or next(iter(_hooks(model)), None):
-        if plan.stages > 1 or min(len(samplings), plan.most_at_once) > 1:
+        if min(len(samplings), plan.most_at_once) > 1:
             logging.info(_ONE_AT_A_TIME, hindrance)
         return [each.run() for each in samplings]
-    if plan.stages > 1 and isinstance(samplings[0], KSampling):
-        model = with_full_pipeline(model)
     tasks = [functools.partial(each.run, model) for each in samplings]
     size = plan.most_at_once
     for wave in (tasks[at : at + size] for at in range(0, len(tasks), size)):
@@ -132,7 +129,7 @@ def _hooks(model: ParallelPatcher) -> list[str]:
     for module in (model.model, model.model.diffusion_model):
         found += ["a forward hook"] * bool(module._forward_hooks or module._forward_pre_hooks)
         found += [f"a replaced {name}" for name, each in vars(module).items() if _is_pack_function(each)]
-    return found + (model.router.family.changes() if model.router.family else [])
+    return found
 
 
 def _is_pack_function(value: Any) -> bool:

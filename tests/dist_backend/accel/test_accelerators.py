@@ -6,21 +6,17 @@ import re
 from dataclasses import replace
 
 import pytest
-import torch
 
 from comfyui_parallel_dit.dist_backend.planning.plan import Plan
-from comfyui_parallel_dit.dist_backend.pool import ModelSpec, Pool, split_selector
+from comfyui_parallel_dit.dist_backend.pool import Pool, split_selector
 from comfyui_parallel_dit.dist_backend.pool.balance import LoadBalancer
-from comfyui_parallel_dit.dist_backend.weights.patches import Patch
-from support import recordings
-from support.cases import CASES, ONE_OF_EACH_FAMILY, TOLERANCE, distance
+from support.cases import TOLERANCE, distance
 from support.models import seeded
-from support.steps import drifted, job, run
+from support.tiny import TINY, drifted, wan_inputs
 
 TWO = ("cpu",) * 2
 ULYSSES, RING = Plan(TWO, 2), Plan(TWO, ring=2)
 TRACED = replace(ULYSSES, is_traced=True)
-WAN = {"x": seeded("x", 1, 16, 3, 6, 10), "timestep": torch.tensor([500.0]), "context": seeded("text", 1, 5, 4096)}
 
 
 @pytest.fixture(scope="module")
@@ -34,11 +30,6 @@ def pool(traces):
         yield pool
 
 
-@pytest.fixture
-def wan(model_file):
-    return ModelSpec.of(model_file("wan_t2v"))
-
-
 def take_trace(traces):
     (path,) = traces.iterdir()
     events = json.loads(path.read_text())["traceEvents"]
@@ -46,110 +37,87 @@ def take_trace(traces):
     return events
 
 
-def linear_layers(pool, traces, model, steps):
-    run(pool, model, TRACED, WAN, drift=range(steps))
+def linear_layers(pool, traces, wan, steps):
+    wan.run(pool, TRACED, wan_inputs(text=17), drift=range(steps))
     return sum(event["name"] == "aten::linear" and event["pid"] == 0 for event in take_trace(traces))
 
 
-@pytest.mark.parametrize(("share", "kept"), [(1, 6), (0.0009, 2), (0, 0)])
-def test_the_prompts_layers_run_once_a_run_within_the_budget(pool, traces, wan, monkeypatch, share, kept):
-    monkeypatch.setattr(split_selector, "_RUN_CACHE_SHARE", share)
-    first = linear_layers(pool, traces, wan, 1)
-    assert linear_layers(pool, traces, wan, 3) == 3 * first - 2 * kept
-
-
-def step_at_each(monkeypatch, *speeds):
-    waiting = list(speeds)
-    monkeypatch.setattr(LoadBalancer, "speeds", lambda *unused: waiting.pop(0))
-
-
-def test_the_prompts_layers_stay_cached_when_the_workers_shares_change(pool, traces, wan, monkeypatch):
-    monkeypatch.setattr(split_selector, "_RUN_CACHE_SHARE", 1)
-    steady = linear_layers(pool, traces, wan, 3)
-    step_at_each(monkeypatch, (), (1.3, 0.7), (0.9, 1.1))
-    assert linear_layers(pool, traces, wan, 3) == steady
-
-
-@pytest.mark.parametrize("case", ONE_OF_EACH_FAMILY)
-def test_what_was_kept_for_other_shares_changes_no_bit(pool, model_file, monkeypatch, case):
-    model = ModelSpec.of(model_file(CASES[case].model))
-    inputs, results = recordings.inputs_of(pool, model, ULYSSES, recordings.load(case)), []
-    for share in (1, 0):
+def test_the_prompts_layers_run_once_a_run_within_the_budget(pool, traces, wan, monkeypatch):
+    counts = []
+    for share in (0, 1):
         monkeypatch.setattr(split_selector, "_RUN_CACHE_SHARE", share)
-        step_at_each(monkeypatch, (), (1.4, 0.6), (0.6, 1.4))
-        results.append(run(pool, model, ULYSSES, inputs, drift=range(3)))
+        counts.append(linear_layers(pool, traces, wan, 4) - linear_layers(pool, traces, wan, 3))
+    # A prompt is recognised as the second block is given it, whose keys and values are then kept.
+    assert counts[0] - counts[1] == 2
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_what_was_kept_for_other_shares_changes_no_bit(pool, tiny, monkeypatch, name):
+    results = []
+    for share in (1, 0):
+        speeds = iter([(), (1.4, 0.6), (0.6, 1.4)])
+        monkeypatch.setattr(split_selector, "_RUN_CACHE_SHARE", share)
+        monkeypatch.setattr(LoadBalancer, "speeds", lambda *unused, speeds=speeds: next(speeds))
+        results.append(tiny(name).run(pool, ULYSSES, drift=range(3)))
     assert distance(*results) == 0
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("case", ONE_OF_EACH_FAMILY)
+@pytest.mark.parametrize("name", TINY)
 @pytest.mark.parametrize("plan", [ULYSSES, Plan(TWO, tensor=2), replace(ULYSSES, compile="cudagraphs")], ids=str)
-def test_what_is_kept_or_replayed_changes_no_bit(pool, model_file, monkeypatch, case, plan):
-    model = ModelSpec.of(model_file(CASES[case].model))
-    inputs = recordings.inputs_of(pool, model, plan, recordings.load(case))
+def test_what_is_kept_or_replayed_changes_no_bit(pool, tiny, monkeypatch, name, plan):
     monkeypatch.setattr(split_selector, "_RUN_CACHE_SHARE", 1)
-    ours = run(pool, model, plan, inputs, drift=range(3))
+    ours = tiny(name).run(pool, plan, drift=range(3))
     monkeypatch.setattr(split_selector, "_RUN_CACHE_SHARE", 0)
-    assert distance(ours, run(pool, model, replace(plan, compile=None), inputs, drift=range(3))) == 0
+    assert distance(ours, tiny(name).run(pool, replace(plan, compile=None), drift=range(3))) == 0
 
 
-def test_nothing_is_kept_for_another_prompt_shape_split_or_lora(pool, wan):
-    factors = {"up": seeded("up", 256, 2), "down": seeded("down", 2, 256)}
-    lora = {"blocks.0.cross_attn.k.weight": [Patch("lora", factors)]}
+def test_nothing_is_kept_for_another_prompt_shape_or_split(pool, wan, monkeypatch):
+    monkeypatch.setattr(split_selector, "_RUN_CACHE_SHARE", 1)
+    usual = wan_inputs(text=17)
     changes = [
-        (WAN | {"context": -WAN["context"]}, ULYSSES, None),
-        (WAN | {"x": WAN["x"].transpose(3, 4)}, ULYSSES, None),
-        (WAN, RING, None),
-        (WAN, ULYSSES, lora),
+        (usual | {"encoder_hidden_states": -usual["encoder_hidden_states"]}, ULYSSES),
+        (usual | {"hidden_states": usual["hidden_states"].transpose(3, 4)}, ULYSSES),
+        (usual, RING),
     ]
-    for inputs, plan, patches in changes:
-        (expected,) = run(pool, wan, plan, inputs, drift=[0], patches=patches)
-        pool.call_each(wan, ULYSSES, [job(WAN)])
-        assert distance(pool.call_each(wan, plan, [job(inputs)], patches), expected) == 0
-        pool.call(wan, ULYSSES, WAN)
-        assert distance(pool.call(wan, plan, inputs, patches=patches), expected) == 0
-        pool.rest()
+    for inputs, plan in changes:
+        (expected,) = wan.run(pool, plan, inputs, drift=[0])
+        wan.step(pool, ULYSSES, usual), wan.step(pool, ULYSSES, usual)
+        assert distance(wan.step(pool, plan, inputs), expected) == 0
+        wan.on(pool).end_run()
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("plan", [ULYSSES, RING], ids=str)
-@pytest.mark.parametrize("case", ONE_OF_EACH_FAMILY)
-def test_unequal_shares_match_the_stock_model(pool, model_file, monkeypatch, case, plan):
-    monkeypatch.setattr(split_selector.LoadBalancer, "speeds", lambda *unused: [0.4, 1.6])
-    recording = recordings.load(case)
-    ours = recordings.replay(pool, ModelSpec.of(model_file(CASES[case].model)), plan, recording)
+@pytest.mark.parametrize(
+    "plan", [ULYSSES, RING, replace(ULYSSES, exchange="hidden")], ids=["ulysses", "ring", "hidden"]
+)
+@pytest.mark.parametrize("name", TINY)
+def test_unequal_shares_are_exact(pool, tiny, monkeypatch, name, plan):
+    monkeypatch.setattr(LoadBalancer, "speeds", lambda *unused: [0.4, 1.6])
+    assert tiny(name).error(pool, plan) < TOLERANCE
     assert pool.status()["split"]["speeds"] == [0.4, 1.6]
-    assert distance(ours, recording["output"]) < TOLERANCE
     if plan is RING:
         slow, quick = (worker["sent_bytes"] for worker in pool.status()["workers"])
         assert quick > 2 * slow
 
 
-@pytest.mark.parametrize("plan", [ULYSSES, RING, Plan(TWO, stages=2)], ids=str)
-def test_heads_in_batches_match_heads_at_once(pool, model_file, plan):
-    """Large enough for batches. The second step's stale keys are the true ones."""
-    model = ModelSpec.of(model_file("minimax_pruned"))
-    inputs = recordings.inputs_of(pool, model, plan, recordings.load("minimax_t2v"))
-    frames = inputs["video"].shape[2]
-    start, stop, _ = inputs["segments"][-1]
-    inputs |= {
-        "video": seeded("long", 1, 24, 8 * frames, 9, 10),
-        "positions": torch.cat([inputs["positions"][:start], *(inputs["positions"][start:] + at for at in range(8))]),
-        "segments": [*inputs["segments"][:-1], (start, start + 8 * (stop - start), "video")],
+@pytest.mark.parametrize("plan", [ULYSSES, RING], ids=str)
+def test_heads_in_batches_are_exact(pool, tiny, plan):
+    """Large enough for batches of heads, and for early sends."""
+    model = tiny("sd3")
+    inputs = model.inputs | {
+        "hidden_states": seeded("large", 2, 16, 32, 32),
+        "encoder_hidden_states": seeded("long", 2, 1801, 64),
     }
-    assert (
-        distance(run(pool, model, plan, inputs, drift=[0, 0]), pool.call(model, Plan(TWO, tensor=2), inputs) * 2)
-        < TOLERANCE
-    )
+    assert distance(model.run(pool, plan, inputs, drift=[0, 0]), [model.plain(inputs)] * 2) < TOLERANCE
 
 
 @pytest.mark.parametrize("plan", [ULYSSES, RING], ids=str)
 def test_8_bit_exchange_sends_about_a_quarter_of_fp32(pool, wan, plan):
     outputs, sent = [], []
     for each in (plan, replace(plan, in_8_bits=True)):
-        outputs.append(pool.call(wan, each, WAN))
+        outputs.append(wan.run(pool, each, drift=[0, 0]))
         sent.append(pool.status()["workers"][0]["sent_bytes"])
-    assert sent[1] / sent[0] == pytest.approx(132 / 512)
+    # The result is gathered exactly.
+    assert sent[1] / sent[0] == pytest.approx(0.3, abs=0.03)
     assert TOLERANCE < distance(*outputs) < 0.05
 
 
@@ -157,12 +125,12 @@ def test_a_run_ends_with_one_line_and_on_request_one_trace_of_all_ranks(pool, tr
     pool.rest()
     with caplog.at_level(logging.INFO):
         for step in (0, 0, 1, 1, 2, 2):
-            pool.call_each(wan, TRACED, [job(drifted(WAN, step), step)])
+            wan.step(pool, TRACED, drifted(wan.inputs, step), step)
         pool.rest()
         pool.rest()
     assert re.findall(r"(\d+) step\(s\) at [\d.]+ s each, \d+% of it waiting on the link", caplog.text) == ["3"]
     events = take_trace(traces)
-    blocks = [[each for each in events if each["name"] == "block 2" and each["pid"] == rank] for rank in (0, 1)]
+    blocks = [[each for each in events if each["name"] == "block blocks.1" and each["pid"] == rank] for rank in (0, 1)]
     assert [len(each) for each in blocks] == [4, 4]
     # The ranks exchange inside a block, so on one clock their blocks overlap.
     assert all(a["ts"] < b["ts"] + b["dur"] and b["ts"] < a["ts"] + a["dur"] for a, b in zip(*blocks, strict=True))

@@ -1,15 +1,12 @@
 """The step caches and fast attention, on real workers."""
 
-from dataclasses import replace
-
 import pytest
 import torch
-from diffusers import FirstBlockCacheConfig, PyramidAttentionBroadcastConfig, WanTransformer3DModel
+from diffusers import FirstBlockCacheConfig, PyramidAttentionBroadcastConfig
 
 from comfyui_parallel_dit.dist_backend.accel.fast_attention import window_attention
 from comfyui_parallel_dit.dist_backend.attention.kernels import torch_cpu
 from comfyui_parallel_dit.dist_backend.errors import InputError
-from comfyui_parallel_dit.dist_backend.models.families.wan import KEYS
 from comfyui_parallel_dit.dist_backend.planning import calibration
 from comfyui_parallel_dit.dist_backend.planning.approximations import (
     Approximations,
@@ -18,12 +15,10 @@ from comfyui_parallel_dit.dist_backend.planning.approximations import (
     StepCache,
 )
 from comfyui_parallel_dit.dist_backend.planning.plan import Plan
-from comfyui_parallel_dit.dist_backend.pool import ModelSpec, Pool
-from comfyui_parallel_dit.dist_backend.weights.keymap import rename
-from support import recordings
-from support.cases import CASES, ONE_OF_EACH_FAMILY, TOLERANCE, distance
-from support.models import seeded, weights
-from support.steps import DRIFT, drifted, job, run
+from comfyui_parallel_dit.dist_backend.pool import Pool
+from support.cases import TOLERANCE, distance
+from support.models import seeded
+from support.tiny import DRIFT, TINY, drifted
 
 ONE, FOUR = Plan(("cpu",)), ("cpu",) * 4
 ULYSSES = Plan(FOUR, 4)
@@ -37,7 +32,6 @@ EVERY_METHOD = (
     AttentionMethod.WINDOW | AttentionMethod.CFG,
     AttentionMethod.WINDOW,
 )
-WAN = {"x": seeded("x", 2, 16, 3, 6, 10), "timestep": torch.tensor([500.0] * 2), "context": seeded("text", 2, 5, 4096)}
 
 
 def fast(methods, half=None):
@@ -50,82 +44,70 @@ def alone():
         yield pool
 
 
-@pytest.fixture
-def wan(model_file):
-    return ModelSpec.of(model_file("wan_t2v"))
-
-
 @pytest.mark.sampled
-@pytest.mark.parametrize("case", ONE_OF_EACH_FAMILY)
+@pytest.mark.parametrize("name", TINY)
 @pytest.mark.parametrize("method", ["first_block", "broadcast", "fast"])
-def test_every_split_approximates_as_one_worker_does(alone, pool, model_file, case, method):
-    model = ModelSpec.of(model_file(CASES[case].model))
-    inputs = recordings.inputs_of(alone, model, ONE, recordings.load(case))
-    shortcuts = {
+def test_every_split_approximates_as_one_worker_does(alone, pool, tiny, name, method):
+    model = tiny(name)
+    approximations = {
         "first_block": lambda step: FIRST_BLOCK,
         "broadcast": lambda step: Approximations(broadcast=(2, 3)),
-        "fast": fast(EVERY_METHOD, None if case.startswith("minimax") else 1),
+        "fast": fast(EVERY_METHOD, 1),
     }[method]
-    expected = run(alone, model, ONE, inputs, shortcuts)
-    assert distance(expected, run(alone, model, ONE, inputs)) > 2 * TOLERANCE
+    expected = model.run(alone, ONE, None, approximations)
+    assert distance(expected, model.run(alone, ONE)) > 2 * TOLERANCE
     mixed = Plan(FOUR, ring=1 if method == "fast" else 2, ulysses=2 if method == "fast" else 1, cfg=2, fsdp=4)
     for plan in (ULYSSES, mixed, Plan(FOUR, 2, tensor=2)):
-        assert distance(run(pool, model, plan, inputs, shortcuts), expected) < TOLERANCE, plan
+        assert distance(model.run(pool, plan, None, approximations), expected) < TOLERANCE, plan
 
 
 def test_a_change_on_one_worker_alone_is_weighed_against_all_the_tokens(alone, pool, wan):
     def second_step(pool, plan, change):
-        x = WAN["x"].clone()
-        x[1, :, 2, 4:] += change
-        outputs = [
-            pool.call_each(wan, plan, [job(WAN | {"x": each}, 0, Approximations(0.03))])[0] for each in (WAN["x"], x)
-        ]
-        pool.rest()
-        return outputs[1], distance(outputs[1], pool.call(wan, plan, WAN | {"x": x})) > TOLERANCE
+        changed = wan.inputs | {"hidden_states": wan.inputs["hidden_states"].clone()}
+        changed["hidden_states"][1, :, 2, 4:] += change
+        outputs = [wan.step(pool, plan, each, 0, Approximations(0.03)) for each in (wan.inputs, changed)]
+        wan.on(pool).end_run()
+        return outputs[1], distance(outputs[1], wan.plain(changed)) > TOLERANCE
 
-    for change, skips in ((0.3, True), (30, False)):
-        (expected, skipped), (ours, _) = (
-            second_step(*each, change) for each in ((alone, ONE), (pool, Plan(FOUR, 2, cfg=2)))
-        )
+    for change, skips in ((0.1, True), (30, False)):
+        expected, skipped = second_step(alone, ONE, change)
         assert skipped == skips
-        assert distance(ours, expected) < TOLERANCE
+        assert distance(second_step(pool, Plan(FOUR, 2, cfg=2), change)[0], expected) < TOLERANCE
 
 
 def test_jobs_that_share_weights_skip_different_steps(alone, pool, wan):
     drifts, plan, together = (DRIFT, (0, 0.6, 0.601, 0.602, 0, 0.001)), Plan(FOUR, 2, data=2, fsdp=4), []
     for step, amounts in enumerate(zip(*drifts, strict=True)):
-        jobs = [job(drifted(WAN, amount), step, FIRST_BLOCK, str(at)) for at, amount in enumerate(amounts)]
-        together.append(pool.call_each(wan, plan, jobs))
-    pool.rest()
+        jobs = [wan.job(pool, drifted(wan.inputs, by), step, FIRST_BLOCK, str(at)) for at, by in enumerate(amounts)]
+        together.append(wan.on(pool).call_each(plan, jobs))
+    wan.on(pool).end_run()
     for ours, drift in zip(zip(*together, strict=True), drifts, strict=True):
-        assert distance(ours, run(alone, wan, ONE, WAN, lambda step: FIRST_BLOCK, drift)) < TOLERANCE
+        assert distance(ours, wan.run(alone, ONE, None, lambda step: FIRST_BLOCK, drift)) < TOLERANCE
 
 
 @pytest.mark.parametrize("method", ["first_block", "broadcast"])
 def test_the_step_caches_match_diffusers_hooks(pool, wan, method):
-    plain = WanTransformer3DModel(num_attention_heads=2, ffn_dim=512, num_layers=2)
-    plain.load_state_dict({rename(name, KEYS)[0]: weight for name, weight in weights("wan_t2v").items()})
+    plain = wan.load()
     if method == "first_block":
-        config, shortcuts = FirstBlockCacheConfig(0.1), FIRST_BLOCK
+        config, approximations = FirstBlockCacheConfig(0.1), FIRST_BLOCK
     else:
         config = PyramidAttentionBroadcastConfig(2, None, 3, current_timestep_callback=lambda: 500)
-        shortcuts = Approximations(broadcast=(2, 3))
+        approximations = Approximations(broadcast=(2, 3))
     plain.enable_cache(config)
     with torch.no_grad(), plain.cache_context("prompt"):
-        expected = [plain(*drifted(WAN, amount).values()).sample for amount in DRIFT]
-    assert distance(run(pool, wan, ULYSSES, WAN, lambda step: shortcuts), expected) < TOLERANCE
+        expected = [plain(**drifted(wan.inputs, amount)).sample for amount in DRIFT]
+    assert distance(wan.run(pool, ULYSSES, None, lambda step: approximations), expected) < TOLERANCE
 
 
 def test_nothing_is_reused_from_another_run_conditioning_or_size(pool, wan):
-    always, other = Approximations(first_block=9, broadcast=(9, 9)), drifted(WAN, 1)
-    smaller = other | {"x": other["x"][:, :, :2]}
-    for inputs, name, rests in ((other, "prompt", True), (other, "negative", False), (smaller, "prompt", False)):
-        pool.call_each(wan, ULYSSES, [job(WAN, 0, always)])
-        if rests:
-            pool.rest()
-        ours = pool.call_each(wan, ULYSSES, [job(inputs, 1, always, name)])[0]
-        assert distance(ours, pool.call(wan, ULYSSES, inputs)) == 0
-        pool.rest()
+    always, other = Approximations(first_block=9, broadcast=(9, 9)), drifted(wan.inputs, 1)
+    smaller = other | {"hidden_states": other["hidden_states"][:, :, :2]}
+    for inputs, name, ends in ((other, "prompt", True), (other, "negative", False), (smaller, "prompt", False)):
+        wan.step(pool, ULYSSES, None, 0, always)
+        if ends:
+            wan.on(pool).end_run()
+        assert distance(wan.step(pool, ULYSSES, inputs, 1, always, name), wan.plain(inputs)) < TOLERANCE
+        wan.on(pool).end_run()
 
 
 @pytest.mark.parametrize("tokens", [3, 9, 16, 37])
@@ -140,21 +122,21 @@ def test_window_attention_is_masked_attention(tokens):
 
 
 def test_fast_attention_loses_nothing_where_nothing_changes(pool, wan):
-    same_rows = {name: value[:1].repeat_interleave(2, 0) for name, value in WAN.items()}
-    ours = run(pool, wan, ULYSSES, same_rows, fast(EVERY_METHOD, 0), [0] * 6)
-    assert distance(ours, [pool.call(wan, ULYSSES, same_rows)] * 6) < TOLERANCE
+    same_rows = {name: value[:1].repeat_interleave(2, 0) for name, value in wan.inputs.items()}
+    ours = wan.run(pool, ULYSSES, same_rows, fast(EVERY_METHOD, 0), [0] * 6)
+    assert distance(ours, [wan.plain(same_rows)] * 6) < TOLERANCE
 
 
 def test_a_calibration_is_exact_and_the_same_on_any_workers(alone, pool, wan):
-    tables, inputs = [], WAN | {"x": WAN["x"][:1].repeat_interleave(2, 0)}
+    tables, measuring = [], Approximations(window=4, prompt_half=0)
+    inputs = wan.inputs | {name: wan.inputs[name][:1].repeat_interleave(2, 0) for name in ("hidden_states", "timestep")}
     for each, plan in ((alone, ONE), (pool, ULYSSES), (pool, Plan(FOUR, 2, tensor=2))):
         sums = {}
         for step, amount in enumerate(DRIFT):
-            out, sums[step] = each.measure(
-                wan, plan, job(drifted(inputs, amount), step, Approximations(window=4, prompt_half=0))
-            )
-        each.rest()
-        assert distance(out, each.call(wan, plan, drifted(inputs, DRIFT[-1]))) < TOLERANCE
+            out = wan.step(each, plan, drifted(inputs, amount), step, measuring)
+            sums[step] = wan.on(each).client.measured
+        wan.on(each).end_run()
+        assert distance(out, wan.plain(drifted(inputs, DRIFT[-1]))) < TOLERANCE
         tables.append(calibration.relative_errors(sums, len(DRIFT)))
     assert tables[0][0][0] == [None, None, 0]
     assert tables[0][3][0][0] > 20 * tables[0][2][0][0] > 0
@@ -167,17 +149,11 @@ def test_a_calibration_is_exact_and_the_same_on_any_workers(alone, pool, wan):
     [
         (Plan(FOUR, 2, stages=2), FIRST_BLOCK, "StepCache cannot be used with PipeFusion"),
         (Plan(FOUR, 2, ring=2), Approximations(window=4), "cannot use ring attention. Set ring_degree to 1"),
-        (
-            replace(ULYSSES, compile="inductor"),
-            Approximations(broadcast=(2, 2)),
-            "attention_broadcast cannot .* TorchCompile",
-        ),
-        (replace(ULYSSES, compile="cudagraphs"), Approximations(window=4), "FastAttention cannot .* TorchCompileModel"),
     ],
 )
 def test_what_cannot_be_combined_is_refused_and_the_workers_kept(pool, wan, plan, shortcuts, message):
     with pytest.raises(InputError, match=message):
-        pool.call_each(wan, plan, [job(WAN, 0, shortcuts)])
+        wan.step(pool, plan, None, 0, shortcuts)
     assert pool.status()["state"] == "idle"
 
 

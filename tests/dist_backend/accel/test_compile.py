@@ -14,25 +14,23 @@ from comfyui_parallel_dit.dist_backend.errors import InputError
 from comfyui_parallel_dit.dist_backend.planning.approximations import Approximations
 from comfyui_parallel_dit.dist_backend.planning.config import CACHE_VARIABLE
 from comfyui_parallel_dit.dist_backend.planning.plan import Plan
-from comfyui_parallel_dit.dist_backend.pool import ModelSpec, Pool
-from support import recordings
-from support.cases import CASES, ONE_OF_EACH_FAMILY, TOLERANCE, distance
-from support.quantised import write_quantised
-from support.steps import run
+from comfyui_parallel_dit.dist_backend.pool import Pool
+from support.cases import TOLERANCE, distance
+from support.tiny import TINY
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="no C++ compiler")
 TWO = Plan(("cpu",) * 2, 2, compile="inductor")
 
 
-@pytest.mark.rotating("families under Inductor")
+@pytest.mark.rotating("models under Inductor")
 @pytest.mark.slow
 @needs_compiler
-@pytest.mark.parametrize("case", ONE_OF_EACH_FAMILY)
+@pytest.mark.parametrize("name", TINY)
 @pytest.mark.parametrize("plan", [TWO, replace(TWO, ulysses=1, tensor=2)], ids=str)
-def test_every_family_compiles_once_and_matches_the_stock_model(pool, model_file, case, plan):
-    model, recording, graphs = ModelSpec.of(model_file(CASES[case].model)), recordings.load(case), []
+def test_a_model_compiles_once_and_is_exact(pool, tiny, name, plan):
+    graphs = []
     for _ in range(2):
-        assert distance(recordings.replay(pool, model, plan, recording), recording["output"]) < TOLERANCE
+        assert tiny(name).error(pool, plan) < TOLERANCE
         graphs.append(pool.status()["workers"][0]["compiled_graphs"])
     assert graphs[0] == graphs[1] > 0
 
@@ -40,12 +38,10 @@ def test_every_family_compiles_once_and_matches_the_stock_model(pool, model_file
 @pytest.mark.rotating("Inductor")
 @pytest.mark.slow
 @needs_compiler
-def test_compiled_blocks_with_quantised_weights_a_step_cache_and_pipefusion(pool, tmp_path):
-    write_quantised("flux_schnell", "Q8_0", path := tmp_path / "quantised")
-    model, inputs = ModelSpec.of(path), recordings.load("flux_schnell")["inputs"]
-    for plan, shortcuts in ((TWO, Approximations(first_block=0.1)), (replace(TWO, ulysses=1, stages=2), None)):
+def test_compiled_blocks_with_a_step_cache_and_pipefusion(pool, wan):
+    for plan, cache in ((TWO, Approximations(first_block=0.1)), (replace(TWO, ulysses=1, stages=2), None)):
         ours, plain = (
-            run(pool, model, each, inputs, lambda step, s=shortcuts: s) for each in (plan, replace(plan, compile=None))
+            wan.run(pool, each, None, lambda step, c=cache: c) for each in (plan, replace(plan, compile=None))
         )
         assert distance(ours, plain) < TOLERANCE
 
@@ -53,15 +49,13 @@ def test_compiled_blocks_with_quantised_weights_a_step_cache_and_pipefusion(pool
 @pytest.mark.rotating("Inductor")
 @pytest.mark.slow
 @needs_compiler
-def test_new_workers_take_the_code_from_the_disk_unless_it_is_damaged(model_file, tmp_path, monkeypatch, caplog):
+def test_new_workers_take_the_code_from_the_disk_unless_it_is_damaged(wan, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path))
-    model, recording = ModelSpec.of(model_file("wan_t2v")), recordings.load("wan_t2v")
 
     def start():
         with Pool() as pool:
             # A compile takes longer than this, and the watchdog must let it.
-            plan = Plan(("cpu",), compile="inductor", patience=5)
-            assert distance(recordings.replay(pool, model, plan, recording), recording["output"]) < TOLERANCE
+            assert wan.error(pool, Plan(("cpu",), compile="inductor", patience=5)) < TOLERANCE
         return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.so")}
 
     built = start()
@@ -76,17 +70,12 @@ def test_new_workers_take_the_code_from_the_disk_unless_it_is_damaged(model_file
 
 @pytest.mark.rotating("Inductor")
 @pytest.mark.slow
-def test_without_a_compiler_the_error_says_what_to_install(model_file, tmp_path, monkeypatch):
+def test_without_a_compiler_the_blocks_run_uncompiled_and_the_status_says_why(wan, tmp_path, monkeypatch):
     monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path))
     monkeypatch.setenv("CXX", str(tmp_path / "no-compiler"))
-    model, recording = ModelSpec.of(model_file("wan_t2v")), recordings.load("wan_t2v")
     with Pool() as pool:
-        with pytest.raises(InputError, match=r"(?s)TorchCompileModel failed.*C\+\+ compiler on the CPU"):
-            recordings.replay(pool, model, TWO, recording)
-        assert (
-            distance(recordings.replay(pool, model, replace(TWO, compile=None), recording), recording["output"])
-            < TOLERANCE
-        )
+        assert wan.error(pool, TWO) < TOLERANCE
+        assert "a C++ compiler on the CPU" in wan.left_out(pool)["TorchCompileModel"]
 
 
 @pytest.mark.parametrize("damage", [None, "changed", "unfinished", "no manifest", "another torch"])
@@ -126,7 +115,7 @@ def test_a_cache_folder_that_cannot_be_used_is_passed_over_with_a_warning(tmp_pa
 @pytest.mark.rotating("Inductor")
 @pytest.mark.slow
 @needs_compiler
-def test_a_disk_that_fills_during_a_compile_leaves_the_blocks_uncompiled(model_file, tmp_path, monkeypatch, caplog):
+def test_a_disk_that_fills_during_a_compile_leaves_the_blocks_uncompiled(wan, tmp_path, monkeypatch):
     compiler = tmp_path / "compiler"
     compiler.write_text(
         '#!/bin/sh\ncase "$*" in *" -o "*) echo "No space left on device"; exit 1;; esac\nexec g++ "$@"'
@@ -134,10 +123,9 @@ def test_a_disk_that_fills_during_a_compile_leaves_the_blocks_uncompiled(model_f
     compiler.chmod(0o755)
     monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path))
     monkeypatch.setenv("CXX", str(compiler))
-    model, recording = ModelSpec.of(model_file("wan_t2v")), recordings.load("wan_t2v")
     with Pool() as pool:
-        assert distance(recordings.replay(pool, model, TWO, recording), recording["output"]) < TOLERANCE
-    assert "run uncompiled" in caplog.text
+        assert wan.error(pool, TWO) < TOLERANCE
+        assert "Inductor failed" in wan.left_out(pool)["TorchCompileModel"]
 
 
 @pytest.mark.parametrize(

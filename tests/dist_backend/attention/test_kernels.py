@@ -5,21 +5,18 @@ from dataclasses import replace
 
 import pytest
 import torch
-import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
 from comfyui_parallel_dit.dist_backend.attention import choice, kernels
 from comfyui_parallel_dit.dist_backend.attention.candidates import CANDIDATES, Candidate, asked_for, suitable
 from comfyui_parallel_dit.dist_backend.attention.choice import AttentionSize, KernelSelector
-from comfyui_parallel_dit.dist_backend.attention.intercept import Intercept
 from comfyui_parallel_dit.dist_backend.errors import ParallelDiTError
 from comfyui_parallel_dit.dist_backend.planning.config import CACHE_VARIABLE, KERNELS, LOSSY_KERNELS
 from comfyui_parallel_dit.dist_backend.planning.plan import Plan
-from comfyui_parallel_dit.dist_backend.pool import ModelSpec, Pool
+from comfyui_parallel_dit.dist_backend.pool import Pool
 from comfyui_parallel_dit.dist_backend.pool.kernel_choices import KernelChoices
-from support import recordings
-from support.cases import TOLERANCE, distance
+from support.cases import TOLERANCE
 from support.faults import Faults
 from support.models import seeded
 
@@ -27,23 +24,23 @@ CPU = torch.device("cpu")
 RING = AttentionSize(10, 10, ring=2, needs_lse=True)
 
 
-def zero_lse(q, k, v, bias=None):
-    out, lse = kernels.torch_cpu(q, k, v, bias)
+def zero_lse(q, k, v):
+    out, lse = kernels.torch_cpu(q, k, v)
     return out, torch.zeros_like(lse)
 
 
-def base_two_lse(q, k, v, bias=None):
-    out, lse = kernels.torch_cpu(q, k, v, bias)
+def base_two_lse(q, k, v):
+    out, lse = kernels.torch_cpu(q, k, v)
     return out, lse * 1.442695
 
 
-def no_lse(q, k, v, bias=None):
-    return kernels.torch_cpu(q, k, v, bias, needs_lse=False)
+def no_lse(q, k, v):
+    return kernels.torch_cpu(q, k, v, needs_lse=False)
 
 
-def slow(q, k, v, bias=None):
+def slow(q, k, v):
     time.sleep(0.02)
-    return kernels.torch_cpu(q, k, v, bias)
+    return kernels.torch_cpu(q, k, v)
 
 
 @pytest.fixture
@@ -72,10 +69,10 @@ def chosen(preference="auto", size=None, tokens=10, worker=None):
         (zero_lse, "log-sum-exp is off"),
         (base_two_lse, "log-sum-exp is off"),
         (no_lse, "gives no log-sum-exp"),
-        (lambda q, k, v, bias: kernels.torch_cpu(q, k, v * torch.nan), "output is off by nan"),
-        (lambda q, k, v, bias: kernels.torch_cpu(q, k[:, :32], v[:, :32]), "output is off"),
-        (lambda q, k, v, bias: kernels.torch_cpu(q, k.sub_(k.mean(1, keepdim=True)), v), "changes its inputs"),
-        (lambda q, k, v, bias: q @ k, "must match the size"),
+        (lambda q, k, v: kernels.torch_cpu(q, k, v * torch.nan), "output is off by nan"),
+        (lambda q, k, v: kernels.torch_cpu(q, k[:, :32], v[:, :32]), "output is off"),
+        (lambda q, k, v: kernels.torch_cpu(q, k.sub_(k.mean(1, keepdim=True)), v), "changes its inputs"),
+        (lambda q, k, v: q @ k, "must match the size"),
     ],
 )
 def test_a_wrong_kernel_is_passed_over_with_a_warning_however_fast(offer, caplog, wrong, complaint):
@@ -93,7 +90,7 @@ def test_only_ring_needs_a_log_sum_exp(offer):
 
 def test_each_class_of_sizes_gets_its_own_fastest_kernel_and_is_timed_once(offer, caplog):
     def slow_if(is_long):
-        return lambda q, k, v, bias=None: (slow if (q.shape[1] > 64) == is_long else kernels.torch_cpu)(q, k, v)
+        return lambda q, k, v: (slow if (q.shape[1] > 64) == is_long else kernels.torch_cpu)(q, k, v)
 
     offer(for_short=slow_if(True), for_long=slow_if(False))
     worker = KernelSelector(CPU)
@@ -159,13 +156,12 @@ def test_a_choice_that_cannot_be_saved_still_holds(offer, tmp_path, monkeypatch,
     assert "cannot be saved" in caplog.text
 
 
-def test_real_workers_that_each_time_another_kernel_faster_agree_on_one(model_file, tmp_path, monkeypatch, caplog):
+def test_real_workers_that_each_time_another_kernel_faster_agree_on_one(flux, tmp_path, monkeypatch, caplog):
     for name, value in (Faults(tmp_path).environment | {"TEST_KERNELS": "1", CACHE_VARIABLE: str(tmp_path)}).items():
         monkeypatch.setenv(name, value)
-    model, recording = ModelSpec.of(model_file("flux_dev")), recordings.load("flux_dev")
     with Pool() as pool, caplog.at_level(logging.INFO):
         for plan in (Plan(("cpu",) * 2, 2), Plan(("cpu",) * 2, ring=2)):
-            assert distance(recordings.replay(pool, model, plan, recording), recording["output"]) < TOLERANCE
+            assert flux.error(pool, plan) < TOLERANCE
             first, second = (worker["kernels"] for worker in pool.status()["workers"])
             assert first == second and len(first) == 1
             assert f"Attention kernel: {first[0]} (" in caplog.text
@@ -174,23 +170,22 @@ def test_real_workers_that_each_time_another_kernel_faster_agree_on_one(model_fi
 
 
 @pytest.mark.parametrize(
-    ("preference", "capability", "dtype", "biased", "expected"),
+    ("preference", "capability", "dtype", "expected"),
     [
-        ("auto", 90, torch.bfloat16, False, "TORCH flash_attn_2 flash_attn_3 flash_attn_4 flashinfer"),
-        ("auto", 86, torch.float16, False, "TORCH flash_attn_2 flash_attn_4 flashinfer"),
-        ("torch", 90, torch.float16, False, "TORCH"),
-        ("sage", 89, torch.float16, False, "sage sage_fp16 sage_fp16_triton sage_fp8"),
-        ("sage", 120, torch.float16, False, "sage"),
-        ("sage_3", 120, torch.float16, False, "sage_3"),
-        ("sage_3", 90, torch.float16, False, ""),
-        ("auto", 75, torch.float16, False, "torch_efficient"),
-        ("auto", 90, torch.float32, False, "torch_efficient"),
-        ("auto", 90, torch.bfloat16, True, "torch_efficient"),
+        ("auto", 90, torch.bfloat16, "TORCH flash_attn_2 flash_attn_3 flash_attn_4 flashinfer"),
+        ("auto", 86, torch.float16, "TORCH flash_attn_2 flash_attn_4 flashinfer"),
+        ("torch", 90, torch.float16, "TORCH"),
+        ("sage", 89, torch.float16, "sage sage_fp16 sage_fp16_triton sage_fp8"),
+        ("sage", 120, torch.float16, "sage"),
+        ("sage_3", 120, torch.float16, "sage_3"),
+        ("sage_3", 90, torch.float16, ""),
+        ("auto", 75, torch.float16, "torch_efficient"),
+        ("auto", 90, torch.float32, "torch_efficient"),
     ],
 )
-def test_only_kernels_that_suit_the_gpu_are_tried(monkeypatch, preference, capability, dtype, biased, expected):
+def test_only_kernels_that_suit_the_gpu_are_tried(monkeypatch, preference, capability, dtype, expected):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: divmod(capability, 10))
-    names = [name for name in suitable(torch.device("cuda:0"), dtype, biased) if asked_for(preference, name)]
+    names = [name for name in suitable(torch.device("cuda:0"), dtype) if asked_for(preference, name)]
     assert names == expected.replace("TORCH", "torch_cudnn torch_flash torch_efficient").split()
 
 
@@ -202,8 +197,7 @@ def test_the_config_can_name_every_gpu_kernel_and_knows_which_are_lossy():
 @pytest.mark.parametrize("name", ["torch_flash", "torch_cudnn", "torch_efficient"])
 def test_torchs_gpu_kernels_are_called_in_a_way_that_torch_accepts(name):
     q, k = (torch.empty(2, tokens, 3, 64, dtype=torch.float16, device="meta") for tokens in (37, 53))
-    bias = torch.empty(2, 1, 1, 53, dtype=torch.float16, device="meta") if name == "torch_efficient" else None
-    out, lse = getattr(kernels, name)(q, k, k, bias)
+    out, lse = getattr(kernels, name)(q, k, k)
     assert (out.shape, lse.shape, lse.dtype) == (q.shape, (2, 37, 3), torch.float32)
 
 
@@ -215,12 +209,3 @@ def test_blocks_of_keys_merge_into_the_whole_even_if_some_are_empty(sizes):
     for partial in rest:
         total = kernels.merge(total, partial)
     torch.testing.assert_close(total, kernel(q, k, v))
-
-
-@pytest.mark.parametrize(
-    "options", [{"is_causal": True}, {"scale": 1.0}, {"attn_mask": torch.ones(2, 2, dtype=torch.bool)}]
-)
-def test_attention_that_the_kernels_would_get_wrong_is_refused(options):
-    q = torch.ones(1, 1, 2, 8)
-    with Intercept(lambda q, k, v, bias: q), pytest.raises(NotImplementedError):
-        F.scaled_dot_product_attention(q, q, q, **options)

@@ -13,6 +13,7 @@ from PIL import Image
 
 from comfyui_parallel_dit.dist_backend.demo.sample import WEIGHTS
 from comfyui_parallel_dit.dist_backend.pool.doctor import advise
+from support.comfy import REPOSITORY
 
 
 def run(folder, *arguments):
@@ -48,6 +49,16 @@ def bench(folder, *sections):
     )
     assert result.returncode == 0, result.stderr
     return result, json.loads((folder / "out").read_text())
+
+
+@pytest.mark.rotating("commands")
+@pytest.mark.slow
+@pytest.mark.comfyui
+def test_the_bench_runs_another_checkout_beside_this_one(tmp_path):
+    result = run(tmp_path, "bench", "--devices", "cpu", "--baseline", ".")
+    assert result.returncode and "is no checkout of this pack" in result.stderr
+    figures = bench(tmp_path, "baseline", "--baseline", REPOSITORY)[1]["baseline"]["figures"]
+    assert [each["at_least"] for each in figures if each["value"] > 0] == [0.98, 0.95]
 
 
 @pytest.mark.rotating("commands")
@@ -91,7 +102,7 @@ def test_plan_prints_the_alternatives_for_a_saved_config(tmp_path, model_file):
     result = run(tmp_path, "plan", model_file("wan_t2v"), *size, "--config", "in.json", "--save-config", "out.json")
     assert result.returncode == 0, result.stderr
     for pattern in (
-        "3,120 video",
+        "3,120 image",
         "whole on each",
         r"one worker +\S+ +1\.00",
         "ring 2 ",

@@ -20,7 +20,7 @@ from comfyui_parallel_dit.dist_backend.planning.cost import Split, seconds
 from comfyui_parallel_dit.dist_backend.planning.hardware import FABRICS
 from comfyui_parallel_dit.dist_backend.planning.plan import Machines, make_plan
 from comfyui_parallel_dit.dist_backend.planning.simulation import Cluster, best
-from comfyui_parallel_dit.dist_backend.pool import ModelSpec, Pool, plan_for
+from comfyui_parallel_dit.dist_backend.pool import Pool, plan_for
 from comfyui_parallel_dit.dist_backend.pool.environment import worker_environment
 from comfyui_parallel_dit.dist_backend.utils.envs import (
     POOLS_VARIABLE,
@@ -29,8 +29,7 @@ from comfyui_parallel_dit.dist_backend.utils.envs import (
     address_of,
     read_secret,
 )
-from support import recordings
-from support.cases import TOLERANCE, distance
+from support.cases import TOLERANCE
 from support.network import private_network
 
 SECRET = "0123456789abcdef"
@@ -124,19 +123,15 @@ def test_simulated_figures_say_so_and_come_with_their_error(tmp_path, capsys, mo
 
 @pytest.mark.rotating("more processes")
 @pytest.mark.slow
-def test_two_hosts_of_two_workers_run_ulysses_or_tensor_parallel_inside_and_a_ring_across(
-    tmp_path, monkeypatch, model_file
-):
-    folders, recording = [tmp_path / name for name in "ab"], recordings.load("wan_t2v")
+def test_two_hosts_of_two_workers_run_ulysses_or_tensor_parallel_inside_and_a_ring_across(tmp_path, monkeypatch, wan):
+    folders = [tmp_path / name for name in "ab"]
     for folder in folders:
-        folder.mkdir()
-        shutil.copy(model_file("wan_t2v"), folder)
+        shutil.copytree(wan.folder, folder / "wan")
     monkeypatch.setenv(SECRET_VARIABLE, SECRET)
     with private_network() as apart, TwoHosts(folders, apart, {}, each=2) as hosts, Pool() as pool:
         monkeypatch.setenv(POOLS_VARIABLE, f"lab={hosts.address}")
         hosts.wait("lab")
         for degrees in ({"ulysses_degree": 2, "ring_degree": 2}, {"tensor_parallel_degree": 2}, {}):
             plan = plan_for(ParallelConfig(pool="lab", **degrees))
-            result = recordings.replay(pool, ModelSpec.of(model_file("wan_t2v")), plan, recording)
-            assert distance(result, recording["output"]) < TOLERANCE
+            assert wan.error(pool, plan) < TOLERANCE
         assert [worker["host"] for worker in pool.status()["workers"]] == sorted(hosts.addresses * 2)

@@ -1,100 +1,55 @@
 """PipeFusion once it is lossy: against the algorithm written out for one process, and its state."""
 
+import itertools
 import time
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-from comfyui_parallel_dit.dist_backend.attention.intercept import Intercept
-from comfyui_parallel_dit.dist_backend.models.families.record import Tokens
 from comfyui_parallel_dit.dist_backend.planning.plan import Plan
-from comfyui_parallel_dit.dist_backend.pool import DenoiseLoop, Job, LoopForward, ModelSpec, Pool
-from comfyui_parallel_dit.dist_backend.weights.files import read_header
-from comfyui_parallel_dit.dist_backend.worker.loader import Dtypes, build_model
-from support import recordings
+from comfyui_parallel_dit.dist_backend.pool import Pool
 from support.cases import TOLERANCE, distance
+from support.tiny import drifted, wan_inputs
 
 pytestmark = pytest.mark.slow
 
 TWO = Plan(("cpu",) * 2, stages=2)
 FOUR = Plan(("cpu",) * 4, ulysses=2, stages=2)
-SIGMAS = [0.9, 0.6, 0.3, 0.0]
-# Every how many attentions one is over the split streams; those streams; and the timestep at a noise level of 1.
-MODELS = {"wan_t2v": (2, ("video",), 1000), "flux_dev": (1, ("text", "image"), 1)}
+# 144 tokens, which every number of chunks and workers here shares out evenly.
+INPUTS, DRIFT = wan_inputs(2, 3, 12, 16), (0, 0.3, 0.6)
 
 
-def euler(case, forward):
-    inputs = recordings.load(case)["inputs"]
-    x = inputs["x"]
-    for step, sigma in enumerate(SIGMAS[:-1]):
-        timestep = torch.full_like(inputs["timestep"], sigma * MODELS[case][2])
-        x = x + (SIGMAS[step + 1] - sigma) * forward(inputs | {"x": x, "timestep": timestep}, step)
-    return x
+@torch.inference_mode()
+def written_out(wan, chunks, warmup):
+    """Chunk after chunk goes through the whole model. Each self-attention sees every token's newest keys.
+
+    Apart from that attention a token depends on no other, so each pass computes them all and keeps its own.
+    """
+    model, kept, plain = wan.load(), {}, F.scaled_dot_product_attention
+    tokens = torch.arange(144).view(3, 6, 8)
+
+    def one_pass(inputs, own):
+        numbers = itertools.count()
+
+        def attend(query, key, value, **unused):
+            if query.shape == key.shape:
+                pair = torch.stack([key, value])
+                kept.setdefault(number := next(numbers), pair)[..., own, :] = pair[..., own, :]
+                key, value = kept[number]
+            return plain(query, key, value)
+
+        with mock.patch.object(F, "scaled_dot_product_attention", attend):
+            return model(**inputs).sample * torch.isin(tokens, own).repeat_interleave(2, 1).repeat_interleave(2, 2)
+
+    return [
+        sum(one_pass(drifted(INPUTS, by), own) for own in tokens.flatten().chunk(1 if step < warmup else chunks))
+        for step, by in enumerate(DRIFT)
+    ]
 
 
-def on_workers(pool, path, case, plan):
-    def forward(inputs, step):
-        return pool.call_each(ModelSpec.of(path), plan, [Job(inputs, conditioning="prompt", step=step)])[0]
-
-    return euler(case, forward)
-
-
-def written_out(path, case, patches, warmup):
-    """Patch after patch goes through the whole model. Each attention sees every token's newest keys."""
-    parts = build_model(read_header(str(path)), Dtypes(torch.float32, torch.float32), torch.device("cpu"))
-    parts.store.place(1, None, 1.0, lambda place: None)
-    (every, streams, _), kept = MODELS[case], {}
-
-    def forward(inputs, step):
-        packed = parts.family.pack(parts.module, **inputs)
-        tokens = {name: each for name, each in packed.inputs.items() if isinstance(each, Tokens)}
-        lengths = {
-            name: max(each.tensor.shape[1] for each in tokens.values() if each.stream == name) for name in streams
-        }
-        count, outputs = 1 if step < warmup else patches, []
-        for patch in range(count):
-            own = {name: torch.arange(length).tensor_split(count)[patch] for name, length in lengths.items()}
-            places = torch.cat(
-                [own[name] + sum(lengths[each] for each in streams[:at]) for at, name in enumerate(streams)]
-            )
-            calls = iter(range(100))
-
-            def attend(q, k, v, bias, places=places, calls=calls, count=count):
-                if (number := next(calls)) % every == 0:
-                    if count == 1:
-                        kept[number] = torch.stack([k, v])
-                    kept[number][:, :, places] = torch.stack([k, v])
-                    k, v = kept[number]
-                weights = (torch.einsum("bqhd,bkhd->bhqk", q, k) / q.shape[-1] ** 0.5).softmax(-1)
-                return torch.einsum("bhqk,bkhd->bqhd", weights, v)
-
-            local = {
-                name: each.tensor[:, own[each.stream]]
-                if each.stream in own and each.tensor.shape[1] > 1
-                else each.tensor
-                for name, each in tokens.items()
-            }
-            with Intercept(attend), torch.no_grad():
-                outputs += parts.module(**packed.inputs | local)
-        return packed.unpack(torch.cat(outputs, dim=1))
-
-    return euler(case, forward)
-
-
-def denoise_loop(case, on_step=lambda step, denoised: None, repeat=1):
-    """The same Euler steps as a table. Each latent is a mix of the start and the denoised latents so far."""
-    inputs, sigmas, mix = recordings.load(case)["inputs"], SIGMAS[:-1] * repeat, [[1.0]]
-    for sigma, following in zip(sigmas, SIGMAS[1:] * repeat, strict=True):
-        mix.append([share * following / sigma for share in mix[-1]] + [1 - following / sigma])
-    timesteps = torch.tensor(sigmas)[:, None].expand(-1, len(inputs["x"])) * MODELS[case][2]
-    return DenoiseLoop(
-        inputs["x"], sigmas, list(range(len(sigmas))), mix, [LoopForward(inputs, timesteps, [1.0])], on_step
-    )
-
-
-@pytest.mark.sampled
-@pytest.mark.parametrize("case", MODELS)
 @pytest.mark.parametrize(
     "plan",
     [
@@ -107,39 +62,31 @@ def denoise_loop(case, on_step=lambda step, denoised: None, repeat=1):
     ],
     ids=lambda plan: f"{plan}, {plan.patches} patches",
 )
-def test_it_is_the_algorithm_whether_or_not_the_pipeline_stays_full(pool, model_file, plan, case):
-    path, steps = model_file(case), []
-    expected = written_out(path, case, plan.patches or plan.stages, plan.warmup)
-    assert distance(expected, written_out(path, case, 1, 1)) > 20 * TOLERANCE, "exact attention would pass"
-    assert distance(on_workers(pool, path, case, plan), expected) < TOLERANCE
-    (full,) = pool.call_each(ModelSpec.of(path), plan, [denoise_loop(case, lambda step, denoised: steps.append(step))])
-    assert distance(full, expected) < TOLERANCE
-    assert steps == [0, 1, 2]
-    pool.rest()
+def test_it_is_the_algorithm(pool, wan, plan):
+    expected = written_out(wan, plan.patches or plan.stages, plan.warmup)
+    assert distance(expected, written_out(wan, 1, 1)) > 20 * TOLERANCE, "exact attention would pass"
+    assert distance(wan.run(pool, plan, INPUTS, drift=DRIFT), expected) < TOLERANCE
 
 
 @pytest.mark.parametrize("plan", [replace(TWO, patches=1), replace(TWO, warmup=3)])
-def test_one_patch_or_a_long_warm_up_is_exact(pool, model_file, plan):
-    path = model_file("wan_t2v")
-    assert distance(on_workers(pool, path, "wan_t2v", plan), written_out(path, "wan_t2v", 1, 1)) < TOLERANCE
+def test_one_patch_or_a_long_warm_up_is_exact(pool, wan, plan):
+    assert distance(wan.run(pool, plan, INPUTS, drift=DRIFT), written_out(wan, 1, 1)) < TOLERANCE
 
 
-def test_stale_keys_reach_neither_another_conditioning_nor_another_run(pool, model_file):
-    model, recording = ModelSpec.of(model_file("wan_t2v")), recordings.load("wan_t2v")
-    inputs = recording["inputs"]
+def test_stale_keys_reach_neither_another_conditioning_nor_another_run(pool, wan):
+    negated = wan.inputs | {"hidden_states": -wan.inputs["hidden_states"]}
 
-    def error(name, x=inputs["x"]):
-        (ours,) = pool.call_each(model, TWO, [Job(inputs | {"x": x}, conditioning=name, step=5)])
-        return distance(ours, recording["output"])
+    def error(name, inputs=None):
+        return distance(wan.step(pool, TWO, inputs, 5, None, name), wan.expected)
 
-    error("a"), error("b", -inputs["x"])
+    error("a"), error("b", negated)
     assert error("a") < TOLERANCE < error("b") / 20
-    error("a", -inputs["x"])
-    pool.rest()
+    error("a", negated)
+    wan.on(pool).end_run()
     assert error("a") < TOLERANCE
 
 
-def test_a_cancel_at_any_moment_stops_a_full_pipeline_and_keeps_the_workers(model_file):
+def test_a_cancel_at_any_moment_stops_the_stages_and_keeps_the_workers(flux):
     class Cancel(BaseException):
         pass
 
@@ -147,17 +94,15 @@ def test_a_cancel_at_any_moment_stops_a_full_pipeline_and_keeps_the_workers(mode
         if deadline and time.monotonic() > deadline[0]:
             raise Cancel
 
-    deadline, model = [], ModelSpec.of(model_file("flux_dev"))
+    deadline, pids = [], set()
     with Pool(poll) as pool:
-        pool.load(model, FOUR)
-        pids = [worker["pid"] for worker in pool.status()["workers"]]
         for plan in (replace(FOUR, patches=3, fsdp=2), Plan(FOUR.devices, stages=4)):
-            (right,) = pool.call_each(model, plan, [denoise_loop("flux_dev")])
-            for seconds in (0.05, 0.13, 0.34, 0.55):
-                endless = denoise_loop("flux_dev", repeat=100)
+            right = flux.run(pool, plan, drift=DRIFT)
+            for seconds in (0.05, 0.34, 0.8):
+                pids.update(worker["pid"] for worker in pool.status()["workers"])
                 deadline.append(time.monotonic() + seconds)
                 with pytest.raises(Cancel):
-                    pool.call_each(model, plan, [endless])
+                    flux.run(pool, plan, drift=DRIFT * 100)
                 deadline.clear()
-                assert torch.equal(pool.call_each(model, plan, [denoise_loop("flux_dev")])[0], right)
-        assert [worker["pid"] for worker in pool.status()["workers"]] == pids
+                assert distance(flux.run(pool, plan, drift=DRIFT), right) == 0
+        assert {worker["pid"] for worker in pool.status()["workers"]} == pids

@@ -5,11 +5,7 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
-from comfyui_parallel_dit.dist_backend.errors import InputError
-from comfyui_parallel_dit.dist_backend.models.families.record import Tokens
-from comfyui_parallel_dit.dist_backend.parallel.layout import stream_lengths
 from comfyui_parallel_dit.dist_backend.pool.environment import worker_environment
 from support.comfy import REPOSITORY
 
@@ -35,9 +31,9 @@ def findings(tmp_path_factory):
 
 
 def test_attention_is_exact_with_fewer_tokens_or_heads_than_workers_and_at_prime_lengths(findings):
-    errors = findings[0]["errors"]
-    assert len(errors) == 9
-    assert all(0 < error < 2e-5 for error in errors.values()), errors
+    for errors in (rank["errors"] for rank in findings):
+        assert len(errors) == 9
+        assert all(0 < error < 2e-5 for error in errors.values()), errors
 
 
 def test_attention_agrees_with_yunchang_at_even_sizes(findings):
@@ -71,16 +67,3 @@ def test_two_ring_workers_attend_to_their_own_keys_first_and_to_the_others_as_th
 def test_8_bit_exchange_is_near_but_not_exact(findings):
     # The values reach about 8.
     assert all(1e-3 < error < 0.4 for error in findings[0]["8 bits"]), findings[0]["8 bits"]
-
-
-def tokens(count):
-    return Tokens(torch.zeros(1, 1).expand(1, count), "video")
-
-
-@pytest.mark.parametrize(
-    ("counts", "message"),
-    [((5, 1, 7), "video 1 and 5 and 7 tokens"), ((0,), "not empty"), ((10**9,), "limit is 4,000,000")],
-)
-def test_impossible_token_counts_are_refused(counts, message):
-    with pytest.raises(InputError, match=message):
-        stream_lengths(dict(enumerate(map(tokens, counts))))

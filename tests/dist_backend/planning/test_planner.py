@@ -11,9 +11,8 @@ from comfyui_parallel_dit.dist_backend.planning import planner
 from comfyui_parallel_dit.dist_backend.planning.config import ParallelConfig
 from comfyui_parallel_dit.dist_backend.planning.cost import ComputeRates, LayerShape, ModelShape, Rates, Split, Work
 from comfyui_parallel_dit.dist_backend.planning.plan import Plan, make_plan
-from comfyui_parallel_dit.dist_backend.pool import ModelSpec
-from support import recordings
 from support.cases import TOLERANCE, distance
+from support.tiny import wan_inputs
 
 WIDTH, SQUARE = 5120, 5120**2
 TERMS = [
@@ -56,7 +55,7 @@ def test_the_choice_follows_the_size_the_batch_and_the_link(gpus, tokens, batch,
     ("gpus", "tokens", "link", "group", "settings", "chosen"),
     [
         (2, 4096, 300e9, 1, {}, "qkv"),
-        (2, 4096, 8e9, 1, {}, "hidden"),
+        (2, 4096, 8e9, 1, {}, "qkv"),
         (2, 4096, 3e9, 1, {}, "recompute"),
         (4, 4096, 8e9, 4, {}, "keys"),
         (4, 4096, 8e9, 1, {}, "qkv"),
@@ -68,7 +67,7 @@ def test_the_choice_follows_the_size_the_batch_and_the_link(gpus, tokens, batch,
 )
 def test_the_exchange_follows_the_link_and_the_heads(gpus, tokens, link, group, settings, chosen):
     attention = replace(TERMS[0], heads=40 // group // 4 * 4, for_key=2 * SQUARE // group, group=group)
-    shape = replace(WAN_14B, terms=[attention, *TERMS[1:]], can_swap_hidden=True)
+    shape = replace(WAN_14B, terms=[attention, *TERMS[1:]], swaps=("hidden", "recompute"))
     plan, work = make_plan(ParallelConfig(**settings), gpus), Work(1, {"video": tokens, "text": 512})
     splits = planner.with_exchanges(plan, planner.allowed(plan, 1, 1, everyone=True), shape)
     best = planner.ranked(plan, splits, work, shape, Rates(GPU, GPU, link, 3e-5), lambda split: 0, 0)[0]
@@ -95,19 +94,15 @@ def test_every_split_keeps_the_explicit_degrees(ulysses, ring, data, cfg, batch,
         assert split.jobs * split.rows >= data or min(batch, jobs) < data
 
 
-def test_on_real_workers_a_new_size_changes_the_split_and_reads_no_weight(pool, model_file, caplog):
-    model, recording = ModelSpec.of(model_file("wan_t2v")), recordings.load("wan_t2v")
-    plan, inputs, splits = make_plan(ParallelConfig("cpu")), recording["inputs"], []
+def test_on_real_workers_a_new_size_changes_the_split_and_reads_no_weight(pool, wan, caplog):
+    plan = make_plan(ParallelConfig("cpu"))
     with caplog.at_level("INFO"):
-        assert distance(pool.call(model, plan, inputs), recording["output"]) < TOLERANCE
-    assert "for wan_t2v.safetensors, " in caplog.text and "times as long" in caplog.text
+        assert wan.error(pool, plan) < TOLERANCE
+    assert "for wan, " in caplog.text and "times as long" in caplog.text
     workers = [psutil.Process(worker["pid"]) for worker in pool.status()["workers"]]
     before = [worker.io_counters().read_chars for worker in workers]
-    one_row = {name: value[:1] for name, value in inputs.items()}
-    for each in (one_row | {"x": one_row["x"][:, :, :1, :2, :2]}, one_row, inputs):
-        ours = pool.call(model, plan, each)
-        splits.append(pool.status()["split"])
-        assert distance(ours, pool.call(model, replace(plan, ulysses=1, ring=2, automatic=False), each)) < TOLERANCE
+    for inputs in (wan_inputs(1), wan_inputs(1, 1, 2, 2)):
+        assert distance(wan.run(pool, plan, inputs, drift=[0, 0]), [wan.plain(inputs)] * 2) < TOLERANCE
     # One token cannot be shared, so the second worker is left idle.
-    assert splits[0]["reason"].startswith("one worker, predicted")
+    assert pool.status()["split"]["reason"].startswith("one worker, predicted")
     assert all(worker.io_counters().read_chars - was < 3e6 for worker, was in zip(workers, before, strict=True))

@@ -12,6 +12,11 @@ from comfyui_parallel_dit.dist_backend.utils.shares import shares
 TWO, SPLIT = Plan(("cuda:0", "cuda:1"), 2), Split(ulysses=2)
 
 
+@pytest.fixture
+def even_shares():
+    """These times are made up, so they do count."""
+
+
 def after(calls, plan=TWO, split=SPLIT):
     """The speeds that are used once the ranks have had these true ones, call by call."""
     balance = LoadBalancer()

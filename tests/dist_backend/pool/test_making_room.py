@@ -8,8 +8,6 @@ import torch
 
 from comfyui_parallel_dit.dist_backend.planning.placement import GpuRoom, freest_gpu
 from comfyui_parallel_dit.dist_backend.planning.plan import Plan
-from comfyui_parallel_dit.dist_backend.pool import ModelSpec
-from support import recordings
 
 TWO = Plan(("cpu",) * 2, 2)
 GB = 2**30
@@ -25,25 +23,23 @@ def bytes_read(pool):
 
 @pytest.mark.parametrize("wanted", [3e6, 1e12], ids=["some", "all"])
 @pytest.mark.parametrize("plan", [TWO, replace(TWO, fsdp=2), replace(TWO, ulysses=1, tensor=2)], ids=str)
-def test_one_worker_gives_up_only_what_is_wanted_and_reads_only_that_again(pool, model_file, plan, wanted):
-    model, recording = ModelSpec.of(model_file("flux_schnell")), recordings.load("flux_schnell")
-    first = recordings.replay(pool, model, plan, recording)
-    pool.rest()
+def test_one_worker_gives_up_only_what_is_wanted_and_reads_only_that_again(pool, flux, plan, wanted):
+    (first,) = flux.run(pool, plan, drift=[0])
     whole = held(pool)
     freed = pool.vacate(wanted, ranks=[1])
     assert held(pool) == [whole[0], whole[1] - freed]
     assert freed == whole[1] if wanted > whole[1] else wanted <= freed < whole[1] / 2
     before = bytes_read(pool)
-    assert torch.equal(recordings.replay(pool, model, plan, recording), first)
+    assert torch.equal(flux.run(pool, plan, drift=[0])[0], first)
     read = [now - was for now, was in zip(bytes_read(pool), before, strict=True)]
-    # The request itself is read too, and tensor parallel reads whole rows to keep some of their columns.
-    assert read[0] < 2e5 and 0.9 * freed < read[1] < freed * plan.tensor + 2e5
+    # The request itself is read too. A layer is read whole at the edge of a shard, and to be cut.
+    assert read[0] < 2e5 and 0.9 * freed < read[1] < 1.1 * freed * plan.tensor + 5e5
     assert held(pool) == whole
-    pool.unload(model)
+    flux.on(pool).client.unload()
 
 
-def test_a_device_with_no_worker_has_no_rank_and_no_weights(pool, model_file):
-    pool.load(ModelSpec.of(model_file("flux_schnell")), TWO)
+def test_a_device_with_no_worker_has_no_rank_and_no_weights(pool, flux):
+    flux.call(pool, TWO)
     assert (pool.ranks_on("cpu"), pool.ranks_on("cuda:0")) == ([0, 1], [])
     assert pool.vacate(1e12, pool.ranks_on("cuda:0")) == pool.weight_bytes("cuda:0") == 0 < pool.weight_bytes("cpu")
 

@@ -1,7 +1,6 @@
 """The pool in ordinary use."""
 
 import logging
-import shutil
 import time
 
 import psutil
@@ -10,24 +9,18 @@ import torch
 
 from comfyui_parallel_dit.dist_backend.errors import InputError
 from comfyui_parallel_dit.dist_backend.planning.plan import Plan
-from comfyui_parallel_dit.dist_backend.pool import ModelSpec, Pool, executor
+from comfyui_parallel_dit.dist_backend.pool import Pool, executor
 from comfyui_parallel_dit.dist_backend.pool.constants import SentConstants
 from comfyui_parallel_dit.dist_backend.pool.environment import worker_environment
 from comfyui_parallel_dit.dist_backend.pool.logs import WorkerLog
 from comfyui_parallel_dit.dist_backend.protocol import messages, precision
 from comfyui_parallel_dit.dist_backend.protocol.codec import TensorRef
 from comfyui_parallel_dit.dist_backend.worker.channel import HEARTBEAT_SECONDS
-from support import recordings
 from support.cases import TOLERANCE, distance
-from support.models import seeded, weights, write_model
+from support.tiny import Tiny, wan_inputs
 
 CPUS = ("cpu", "cpu")
 ULYSSES, RING, CFG = Plan(CPUS, ulysses=2), Plan(CPUS, ring=2), Plan(CPUS, cfg=2)
-
-
-@pytest.fixture
-def wan(model_file):
-    return ModelSpec.of(model_file("wan_t2v"))
 
 
 @pytest.fixture
@@ -42,14 +35,6 @@ def sent(monkeypatch):
 
 def column(pool, name):
     return [worker[name] for worker in pool.status()["workers"]]
-
-
-def wan_inputs(batch=1, frames=1, side=8):
-    return {
-        "x": seeded("x", batch, 16, frames, side, side),
-        "timestep": torch.ones(batch),
-        "context": seeded("c", batch, 3, 4096),
-    }
 
 
 def test_a_new_pool_starts_nothing():
@@ -70,54 +55,51 @@ def test_a_new_pool_starts_nothing():
     assert psutil.Process().children() == before
 
 
-def test_two_models_and_changing_degrees_need_no_restart_or_reload(pool, wan, model_file, sent):
-    models = {"wan_t2v": wan, "flux_dev": ModelSpec.of(model_file("flux_dev"))}
+def test_two_models_and_changing_degrees_need_no_restart_or_reload(pool, wan, flux, sent):
     workers = set()
     for plan in (ULYSSES, RING, CFG):
-        for case, model in models.items():
-            recording = recordings.load(case)
-            assert distance(recordings.replay(pool, model, plan, recording), recording["output"]) < TOLERANCE
+        for model in (wan, flux):
+            assert model.error(pool, plan) < TOLERANCE
             workers.update(column(pool, "pid"))
     assert len(workers) == 2
-    assert sum(isinstance(message, messages.Load) for message in sent) == 2
-    assert (
-        column(pool, "weight_bytes")
-        == [sum(4 * each.numel() for name in models for each in weights(name).values())] * 2
-    )
-    pool.unload(models["flux_dev"])
-    assert [model["name"] for model in pool.status()["models"]] == ["wan_t2v.safetensors"]
+    assert sum(isinstance(message, messages.PlaceWeights) for message in sent) == 2
+    assert column(pool, "weight_bytes") == pytest.approx([wan.bytes + flux.bytes] * 2, rel=0.01)
+    flux.on(pool).client.unload()
+    assert [model["name"] for model in pool.status()["models"]] == ["wan"]
 
 
-@pytest.mark.parametrize(("batch", "shares_tokens"), [(1, True), (2, False), (3, True)])
+@pytest.mark.parametrize(("batch", "shares_tokens"), [(1, True), (2, False)])
 def test_cfg_workers_take_rows_when_they_divide_and_tokens_when_they_do_not(pool, wan, batch, shares_tokens):
-    output = pool.call(wan, CFG, wan_inputs(batch))
-    first, second = column(pool, "sent_bytes")
-    # With its own rows, a worker sends only a byte before each of the two blocks, and its half of the result.
-    assert min(first, second) > output.nbytes if shares_tokens else (first, second) == (2, 2 + output.nbytes // 2)
+    output = wan.run(pool, CFG, wan_inputs(batch), drift=[0, 0])[1]
+    # With its own rows, a worker sends only its half of the result.
+    assert (
+        min(column(pool, "sent_bytes")) > 2 * output.nbytes
+        if shares_tokens
+        else column(pool, "sent_bytes") == [output.nbytes // 2] * 2
+    )
 
 
 def test_ulysses_sends_half_of_q_k_v_and_the_output_for_each_block(pool, wan):
-    pool.call(wan, ULYSSES, wan_inputs())
+    output = wan.run(pool, ULYSSES, wan_inputs(1, 1, 8, 8), drift=[0, 0])[1]
     blocks, local_tokens, width = 2, 8, 256
-    assert column(pool, "sent_bytes")[0] == blocks * 4 * local_tokens * width * 4 // 2
+    assert column(pool, "sent_bytes")[0] == blocks * 4 * local_tokens * width * 4 // 2 + output.nbytes // 2
 
 
 def test_a_worker_is_shown_as_idle_as_soon_as_it_has_answered(pool, wan):
     until = time.monotonic() + 4 * HEARTBEAT_SECONDS
     while time.monotonic() < until:
-        pool.call(wan, ULYSSES, wan_inputs(side=32))
+        wan.call(pool, ULYSSES, wan_inputs(1, 1, 32, 32))
         assert column(pool, "place") == ["idle", "idle"]
+    wan.on(pool).end_run()
 
 
 def test_a_constant_is_sent_once_a_run(pool, wan, sent):
-    inputs = wan_inputs()
-    right = pool.call(wan, ULYSSES, inputs)
-    context = inputs.pop("context")
+    inputs = wan_inputs(text=100)
     for _ in range(2):
-        for _ in range(3):
-            assert torch.equal(pool.call(wan, ULYSSES, inputs, {"context": context.clone()}), right)
-        pool.rest()
-    assert [len(message.hold) for message in sent if isinstance(message, messages.Execute)] == [0, 1, 0, 0, 1, 0, 0]
+        wan.run(pool, ULYSSES, inputs, drift=range(3))
+    held = [message.hold.values() for message in sent if isinstance(message, messages.UpdateEngine) and message.hold]
+    prompts = [sum(each.nbytes == inputs["encoder_hidden_states"].nbytes for each in tensors) for tensors in held]
+    assert prompts == [1, 0, 0, 1, 0, 0]
 
 
 def test_a_constant_that_is_changed_in_place_is_sent_again():
@@ -136,20 +118,20 @@ def test_constants_are_bounded():
     assert len(keep) == 64
 
 
-def test_a_file_rewritten_in_place_changes_neither_loaded_weights_nor_passes_for_the_old_one(pool, wan, tmp_path):
-    old = ModelSpec.of(path := shutil.copy(wan.path, tmp_path))
-    before = pool.call(old, ULYSSES, wan_inputs())
-    shutil.copyfile(write_model("wan_t2v", tmp_path / "new", weights("wan_t2v", "retrained")), path)
-    assert torch.equal(pool.call(old, ULYSSES, wan_inputs()), before)
-    assert distance(pool.call(ModelSpec.of(path), ULYSSES, wan_inputs()), before) > 0.1
+def test_a_folder_rewritten_in_place_changes_neither_loaded_weights_nor_passes_for_the_old_one(pool, tmp_path):
+    before = (old := Tiny("wan", tmp_path)).call(pool, ULYSSES)
+    new = Tiny("wan", tmp_path, "retrained")
+    assert torch.equal(old.call(pool, ULYSSES), before)
+    assert distance(new.call(pool, ULYSSES), before) > 0.1
+    old.on(pool).client.unload()
     with pytest.raises(InputError, match="changed on disk"):
-        pool.call(old, ULYSSES, wan_inputs())
+        old.call(pool, ULYSSES)
 
 
 def test_workers_listen_on_loopback_only_and_two_pools_coexist(wan, monkeypatch):
     monkeypatch.setenv("PARALLEL_DIT_TRANSPORT", "gloo")
     with Pool() as pool, Pool() as other:
-        assert torch.equal(other.call(wan, RING, wan_inputs()), pool.call(wan, RING, wan_inputs()))
+        assert torch.equal(wan.call(other, RING), wan.call(pool, RING))
         sockets = [each for pid in column(pool, "pid") for each in psutil.Process(pid).net_connections("all")]
     addresses = {each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.laddr}
     assert any(each.status == psutil.CONN_LISTEN for each in sockets)

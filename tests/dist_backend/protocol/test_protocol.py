@@ -52,8 +52,8 @@ def frame(content, sizes=(), data=b""):
     return io.BytesIO(struct.pack("<I", len(header)) + header + data)
 
 
-def stepped(tensor):
-    return [1, {"struct": "Stepped", "dict": {"number": 0, "denoised": tensor}}]
+def holding(tensor):
+    return [1, {"struct": "StoreBlobs", "dict": {"start": 0, "blobs": tensor}}]
 
 
 def comparable(tree):
@@ -95,14 +95,14 @@ def test_json_that_is_no_message_is_a_protocol_error(content):
     "stream",
     [
         io.BytesIO(b"\xff\xff\xff\xff"),
-        frame(stepped(None), sizes=[2**60]),
-        frame(stepped(None), sizes=[-1]),
-        frame(stepped({"tensor": 0, "dtype": "float32", "shape": [2**40]}), [4], b"1234"),
-        frame(stepped({"tensor": 0, "dtype": "load", "shape": [1]}), [4], b"1234"),
+        frame(holding(None), sizes=[2**60]),
+        frame(holding(None), sizes=[-1]),
+        frame(holding({"tensor": 0, "dtype": "float32", "shape": [2**40]}), [4], b"1234"),
+        frame(holding({"tensor": 0, "dtype": "load", "shape": [1]}), [4], b"1234"),
     ],
 )
 def test_impossible_sizes_are_refused_before_anything_is_allocated(stream):
-    assert read_message(frame(stepped({"tensor": 0, "dtype": "float32", "shape": [1]}), [4], b"1234"))[0] == 1
+    assert read_message(frame(holding({"tensor": 0, "dtype": "float32", "shape": [1]}), [4], b"1234"))[0] == 1
     with pytest.raises(ProtocolError):
         read_message(stream)
 
@@ -112,7 +112,7 @@ def test_every_field_of_a_message_has_a_type():
         return [kind, *(each for child in kind.__subclasses__() for each in family(child))]
 
     fields = {f"{kind.__name__}.{each.name}": str(each.type) for kind in family(Struct)[1:] for each in fields_of(kind)}
-    assert {"Execute.jobs", "Patch.tensors", "ModelSpec.path"} <= set(fields)
+    assert {"CallEngine.split", "ModelSpec.path"} <= set(fields)
     assert [name for name, kind in fields.items() if re.search(r"\b(Any|object)\b", kind)] == []
 
 

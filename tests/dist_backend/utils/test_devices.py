@@ -14,8 +14,6 @@ from comfyui_parallel_dit.dist_backend.pool import Pool
 from comfyui_parallel_dit.dist_backend.pool.environment import worker_environment
 from comfyui_parallel_dit.dist_backend.utils import requirements
 from comfyui_parallel_dit.dist_backend.utils.devices import ALL_GPUS_VARIABLE, as_seen_by
-from comfyui_parallel_dit.dist_backend.weights.files import read_header
-from comfyui_parallel_dit.dist_backend.worker.loader import Dtypes, build_model
 from support.comfy import REPOSITORY
 from support.virtual_gpu.machine import GB, VirtualGpus
 
@@ -92,11 +90,3 @@ def test_a_nightly_torch_is_accepted_and_an_untested_diffusers_is_warned_of(inst
     assert "has not been tested with diffusers" in caplog.text
     bounds = f"diffusers>={requirements.LEAST['diffusers'][0]},<{requirements.FIRST_UNTESTED_DIFFUSERS}\n"
     assert bounds in (REPOSITORY / "requirements.txt").read_text()
-
-
-def test_a_family_that_needs_a_later_comfy_kitchen_says_so_and_the_others_load(installed, model_file):
-    installed("comfy-kitchen", "0.2.16")
-    arguments = Dtypes(torch.float32, torch.float32), torch.device("cpu")
-    build_model(read_header(str(model_file("flux_dev"))), *arguments)
-    with pytest.raises(InputError, match=r"z_image.safetensors, a Z-Image model, needs comfy-kitchen 0.2.19 or later"):
-        build_model(read_header(str(model_file("z_image"))), *arguments)

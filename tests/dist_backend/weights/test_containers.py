@@ -11,37 +11,10 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from comfyui_parallel_dit.dist_backend.errors import InputError
-from comfyui_parallel_dit.dist_backend.pool import ModelSpec
 from comfyui_parallel_dit.dist_backend.weights.files import file_stamp, read_header
 from comfyui_parallel_dit.dist_backend.weights.reader import read_tensor
-from support.quantised import mark
 
-INT8, ONE = torch.ones(4, 256, dtype=torch.int8), torch.tensor(1.0)
-MARKED = {"a.weight": INT8, "a.weight_scale": ONE, "a.comfy_quant": mark({"format": "int8_tensorwise"})}
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"a.comfy_quant": mark({"format": "int3"})}, "quantises a as 'int3'"),
-        ({"a.comfy_quant": mark(["int8_tensorwise"])}, "quantises a as"),
-        ({"a.comfy_quant": INT8[0, :5].byte()}, "a.comfy_quant that is not JSON"),
-        ({"a.comfy_quant": None}, "scales that no layer's quantisation format calls for: a.weight_scale"),
-        ({"a.comfy_quant": None, "a.weight_scale": None}, "a.weight as torch.int8 and names no quantisation format"),
-        ({"a.weight_scale": None}, "lacks its scale a.weight_scale"),
-        ({"a.weight_scale": torch.ones(3)}, r"a.weight_scale of shape \[3\], which does not fit"),
-        ({"a.weight": INT8.float()}, "marks a as int8_tensorwise, but its weight is torch.float32"),
-        ({"a.comfy_quant": mark({"format": "nvfp4"}), "a.weight": INT8.byte()}, "a.weight_scale of shape"),
-        ({"a.comfy_quant": mark({"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 96})}, "of 96"),
-        ({"a.comfy_quant": mark({"format": "convrot_w4a4", "convrot_groupsize": 0})}, "settings that cannot be used"),
-        ({"b.weight": INT8.to(torch.float8_e4m3fn), "b.scale_weight": ONE}, "calls for: b.scale_weight"),
-    ],
-)
-def test_a_quantised_layer_that_is_not_whole(tmp_path, changes, message):
-    tensors = {name: tensor.clone() for name, tensor in (MARKED | changes).items() if tensor is not None}
-    save_file(tensors, tmp_path / "model.safetensors")
-    with pytest.raises(InputError, match=f"^model.safetensors .*{message}"):
-        ModelSpec.of(tmp_path / "model.safetensors")
+ONE = torch.tensor(1.0)
 
 
 def write_gguf(path, values, kind=None, true_shape=None):

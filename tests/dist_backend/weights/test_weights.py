@@ -1,4 +1,4 @@
-"""Reading headers, and mapping a file's weights onto a family's model."""
+"""Reading headers."""
 
 import json
 import pickle
@@ -9,14 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save
 
-from comfyui_parallel_dit.dist_backend.errors import InputError, UnsupportedError
-from comfyui_parallel_dit.dist_backend.models.families import build_on_meta
+from comfyui_parallel_dit.dist_backend.errors import InputError
 from comfyui_parallel_dit.dist_backend.weights.files import read_header
-from comfyui_parallel_dit.dist_backend.weights.keymap import Rows, Swapped, map_rows, under
-from comfyui_parallel_dit.dist_backend.worker.loader import Dtypes, build_model
-from support.catalogue import TINY_LTX, Model
-from support.models import header_of, metadata, weights
-from support.quantised import mark
 
 GOOD = save({"a.weight": torch.ones(2, 3), "b": torch.ones(4, dtype=torch.bfloat16)}, {"config": "{}"})
 
@@ -100,67 +94,3 @@ def test_the_prefix_is_found_and_other_parts_of_a_checkpoint_are_left_out(read, 
     tensors = {f"{prefix}layer{number}": torch.ones(1) for number in range(6)}
     header = read(save(tensors | ({"vae.weight": torch.ones(1)} if prefix else {})))
     assert sorted(header.entries) == [f"layer{number}" for number in range(6)]
-
-
-def test_fused_rows_are_split_and_halves_swapped():
-    table = under("old.*", "new.*", {"qkv": ("q", "kv"), "gate.1": Swapped("glu")})
-    header = header_of({"old.12.qkv.weight": (6, 4), "old.12.gate.1.bias": (8,), "same": (3,)})
-    wanted = {"new.12.q.weight": (2, 4), "new.12.kv.weight": (4, 4), "new.12.glu.bias": (8,), "same": (3,)}
-    assert map_rows(header, table, wanted) == {
-        "new.12.q.weight": (Rows("old.12.qkv.weight", 0, 2),),
-        "new.12.kv.weight": (Rows("old.12.qkv.weight", 2, 6),),
-        "new.12.glu.bias": (Rows("old.12.gate.1.bias", 4, 8), Rows("old.12.gate.1.bias", 0, 4)),
-        "same": (Rows("same", 0, 3),),
-    }
-
-
-def shapes(name):
-    return {key.removeprefix("model.diffusion_model."): tuple(value.shape) for key, value in weights(name).items()}
-
-
-@pytest.mark.parametrize(
-    ("name", "changes", "settings", "message"),
-    [
-        ("wan_t2v", {"head.modulation": None}, None, "not a model that Parallel DiT supports .*Wan, "),
-        ("wan_t2v", {"text_embedding.0.weight": None}, None, "lacks the weight text_embedding.0.weight"),
-        ("wan_t2v", {"blocks.1.ffn.2.weight": (256, 8)}, None, r"blocks.1.ffn.2.weight of shape \[256, 8\]"),
-        ("wan_t2v", {"cond_encoder.weight": (256, 16, 2, 2)}, None, "no place for: cond_encoder.weight"),
-        ("wan_t2v", {"blocks.0.ffn.0.scale_weight": ()}, None, "no place for: blocks.0.ffn.0.scale_weight"),
-        ("wan_t2v", {}, {"num_heads": 0}, "sizes that no Wan model has"),
-        ("ltx23", {}, TINY_LTX | {"rope_type": "interleaved"}, "rope_type = interleaved.*LTX-2 has split"),
-    ],
-)
-def test_weights_that_do_not_fit_are_refused_by_name(name, changes, settings, message):
-    found = {key: shape for key, shape in (shapes(name) | changes).items() if shape is not None}
-    with pytest.raises(InputError, match=message):
-        build_on_meta(header_of(found, metadata(Model({}, settings=settings))))
-
-
-@pytest.mark.parametrize(
-    "name", ["wan21_flf", "flux_dev", "minimax_pruned", "minimax_full", "ltx23", "z_image", "sd35", "wan_animate"]
-)
-def test_no_tensor_is_left_unloaded(model_file, name):
-    header = read_header(str(model_file(name)))
-    parts = build_model(header, Dtypes(torch.bfloat16, torch.bfloat16), torch.device("cpu"))
-    module, store = parts.module, parts.store
-    store.place(1, None, 1.0, lambda place: None)
-    small = [getattr(each.owner, each.attribute) for each in store.replicated.values()]
-    tensors = [*small, *(layer.tensors["data"] for layer in store.layers.values())]
-    assert not any(tensor.is_meta for tensor in (*tensors, *module.parameters(), *module.buffers()))
-    assert sum(tensor.numel() for tensor in tensors) == sum(tensor.numel() for tensor in weights(name).values())
-
-
-@pytest.mark.parametrize(
-    ("name", "thing"),
-    [("w6a8_int8", "weights in the format w6a8_int8"), ("asym_w4a8_int8", "asym_w4a8_int8 weights of 6 bits")],
-)
-def test_weights_of_six_bits_are_left_to_comfyui(read, name, thing):
-    layer = {
-        "a.weight": torch.zeros(4, 192, dtype=torch.int8),
-        "a.weight_s_rel": torch.ones(4, 16),
-        "a.weight_s_channel": torch.ones(4),
-        "a.comfy_quant": mark({"format": name}),
-    }
-    with pytest.raises(UnsupportedError) as caught:
-        read(save(layer))
-    assert caught.value.things == [thing]

@@ -8,7 +8,7 @@ import pytest
 
 from comfyui_parallel_dit.dist_backend.errors import InputError
 from comfyui_parallel_dit.nodes.workflows.convert import PARALLEL, STOCK, Host, parallelise, restore
-from comfyui_parallel_dit.nodes.workflows.forecast import FAMILY, Forecast, family_of
+from comfyui_parallel_dit.nodes.workflows.forecast import Forecast
 from comfyui_parallel_dit.nodes.workflows.formats import open_workflow
 from comfyui_parallel_dit.nodes.workflows.graph import downstream, flatten
 from comfyui_parallel_dit.nodes.workflows.kinds import HELPERS
@@ -18,7 +18,7 @@ from support.templates import every_template
 
 EXAMPLE = REPOSITORY / "example_workflows" / "Wan 2.2 with two models and LoRAs.json"
 APPLY, GGUF = "ParallelDiTApply", "flux1-dev-Q8_0.gguf"
-INSTALLED = Host(lambda kind, name: Forecast(FAMILY, family=family_of(name), is_from_header=True))
+INSTALLED = Host(lambda kind, name: Forecast(is_from_header=True))
 KJ = [FLUX, "fp8_e5m2", "default", False, "disabled", False]
 
 

@@ -26,7 +26,7 @@ def test_the_header_tells_a_unet_from_a_transformer_whatever_their_names(server)
     assert unet["reason"].startswith("It is a U-Net")
 
 
-def test_a_gguf_loader_is_swapped_if_its_file_is_of_a_family(server):
+def test_a_gguf_loader_is_swapped_if_its_file_is_installed(server):
     write_gguf("flux_dev", gguf.GGMLQuantizationType.Q8_0, server.models / "converted.gguf")
     graph = Graph()
     for file in ("converted.gguf", "flux1-not-installed.gguf"):

@@ -1,18 +1,14 @@
-"""`parallel-dit templates`, and the table of models in the docs."""
+"""`parallel-dit templates`."""
 
 import json
 
 import pytest
 
 from comfyui_parallel_dit.dist_backend.cli.main import main
-from comfyui_parallel_dit.dist_backend.models.families import all_families
-from comfyui_parallel_dit.nodes.workflows.coverage import family_of, judge, verdicts
-from comfyui_parallel_dit.nodes.workflows.forecast import CLASSES
+from comfyui_parallel_dit.nodes.workflows.coverage import judge, verdicts
+from comfyui_parallel_dit.nodes.workflows.forecast import model_of
 from comfyui_parallel_dit.nodes.workflows.graph import flatten
-from comfyui_parallel_dit.scripts.support_table import table
-from support.architectures import ARCHITECTURES
-from support.comfy import REPOSITORY
-from support.templates import RUNS, WITHOUT_A_TEMPLATE
+from support.templates import RUNS
 
 
 def node(number, kind, link=None, *widgets, **more):
@@ -52,30 +48,25 @@ def test_links_are_followed_through_subgraphs_and_reroutes():
 
 
 @pytest.mark.parametrize(
-    ("file", "inner", "way", "why", "inferred"),
+    ("file", "models", "reason", "inferred"),
     [
-        ("Flux/flux1-dev-fp8.safetensors", "NAGuidance", "family", "", False),
-        ("qwen_image_2.1_bf16.safetensors", "CFGNorm", "family", "", True),
-        ("z_image_bf16.safetensors", "NAGuidance", "comfyui", "the node NAGuidance", False),
-        ("wan2.1_14B_SCAIL_2.safetensors", "CFGNorm", "comfyui", "the model WAN21_SCAIL2", False),
-        ("tomorrows.safetensors", "CFGNorm", "comfyui", "the model tomorrows.safetensors", True),
-        ("flux1-dev.ckpt", "CFGNorm", "stock", "pickled", False),
-        ("sd_xl_base_1.0.safetensors", "CFGNorm", "stock", "U-Net", False),
+        ("Flux/flux1-dev-fp8.safetensors", ["Flux.1"], "", False),
+        ("qwen_image_2.1_bf16.safetensors", ["Qwen-Image 2.1"], "", True),
+        ("wan2.1_14B_SCAIL_2.safetensors", ["WAN21_SCAIL2"], "", False),
+        ("tomorrows.safetensors", ["tomorrows.safetensors"], "", True),
+        ("flux1-dev.ckpt", [], "pickled", False),
+        ("sd_xl_base_1.0.safetensors", [], "U-Net", False),
     ],
 )
-def test_a_verdict_has_the_way_and_why_it_is_no_faster_one(file, inner, way, why, inferred):
-    verdict = judge("template", 1, nested(file, inner))
-    assert (verdict.way, verdict.inferred, bool(verdict.reasons)) == (way, inferred, way == "stock")
-    assert why in "".join(verdict.reasons + verdict.beyond_family)
-
-
-def test_every_class_that_is_not_called_inferred_has_a_tiny_model():
-    assert set(CLASSES) <= set(ARCHITECTURES)
+def test_a_verdict_has_the_models_or_why_they_run_as_stock(file, models, reason, inferred):
+    verdict = judge("template", 1, nested(file, "CFGNorm"))
+    assert (verdict.models, verdict.inferred, bool(verdict.reasons)) == (models, inferred, bool(reason))
+    assert reason in "".join(verdict.reasons)
 
 
 def test_qwen_image_21_is_told_from_the_older_model_by_its_files_name():
     files = ("qwen_image_2.1_int8_convrot", "Qwen-Image-2.1", "qwen_image_2512_bf16", "qwen_image_edit_2511")
-    assert [family_of(f"{file}.safetensors").name for file in files] == ["Qwen-Image 2.1"] * 2 + ["Qwen-Image"] * 2
+    assert [model_of(f"{file}.safetensors") for file in files] == ["Qwen-Image 2.1"] * 2 + ["Qwen-Image"] * 2
 
 
 def test_templates_that_run_in_parallel_are_97_percent_of_the_usage(tmp_path, capsys):
@@ -87,12 +78,6 @@ def test_templates_that_run_in_parallel_are_97_percent_of_the_usage(tmp_path, ca
     assert sum("  no: " in line for line in lines) == len(found) - len(supported)
 
 
-def test_a_template_is_run_for_every_family_that_has_one():
-    supported = {each.name: each.families for each in verdicts() if each.way == "family"}
-    assert {family: supported[name] for family, (name, _) in RUNS.items()} == {family: [family] for family in RUNS}
-    used = {family for families in supported.values() for family in families}
-    assert {family.name for family in all_families()} - used == set(WITHOUT_A_TEMPLATE)
-
-
-def test_the_table_in_the_docs_is_the_records():
-    assert table() in (REPOSITORY / "docs" / "models.md").read_text(), "run scripts/support_table.py"
+def test_each_template_that_the_tests_run_loads_the_model_that_they_say():
+    models = {each.name: each.models for each in verdicts()}
+    assert {model: models[name] for model, (name, _) in RUNS.items()} == {model: [model] for model in RUNS}

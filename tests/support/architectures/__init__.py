@@ -1,7 +1,6 @@
 """A tiny model and a sampling job for each transformer class in ComfyUI's `supported_models`, and for one U-Net.
 
-Each has two or more blocks of each kind and, where the class allows, six heads. A class that has a family record
-keeps its real head width, which the record assumes, so that either engine can run its file.
+Each has two or more blocks of each kind and, where the class allows, six heads.
 """
 
 import json

@@ -1,5 +1,6 @@
 """A node pack that the tests install beside ours, in place of text encoders, VAEs and savers."""
 
+import gc
 import json
 import os
 import sys
@@ -9,11 +10,13 @@ from types import SimpleNamespace
 import comfy.model_detection
 import comfy.model_management
 import comfy.nested_tensor
+import comfy.quant_ops
 import comfy.sd
 import comfy.supported_models
 import comfy.utils
 import folder_paths
 import torch
+from aiohttp import web
 from server import PromptServer
 
 from . import architectures as architectures
@@ -25,7 +28,7 @@ from . import stand_ins as stand_ins
 from . import text_encoders as text_encoders
 from . import vaes as vaes
 from .registry import NODE_CLASS_MAPPINGS as NODE_CLASS_MAPPINGS
-from .registry import from_the_pack, node, put, with_all_weights
+from .registry import node, put, with_all_weights
 
 
 def nested(tensors):
@@ -91,104 +94,6 @@ def TestLayout(config, name):
     return put(name, {key: list(value.shape) for key, value in model.diffusion_model.state_dict().items()})
 
 
-def in_bf16(model, forward, x, timestep, *args, **kwargs):
-    """The same call as ComfyUI makes it when it computes in bf16: all is cast but the timesteps."""
-
-    def cast(value):
-        if isinstance(value, list):
-            return [cast(each) for each in value]
-        return value.bfloat16() if torch.is_tensor(value) and value.is_floating_point() else value
-
-    layers = [layer for layer in model.modules() if getattr(layer, "comfy_cast_weights", None) is False]
-    for layer in layers:
-        layer.comfy_cast_weights = True
-    kwargs = {name: value if name == "a_timestep" else cast(value) for name, value in kwargs.items()}
-    output = forward(cast(x), timestep, *map(cast, args), **kwargs)
-    for layer in layers:
-        layer.comfy_cast_weights = False
-    return output
-
-
-@node({"model": "MODEL", "name": "STRING", "also_bf16": "BOOLEAN"}, ("MODEL",))
-def TestRecord(model, name, also_bf16):
-    """Save the stock model's last call, as the bridge would have sent it, and what it returned."""
-    forward_spec = from_the_pack("nodes.bridge.families.forward_spec")
-    rules = from_the_pack("nodes.bridge.families.forward_specs").FORWARD_SPECS[type(model.model.model_config).__name__]
-    inner, texts = model.model.diffusion_model, []
-    forward = getattr(type(inner), forward_spec.forward_name(inner)).__get__(inner)
-
-    def preprocess(text, **options):
-        texts.append(({"text": text, **options}, type(inner).preprocess_text_embeds(inner, text, **options)))
-        return texts[-1][1]
-
-    def record(*args, **kwargs):
-        options = forward_spec.named_arguments(forward)(*args, **kwargs)["transformer_options"]
-        if options["sigmas"][0] != options["sample_sigmas"][-2]:
-            return forward(*args, **kwargs)
-        changing, constant = rules.prepare(inner, forward_spec.named_arguments(forward)(*args, **kwargs))
-        inputs, calls = changing | constant, []
-        if texts:
-            # The processed text is large. Keep the calls that made it.
-            calls = [next(call for call, made in texts if torch.equal(made[0], row)) for row in inputs.pop("context")]
-        output, rounded = forward(*args, **kwargs), in_bf16(inner, forward, *args, **kwargs) if also_bf16 else None
-        put(name, {"inputs": inputs, "texts": calls, "output": output, "in_bf16": rounded})
-        return output
-
-    model = model.clone()
-    model.add_object_patch(f"diffusion_model.{forward_spec.forward_name(inner)}", record)
-    if rules.entry_points:
-        model.add_object_patch("diffusion_model.preprocess_text_embeds", preprocess)
-    return (model,)
-
-
-@node({"layouts": "STRING", "name": "STRING"}, is_output=True)
-def TestDetect(layouts, name):
-    """The names and shapes of the weights of the model that our loader makes ComfyUI detect in these ones."""
-    path = os.path.join(folder_paths.get_input_directory(), layouts)
-    model = from_the_pack("nodes.bridge.families.weightless").build_weightless(path).model.diffusion_model
-    return put(name, {key: list(value.shape) for key, value in model.state_dict().items()})
-
-
-@node({"file": "STRING", "lora": "STRING", "layer": "STRING", "name": "STRING"}, is_output=True)
-def TestLayer(file, lora, layer, name):
-    """What one layer makes of an input, under a LoRA or none: in the stock model, and in the family engine."""
-    path = folder_paths.get_full_path("diffusion_models", file)
-    model = comfy.sd.load_diffusion_model(path)
-    if lora:
-        loaded = comfy.utils.load_torch_file(folder_paths.get_full_path("loras", lora))
-        model = comfy.sd.load_lora_for_models(model, None, loaded, 1.0, 0)[0]
-    inner, dtype = model.model.diffusion_model, model.model.get_dtype_inference()
-    loader, codec = from_the_pack("dist_backend.worker.loader"), from_the_pack("dist_backend.protocol.codec")
-    dtypes = loader.Dtypes(dtype, dtype, from_the_pack("dist_backend.weights.quantisation").INTEGER_FORMATS)
-    header = from_the_pack("dist_backend.weights.files").read_header(path)
-    store = loader.build_model(header, dtypes, model.load_device).store
-
-    def hold(tensor):
-        store.patch_tensors[slot := str(len(store.patch_tensors))] = tensor
-        return codec.TensorRef(slot)
-
-    patches = from_the_pack("nodes.bridge.families.lora").as_data(model, inner).get(key := f"{layer}.weight", ())
-    store.set_patches({key: [each.with_tensors(hold) for each in patches]}, list(store.patch_tensors))
-    store.place(1, None, 1.0, lambda activity: None)
-    comfy.model_management.load_models_gpu([model])
-    module = inner.get_submodule(layer)
-    x = torch.randn(1, 5, module.in_features, generator=torch.Generator().manual_seed(0)).to(model.load_device, dtype)
-    # The first call uses a LoRA's sum before it is rounded.
-    module(x)
-    return put(name, (module(x).cpu(), store.layers[key](x).cpu()))
-
-
-@node({"name": "STRING"}, is_output=True)
-def TestPositionsInBf16(name):
-    """Qwen-Image's positions for a latent of 2 x 700, and PixArt's table for one of 6 x 260."""
-    from comfy.ldm.pixart.pixartms import get_2d_sincos_pos_embed_torch
-    from comfy.ldm.qwen_image.model import QwenImageTransformer2DModel
-
-    x = torch.zeros(1, 16, 1, 2, 700, dtype=torch.bfloat16)
-    qwen = QwenImageTransformer2DModel.process_img(SimpleNamespace(patch_size=2), x)[1]
-    return put(name, (qwen, get_2d_sincos_pos_embed_torch(192, 130, 3, 2, 64, dtype=torch.bfloat16)))
-
-
 @node({"model": "MODEL", "kind": "STRING"}, ("MODEL",))
 def TestThirdPartyPatch(model, kind):
     model, inner = model.clone(), model.model.diffusion_model
@@ -243,6 +148,11 @@ def TestModules(name):
     return put(name, list(sys.modules))
 
 
+@PromptServer.instance.routes.post("/test/collect")
+async def collect_garbage(request):
+    return web.json_response(gc.collect())
+
+
 @PromptServer.instance.routes.post("/test/exec")
 async def restart_in_place(request):
     """How ComfyUI-Manager restarts the server. What is run matters less than that the pid stays."""
@@ -252,3 +162,8 @@ async def restart_in_place(request):
 # Stands in for an update of ComfyUI that moves something.
 if os.environ.get("TEST_REMOVE_FROM_COMFY"):
     delattr(comfy.model_detection, os.environ["TEST_REMOVE_FROM_COMFY"])
+
+
+@node({"name": "STRING"}, is_output=True)
+def TestFormats(name):
+    return put(name, list(comfy.quant_ops.QUANT_ALGOS))

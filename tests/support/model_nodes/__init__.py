@@ -236,7 +236,7 @@ OTHERS = {
     "TorchCompileModel": Use(WAN, {"backend": "cudagraphs"}, has_effect=False),
     "TorchCompileModel, Inductor": Use(WAN, {"backend": "inductor"}, has_effect=False),
     "MultiGPU_WorkUnits": Use(WAN, has_effect=False),
-    "SelectModelDevice": Use(WAN, {"device": "cpu"}, has_effect=False),
+    "SelectModelDevice": Use(WAN, {"device": "cpu"}, has_effect=False, is_parallel=False),
     "wanBlockSwap": Use(WAN, has_effect=False),
     "FreeU": on_unet(),
     "FreeU_V2": on_unet(),

@@ -13,9 +13,9 @@ def install(rank):
         names = ["torch_flash", "torch_cudnn"]
         for number, name in enumerate(names):
 
-            def kernel(q, k, v, bias=None, delay=0.02 * (number == rank)):
+            def kernel(q, k, v, delay=0.02 * (number == rank)):
                 time.sleep(delay)
-                return kernels.torch_cpu(q, k, v, bias)
+                return kernels.torch_cpu(q, k, v)
 
             candidates.CANDIDATES[name] = candidates.Candidate(lambda lse, kernel=kernel: kernel)
         choice.suitable = lambda *call: names
@@ -33,10 +33,10 @@ def install_sage():
         )
 
         def load(needs_lse):
-            return lambda q, k, v, bias=None: kernels.torch_cpu(q * 1.01, k, v, bias, needs_lse)
+            return lambda q, k, v: kernels.torch_cpu(q * 1.01, k, v, needs_lse)
 
         candidates.CANDIDATES["sage"] = candidates.Candidate(load, lossy=candidates.CANDIDATES["sage"].lossy)
-        choice.suitable = lambda device, dtype, is_biased: ["torch_cpu"] + ["sage"] * (not is_biased)
+        choice.suitable = lambda device, dtype: ["torch_cpu", "sage"]
         freeze()
 
     gc.freeze = once_the_backend_is_imported

@@ -1,6 +1,5 @@
 """Makes a real worker misbehave on cue, from outside the product. See `faults.py`."""
 
-import builtins
 import ctypes
 import json
 import os
@@ -51,22 +50,33 @@ def cue(moment, rank):
     }[fault["do"]]()
 
 
-def cue_from_the_first_block(runner, rank):
-    """Before the blocks, a step's inputs are copied to the GPU. After the step, its result is copied back."""
+def cue_in_blocks(model, rank):
+    """Before the blocks, a step's inputs are copied to the GPU. After them, its result is copied back."""
     cuda = sys.modules["torch"].cuda
 
-    def before_block(*args, real=runner._before_block, **kwargs):
-        cue("blocks", rank)
-        return real(*args, **kwargs)
+    def compute(self, *args, real=model._compute):
+        cue("block", rank), cue("blocks", rank)
+        return real(self, *args)
 
-    def run(*args, real=runner.run):
+    def one_pass(*args, real=model._pass):
         try:
             return real(*args)
         finally:
             if cuda.is_initialized():
                 cuda.set_sync_debug_mode("default")
 
-    runner._before_block, runner.run = before_block, run
+    model._compute, model._pass = compute, one_pass
+
+
+def cue_at_checkpoints(progress, rank):
+    def checkpoint(self, activity, *args, real=progress.checkpoint):
+        if activity.startswith("loading"):
+            cue("load", rank)
+        elif activity == "in the upscale model":
+            cue("block", rank)
+        return real(self, activity, *args)
+
+    progress.checkpoint = checkpoint
 
 
 def cue_conv3d(module, rank):
@@ -91,10 +101,6 @@ def install(rank):
     cue("start", rank)
     import torch
 
-    def before_module(module, arguments):
-        if type(module).__name__.endswith("Block"):
-            cue("block", rank)
-
     def all_to_all_single(output, input, *args, real=torch.distributed.all_to_all_single, **kwargs):
         work = real(output, input + 1 if cue("exchange", rank) == "corrupt" else input, *args, **kwargs)
         return SimpleNamespace(wait=lambda: work) if cue("wait for an exchange", rank) == "skip" else work
@@ -118,18 +124,12 @@ def install(rank):
         cue("rendezvous", rank)
         return real(*args, **kwargs)
 
-    def open_file(*args, real=builtins.open, **kwargs):
-        if sys._getframe(1).f_code.co_filename.endswith("reader.py"):
-            cue("load", rank)
-        return real(*args, **kwargs)
-
-    torch.nn.modules.module.register_module_forward_pre_hook(before_module)
     torch.distributed.all_to_all_single = all_to_all_single
     torch.cuda.Stream.wait_event, torch.cuda.Stream.wait_stream = wait_event, wait_stream
-    AfterImport("*.dist_backend.worker.model_runner", lambda module: cue_from_the_first_block(module.ModelRunner, rank))
+    AfterImport("*.dist_backend.worker.split_model", lambda module: cue_in_blocks(module.SplitModel, rank))
     torch.distributed.init_process_group = init_process_group
     ctypes.memmove = memmove
-    builtins.open = open_file
+    AfterImport("*.dist_backend.worker.progress", lambda module: cue_at_checkpoints(module.Progress, rank))
     if free := os.environ.get("TEST_FREE_SHM"):
         shutil.disk_usage = lambda path: SimpleNamespace(free=int(free))
     if os.environ.get("TEST_KERNELS"):

@@ -19,7 +19,7 @@ from comfyui_parallel_dit.benchmarks import slow_link
 from comfyui_parallel_dit.dist_backend.errors import InputError
 from comfyui_parallel_dit.dist_backend.parallel.transport.ring_buffer import Request, RingEnd
 from comfyui_parallel_dit.dist_backend.planning.plan import Machines, Plan
-from comfyui_parallel_dit.dist_backend.pool import Job, ModelSpec, Pool
+from comfyui_parallel_dit.dist_backend.pool import Pool
 from comfyui_parallel_dit.dist_backend.pool.environment import worker_environment
 from comfyui_parallel_dit.dist_backend.pool.link_settings import (
     TRANSPORT_VARIABLE,
@@ -27,7 +27,6 @@ from comfyui_parallel_dit.dist_backend.pool.link_settings import (
     fallback,
     first_choice,
 )
-from support import recordings
 from support.cases import TOLERANCE, distance
 from support.faults import wait_for_exit
 
@@ -86,14 +85,12 @@ def gloo_pool():
 
 
 @pytest.mark.parametrize("plan", PLANS)
-def test_both_transports_give_the_stock_result_and_the_same_bits(pool, gloo_pool, model_file, plan):
-    model, recording, results = ModelSpec.of(model_file("flux_dev")), recordings.load("flux_dev"), {}
+def test_both_transports_are_exact_and_give_the_same_bits(pool, gloo_pool, flux, plan):
+    results = {}
     for each in (pool, gloo_pool):
-        for step in range(2):
-            (result,) = each.call_each(model, PLANS[plan], [Job(recording["inputs"], conditioning="a", step=step)])
+        result = flux.run(each, PLANS[plan], drift=[0, 0])[1]
         results[each.status()["transport"]] = result
-        each.rest()
-    assert distance(results["gloo"], recording["output"]) < TOLERANCE
+    assert distance(results["gloo"], flux.expected) < TOLERANCE
     assert torch.equal(results["shared_memory"], results["gloo"])
 
 
@@ -118,9 +115,9 @@ def test_shared_memory_opens_no_socket_and_no_file_that_a_kill_could_leave(pool)
     assert set(os.listdir("/dev/shm")) <= before
 
 
-def test_the_rings_pages_are_in_memory_before_the_first_request(model_file):
+def test_the_rings_pages_are_in_memory_before_the_first_request():
     with Pool() as pool:
-        pool.load(ModelSpec.of(model_file("wan_t2v")), PLANS["ulysses"])
+        pool.examine(PLANS["ulysses"])
         mappings = psutil.Process(pool.status()["workers"][0]["pid"]).memory_maps()
         # In each of two lanes, the ring that it writes and the one that it reads.
         assert sum(each.rss for each in mappings if "memfd" in each.path) >= 4 * 32 * 2**20

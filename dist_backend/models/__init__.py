@@ -1,1 +1,0 @@
-"""The transformers and VAEs that workers run."""
