@@ -54,11 +54,6 @@ class Work(Struct):
     batch: int
     # Tokens in each stream of one row.
     lengths: Mapping[str, int]
-    # How many conditionings keep stale keys or caches, and how many tensors the caches keep for each token.
-    conditionings: int = 1
-    kept: int = 0
-    # Fast attention needs every token and row of its heads on one worker.
-    ulysses_only: bool = False
 
 
 class LayerShape(Struct):

@@ -71,9 +71,8 @@ def activation_bytes(plan: Plan, split: Split, work: Work, shape: ModelShape, to
     if plan.stages > 1:
         kept = (term for term in shape.terms if term.keys and term.keys[0] in shape.split)
         values = sum(2 * term.count * term.inner * shape.tokens(work, split, term.keys) for term in kept)
-        stale = work.conditionings * values * shape.itemsize / (plan.stages * plan.tensor)
-    cached = work.conditionings * work.kept * shape.width * shape.itemsize
-    return math.ceil(shape.tokens(work, split) * (token_bytes + cached) + stale)
+        stale = values * shape.itemsize / (plan.stages * plan.tensor)
+    return math.ceil(shape.tokens(work, split) * token_bytes + stale)
 
 
 def ranked(

@@ -6,11 +6,10 @@ from collections.abc import Iterator, Mapping
 from torch import nn
 
 from ..protocol.messages import Parts
+from ..utils.block_lists import main_by_size
 from ..utils.shares import shares
 
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-# A list with less than this share of the largest list's matrices is a refiner, an adapter or the like.
-_MINOR_LIST = 1 / 5
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -38,7 +37,7 @@ def main_lists(blocks: Mapping[str, nn.Module]) -> set[str]:
     sizes: Counter[str] = Counter()
     for name, block in blocks.items():
         sizes[list_of(name)] += sum(each.in_features * each.out_features for each in filter(is_linear, block.modules()))  # type: ignore[operator, misc]
-    return {name for name, size in sizes.items() if size >= _MINOR_LIST * max(sizes.values())}
+    return main_by_size(sizes)
 
 
 def stages_of(blocks: Mapping[str, nn.Module], parts: Parts) -> dict[str, int]:

@@ -111,6 +111,8 @@ class Projections:
 
     def by_token(self, x: Tensor) -> Tensor:
         """The input of a layer. An attention's result, of which each worker has some heads, goes back to its tokens."""
+        if self._exchange != "hidden" or not self._layers:
+            return x
 
         def exchanged(x: Tensor) -> Tensor | None:
             held = sharding_of(x)
@@ -120,7 +122,7 @@ class Projections:
             tokens = Sharding(dim, self._tokens.get(x.shape[dim]) or Partition.shared_out(self._axis, x.shape[dim]))
             return ShardedTensor(local_part(x, tokens, "linear"), tokens, dense(x.shape, x.dtype), Memory(Memory()))
 
-        found = _for_own_rows(exchanged, x, x.shape[-1]) if self._exchange == "hidden" and self._layers else None
+        found = _for_own_rows(exchanged, x, x.shape[-1])
         return x if found is None else found
 
 

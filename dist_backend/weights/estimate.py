@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ..planning.config import FROM_HIDDEN_STATE
 from ..planning.cost import LayerShape, ModelShape, Work
 from ..planning.placement import Footprint
+from ..utils.block_lists import main_by_size
 from ..utils.limits import require_few_tokens
 from .header import Header
 
@@ -20,8 +21,6 @@ _IN_BLOCK = re.compile(r"(.*?\.\d+)\.(.+)\.weight")
 _NOT_BY_TOKEN = re.compile(r"mod|ada_?ln|norm|txt_|context|add_[qkv]|to_add|audio|_img\b", re.IGNORECASE)
 _CROSS = re.compile(r"(cross_attn|attn2)\.")
 _HEAD_NORM = re.compile(r"(norm_q|q_norm|ln_q|query_norm|qnorm)\.(weight|scale)$")
-# A list with less than this share of the largest list's matrices is a refiner, an adapter or the like.
-_MINOR_LIST = 1 / 5
 _USUAL_HEAD = 128
 
 
@@ -64,8 +63,8 @@ def _blocks(header: Header) -> dict[str, dict[str, tuple[int, ...]]]:
         sizes[name.rpartition(".")[0]] += sum(map(math.prod, layers.values())) * (len(layers) > 1)
     if not any(sizes.values()) or any(name.startswith(("input_blocks.", "down_blocks.")) for name in header.entries):
         raise header.error("has no list of transformer blocks whose tokens could be shared out. Choose another model.")
-    least = _MINOR_LIST * max(sizes.values())
-    return {name: layers for name, layers in blocks.items() if sizes[name.rpartition(".")[0]] >= least}
+    main = main_by_size(sizes)
+    return {name: layers for name, layers in blocks.items() if name.rpartition(".")[0] in main}
 
 
 def _unpacked(header: Header, name: str, shape: tuple[int, ...], widths: Mapping[int, int]) -> tuple[int, int]:

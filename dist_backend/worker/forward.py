@@ -71,19 +71,18 @@ class Forward:
         kept = run.conditionings[name][1] if name else _Conditioning()
         if context.attention.stale:
             context.attention.stale.begin_pass(kept.stale)
+        self.features = context.features if context.features.group.size > 1 else None
         self.skipped, self._approximate = None, None
         if settings.first_block is not None:
             self.skipped = SkippedBlocks(kept.blocks, settings.first_block, main, context.agree)
         if settings.broadcast or settings.window:
-            # What a window keeps is for certain heads, so the first block may not have other heads than it will later.
-            heads = context.features if settings.window and context.features.group.size > 1 else None
-            exact = functools.partial(context.attention.attend, by_head=heads)
+            # What a window keeps is for certain heads, so a worker must have the same ones at every call.
+            exact = functools.partial(context.attention.attend, by_head=self.features if settings.window else None)
             self._approximate = ApproximateAttention(exact, settings, kept.outputs, kept.windows, main)
         # None where there is one worker along that axis. Attention is seen only on sharded tensors.
         self._rows = context.rows if context.rows.group.size > 1 else None
         is_seen = context.sequence.group.size > 1 or self._approximate or context.stage or message.kernel != "auto"
         self._sequence = context.sequence if is_seen else None
-        self.features = context.features if context.features.group.size > 1 else None
         # How many tokens the latest block's hidden state has, over all its rows.
         self.tokens = 0
         # The latest block, and whether it was called as a module and has not returned.
