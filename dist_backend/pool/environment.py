@@ -13,7 +13,7 @@ _OURS = (SECRET_VARIABLE, ADDRESS_VARIABLE, MODELS_VARIABLE)
 _ALLOCATOR_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 # glibc would hand each freed tensor back to the system and fault in fresh pages for the next. As on a GPU, a CPU worker
 # keeps them until its run ends.
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 
 
 def worker_environment(
@@ -48,7 +48,7 @@ def worker_environment(
     }
     if devices[rank] == "cpu":
         environment["CUDA_VISIBLE_DEVICES"] = "-1"
-        if not environment.keys() & _KEEP_FREED_MEMORY.keys():
+        if not any(name.startswith("MALLOC_") for name in environment):
             environment |= _KEEP_FREED_MEMORY
     else:
         environment |= visible_to(devices, rank)
