@@ -16,12 +16,12 @@ import torch
 
 from ..dist_backend.errors import ParallelDiTError
 from ..dist_backend.pipelines.folder_model import FolderModel
+from ..dist_backend.planning.advice import Advice, advise
 from ..dist_backend.planning.cost import Split, Work
 from ..dist_backend.planning.plan import Plan
 from ..dist_backend.pool import Pool
 from ..dist_backend.pool.engine_session import Shortcuts
 from ..dist_backend.pool.environment import worker_environment
-from ..dist_backend.pool.split_selector import Advice
 from ..dist_backend.protocol import messages
 from ..dist_backend.protocol.codec import pack_message, read_message, write_frame
 from ..dist_backend.utils import system
@@ -63,7 +63,7 @@ def advice_for(pool: Pool, plan: Plan, workload: Workload, path: Path, batch: in
     """What `parallel-dit plan` would say."""
     header, work = read_header(str(path)), Work(batch, {"image": workload.tokens, "text": workload.text_tokens})
     shape = estimate.shape_of(header, workload.torch_dtype.itemsize)
-    return pool.advise(plan, workload.torch_dtype, shape, estimate.footprint_of(header, shape), work)
+    return advise(plan, estimate.footprint_of(header, shape), shape, work, pool.devices(plan, workload.torch_dtype))
 
 
 # Contenders on one pool share a model's weights.

@@ -37,6 +37,10 @@ class StallError(WorkerError):
 class OutOfMemoryError(WorkerError):
     """A worker ran out of memory."""
 
+    def __init__(self, message: str, rank: int = 0) -> None:
+        super().__init__(message)
+        self.rank = rank
+
 
 def name_some(names: list[str], most: int = 4) -> str:
     """`a, b, c, d and 7 more`: enough to recognise a list by, short enough to read."""

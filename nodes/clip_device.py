@@ -22,6 +22,6 @@ class ParallelDiTCLIPDevice(io.ComfyNode):
     @classmethod
     def execute(cls, clip: Any) -> io.NodeOutput:
         compat.require_supported()
-        from .bridge.clip_device import on_freest_gpu
+        from .bridge.encoder.gpus import on_freest_gpu
 
         return io.NodeOutput(on_freest_gpu(clip))

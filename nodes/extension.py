@@ -4,6 +4,7 @@ from comfy_api.latest import ComfyExtension, io
 
 from .apply import ParallelDiTApply
 from .bridge import compat, devices
+from .bridge.encoder.encoding import take_over_encoding
 from .bridge.routes import handlers
 from .checkpoint_loader import ParallelDiTCheckpointLoader
 from .clip_device import ParallelDiTCLIPDevice
@@ -23,6 +24,7 @@ class ParallelDiTExtension(ComfyExtension):
         compat.warn_if_unsupported()
         devices.show_workers_the_hidden_gpus()
         handlers.register()
+        take_over_encoding()
         baseline.record()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:

@@ -25,10 +25,17 @@ from support.nodes import NODES, NODES_OF
 from support.workflow import STOCK, Workflow, host_is_old, host_lacks
 
 EXACT_STAGES = {"pipefusion_parallel_degree": 2, "warmup_steps": 9}
+ROWS_IN_STAGES = {"pipefusion_parallel_degree": 2, "num_pipeline_patch": 1}
 # By the number of workers.
 CONFIGS = {
     1: [SPLITS["one_worker"], SPLITS["one_worker"] | {"offload": "sequential"}],
-    2: [{}, *(AXES[axis] for axis in AXES if axis != "pipefusion"), EXACT_STAGES, AXES["ulysses"] | {"fsdp_degree": 2}],
+    2: [
+        {},
+        *(AXES[axis] for axis in AXES if axis != "pipefusion"),
+        EXACT_STAGES,
+        AXES["ulysses"] | {"fsdp_degree": 2},
+        ROWS_IN_STAGES,
+    ],
     3: [SPLITS["ulysses3"], SPLITS["ring3"]],
     4: [SPLITS["ulysses2_ring2"], SPLITS["cfg_ring2"], AXES["ulysses"] | AXES["tensor"], AXES["ring"] | EXACT_STAGES],
 }

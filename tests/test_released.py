@@ -97,6 +97,8 @@ def test_a_node_has_its_inputs_in_their_order(server, node):
 
 @pytest.mark.comfyui
 def test_each_route_has_its_keys(server):
+    # Loading alone may be over too soon to be seen as a phase.
+    server.request("/parallel_dit/release", {})
     flow = Workflow(server, "wan_t2v", {"ulysses_degree": 2}).sample(steps=40).queue()
     during = {}
     while not server.request(f"/history/{flow.prompt}"):

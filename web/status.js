@@ -55,12 +55,11 @@ function workerView(worker) {
 
 export const workersView = (workers) => workers.length && section("Workers", workers.map(workerView));
 
-function modelView({ name, family, dtype, weight_bytes: size, fsdp, offloaded, patched_weights: patched }) {
+function modelView({ name, family, dtype, weight_bytes: size, placement, patched_weights: patched }) {
   const facts = [
     `${family} in ${dtype}`,
-    size ? `${bytes(size)} on each worker` : "off the devices",
-    fsdp > 1 && `sharded over ${fsdp}`,
-    size && offloaded && `${percent(offloaded)} offloaded`,
+    size ? `${bytes(size)} on the fullest device` : "off the devices",
+    size && placement?.text,
     patched && `${patched} weights under a LoRA`,
   ];
   return element("div.pdit-card.pdit-model", {}, element("div", {}, name), muted(facts.filter(Boolean).join(", ")));

@@ -48,9 +48,9 @@ class EngineRank:
         ):
             writer.value(value)
         pickled, blobs = writer.finish()
-        update = m.UpdateEngine("", m.Parts(), torch.frombuffer(bytearray(pickled), dtype=torch.uint8))
+        update = m.UpdateEngine("", 1, torch.frombuffer(bytearray(pickled), dtype=torch.uint8))
         self._registry.update(update, blobs)
-        self._registry.place(m.PlaceWeights("", Placement()))
+        self._registry.place(m.PlaceWeights("", Placement([1] * mesh.world.size)))
         self._call = m.CallEngine("", Split(ulysses=mesh.world.size), run_cache_bytes=2**20)
 
     def step(self) -> object:

@@ -63,7 +63,7 @@ def compare(fields: dict[str, Any], devices: Sequence[str], rounds: int, file: s
 
         for workload, batch in itertools.product(sizes, (1, 2)):
             advice = {count: advice_for(pools[count], plan, workload, path, batch) for count, plan in automatic.items()}
-            splits = [each.split for each in advice[len(devices)].options]
+            splits = [replace(each.split, first=0) for each in advice[len(devices)].options]
             contenders = {str(split): contender(split, workload, batch) for split in splits}
             times = time_steps(contenders, rounds, f"{workload.tokens} tokens x {batch}")[0]
             for count, advised in advice.items():
@@ -77,5 +77,5 @@ def compare(fields: dict[str, Any], devices: Sequence[str], rounds: int, file: s
                 best = max(final, key={each: ratio(final[chosen], final[each]) for each in final}.__getitem__)
                 seconds |= {each: statistics.median(times[each] + final[each]) * batch for each in final}
                 cases.append({"name": name, "chosen": chosen, "best": best, "seconds": seconds, "predicted": predicted})
-                cases[-1] |= {"final": final, "rates": advised.rates and asdict(advised.rates)}
+                cases[-1] |= {"final": final}
     return cases

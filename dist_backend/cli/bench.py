@@ -24,6 +24,7 @@ from ...benchmarks.sections.planner import measure_planner
 from ...benchmarks.sections.prompt import PROMPT_WORKLOADS, measure_prompt
 from ...benchmarks.sections.scale import simulate_scale
 from ...benchmarks.sections.speed import measure_speed
+from ...benchmarks.sections.unequal import UNEQUAL_WORKLOADS, measure_unequal
 from ...benchmarks.sections.vae import VAE_WORKLOADS, measure_vae
 from ...benchmarks.sections.weights import measure_weights
 from ...benchmarks.workloads import PIPELINE_WORKLOADS, PLANNER_WORKLOADS, WEIGHT_WORKLOADS, WORKLOADS
@@ -47,6 +48,7 @@ _FIGURES: dict[str, Any] = {
     "weights": ("Sharding, offload and quantised files", measure_weights, WEIGHT_WORKLOADS, 3),
     "parts": ("Tensor parallel and PipeFusion", measure_parts, PIPELINE_WORKLOADS, 5),
     "planner": ("The planner", measure_planner, PLANNER_WORKLOADS, 3),
+    "unequal": ("Unequal devices", measure_unequal, UNEQUAL_WORKLOADS, 3),
     "scale": ("Scale on paper", simulate_scale, WORKLOADS, 1),
     "vae": ("The VAE", measure_vae, VAE_WORKLOADS, 5),
 }

@@ -3,7 +3,6 @@
 import argparse
 import importlib
 import logging
-import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,8 +11,9 @@ from ..errors import ParallelDiTError
 from ..planning.hardware import GPUS
 from ..utils.envs import DEFAULT_PORT
 from ..utils.limits import MAX_WORKERS
+from .cards import gpu_name
 from .generate_flags import add_flags
-from .parsing import Parser, count, whole_number
+from .parsing import Default, Parser, count, whole_number
 
 # The benchmarks, in the order that they run.
 SECTIONS = (
@@ -29,16 +29,11 @@ SECTIONS = (
     "weights",
     "parts",
     "planner",
+    "unequal",
     "scale",
     "vae",
     "memory",
 )
-
-
-def _gpu_name(text: str) -> str:
-    """Also as people write it: "RTX PRO 6000", or "4090"."""
-    name = re.sub(r"nvidia|geforce|[\s_-]", "", text.lower())
-    return next((each for each in (name, f"rtx{name}") if each in GPUS), text)
 
 
 def _parser() -> Parser:
@@ -65,19 +60,21 @@ def _parser() -> Parser:
     bench.add_argument("--baseline", type=Path, help="another checkout of this pack, for the baseline section")
     bench.add_argument("--json", type=Path, help="also write the figures to this file")
     bench.add_argument("--plot", type=Path, help="draw the speed and link sections' speed-ups in this PNG file")
-    plan = command("plan", "Show how a model would be split at a size, and the alternatives.", "auto")
-    plan.add_argument("model", type=Path, help="a file, a folder, or a name in ComfyUI's model folders")
+    plan = command("plan", "Show where a model or a workflow would go on the cards, and what they gain.", "auto")
+    plan.add_argument("model", type=Path, help="a workflow, or a model's file, folder or name in ComfyUI")
     plan.add_argument("--comfyui", type=Path, help="ComfyUI's folder, to find a model by name (default: this pack's)")
-    plan.add_argument("--width", type=count, default=1024)
-    plan.add_argument("--height", type=count, default=1024)
-    plan.add_argument("--frames", type=count, default=1)
-    plan.add_argument("--batch", type=count, default=1, help="rows in a call: 2 for one picture with CFG above 1")
+    plan.add_argument("--width", type=count, default=Default(1024), help="default: the workflow's, or 1024")
+    plan.add_argument("--height", type=count, default=Default(1024), help="default: the workflow's, or 1024")
+    plan.add_argument("--frames", type=count, default=Default(1), help="default: the workflow's, or 1")
+    plan.add_argument("--batch", type=count, default=Default(1), help="rows in a call: 2 for one picture with CFG")
+    plan.add_argument("--cards", nargs="+", help="predict on paper for these, such as 4090,3060:12 (with gigabytes)")
+    plan.add_argument("--peer-to-peer", action="store_true", help="those cards reach each other directly")
     plan.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="default: bfloat16 on GPUs")
     plan.add_argument("--config", type=Path, help="a config in JSON")
     sizes = whole_number(1, MAX_WORKERS)
     plan.add_argument("--simulate", type=sizes, nargs="+", metavar="GPUS", help="predict for so many GPUs, on paper")
     summary = "the GPU to simulate (default: h100); alone, 2, 4 and 8 of it"
-    plan.add_argument("--gpu", type=_gpu_name, choices=GPUS, help=summary)
+    plan.add_argument("--gpu", type=gpu_name, choices=GPUS, help=summary)
     plan.add_argument("--save-config", type=Path, help="write the config in use to this file")
     doctor = command("doctor", "Check the devices, kernels and links, and say what to change.", "auto")
     doctor.add_argument("--pool", default="", help="a pool of other machines, by its name")

@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import yaml
@@ -10,17 +10,17 @@ import yaml
 from ...benchmarks.checkout import find_comfyui
 from ..errors import InputError, name_some
 
-_FOLDERS = ("diffusion_models", "unet", "checkpoints", "diffusers")
+MODELS, ENCODERS, VAES = ("diffusion_models", "unet", "checkpoints", "diffusers"), ("text_encoders", "clip"), ("vae",)
 _EXTENSIONS = (".safetensors", ".sft", ".gguf")
 
 
-def find_model(name: Path, comfyui: Path | None) -> Path:
+def find_model(name: Path, comfyui: Path | None, folders: Sequence[str] = MODELS) -> Path:
     """A path as it is. Otherwise a file in ComfyUI's folders, whose subfolder and extension may be left out."""
     if (path := name.expanduser()).exists() or path.is_absolute():
         return path
     if not (comfyui := comfyui.expanduser() if comfyui else find_comfyui()):
         raise InputError(f"There is no {name}, and no ComfyUI to look in. Give the model's path, or --comfyui.")
-    wanted, roots = name.as_posix().replace("\\", "/"), list(_roots(comfyui))
+    wanted, roots = name.as_posix().replace("\\", "/"), list(_roots(comfyui, folders))
     # On a clash the earlier folder wins, as in ComfyUI.
     if found := next((root / wanted for root in roots if (root / wanted).exists()), None):
         return found
@@ -45,14 +45,14 @@ def _models_in(root: Path) -> Iterator[Path]:
         yield from (Path(folder, name) for name in names if name.lower().endswith(_EXTENSIONS))
 
 
-def _roots(comfyui: Path) -> Iterator[Path]:
-    yield from (comfyui / "models" / name for name in _FOLDERS)
+def _roots(comfyui: Path, folders: Sequence[str]) -> Iterator[Path]:
+    yield from (comfyui / "models" / name for name in folders)
     if not (extra := comfyui / "extra_model_paths.yaml").is_file():
         return
     try:
         for section in filter(None, (yaml.safe_load(extra.read_bytes()) or {}).values()):
             base = comfyui / Path(os.path.expandvars(section.get("base_path", ""))).expanduser()
-            lines = (line for name in _FOLDERS for line in (section.get(name) or "").splitlines())
+            lines = (line for name in folders for line in (section.get(name) or "").splitlines())
             yield from (base / line.strip() for line in lines if line.strip())
     except (yaml.YAMLError, AttributeError, TypeError):
         raise InputError(f"{extra} cannot be read. Mend it, or give the model's path.") from None

@@ -21,6 +21,10 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message}. See --help.\n")
 
 
+class Default(int):
+    """A flag's value when it was not given, so that one from a file can take its place."""
+
+
 def whole_number(least: int, most: float = math.inf) -> Callable[[str], int]:
     def read(text: str) -> int:
         if not (text.isdecimal() and len(text) < 30 and least <= int(text) <= most):

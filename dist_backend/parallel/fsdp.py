@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
-from .gathered import shard_of
+from ..weights.store.flat_buffer import ALIGNMENT
 from .stats import CommStats
 
 # FSDP in torch 2.8 takes no integer parameter. It only ever copies these, which keeps every bit.
@@ -26,7 +26,9 @@ def device_mesh(replicate: Any, shard: Any, ranks: Tensor, device: torch.device)
 class ShardedBuffer:
     def __init__(self, size: int, mesh: DeviceMesh, device: torch.device, stats: CommStats) -> None:
         self._shards, self._stats, self._on_stream = mesh.size(1), stats, device.type == "cuda"
-        self.span = shard_of(size, self._shards, mesh.get_local_rank("shard"))
+        # All store as many bytes, so the last may reach past `size`.
+        share, rank = -(-size // (self._shards * ALIGNMENT)) * ALIGNMENT, mesh.get_local_rank("shard")
+        self.span = range(rank * share, (rank + 1) * share)
         words = torch.empty(len(self.span) * self._shards // _CARRIER.itemsize, dtype=_CARRIER, device="meta")
         holder: Any = nn.Module()
         holder.words = nn.Parameter(words, requires_grad=False)

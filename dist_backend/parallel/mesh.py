@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -15,7 +15,6 @@ from .pipeline import Stage
 from .stats import CommStats
 from .transport.interface import Communicator, Transport
 from .transport.process_groups import ProcessGroup
-from .transport.shared_memory import SharedMemoryGroup
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,8 @@ class ParallelGroups:
     # The ring and Ulysses together.
     sequence: Group
     tensor: Group
+    # How many workers the arrangement has.
+    busy: int
     # Whether this worker's call ends with its job's result.
     has_result: bool = True
 
@@ -54,7 +55,7 @@ class Mesh:
         """A worker that is alone has no transport."""
         self._transport, self.stats, self._device = transport, stats, device
         self.backend = transport.name if transport else None
-        self._shardings: dict[tuple[int, int], Callable[[int], Any]] = {}
+        self._shardings: dict[tuple[float, ...], Callable[[int], Any]] = {}
         self._arrangements: dict[tuple[Split, int, int], ParallelGroups | None] = {}
         self._groups: dict[str, Communicator | None] = {}
         self.world = Group(transport.world if transport else None, stats)
@@ -71,15 +72,16 @@ class Mesh:
 
     def _arrange(self, split: Split, stages: int, tensor: int) -> ParallelGroups | None:
         shape = (stages, split.jobs, split.rows, split.ring, split.ulysses, tensor)
-        ranks = torch.arange(math.prod(shape)).view(shape)
+        ranks = split.first + torch.arange(math.prod(shape)).view(shape)
         job, rows, ring, ulysses, across_rows, job_and_tensor, sequence, parts = (
             self._along(ranks, *dims) for dims in ((2, 3, 4), (2,), (3,), (4,), (1, 2), (2, 3, 4, 5), (3, 4), (5,))
         )
-        if self.world.rank >= ranks.numel():
+        if self.world.rank not in ranks:
             return None
         stage, number, *others = (ranks == self.world.rank).nonzero()[0].tolist()
         is_leader = not stage and not any(others)
-        return ParallelGroups(job, number, rows, ring, ulysses, across_rows, job_and_tensor, is_leader, sequence, parts)
+        groups = rows, ring, ulysses, across_rows, job_and_tensor
+        return ParallelGroups(job, number, *groups, is_leader, sequence, parts, ranks.numel())
 
     def stage(self, stages: int) -> Stage | None:
         """This worker's pipeline stage, or None if there is only one."""
@@ -91,25 +93,25 @@ class Mesh:
         number = self.world.rank // ranks.shape[1]
         return Stage(number, stages, *(Group(pairs[at], self.stats) for at in (number - 1, number)))
 
-    def sharding(self, shards: int, tensor: int = 1) -> Callable[[int], Any]:
-        """Makes buffers that are spread over each run of `shards` workers with the same weights.
+    def sharding(self, shards: int, portions: Sequence[float]) -> Callable[[int], Any]:
+        """Makes buffers that are spread over each run of `shards` workers, evenly or in every rank's `portions`.
 
         This is a second view of the same workers. It has groups of its own, so that attention never queues behind
         the next block's weights.
         """
-        if (shards, tensor) not in self._shardings:
-            ranks = torch.arange(self.world.size).view(-1, shards, tensor)
-            replicate, shard = (self._join(ranks.movedim(dim, -1).flatten(0, 1), "weights") for dim in (0, 1))
-            if not isinstance(shard, ProcessGroup):
-                make: Any = functools.partial(GatheredBuffer, group=cast(SharedMemoryGroup, shard))
+        if (key := (shards, *portions)) not in self._shardings:
+            ranks = torch.arange(self.world.size).view(-1, shards)
+            replicate, shard = (self._join(each, "weights") for each in (ranks.T, ranks))
+            if portions or not isinstance(shard, ProcessGroup):
+                own = portions[self.world.rank // shards * shards :][:shards] or [1] * shards
+                make: Any = functools.partial(GatheredBuffer, group=cast(Communicator, shard), portions=own)
             else:
                 # Only now, because FSDP takes a second to import, and some builds of torch lack it.
                 from .fsdp import ShardedBuffer, device_mesh
 
-                mesh = device_mesh(replicate, shard, ranks[..., self.world.rank % tensor], self._device)
-                make = functools.partial(ShardedBuffer, mesh=mesh)
-            self._shardings[shards, tensor] = functools.partial(make, device=self._device, stats=self.stats)
-        return self._shardings[shards, tensor]
+                make = functools.partial(ShardedBuffer, mesh=device_mesh(replicate, shard, ranks, self._device))
+            self._shardings[key] = functools.partial(make, device=self._device, stats=self.stats)
+        return self._shardings[key]
 
     def _along(self, ranks: torch.Tensor, *dims: int) -> Group:
         size = math.prod(ranks.shape[dim] for dim in dims)

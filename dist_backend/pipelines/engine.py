@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 from ..errors import InputError
-from ..protocol.messages import Parts
 from ..protocol.plain_calls import PlainCall
 from ..weights.files import read_part
 from ..worker.engine_context import EngineContext
@@ -31,7 +30,7 @@ class DiffusersEngine(PlainEngine):
     def is_by_token(self, layer: nn.Module) -> bool:
         return type(layer) in (nn.Linear, FetchedLinear)
 
-    def build(self, recipe: Any, parts: Parts) -> tuple[nn.Module, Weights]:
+    def build(self, recipe: Any, parts: int) -> tuple[nn.Module, Weights]:
         with without_weights():
             model = model_class(recipe["class"]).from_config(recipe["config"]).eval()
         for path, attributes in recipe["attributes"].items():

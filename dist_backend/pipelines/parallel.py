@@ -18,6 +18,7 @@ from ..planning.config import ParallelConfig, cache_folder
 from ..planning.config_json import default_config
 from ..planning.plan import Plan
 from ..pool import Pool, plan_for
+from ..pool.host_memory import HostMemory
 from ..pool.plain_client import PlainClient
 from ..pool.status import Phase
 from .plain_data import KINDS
@@ -74,9 +75,7 @@ class ParallelPipeline(contextlib.AbstractContextManager["ParallelPipeline"]):
         on_phase: Callable[[Phase | None], None] = lambda phase: None,
     ) -> None:
         self.pipeline, self.plan, self._step_cache = pipeline, plan, step_cache
-        self.pool = Pool(
-            make_room=lambda *wanted: torch.cuda.empty_cache(), trace_folder=trace_folder, on_phase=on_phase
-        )
+        self.pool = Pool(host=_TorchMemory(), trace_folder=trace_folder, on_phase=on_phase)
         self._scratch: list[tempfile.TemporaryDirectory[str]] = []
         # Fast attention's window, its methods for each step, and the settings that they were calibrated for.
         self._fast: tuple[int, list[list[int]], dict[str, Any]] | None = None
@@ -194,6 +193,11 @@ class ParallelPipeline(contextlib.AbstractContextManager["ParallelPipeline"]):
         cache_folder().mkdir(parents=True, exist_ok=True)
         self._scratch.append(tempfile.TemporaryDirectory(prefix="changed-weights-", dir=cache_folder()))
         return Path(self._scratch[-1].name)
+
+
+class _TorchMemory(HostMemory):
+    def make_room(self, devices: Sequence[str], wanted: int, spares_neighbours: bool) -> None:
+        torch.cuda.empty_cache()
 
 
 def _scale_of(pipeline: Any) -> int:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..errors import InputError
 from ..utils.limits import MAX_PATCHES, MAX_STEPS, MAX_WORKERS
-from .parsing import normalise, parse_block_counts, parse_devices
+from .parsing import normalise, parse_block_counts, parse_devices, split_list
 
 LOSSY_KERNELS = ("sage", "sage_3", "sage_fp16", "sage_fp16_triton", "sage_fp8", "sage_fp8_sm90")
 KERNELS = (
@@ -100,9 +100,20 @@ class ParallelConfig:
         return self.watchdog_seconds or _number_from(WATCHDOG_VARIABLE, "seconds") or DEFAULT_WATCHDOG_SECONDS
 
 
-def memory_limit() -> float:
-    """The most bytes that a worker plans to use on its device."""
-    return (_number_from(MEMORY_VARIABLE, "gigabytes") or math.inf) * 1e9
+def memory_limit(device: str, rank: int, gpus: int | None = None) -> float:
+    """The most bytes that a worker plans to use on its device. A list goes by GPU number, or on the CPU by rank."""
+    text = os.environ.get(MEMORY_VARIABLE, "")
+    limits = [_positive(each) for each in split_list(text)] or [math.inf]
+    at = int(device.partition(":")[2] or rank) if limits[1:] else 0
+    if None in limits:
+        problem = "Set it to a number of gigabytes above 0, or to one for each device, such as 24,8. Or unset it."
+    elif at >= len(limits):
+        problem = f"It has no number for {'CPU worker' if device == 'cpu' else 'GPU'} {at}. List one for each, from 0."
+    elif device != "cpu" and gpus and len(limits) > gpus:
+        problem = f"That is {len(limits)} numbers for {gpus} GPU(s). Write a fraction with a point, such as 7.5."
+    else:
+        return (limits[at] or 0) * 1e9
+    raise InputError(f"{MEMORY_VARIABLE} is {text.strip()!r:.80}. {problem}")
 
 
 def cache_folder() -> Path:
@@ -111,14 +122,14 @@ def cache_folder() -> Path:
     return Path(os.environ.get(CACHE_VARIABLE, "").strip() or usual).expanduser().absolute()
 
 
-def _number_from(variable: str, unit: str) -> float | None:
-    text = os.environ.get(variable, "").strip()
-    if not text:
-        return None
+def _positive(text: str) -> float | None:
     try:
-        number = float(text)
+        return number if 0 < (number := float(text)) < math.inf else None
     except ValueError:
-        number = math.nan
-    if not 0 < number < math.inf:
+        return None
+
+
+def _number_from(variable: str, unit: str) -> float | None:
+    if (text := os.environ.get(variable, "").strip()) and not _positive(text):
         raise InputError(f"{variable} is {text!r}. Set it to a number of {unit} above 0, or unset it.")
-    return number
+    return _positive(text)

@@ -30,6 +30,8 @@ class Split(Struct):
     ulysses: int = 1
     # What the Ulysses group sends: one of `EXCHANGES`.
     exchange: str = "qkv"
+    # The lowest rank that computes.
+    first: int = 0
 
     @property
     def workers(self) -> int:
@@ -39,9 +41,12 @@ class Split(Struct):
         """How many workers compute, counting every pipeline stage and tensor-parallel rank."""
         return self.workers * plan.tensor * plan.stages
 
+    def ranks(self, plan: Plan) -> range:
+        return range(self.first, self.first + self.busy(plan))
+
     def by_sequence_rank(self, plan: Plan, values: Sequence[float]) -> list[list[float]]:
         """The busy workers' `values`, grouped by their rank in the sequence (ring and Ulysses)."""
-        size, busy = self.ring * self.ulysses, list(enumerate(values[: self.busy(plan)]))
+        size, busy = self.ring * self.ulysses, list(enumerate(values[self.first :][: self.busy(plan)]))
         return [[value for rank, value in busy if rank // plan.tensor % size == at] for at in range(size)]
 
     def __str__(self) -> str:
@@ -97,6 +102,9 @@ class ComputeRates(Struct):
     byte: float
     call: float
 
+    def times(self, factor: float) -> "ComputeRates":
+        return ComputeRates(*(each * factor for each in vars(self).values()))
+
 
 class Rates(Struct):
     alone: ComputeRates
@@ -125,9 +133,20 @@ class Rates(Struct):
         far = self.far_link * size / edge
         return (far if edge == size else min(far, self.link)), self.far_latency
 
+    @property
+    def believed_speeds(self) -> Sequence[float]:
+        """Empty if the workers count as equal."""
+        return self.speeds if max(self.speeds, default=1) >= _UNEQUAL else ()
+
+    def with_shares_of_at_most(self, limits: Sequence[float]) -> "Rates":
+        """As if the workers were equal, and as fast as they are together when each has that part of the tokens."""
+        speeds = self.believed_speeds or [1] * len(limits)
+        slowest = max(limit * len(limits) / sum(limits) / speed for limit, speed in zip(limits, speeds, strict=True))
+        return replace(self, alone=self.together.times(slowest), together=self.together.times(slowest), speeds=())
+
     def gain(self, plan: Plan, split: Split) -> float:
         """How much faster than the slowest device the split's workers are, with shares that follow their speeds."""
-        if max(self.speeds, default=1) < _UNEQUAL:
+        if not self.believed_speeds:
             return 1
         each = list(map(min, split.by_sequence_rank(plan, self.speeds)))
         return sum(each) / len(each) if plan.by_speed else min(each)
@@ -139,6 +158,8 @@ class Rates(Struct):
 
 def seconds(plan: Plan, split: Split, work: Work, shape: ModelShape, rates: Rates) -> float:
     busy, workers = split.busy(plan), len(plan.devices)
+    if split.first and (speeds := rates.believed_speeds):
+        rates = replace(rates, alone=rates.alone.times(speeds[0] / speeds[split.first]))
     compute = rates.compute(busy, workers, rates.gain(plan, split))
     rates = replace(rates, link=max(rates.link, min(rates.pair_link, rates.link * plan.machine_size / busy)))
     total = sum(term.count * _term_seconds(term, plan, split, work, shape, compute, rates) for term in shape.terms)

@@ -51,12 +51,17 @@ def in_words(plan: Plan, split: Split) -> list[str]:
 
 def degrees(plan: Plan, split: Split) -> str:
     """The degrees that ran. A plan's own are only what the config allows."""
-    parts = [f"{name} {each}" for name, each in (("tensor", plan.tensor), ("PipeFusion", plan.stages)) if each > 1]
+    stages = "PipeFusion" if plan.has_stale_keys else "exact stages"
+    parts = [f"{name} {each}" for name, each in (("tensor", plan.tensor), (stages, plan.stages)) if each > 1]
     return " x ".join([str(split)] * (split.workers > 1 or not parts) + parts)
 
 
 def remarks(plan: Plan) -> list[str]:
-    lossy = {"PipeFusion": plan.stages > 1, "exchange_8bit": plan.in_8_bits, plan.kernel: plan.kernel in LOSSY_KERNELS}
+    lossy = {
+        "PipeFusion": plan.has_stale_keys,
+        "exchange_8bit": plan.in_8_bits,
+        plan.kernel: plan.kernel in LOSSY_KERNELS,
+    }
     said = {
         "The planner picks the fastest exact split for each model and size.": plan.automatic and plan.ulysses > 1,
         "CPU workers suit only trials.": plan.devices[0] == "cpu",

@@ -51,11 +51,16 @@ def best_change(call: Sampled, speedup: float, waiting: float, steps: int) -> st
     plan, busy = call.plan, call.split.busy(call.plan)
     if plan.offload == "sequential":
         return "Every block is fetched again at each step. Set the config's offload to none, which keeps all that fits."
-    if call.placement.kept < 1:
-        return (
-            f"{1 - call.placement.kept:.0%} of the weights do not fit, and are fetched at each step. "
-            "Use a smaller file, such as an fp8 one."
-        )
+    if (placement := call.placement).offloaded:
+        who = "the smaller device" if len({*placement.kept}) > 1 and placement.alone is None else "a device"
+        remedy = "Use a smaller file, such as an fp8 one."
+        if max(placement.kept[rank] for rank in placement.ranks) == 1:
+            remedy = "The planner found that faster than leaving it out." if plan.automatic else _ASK_THE_PLANNER
+        return f"{placement.offloaded:.0%} of the weights do not fit {who}, and are fetched at each step. {remedy}"
+    if placement.alone is not None:
+        return "One device does all the work, since the others are too small or too slow to help with this model."
+    if plan.stages > 1 and not plan.has_stale_keys:
+        return "The devices take turns, each with its own blocks. With CFG above 1 or a batch, they overlap."
     if len(plan.devices) == 1:
         return "Use a second GPU: set the config's devices to auto, if the machine has one."
     if busy < len(plan.devices):

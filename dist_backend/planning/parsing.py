@@ -15,8 +15,12 @@ def normalise(text: str) -> str:
     return " ".join(re.sub("[\"'\u2018\u2019\u201c\u201d()\\[\\]]", " ", plain).lower().split())
 
 
+def split_list(text: str) -> list[str]:
+    return list(filter(None, re.split(_SEPARATORS, normalise(text))))
+
+
 def parse_block_counts(text: str) -> tuple[int, ...]:
-    items = list(filter(None, re.split(_SEPARATORS, normalise(text))))
+    items = split_list(text)
     if not all(re.fullmatch("[0-9]{1,4}", item) and int(item) for item in items):
         raise InputError(
             f"attn_layer_num_for_pp is {text!r:.80}. Write a number of blocks above 0 for each stage, such as 20,20, "
@@ -39,7 +43,7 @@ def parse_devices(text: str) -> str | tuple[int, ...]:
     plain = re.sub(r"(?:cuda|gpu) ?:? ?(?=[0-9])", " ", plain)
     plain = re.sub(" *[-\u2013\u2014\u2212] *", "-", plain)
     numbers: list[int] = []
-    for item in filter(None, re.split(_SEPARATORS, plain)):
+    for item in split_list(plain):
         match = re.fullmatch(r"([0-9]{1,4})(?:-([0-9]{1,4}))?", item)
         if not match:
             raise refuse(f"{item!r:.30} is not a GPU number")

@@ -11,6 +11,9 @@ from ..utils.requirements import require_all
 from .config import COMPILERS, DEFAULT_WATCHDOG_SECONDS, FROM_HIDDEN_STATE, ParallelConfig, memory_limit
 from .parsing import parse_block_counts, parse_devices
 
+# The kinds of placement: all the weights on each worker, as far as they fit; in shards; in stages; or on one worker.
+WHOLE, SHARDED, STAGED, ALONE = PLACEMENTS = "whole", "sharded", "stages", "alone"
+
 
 def divisors(number: int) -> list[int]:
     return [each for each in range(1, number + 1) if number % each == 0]
@@ -43,6 +46,7 @@ class Plan:
     tensor: int = 1
     stages: int = 1
     # PipeFusion's chunks (0 for one a stage), blocks in each stage (none to balance them), and exact first steps.
+    # With one chunk, the stages are exact.
     patches: int = 0
     stage_blocks: tuple[int, ...] = ()
     warmup: int = 1
@@ -56,6 +60,8 @@ class Plan:
     machines: Machines | None = None
     # One of `EXCHANGES`. With "auto" the planner chooses if the plan is `automatic`, and otherwise it is "qkv".
     exchange: str = "auto"
+    # The kinds that the planner may choose from.
+    placements: tuple[str, ...] = PLACEMENTS
 
     def __post_init__(self) -> None:
         workers, parts = len(self.devices), self.tensor * self.stages
@@ -110,6 +116,10 @@ class Plan:
         return self.ulysses * self.ring * self.cfg * self.data
 
     @property
+    def has_stale_keys(self) -> bool:
+        return self.stages > 1 and self.patches != 1
+
+    @property
     def most_at_once(self) -> int:
         """How many separate samplings can run side by side."""
         return self.data * (self.ulysses if self.automatic else 1)
@@ -158,7 +168,8 @@ def make_plan(config: ParallelConfig, gpus: int | None = None, machines: Machine
             raise InputError(_misfit(ulysses, config, numbers))
         devices = tuple(f"cuda:{number}" for number in numbers)
     # So that a bad value is reported with the other settings.
-    memory_limit()
+    for rank, device in enumerate(() if machines else devices):
+        memory_limit(device, rank, gpus)
     return Plan(
         devices,
         ulysses,

@@ -1,11 +1,12 @@
 """Choosing how the workers share a request. Explicit degrees are kept, and only exact splits are chosen."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from .config import EXCHANGES, FROM_HIDDEN_STATE
 from .cost import ModelShape, Rates, Split, Work, seconds
+from .placement import Placement
 from .plan import Plan, divisors
 
 
@@ -15,8 +16,8 @@ class Option:
     # The predicted time of a forward, for each sampling.
     seconds: float
     # On the fullest worker.
-    activation_bytes: int
-    fits: bool
+    activation_bytes: int = 0
+    fits: bool = True
 
 
 def allowed(plan: Plan, jobs: int, batch: int, everyone: bool, ulysses_only: bool = False) -> list[Split]:
@@ -58,6 +59,32 @@ def with_exchanges(plan: Plan, splits: list[Split], shape: ModelShape, ulysses_o
     return [split for listed in each for split in listed]
 
 
+def under(placement: Placement, plan: Plan, jobs: int, batch: int, shape: ModelShape, rates: Rates) -> list[Split]:
+    """The splits that suit those weights, of which the ones with a single worker use the fastest."""
+    if placement.alone is not None:
+        return [Split(first=placement.alone)]
+    splits = allowed(plan, jobs, batch, everyone=placement.shards * plan.tensor * plan.stages > 1)
+    return on_the_fastest(plan, with_exchanges(plan, splits, shape), rates)
+
+
+def on_the_fastest(plan: Plan, splits: list[Split], rates: Rates) -> list[Split]:
+    speeds = list(rates.believed_speeds) or [1]
+    return [replace(each, first=speeds.index(max(speeds))) if each.busy(plan) == 1 else each for each in splits]
+
+
+def fitting(plan: Plan, splits: list[Split], needs: Callable[[Split], float], rooms: Sequence[float]) -> list[Split]:
+    """Those whose activations fit in the ranks' `rooms`. If none does, those that need the least."""
+
+    def fits(split: Split) -> bool:
+        own, needed = [rooms[rank] for rank in split.ranks(plan)], needs(split)
+        # Unlike rows, tokens can be shared out by room.
+        is_by_token = plan.by_speed and split.jobs == split.rows == plan.tensor == plan.stages == 1
+        return min(own) >= needed or (is_by_token and min(own) > 0 and sum(own) + len(own) >= needed * len(own))
+
+    least = min(map(needs, splits))
+    return list(filter(fits, splits)) or [each for each in splits if needs(each) == least]
+
+
 def _within_machines(plan: Plan, split: Split) -> Split:
     """What Ulysses cannot take without crossing between machines goes to the ring."""
     if split.busy(plan) <= plan.machine_size:
@@ -68,29 +95,17 @@ def _within_machines(plan: Plan, split: Split) -> Split:
 
 def activation_bytes(plan: Plan, split: Split, work: Work, shape: ModelShape, token_bytes: int) -> int:
     stale = 0.0
-    if plan.stages > 1:
+    if plan.has_stale_keys:
         kept = (term for term in shape.terms if term.keys and term.keys[0] in shape.split)
         values = sum(2 * term.count * term.inner * shape.tokens(work, split, term.keys) for term in kept)
         stale = values * shape.itemsize / (plan.stages * plan.tensor)
     return math.ceil(shape.tokens(work, split) * token_bytes + stale)
 
 
-def ranked(
-    plan: Plan,
-    splits: list[Split],
-    work: Work,
-    shape: ModelShape,
-    rates: Rates,
-    needs: Callable[[Split], int],
-    room: int,
-) -> list[Option]:
-    """The options, best first. `room` is for activations, and the split that needs least always counts as fitting."""
-    room = max(room, min(map(needs, splits)))
-    options = [
-        Option(split, seconds(plan, split, work, shape, rates) / split.jobs, needs(split), needs(split) <= room)
-        for split in splits
-    ]
-    return sorted(options, key=lambda option: (not option.fits, option.seconds))
+def ranked(plan: Plan, splits: list[Split], work: Work, shape: ModelShape, rates: Rates) -> list[Option]:
+    """The options, best first, with whole weights and memory enough."""
+    options = [Option(split, seconds(plan, split, work, shape, rates) / split.jobs) for split in splits]
+    return sorted(options, key=lambda option: option.seconds)
 
 
 def explain(options: list[Option]) -> str:

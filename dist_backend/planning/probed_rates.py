@@ -22,7 +22,7 @@ def combined(ranks: Sequence[Rates], plan: Plan, cores: int) -> Rates:
         return rates
     if plan.machine_size > cores:
         # The workers take turns, which a short probe can miss.
-        in_turns = ComputeRates(*(each * plan.machine_size / cores for each in astuple(alone)))
+        in_turns = alone.times(plan.machine_size / cores)
         return replace(rates, together=_rate_by_rate(max, [slowest, in_turns]), speeds=())
     products = [each.product for each in (alone, *together)]
     if max(products) < _DRIFT * min(products):

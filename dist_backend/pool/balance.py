@@ -30,7 +30,7 @@ class LoadBalancer:
     def observe(self, plan: Plan, split: Split, used: Sequence[float], seconds: Sequence[float]) -> None:
         """Record a call in which each rank computed for `seconds`, on shares that followed the `used` speeds."""
         size, on_gpu = split.ring * split.ulysses, plan.devices[0] != "cpu"
-        busy = seconds[: split.busy(plan)]
+        busy = [seconds[rank] for rank in split.ranks(plan)]
         takes_turns = not on_gpu and len(busy) > system.usable_cores()
         if not plan.by_speed or size == 1 or takes_turns or min(busy) < _SHORTEST_SECONDS[on_gpu]:
             return

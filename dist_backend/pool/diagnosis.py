@@ -53,7 +53,7 @@ def first_cause(failures: Mapping[int, Failed], died: WorkerError | None, names:
         return EngineError(" ".join(failure.text.split()) + details)
     if failure.kind == "memory":
         return OutOfMemoryError(
-            f"{who} ran out of memory while {failure.activity}. {_memory_advice(failure.activity)}{details}"
+            f"{who} ran out of memory while {failure.activity}. {_memory_advice(failure.activity)}{details}", rank
         )
     # One line is enough here, because the traceback ends with the whole text.
     cause = textwrap.shorten(failure.text.partition("\n")[0], _CAUSE_LETTERS).rstrip(".")

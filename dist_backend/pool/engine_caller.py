@@ -1,5 +1,6 @@
 """What every client of an engine does for a call: choose the split, place the weights, and note how it went."""
 
+import math
 import uuid
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
@@ -9,13 +10,19 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves
 
+from ..errors import OutOfMemoryError
+from ..planning import planner
 from ..planning.config import FROM_HIDDEN_STATE
 from ..planning.cost import Split
-from ..planning.plan import Plan
+from ..planning.placement_choice import Demand
+from ..planning.plan import ALONE, PLACEMENTS, SHARDED, STAGED, WHOLE, Plan
+from ..planning.traffic import row_chunks
 from ..protocol import messages as m
+from ..weights.header import short_name
 from ..weights.model_spec import ModelSpec
 from .diagnosis import EngineError
 from .engine_session import EngineSession, NoStagesError, Shortcuts
+from .logs import log
 from .pool import Pool
 from .split_selector import Choice
 
@@ -34,10 +41,11 @@ class Job(NamedTuple):
     activation_bytes: int
 
 
-class EngineCaller:
-    # Whether a worker may miss a call. A mirror's may not, since each must see what the call changes.
-    _may_idle = False
+class StartAgainError(Exception):
+    """The workers that a call needs have missed a change, so the model has to be sent afresh."""
 
+
+class EngineCaller:
     def __init__(self, pool: Pool, spec: ModelSpec, name: str, plan: Plan, may_decline: bool) -> None:
         """With `may_decline`, a model that would run slower than on one device counts as unsupported."""
         self.spec, self.plan = replace(spec, engine=uuid.uuid4().hex), plan
@@ -49,6 +57,45 @@ class EngineCaller:
         self.trace: m.EngineTrace | None = None
         self.left_out: dict[str, str] = {}
         self.measured: Tensor | None = None
+        # The first trace of the latest run, for which the weights are placed, and how many calls a run has.
+        self._basis: m.EngineTrace | None = None
+        self._calls, self._usual_calls = 0, Demand.calls
+        # The last run's choices, with which the next one starts at the same sizes.
+        self._earlier: dict[Hashable, Choice] = {}
+        self._latest: dict[Hashable, Choice] = {}
+        # Whether the workers have shown that they cannot skip the model's blocks, or cannot take its rows in turn.
+        self._refuses_stages = self._refuses_row_chunks = False
+        # Since the workers ran out of memory: by rank, the most bytes of weights; and in how many runs they have.
+        self._ceilings: Sequence[float] = ()
+        self._has_run_out, self._runs_out = False, 0
+        # Of the latest call: the bytes of weights that each rank was to have, and whether its rows went in turn.
+        self._expected: Sequence[int] = ()
+        self._chunks_were_rows = False
+        self._forget_choices()
+
+    def _may_idle(self, trace: m.EngineTrace) -> bool:
+        """Whether some workers may miss the calls like this one."""
+        return True
+
+    def _may_be_staged(self) -> bool:
+        return True
+
+    def _require_ranks(self, ranks: Sequence[int]) -> None:
+        """Raise `StartAgainError` unless these can make the next call."""
+
+    def _can_start_again(self) -> bool:
+        """Whether nothing was lost with the workers."""
+        return True
+
+    def _start_again(self) -> None:
+        self.unload()
+
+    def _end_run(self) -> None:
+        if self._calls:
+            self._usual_calls, self._calls, self._earlier, self._latest = self._calls, 0, self._latest, {}
+            # Another program may have taken the memory for a moment. After a second time, the ceilings stay.
+            self._runs_out, self._has_run_out = self._runs_out + self._has_run_out, False
+            self._ceilings = self._ceilings if self._runs_out > 1 else ()
         self._forget_choices()
 
     @property
@@ -65,53 +112,106 @@ class EngineCaller:
         self._pool.unload(self.spec)
 
     def use(self, plan: Plan) -> None:
-        """Change the plan. The weights stay on the workers, unless it divides them otherwise."""
+        """Change the plan. The weights stay on the workers, unless it cuts the layers otherwise."""
         if plan != self._as_asked:
-            if len({(each.tensor, each.stages, each.stage_blocks) for each in (plan, self.plan)}) > 1:
+            if plan.tensor != self.plan.tensor:
                 self.unload()
             self.plan = self._as_asked = plan
-            self._left_out = {}
+            self._left_out, self._ceilings, self._earlier, self._latest = {}, (), {}, {}
             self._forget_choices()
 
-    def try_stages_again(self) -> None:
-        """Call this when the model's patches have changed."""
+    def note_new_patches(self) -> None:
+        """What was learned under the old ones may no longer hold."""
+        self._refuses_stages, self._refuses_row_chunks, self._earlier = False, False, {}
         if self._left_out.pop(_PIPEFUSION, None):
-            self.unload()
             self.plan = replace(self._as_asked, compile=self.plan.compile)
 
-    def _in_stages_if_possible(self, work: Callable[[], _Result]) -> _Result:
-        try:
-            return work()
-        except NoStagesError as error:
-            self._left_out[_PIPEFUSION] = f"{error}. Its workers share out the tokens instead, which is exact"
-        self.unload()
-        self._forget_choices()
+    def _with_retries(self, work: Callable[[], _Result]) -> _Result:
+        """Each of the errors that it catches has left the call's effects undone."""
+        while True:
+            try:
+                return work()
+            except StartAgainError:
+                pass
+            except NoStagesError as error:
+                self._leave_stages(str(error))
+            except OutOfMemoryError as error:
+                self._take_less_memory(error)
+            self._start_again()
+            self._choices, self._earlier, self._stale = {}, {}, {}
+
+    def _take_less_memory(self, error: OutOfMemoryError) -> None:
+        if self._has_run_out or not self._expected or not self._can_start_again():
+            self._has_run_out, self._ceilings = False, ()
+            raise error
+        ceilings = list(self._ceilings or [math.inf] * len(self._expected))
+        ceilings[error.rank] = self._expected[error.rank] / 2
+        self._has_run_out, self._ceilings = True, tuple(ceilings)
+        cause, name = str(error).partition(". ")[0], short_name(self.spec.path)
+        log.warning("Parallel DiT: %s. %s is tried once more, with half as many weights on that device.", cause, name)
+
+    def _leave_stages(self, reason: str) -> None:
+        if self._chunks_were_rows:
+            self._refuses_row_chunks = True
+        elif self.plan.stages == 1:
+            self._refuses_stages = True
+            log.info("Parallel DiT: %s cannot run in stages, since %s.", short_name(self.spec.path), reason)
+        else:
+            self._share_tokens_instead(reason)
+        self._chunks_were_rows = False
+
+    def _share_tokens_instead(self, reason: str) -> None:
+        self._left_out[_PIPEFUSION] = f"{reason}. Its workers share out the tokens instead, which is exact"
         plan = self.plan
         # Ulysses must stay inside a machine.
         degrees = {"ring": plan.ring * plan.stages} if plan.machines else {"ulysses": plan.ulysses * plan.stages}
         self.plan = replace(plan, **degrees, stages=1, patches=0, stage_blocks=())  # type: ignore[arg-type]
-        return work()
 
-    def _chunks(self, split: Split, jobs: Sequence[Job]) -> int:
-        """One, which is exact, unless every job has stale keys to use. A model is called once for each."""
-        plan, is_ready = self.plan, not self._has_just_kept_state
-        for at, (call, shortcuts, _) in enumerate(jobs if plan.stages > 1 else ()):
+    def _chunks(self, plan: Plan, split: Split, jobs: Sequence[Job]) -> int:
+        """Of tokens if every job has stale keys to use, or of rows in exact stages. A model is called once for each."""
+        is_ready = not self._has_just_kept_state
+        if not plan.has_stale_keys:
+            is_ready &= plan.stages > 1 and bool(self._calls) and not self._refuses_row_chunks
+            return row_chunks(min(each.call.batch for each in jobs) // split.rows, plan.stages) if is_ready else 1
+        for at, (call, shortcuts, _) in enumerate(jobs):
             shapes = [each.shape for each in tree_leaves((call.args, call.kwargs)) if isinstance(each, Tensor)]
             is_ready &= self._stale.get(shortcuts.conditioning) == (layout := (split, at, shapes))
             is_ready &= bool(shortcuts.conditioning) and (shortcuts.step or 0) >= plan.warmup
             self._stale[shortcuts.conditioning] = layout
-        return plan.patches or plan.stages if is_ready and plan.stages > 1 else 1
+        return plan.patches or plan.stages if is_ready else 1
 
     def _choice(self, session: EngineSession, jobs: Sequence[Job]) -> Choice:
         """For as many of the first jobs as can go side by side."""
-        return self._choices.get(_key_of(jobs)) or Choice(self._splits(session, jobs)[0], (), 0, None, None)
+        known = self._choices.get(_key_of(session, jobs))
+        if not known and not any(each.shortcuts.approximations for each in jobs):
+            known = self._earlier.get(_sized_key_of(session, jobs))
+        return known or Choice(self._splits(session, jobs)[0], (), 0, None, None)
 
-    def _place(self, session: EngineSession, choice: Choice, jobs: Sequence[Job]) -> bool:
-        """False if the jobs must go one by one: they might not use the same layers, which workers gather together."""
-        activations = max(each.activation_bytes for each in jobs) * choice.split.jobs // choice.split.workers
-        session.place(activations, self.patched_weights, self.dtype)
-        taken = jobs[: choice.split.jobs]
-        return not session.is_sharded or len({_structure(each.call.args, each.call.kwargs) for each in taken}) == 1
+    def _place(self, session: EngineSession, choice: Choice, jobs: Sequence[Job]) -> Sequence[Job] | None:
+        """None if the call can be made. Otherwise the jobs for which a split has to be chosen again."""
+        try:
+            session.place(self._demand(session, jobs), self.patched_weights, self.dtype)
+        finally:
+            self._expected = session.expected_bytes
+        if self._choice(session, jobs).split != choice.split:
+            return jobs
+        self._require_ranks(choice.split.ranks(session.placement.applied_to(self.plan)))
+        # The jobs might not use the same layers, which the workers gather together.
+        structures = {_structure(each.call.args, each.call.kwargs) for each in jobs[: choice.split.jobs]}
+        return jobs[:1] if session.is_sharded and len(structures) > 1 else None
+
+    def _demand(self, session: EngineSession, jobs: Sequence[Job]) -> Demand:
+        batch, kinds = min(each.call.batch for each in jobs), {*PLACEMENTS}
+        is_lossy = any(each.shortcuts.approximations for each in jobs)
+        if is_lossy or self._refuses_stages or not self._may_be_staged():
+            kinds -= {STAGED}
+        if is_lossy and self._calls:
+            # Other workers would lack what the method has kept.
+            kinds &= {ALONE} if session.placement.kind == ALONE else {WHOLE, SHARDED}
+        split = max(planner.allowed(self._plan_for_splits, len(jobs), batch, True), key=lambda each: each.jobs)
+        shape, work = (self._basis.shape, self._basis.work) if self._basis else (None, None)
+        activations, share = max(each.activation_bytes for each in jobs), split.jobs / split.workers
+        return Demand(activations, share, split.jobs, shape, work, frozenset(kinds), self._usual_calls, self._ceilings)
 
     def _make_calls(
         self,
@@ -122,17 +222,22 @@ class EngineCaller:
         exact_kernel: str | None = None,
     ) -> list[m.EngineAnswer]:
         shortcuts = [each.shortcuts for each in jobs[: choice.split.jobs]]
-        chunks = self._chunks(choice.split, jobs[: choice.split.jobs])
+        plan = session.placement.applied_to(self.plan)
+        chunks = self._chunks(plan, choice.split, jobs[: choice.split.jobs])
+        self._chunks_were_rows = chunks > 1 and not plan.has_stale_keys
         answers = session.call(choice, shortcuts, keeps_changes, self._keeps_state, exact_kernel, chunks)
         trace = self._note(session, answers)
-        if (key := _key_of(jobs)) not in self._choices:
+        self._basis, self._chunks_were_rows = self._basis if self._calls else trace, False
+        self._calls += 1
+        if (key := _key_of(session, jobs)) not in self._choices:
             # Another split would lose what a lossy method has kept, and so give another picture.
             is_lossy = any(each.approximations for each in shortcuts)
             splits = [choice.split] if is_lossy else self._splits(session, jobs, trace)
             self._choices[key] = self._choose(session, splits, trace)
+            self._latest |= {} if is_lossy else {_sized_key_of(session, jobs): self._choices[key]}
         # Each stage gathers its own blocks.
-        histories = {(at * self.plan.stages // len(answers), each.gathered_shards) for at, each in enumerate(answers)}
-        if len(histories) > self.plan.stages:
+        histories = {(at * plan.stages // len(answers), each.gathered_shards) for at, each in enumerate(answers)}
+        if len(histories) > plan.stages:
             raise EngineError(DIVERGES)
         return answers
 
@@ -151,7 +256,7 @@ class EngineCaller:
 
     def _splits(self, session: EngineSession, jobs: Sequence[Job], trace: m.EngineTrace | None = None) -> list[Split]:
         shortcuts, batch = [each.shortcuts for each in jobs], min(each.call.batch for each in jobs)
-        return session.splits(self._plan_for_splits, shortcuts, batch, trace, self._may_idle)
+        return session.splits(self._plan_for_splits, shortcuts, batch, trace, bool(trace and self._may_idle(trace)))
 
     def _choose(self, session: EngineSession, splits: list[Split], trace: m.EngineTrace) -> Choice:
         is_shared_out = splits[0].workers > splits[0].jobs
@@ -172,10 +277,16 @@ class EngineCaller:
         return choice
 
 
-def _key_of(jobs: Sequence[Job]) -> Hashable:
+def _key_of(session: EngineSession, jobs: Sequence[Job]) -> Hashable:
     """All that the choice of a split depends on within a run."""
     windows = (each.shortcuts.approximations and each.shortcuts.approximations.window for each in jobs)
-    return len(jobs), min(each.call.batch for each in jobs), any(windows)
+    return len(jobs), min(each.call.batch for each in jobs), any(windows), repr(session.placement)
+
+
+def _sized_key_of(session: EngineSession, jobs: Sequence[Job]) -> Hashable:
+    """With the latent's shape. A prompt's length matters little."""
+    tensors = (each for each in tree_leaves((jobs[0].call.args, jobs[0].call.kwargs)) if isinstance(each, Tensor))
+    return _key_of(session, jobs), next((each.shape for each in tensors), None)
 
 
 def _structure(*values: Any) -> str:

@@ -8,12 +8,15 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError, UnsupportedError
-from ..parallel.pipeline import stage_blocks
 from ..planning import planner
 from ..planning.approximations import Approximations
 from ..planning.config import FROM_HIDDEN_STATE
 from ..planning.cost import ModelShape, Split, seconds
+from ..planning.gain import Sampled
+from ..planning.placement import Placement, requested_placement
+from ..planning.placement_choice import Demand
 from ..planning.plan import Plan
+from ..planning.traffic import Call
 from ..protocol import messages as m
 from ..protocol.codec import Value
 from ..weights.header import short_name
@@ -62,8 +65,19 @@ class EngineSession:
         return len(self._plan.devices)
 
     @property
+    def placement(self) -> Placement:
+        """Until the weights are placed, where they are expected to be."""
+        model, plan = self._model, self._plan
+        known = model.placement or model.announced
+        return known if known and model.plan == plan else requested_placement(plan, model.footprint)
+
+    @property
+    def expected_bytes(self) -> Sequence[int]:
+        return self._model.expected
+
+    @property
     def is_sharded(self) -> bool:
-        return bool(self._model.placement and self._model.placement.shards > 1)
+        return self.placement.shards > 1
 
     @property
     def is_shardable(self) -> bool:
@@ -78,23 +92,25 @@ class EngineSession:
                 self._models.ask(m.StoreBlobs(stored, batch), self._plan)
                 stored += len(batch)
             references, keep, hold = constants.replace([] if is_first else last)
-            parts = m.Parts(self._plan.tensor, self._plan.stages, list(self._plan.stage_blocks))
-            message = m.UpdateEngine(self._key, parts, content, stored, references or last, keep, hold, **fields)
+            message = m.UpdateEngine(
+                self._key, self._plan.tensor, content, stored, references or last, keep, hold, **fields
+            )
             # A cancel waits for this, since it would leave it unknown whether the workers have the update.
             ranks = self._models.finish(message, self._plan)
         except BaseException:
             constants.forget()
             raise
-        model.footprint = max((each.footprint for each in ranks), key=lambda each: each.movable)
-        if not all(each.is_placed for each in ranks):
-            model.placement, model.announced, model.held = None, None, [each.held_bytes for each in ranks]
-        if (plan := self._plan).stages > 1:
-            stage_blocks(ranks[0].blocks, plan.stages, plan.stage_blocks, short_name(model.spec.path))
+        model.footprint = next(each.footprint for each in ranks if each)
+        if model.placement and not all(
+            each.is_placed for each in map(ranks.__getitem__, model.placement.ranks) if each
+        ):
+            held = [each.held_bytes if each else model.held_on(rank) for rank, each in enumerate(ranks)]
+            model.placement, model.announced, model.held = None, None, held
 
-    def place(self, activations: int, patched_weights: int = 0, dtype: torch.dtype | None = None) -> None:
-        """Put the weights on the devices, whole or in shards, or as many as leave room for that many bytes."""
+    def place(self, demand: Demand, patched_weights: int = 0, dtype: torch.dtype | None = None) -> None:
+        """Put the weights on the devices, in a way that leaves room for the activations."""
         self._model.patched_weights, self._model.dtype = patched_weights, dtype
-        self._models.ready(self._model, self._plan, activations)
+        self._models.ready(self._model, self._plan, demand)
 
     def splits(
         self, plan: Plan, shortcuts: Sequence[Shortcuts], batch: int, trace: m.EngineTrace | None, may_idle: bool
@@ -104,8 +120,11 @@ class EngineSession:
         Until a call has been traced, nothing is known of the heads.
         """
         approximations = [each.approximations for each in shortcuts if each.approximations]
+        plan, placement = self.placement.applied_to(plan), self.placement
         for each in approximations:
             _require_possible(each, plan)
+        if placement.alone is not None:
+            return [Split(first=placement.alone)]
         has_window, shape = any(each.window for each in approximations), trace.shape if trace else _UNKNOWN
         # Once its size is known, a small call may leave workers idle, unless each has a part of the weights.
         everyone = not (trace and may_idle) or self.is_sharded or plan.tensor * plan.stages > 1
@@ -113,10 +132,14 @@ class EngineSession:
         if has_window and all(each.ring > 1 for each in allowed):
             raise InputError("Fast attention cannot cross machines, which takes a ring. Use one machine, or remove it.")
         allowed = planner.with_exchanges(plan, allowed, shape, has_window)
+        if self._model.placement and self._model.plan == self._plan:
+            needed = self._model.demand.activations
+            allowed = planner.fitting(plan, allowed, lambda each: needed * each.jobs / each.workers, self._model.rooms)
         return sorted(allowed, key=lambda each: (-each.jobs, -each.workers, batch % each.rows, -each.rows, each.ring))
 
     def predict(self, splits: list[Split], trace: m.EngineTrace) -> Prediction:
-        plan, rates = self._plan, self._scheduler.selector.rates(self._model.compute_dtype, self._plan)
+        plan, placement, measured = self._plan, self.placement, self._models.measurements
+        rates = measured.rates(self._model.compute_dtype, plan)
 
         def with_gathers(option: planner.Option) -> planner.Option:
             others = 1 - option.split.jobs / option.split.workers
@@ -126,7 +149,10 @@ class EngineSession:
             gathering += trace.gathers_in_a_block * trace.shape.blocks * each
             return replace(option, seconds=option.seconds + gathering / option.split.jobs)
 
-        ranked = planner.ranked(plan, splits, trace.work, trace.shape, rates, lambda split: 0, 0)
+        ranked = planner.ranked(plan, planner.on_the_fastest(plan, splits, rates), trace.work, trace.shape, rates)
+        if placement.offloaded or placement.shards > 1:
+            call = Call(plan, self._model.footprint, trace.shape, trace.work, rates, measured.links(plan))
+            ranked = [replace(each, seconds=call.shared(placement, each.split) / each.split.jobs) for each in ranked]
         options = sorted(map(with_gathers, ranked), key=lambda option: option.seconds)
         choice = Choice(options[0].split, (), 0, planner.explain(options), options[0].seconds * options[0].split.jobs)
         return Prediction(choice, seconds(plan.undivided(), Split(), trace.work, trace.shape, rates))
@@ -140,16 +166,14 @@ class EngineSession:
         exact_kernel: str | None = None,
         chunks: int = 1,
     ) -> list[m.EngineAnswer]:
-        """Every rank's answer. With an `exact_kernel` the call uses that, and sends nothing in 8 bits.
+        """Every busy rank's answer. With an `exact_kernel` the call uses that, and sends nothing in 8 bits.
 
         A run that `keeps_state` for each token keeps the shares that it began with.
         """
-        plan, scheduler, model = self._plan, self._scheduler, self._model
+        plan, scheduler, model = self.placement.applied_to(self._plan), self._scheduler, self._model
         # Other shares would need another compile.
         keeps_state |= plan.stages > 1 or bool(plan.compile) or any(each.approximations for each in shortcuts)
-        scheduler.selector.last = choice = scheduler.selector.with_shares(
-            model, plan, choice, model.activations, keeps_state
-        )
+        choice = scheduler.selector.with_shares(model, plan, choice, keeps_state)
         scheduler.selector.announce(model.spec, choice)
         message = m.CallEngine(
             *(self._key, choice.split, exact_kernel or plan.kernel),
@@ -161,16 +185,19 @@ class EngineSession:
             compile=plan.compile,
             approximations=[(each.conditioning, each.approximations) for each in shortcuts],
             chunks=chunks,
+            has_stale_keys=plan.has_stale_keys,
         )
         steps = [each.step for each in shortcuts if each.step is not None]
         answers = scheduler.sample(message, plan, steps or None)
         if refusal := next((each for each in answers if isinstance(each, m.NoStages)), None):
             raise NoStagesError(refusal.reason)
-        model.held = [*(each.held_bytes for each in answers), *model.held[len(answers) :]]
+        held = dict(zip(choice.split.ranks(plan), (each.held_bytes for each in answers), strict=True))
+        model.held = [held.get(rank, each) for rank, each in enumerate(model.held)]
         if trace := next((each.trace for each in answers if each.trace), None):
-            scheduler.profile.last_call = scheduler.selector.sampled(
-                self._model, plan, choice.split, trace.work, trace.shape, could_cache=not keeps_state
-            )
+            # Nothing is measured for the sake of the gain's estimate.
+            rates = self._models.measurements.known_rates.get((model.compute_dtype, plan.kernel))
+            call = plan, choice.split, trace.work, trace.shape, self.placement
+            scheduler.profile.last_call = Sampled(short_name(model.spec.path), *call, rates, not keeps_state)
         return answers
 
     def help_with(self, split: Split) -> list[m.EngineAnswer]:
@@ -178,10 +205,9 @@ class EngineSession:
         answers = self._scheduler.help_with(m.CallEngine(self._key, split, is_helper=True), self._model, self._plan)
         return [each for each in answers if each]
 
-    def fetch(self, numbers: Sequence[int], was_answered: bool) -> Tensor:
-        data = self._models.finish(m.FetchFromEngine(self._key, numbers, was_answered), self._plan)[0]
-        assert data is not None
-        return data
+    def fetch(self, numbers: Sequence[int], was_answered: bool, ranks: Sequence[int] | None) -> Tensor:
+        answers = self._models.finish(m.FetchFromEngine(self._key, numbers, was_answered, ranks), self._plan)
+        return next(each for each in answers if each is not None)
 
 
 def _require_possible(approximations: Approximations, plan: Plan) -> None:

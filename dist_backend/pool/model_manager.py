@@ -1,18 +1,21 @@
 """One executor's models: loading them, fitting them on the devices, and choosing which to evict."""
 
+import functools
 import math
 import operator
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-import psutil
 import torch
 from torch import Tensor
 
-from ..planning.placement import Footprint, Placement, TransferSpeeds, choose_placement, requested_placement
+from ..planning.advice import Devices
+from ..planning.cost import Rates
+from ..planning.placement import Footprint, Placement, Room, by_device, requested_placement, require_stages
+from ..planning.placement_choice import Demand, Fit, Placer
 from ..planning.plan import Plan
 from ..protocol import messages as m
 from ..protocol.codec import dtype_name
@@ -20,13 +23,9 @@ from ..weights.copies import digest_of, size_of
 from ..weights.header import short_name
 from ..weights.model_spec import ModelSpec
 from .executor import Executor, Poll
+from .host_memory import HostMemory, Neighbour, Neighbours
 from .logs import log
-
-# (devices, the bytes wanted free on each): the parent process frees what it can of its own.
-MakeRoom = Callable[[Sequence[str], int], None]
-
-# The assumed read speed of a file that is too large for RAM to cache: a modest SSD's.
-_DISK_BYTES_A_SECOND = 1e9
+from .measurements import Measurements
 
 
 @dataclass
@@ -46,11 +45,13 @@ class LoadedModel:
     held: Sequence[int] = ()
     # The plan that the placement was chosen for, in this run.
     plan: Plan | None = None
-    # The most bytes that this run's activations need, or until its first forward the last run's.
-    activations: int = 0
-    is_sized: bool = False
-    # The bytes that the placement leaves for activations.
-    room: int = 0
+    # What it was chosen for: the most that this run has asked, or until its first forward what the last run did.
+    demand: Demand = Demand(0, 1)  # noqa: RUF009
+    # By rank, the bytes that the placement was expected to take, and those that it leaves for activations.
+    expected: Sequence[int] = ()
+    rooms: Sequence[float] = ()
+    # A VAE or an upscale model.
+    is_helper: bool = False
     # Differs each time that the model is loaded.
     identity: object = field(default_factory=object)
 
@@ -68,11 +69,11 @@ class LoadedModel:
 
 
 class ModelManager:
-    def __init__(self, executor: Executor, poll: Poll, make_room: MakeRoom) -> None:
-        self._executor, self._poll, self._make_room = executor, poll, make_room
+    def __init__(self, executor: Executor, poll: Poll, host: HostMemory) -> None:
+        self._executor, self._poll, self._host = executor, poll, host
         # Least recently used first. It is replaced and never changed, because other threads read it.
         self.loaded: dict[ModelSpec, LoadedModel] = {}
-        self._speeds: TransferSpeeds | None = None
+        self.measurements = Measurements(self.ask)
         # The name of the model that is being loaded, if one is.
         self.loading: str | None = None
 
@@ -98,57 +99,42 @@ class ModelManager:
         if (model := self.loaded.get(spec)) is None:
             with self.loading_of(spec):
                 info = self.finish(m.LoadUpscaler(spec.key, weights), plan)[0]
-            model = LoadedModel(spec, info.name, info.footprint)
+            model = LoadedModel(spec, info.name, info.footprint, is_helper=True)
         return self._used(model)
 
     def _used(self, model: LoadedModel) -> LoadedModel:
         self.loaded = {other: each for other, each in self.loaded.items() if other != model.spec} | {model.spec: model}
         return model
 
-    def _free_for(self, model: LoadedModel, plan: Plan, weights: int) -> list[int]:
-        """Have the parent make room for those bytes of the model, and return each rank's free bytes."""
-        lacking: dict[int, list[str]] = {}
-        for device in plan.local_devices:
-            held = min(model.held_on(rank) for rank, each in enumerate(plan.devices) if each == device)
-            lacking.setdefault(weights - held, []).append(device)
-        for wanted, devices in lacking.items():
-            self._make_room(tuple(devices), wanted + model.activations)
-        return self.ask(m.GetFreeMemory(), plan)
-
-    def _spare(self, model: LoadedModel, plan: Plan, free: Sequence[int], weights: int) -> int:
-        """Have other models give way to those bytes and the activations. Returns what is left on the fullest device."""
-        short = [weights + model.activations - model.held_on(rank) - each for rank, each in enumerate(free)]
-        return min(map(operator.sub, self.vacate(short, plan.patience, spare=model.spec), short))
-
-    def ready(self, model: LoadedModel, plan: Plan, activations: int) -> None:
-        """Put the weights on the devices, with room beside them for `activations` bytes."""
-        started = time.monotonic()
-        if activations > model.activations or not model.is_sized:
-            model.activations, model.is_sized = activations, True
-        elif model.placement and model.plan == plan:
-            return
-        placement = self._fit(model, plan)
-        if placement != model.placement:
+    def ready(self, model: LoadedModel, plan: Plan, demand: Demand) -> None:
+        """Put the weights on the devices, with room beside them for the activations."""
+        started, known = time.monotonic(), model.demand
+        if model.plan and known.activations * known.share >= demand.activations * demand.share:
+            demand = replace(demand, activations=known.activations, share=known.share, jobs=known.jobs)
+        if model.placement and model.plan == plan:
+            # A trace matters only where there was a choice.
+            is_as_asked = not plan.automatic or model.placement == requested_placement(plan, model.footprint)
+            if (replace(demand, shape=known.shape, work=known.work) if is_as_asked else demand) == known:
+                return
+        require_stages(plan, len(model.footprint.blocks), name := short_name(model.spec.path))
+        model.demand = demand
+        if (placement := self._fit(model, plan)) != model.placement:
             with self.loading_of(model.spec):
                 self._place(model, plan, placement)
         model.plan = plan
         if placement != model.announced:
-            model.announced = placement
-            name, dtype = short_name(model.spec.path), dtype_name(model.compute_dtype)
+            model.announced, dtype = placement, dtype_name(model.compute_dtype)
             log.info("Parallel DiT: loaded %s as %s, %s, in %.1f s", name, dtype, placement, time.monotonic() - started)
 
-    def capacity(self, free: Sequence[int]) -> int:
-        """What the fullest device would have free with no model on it, beyond what a worker leaves unused."""
-        return max(0, min(map(operator.add, free, self.held)))
-
-    def choose_placement(self, plan: Plan, footprint: Footprint, room: int) -> Placement:
-        return choose_placement(plan, footprint, room, lambda: self._measure(footprint, plan))
+    def devices(self, plan: Plan, dtype: torch.dtype) -> Devices:
+        sizes = self._sizes(self.ask(m.GetFreeMemory(), plan))
+        return Devices(sizes, self.measurements.rates(dtype, plan), self.measurements.links(plan))
 
     def end_run(self, spec: ModelSpec, patience: float) -> None:
         model = self.loaded[spec]
         if model.plan and model.plan.offload == "model":
             self._evict(model, [math.inf] * len(self._executor.devices), patience)
-        model.plan, model.is_sized = None, False
+        model.plan = None
 
     def vacate(self, wanted: Sequence[float], patience: float, spare: ModelSpec | None = None) -> list[int]:
         """Free each rank's `wanted` bytes and little more, of the least recently used models. Returns those freed."""
@@ -179,28 +165,79 @@ class ModelManager:
             self.loading = None
 
     def _fit(self, model: LoadedModel, plan: Plan) -> Placement:
-        footprint, activations = model.footprint, model.activations
-        asked = requested_placement(plan, footprint)
-        free = self._free_for(model, plan, asked.bytes_needed(footprint))
-        placement = self.choose_placement(plan, footprint, self.capacity(free) - activations)
+        def rates() -> Rates:
+            return self.measurements.rates(model.compute_dtype, plan)
+
+        links = functools.cache(functools.partial(self.measurements.links, plan))
+        placer = Placer(plan, model.footprint, model.demand, rates, links, model.placement or model.announced)
+        neighbours = self._host.neighbours(model.spec) if not model.is_helper and plan.offload == "none" else None
+        # Everything stays loaded if it can, and otherwise at least the workers' own models.
+        fit, why = None, " beside the prompt's other models"
+        if neighbours:
+            memory = self._make_room(model, plan, spares_neighbours=True)
+            rooms, fit = self._beside(neighbours, placer, memory)
+        if fit is None:
+            memory = self._make_room(model, plan, spares_neighbours=False)
+        if fit is None and neighbours and neighbours.on_workers:
+            rooms, fit = self._beside(neighbours._replace(by_device={}), placer, memory)
+        if fit is None:
+            rooms, why = list(map(Room, self._sizes(memory))), ""
+            fit = placer.choose(rooms)
+        placement, asked = fit.placement, requested_placement(plan, model.footprint)
         if placement not in (asked, model.announced):
+            each = model.demand.activations * model.demand.share
             log.info(
-                "Parallel DiT: %s needs %.2f GB on each device at this size, with room for %.2f GB, so it will be %s.",
+                "Parallel DiT: %s needs %s GB on each device at this size, with room for %s GB%s, so it will be %s.",
                 short_name(model.spec.path),
-                (asked.bytes_needed(footprint) + activations) / 1e9,
-                self.capacity(free) / 1e9,
+                _gigabytes(asked.bytes_needed(model.footprint, rank) + each for rank in asked.ranks),
+                _gigabytes(room.for_weights(each) + each for room in rooms),
+                why,
                 placement,
             )
-        model.room = activations + self._spare(model, plan, free, placement.bytes_needed(footprint))
+        model.expected = [placement.bytes_needed(model.footprint, rank) for rank in asked.ranks]
+        free = [min(each.free, each.limit - held) for each, held in zip(memory, self.held, strict=True)]
+        needs = map(operator.add, model.expected, fit.activations)
+        short = [needed - model.held_on(rank) - free[rank] for rank, needed in enumerate(needs)]
+        # The least recently used models give way.
+        freed = self.vacate(
+            [each * (rank in placement.ranks) for rank, each in enumerate(short)], plan.patience, model.spec
+        )
+        model.rooms = [each + freed[rank] - short[rank] for rank, each in enumerate(fit.activations)]
         return placement
 
-    def _measure(self, footprint: Footprint, plan: Plan) -> TransferSpeeds:
-        if self._speeds is None:
-            ranks = self.ask(m.MeasureTransfers(), plan)
-            self._speeds = TransferSpeeds(min(each.link for each in ranks), min(each.host for each in ranks))
-        if footprint.movable > psutil.virtual_memory().available:
-            return replace(self._speeds, host=min(self._speeds.host, _DISK_BYTES_A_SECOND))
-        return self._speeds
+    def _beside(
+        self, neighbours: Neighbours, placer: Placer, memory: Sequence[m.FreeMemory]
+    ) -> tuple[list[Room], Fit | None]:
+        plan = placer.plan
+        found = [
+            neighbours.by_device.get(each, Neighbour()) if not plan.machines else Neighbour() for each in plan.devices
+        ]
+        helpers = (each.demand.activations * each.demand.share for each in self.loaded.values() if each.is_helper)
+        working, share = max(helpers, default=0), 1 / (1 + neighbours.on_workers)
+        emptied = self._sizes(memory, [each.loaded for each in found])
+        sizes = self._sizes(memory, [each.loaded - each.weights for each in found])
+        rooms = [
+            Room(size, min(each.ceiling, size - max(working, each.working)), share)
+            for size, each in zip(sizes, found, strict=True)
+        ]
+        others = sum(each.weights for each in found) + neighbours.on_workers * placer.footprint.movable
+        return rooms, placer.beside_others(rooms, list(map(Room, emptied)), others)
+
+    def _make_room(self, model: LoadedModel, plan: Plan, spares_neighbours: bool) -> list[m.FreeMemory]:
+        """Have the host make room for the model as it was asked for, and return what each rank then has."""
+        asked, lacking = requested_placement(plan, model.footprint), dict[int, list[str]]()
+        for device in plan.local_devices:
+            ranks = (rank for rank, each in enumerate(plan.devices) if each == device)
+            wanted = max(asked.bytes_needed(model.footprint, rank) - model.held_on(rank) for rank in ranks)
+            lacking.setdefault(wanted + int(model.demand.activations * model.demand.share), []).append(device)
+        for wanted, devices in lacking.items():
+            self._host.make_room(tuple(devices), wanted, spares_neighbours)
+        return self.ask(m.GetFreeMemory(), plan)
+
+    def _sizes(self, memory: Sequence[m.FreeMemory], more: Sequence[float] = ()) -> list[float]:
+        """What each worker could have with no model on its device, if the host freed `more`."""
+        sums = zip(memory, self.held, more or [0] * len(memory), strict=True)
+        return [max(0, min(each.limit, each.free + held + extra)) for each, held, extra in sums]
 
     def _place(self, model: LoadedModel, plan: Plan, placement: Placement) -> None:
         model.placement = None
@@ -219,3 +256,7 @@ class ModelManager:
         changes = zip(self._executor.devices, before, model.held, strict=True)
         left = ", ".join(f"{(was - now) / 1e9:.2f} GB on {device}" for device, was, now in changes if was > now)
         log.info("Parallel DiT: %s gave up %s", name, left)
+
+
+def _gigabytes(sizes: Iterable[float]) -> str:
+    return by_device(f"{max(0, each) / 1e9:.2f}" for each in sizes)

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..errors import UnsupportedError
 from ..planning.cost import Split
+from ..planning.placement_choice import Demand
 from ..planning.plan import Plan
 from ..protocol import messages as m
 from ..protocol import plain
@@ -38,8 +39,6 @@ class PlainClient(EngineCaller):
     In each call, `home` is the device that the host would have computed on.
     """
 
-    _may_idle = True
-
     def __init__(
         self,
         pool: Pool,
@@ -64,7 +63,7 @@ class PlainClient(EngineCaller):
 
     def call_each(self, jobs: Sequence[Job], home: torch.device) -> list[Any]:
         """The results of the jobs' `PlainCall`s, which run side by side as far as the plan allows."""
-        return self._in_stages_if_possible(lambda: self._call_each(jobs, home))
+        return self._with_retries(lambda: self._call_each(jobs, home))
 
     def _call_each(self, jobs: Sequence[Job], home: torch.device) -> list[Any]:
         results: list[Any] = []
@@ -76,8 +75,8 @@ class PlainClient(EngineCaller):
     def _call(self, session: EngineSession, jobs: Sequence[Job], home: torch.device) -> list[Any]:
         choice = self._choice(session, jobs)
         self._send(session, [[each.call] for each in jobs[: choice.split.jobs]], home, is_kept=True)
-        if not self._place(session, choice, jobs):
-            return self._call(session, jobs[:1], home)
+        if others := self._place(session, choice, jobs):
+            return self._call(session, others, home)
         results = self._read(self._make_calls(session, choice, jobs), home)
         return self._call(session, jobs[:1], home) if results is None else [result for (result,) in results]
 
@@ -97,7 +96,7 @@ class PlainClient(EngineCaller):
 
             def run(split: Split, jobs: Sequence[Sequence[PlainCall]]) -> list[list[Any]] | None:
                 self._send(session, jobs, home, is_kept=False)
-                session.place(room * split.jobs // split.workers)
+                session.place(Demand(room * split.jobs // split.workers, 1))
                 return self._read(session.help_with(split), home, results_on)
 
             if whole:
@@ -159,7 +158,7 @@ class PlainClient(EngineCaller):
             raise UnsupportedError(str(error)) from error
 
     def end_run(self) -> None:
-        self._forget_choices()
+        self._end_run()
 
 
 def _tensors_in(value: Any) -> list[Tensor]:

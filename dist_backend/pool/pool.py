@@ -13,24 +13,27 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError, ParallelDiTError, UnsupportedError, WorkerError
-from ..planning.cost import ModelShape, Work
-from ..planning.placement import Footprint
+from ..planning.advice import Devices
 from ..planning.plan import Plan
 from ..protocol import messages as m
 from ..protocol import precision
+from ..utils.ram import require_ram
 from ..weights.model_spec import ModelSpec
 from .diagnosis import BrokenLinkError, EngineError
 from .engine_session import EngineSession
 from .executor import Executor, Poll
+from .host_memory import HostMemory
 from .link_settings import LinkSettings
 from .logs import log
-from .model_manager import MakeRoom, ModelManager
+from .model_manager import ModelManager
 from .profile import RunProfile
 from .remote import look_up
 from .scheduler import Scheduler
-from .split_selector import Advice
 from .startup import Launcher
 from .status import Phase, describe_model, describe_phase, describe_plan, describe_split, describe_workers, phase_of
+
+# The least RAM that a worker takes for itself, once it has imported torch and a model's code.
+_WORKER_BYTES = 4 * 10**8
 
 
 @dataclass
@@ -56,19 +59,20 @@ class Pool:
     """Requests run one at a time. `status`, `unload`, `vacate`, `rest` and `release` never wait for one.
 
     `poll` is called about twenty times a second during a request. If it raises, the request is cancelled and
-    the exception passes on. `make_room` is called before a run, for this process to free its own device memory.
+    the exception passes on. The `host` is asked before a run, to free this process's own device memory.
     `on_phase` is told how starting, loading and compiling go on, and given None when they are over.
     """
 
     def __init__(
         self,
         poll: Poll = lambda: None,
-        make_room: MakeRoom = lambda devices, wanted: None,
+        host: HostMemory | None = None,
         trace_folder: Callable[[], Path] = Path.cwd,
         on_phase: Callable[[Phase | None], None] = lambda phase: None,
     ) -> None:
         self._launcher = Launcher(self._poll)
-        self._check, self._make_room, self._trace_folder, self._on_phase = poll, make_room, trace_folder, on_phase
+        self._check, self._trace_folder, self._on_phase = poll, trace_folder, on_phase
+        self._host = host or HostMemory()
         self._phase: Phase | None = None
         self._lock = threading.Lock()
         self._current: _Workers | None = None
@@ -111,12 +115,13 @@ class Pool:
         """Hold the workers for a model that an engine runs. A helper, a VAE, uses the plan as `upscale` does."""
         with self._working(plan := _for_helper(plan) if is_helper else plan, "running", not is_helper) as current:
             loaded = current.models.open_engine(model, name, opening, plan)
+            loaded.is_helper = is_helper
             yield EngineSession(current.models, current.scheduler, loaded, plan)
 
-    def advise(self, plan: Plan, dtype: torch.dtype, shape: ModelShape, footprint: Footprint, work: Work) -> Advice:
-        """What the planner would make of such a model and this work, on these workers."""
+    def devices(self, plan: Plan, dtype: torch.dtype) -> Devices:
+        """These workers, as the planner sees them."""
         with self._working(plan) as current:
-            return current.scheduler.selector.advise(plan, dtype, shape, footprint, work)
+            return current.models.devices(plan, dtype)
 
     def running_plan(self) -> Plan | None:
         return self._plan if self._living() else None
@@ -202,7 +207,7 @@ class Pool:
             "run": scheduler.profile.describe(),
             "plan": plan and describe_plan(plan),
             "transport": executor.link.transport if len(executor.workers) > 1 else None,
-            "split": plan and scheduler.selector.last and describe_split(scheduler.selector.last, plan),
+            "split": scheduler.selector.last and describe_split(*scheduler.selector.last),
             "models": list(map(describe_model, models.loaded.values())),
             "workers": describe_workers(executor, current.hardware, scheduler.last_step, models.held),
         }
@@ -297,9 +302,13 @@ class Pool:
                 "Load the model again: in ComfyUI, use Free model and node cache."
             )
 
+        if not machines:
+            remedy = "Close other programs, or list fewer devices."
+            require_ram(len(plan.devices) * _WORKER_BYTES, f"Starting {len(plan.devices)} worker(s)", remedy)
+
         def launch(link: LinkSettings) -> Executor:
             executor = Executor(plan.devices, link, self._on_loss, members, self._name)
-            models = ModelManager(executor, self._poll, self._make_room)
+            models = ModelManager(executor, self._poll, self._host)
             self._current = _Workers(plan.place, executor, models, Scheduler(executor, models, self._poll))
             return executor
 

@@ -3,7 +3,7 @@
 import json
 import statistics
 import time
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -53,14 +53,14 @@ class RunProfile:
             ],
         }
 
-    def add(self, steps: Collection[int] | None, seconds: float, ranks: Sequence[StepStats]) -> None:
+    def add(self, steps: Collection[int] | None, seconds: float, ranks: Mapping[int, StepStats]) -> None:
         """Record a call. `ranks` has the stats of the workers that took part. With no `steps`, it counts as one."""
         self._steps |= {object()} if steps is None else set(steps)
         self._seconds += seconds
-        self._busy += statistics.fmean(each.compute_seconds for each in ranks)
-        self._waiting += statistics.fmean(each.wait_seconds for each in ranks)
-        self._traced += ranks[0].trace is not None
-        for rank, stats in enumerate(ranks):
+        self._busy += statistics.fmean(each.compute_seconds for each in ranks.values())
+        self._waiting += statistics.fmean(each.wait_seconds for each in ranks.values())
+        self._traced += any(each.trace is not None for each in ranks.values())
+        for rank, stats in ranks.items():
             computing, waiting = self._ranks.get(rank, (0.0, 0.0))
             self._ranks[rank] = computing + stats.compute_seconds, waiting + stats.wait_seconds
             if stats.trace is not None:

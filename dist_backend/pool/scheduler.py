@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..planning.placement_choice import Demand
 from ..planning.plan import Plan
 from ..protocol import messages as m
 from ..utils.shares import balanced
@@ -21,7 +22,7 @@ class Scheduler:
     def __init__(self, executor: Executor, models: ModelManager, poll: Poll) -> None:
         self._executor, self._models, self._poll = executor, models, poll
         self.constants = SentConstants()
-        self.selector = SplitSelector(models)
+        self.selector = SplitSelector()
         # The last request's stats, by rank. The list is replaced and never changed, because other threads read it.
         self.last_step: list[m.StepStats] = []
         self.profile = RunProfile()
@@ -31,7 +32,7 @@ class Scheduler:
         self.selector.forget()
 
     def upscale(self, model: LoadedModel, plan: Plan, tiles: Sequence[Tensor], activations: int) -> list[Tensor]:
-        self._models.ready(model, plan, activations)
+        self._models.ready(model, plan, Demand(activations, 1))
         owners = balanced([each.numel() for each in tiles], len(plan.devices))
         results = self.help_with(m.Upscale(model.spec.key, list(tiles), owners), model, plan)
         return [results[owner][at] for at, owner in enumerate(owners)]
@@ -52,11 +53,14 @@ class Scheduler:
         return answers
 
     def sample(self, call: m.CallEngine, plan: Plan, steps: Collection[int] | None) -> list[Any]:
-        started, busy = time.perf_counter(), call.split.busy(plan)
-        graphs, answers = [each.compiled_graphs for each in self.last_step[:busy]], self._send(call, plan)[:busy]
-        stats, idle = [answer.stats for answer in answers], self.last_step[busy:]
-        self.last_step = self.last_step[:busy] + [replace(each, compute_seconds=0.0, wait_seconds=0.0) for each in idle]
-        self.profile.add(steps, time.perf_counter() - started, stats)
-        if not plan.compile or graphs == [each.compiled_graphs for each in stats]:
-            self.selector.balance.observe(plan, call.split, call.speeds, [each.compute_seconds for each in stats])
-        return [answer.value for answer in answers if answer.value is not None]
+        started, busy = time.perf_counter(), call.split.ranks(plan)
+        graphs, answers = [each.compiled_graphs for each in self.last_step], self._send(call, plan)
+        self.last_step = [
+            each if rank in busy else replace(each, compute_seconds=0.0, wait_seconds=0.0)
+            for rank, each in enumerate(self.last_step)
+        ]
+        self.profile.add(steps, time.perf_counter() - started, {rank: answers[rank].stats for rank in busy})
+        if not plan.compile or graphs == [each.compiled_graphs for each in self.last_step]:
+            seconds = [each.compute_seconds for each in self.last_step]
+            self.selector.balance.observe(plan, call.split, call.speeds, seconds)
+        return [answers[rank].value for rank in busy]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..planning.describe import degrees, in_words
+from ..planning.placement import Placement
 from ..planning.plan import Plan
 from ..protocol.codec import dtype_name
 from ..protocol.messages import Hardware, Heartbeat, StepStats
@@ -69,6 +70,16 @@ def describe_split(choice: Choice, plan: Plan) -> dict[str, Any]:
     return numbers | words | _pick(choice, "reason predicted_seconds") | {"speeds": list(choice.speeds) or None}
 
 
+def describe_placement(placement: Placement) -> dict[str, Any]:
+    ranks = range(len(placement.kept))
+    return {
+        "kind": placement.kind,
+        "text": str(placement),
+        "stage_blocks": list(placement.stage_blocks) or None,
+        "offloaded": [1 - placement.kept[rank] if rank in placement.ranks else None for rank in ranks],
+    }
+
+
 def describe_model(model: LoadedModel) -> dict[str, Any]:
     # A model that has given up only some of its weights is described as it will be again.
     placement = model.placement or model.announced
@@ -78,7 +89,8 @@ def describe_model(model: LoadedModel) -> dict[str, Any]:
         "family": model.name,
         "weight_bytes": model.weight_bytes,
         "fsdp": placement.shards if placement else None,
-        "offloaded": 1 - placement.kept if placement else 1.0,
+        "offloaded": placement.offloaded if placement else 1.0,
+        "placement": placement and describe_placement(placement),
         "patched_weights": model.patched_weights,
     }
 

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
     from ..planning.approximations import Approximations
     from ..planning.cost import ModelShape, Rates, Split, Work  # noqa: F401
-    from ..planning.placement import Footprint, Placement, TransferSpeeds  # noqa: F401
+    from ..planning.placement import Footprint, Placement
+    from ..planning.traffic import TransferSpeeds  # noqa: F401
 
 # The request id of messages that need no answer.
 NO_REPLY = 0
@@ -124,8 +125,14 @@ class MeasureRates(Request["Rates"]):
     machine_size: int
 
 
-class GetFreeMemory(Request[int]):
-    """How many more bytes can your device take?"""
+class FreeMemory(Struct):
+    # The bytes that the device can still take, and the most that the user lets this worker have in all.
+    free: int
+    limit: float
+
+
+class GetFreeMemory(Request[FreeMemory]):
+    pass
 
 
 class MeasureTransfers(Request["TransferSpeeds"]):
@@ -182,26 +189,14 @@ class EngineWeights(Struct):
     footprint: Footprint
     is_placed: bool
     held_bytes: int
-    # How many blocks there are for stages to share out.
-    blocks: int
 
 
-class Parts(Struct):
-    """How a model's weights are divided."""
-
-    tensor: int = 1
-    stages: int = 1
-    # How many blocks each stage has. With none, they have as many.
-    stage_blocks: Sequence[int] = ()
-    # A worker's own, which it fills in.
-    stage: int = 0
-
-
-class UpdateEngine(Request[EngineWeights]):
+class UpdateEngine(Request["EngineWeights | None"]):
     """What has changed in the model and its patches, or the arguments of the next calls."""
 
     model: str
-    parts: Parts
+    # Into how many parts tensor parallel cuts the layers.
+    tensor: int
     # It is for the adapter to read.
     content: Value
     # The tensors' bytes: so many from `StoreBlobs`, and then these.
@@ -214,6 +209,8 @@ class UpdateEngine(Request[EngineWeights]):
     dropped: Sequence[int] = ()
     first_number: int = -1
     was_answered: bool = True
+    # The ranks that are to take it, if some have missed what a call changed. The others answer None.
+    ranks: Sequence[int] | None = None
 
 
 class EngineTrace(Struct):
@@ -245,9 +242,10 @@ class EngineAnswer(Struct):
     content: Value
     trace: EngineTrace | None
     blobs: Sequence[Tensor]
-    # From a mirror: the number of its next object, and a hash of what it computed.
+    # From a mirror: the number of its next object, a hash of what it computed, and whether it has sharded objects.
     next_number: int = -1
     history: int = 0
+    keeps_shards: bool = False
 
 
 class NoStages(Struct):
@@ -274,16 +272,19 @@ class CallEngine(Request["EngineAnswer | NoStages | None"]):
     approximations: Sequence[tuple[str, Approximations | None]] = ()
     # For a VAE, whose call belongs to no run. Nothing is kept after it.
     is_helper: bool = False
-    # Under PipeFusion. With one chunk the call is exact.
+    # In how many parts the call goes through the stages: of its tokens with stale keys, and else of its rows.
     chunks: int = 1
+    has_stale_keys: bool = False
 
 
 class FetchFromEngine(Request["Tensor | None"]):
-    """The bytes of the memory that these tensors share, which calls have left with you. Rank 0 answers with them."""
+    """The bytes of the memory that these tensors share, which calls have left with you. One rank answers."""
 
     model: str
     numbers: Sequence[int]
     was_answered: bool
+    # As in `UpdateEngine`.
+    ranks: Sequence[int] | None
 
 
 class EndRun(Request[None]):

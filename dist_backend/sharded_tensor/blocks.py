@@ -5,9 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from torch import nn
 
-from ..protocol.messages import Parts
 from ..utils.block_lists import main_by_size
-from ..utils.shares import shares
 
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
@@ -40,13 +38,7 @@ def main_lists(blocks: Mapping[str, nn.Module]) -> set[str]:
     return main_by_size(sizes)
 
 
-def stages_of(blocks: Mapping[str, nn.Module], parts: Parts) -> dict[str, int]:
-    """The stage of each block in the main lists."""
+def staged_blocks(blocks: Mapping[str, nn.Module]) -> list[str]:
+    """Those that stages share out, in order."""
     main = main_lists(blocks)
-    names = [name for name in blocks if list_of(name) in main]
-    counts = parts.stage_blocks or shares(len(names), parts.stages)
-    return dict(zip(names, (number for number, count in enumerate(counts) for _ in range(count)), strict=False))
-
-
-def blocks_of_other_stages(model: nn.Module, parts: Parts) -> set[str]:
-    return {name for name, number in stages_of(dict(blocks_in(model)), parts).items() if number != parts.stage}
+    return [name for name in blocks if list_of(name) in main]

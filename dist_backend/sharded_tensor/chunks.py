@@ -1,4 +1,4 @@
-"""PipeFusion's chunks. They are the ranks of a larger axis, and take turns on the same workers."""
+"""The chunks of tokens or of rows that go through stages. They are the ranks of a larger axis, and take turns."""
 
 from collections.abc import Callable, Hashable, Sequence
 

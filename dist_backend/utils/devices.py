@@ -10,6 +10,8 @@ from . import system
 
 # At 1, the workers see every GPU, whatever CUDA_VISIBLE_DEVICES hides from the process that starts them.
 ALL_GPUS_VARIABLE = "PARALLEL_DIT_ALL_GPUS"
+# What a worker leaves free on its GPU for NCCL, cuBLAS and the gaps between allocations.
+RESERVED_BYTES = 800 * 2**20
 _MAKERS = {"xpu": "an Intel GPU", "mps": "an Apple GPU", "privateuseone": "a DirectML device"}
 
 

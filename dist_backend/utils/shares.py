@@ -10,6 +10,7 @@ from torch import Tensor
 _KERNEL_ROWS = {True: 32768, False: 1024}
 _MOST_BATCHES = 8
 _SMALL_BYTES = 2**16
+_BISECTIONS = 60
 
 
 def shares(total: int, parts: int | Sequence[float]) -> list[int]:
@@ -20,6 +21,37 @@ def shares(total: int, parts: int | Sequence[float]) -> list[int]:
     for _ in range(total - sum(counts)):
         counts[min(range(len(parts)), key=lambda part: (counts[part] + 1) / parts[part])] += 1
     return counts
+
+
+def capped(speeds: Sequence[float], limits: Sequence[float]) -> list[float]:
+    """Shares that average 1 and follow the speeds, with none above its limit. If that cannot be, there is no limit."""
+    count, found = len(speeds), dict[int, float]()
+    is_possible = min(limits) > 0 and sum(limits) >= count
+    for at in sorted(range(count), key=lambda at: limits[at] / speeds[at]):
+        rest = sum(speed for other, speed in enumerate(speeds) if other not in found)
+        fair = (count - sum(found.values())) * speeds[at] / rest
+        found[at] = min(fair, limits[at]) if is_possible else fair
+    return [found[at] for at in range(count)]
+
+
+def consecutive(sizes: Sequence[int], speeds: Sequence[float], limits: Sequence[float]) -> list[int]:
+    """How many of the items each part takes in turn, at least one, so that the slowest part is the quickest.
+
+    No part's sum is above its limit. The list is empty if that cannot be.
+    """
+
+    def within(seconds: float) -> list[int]:
+        counts, first = list[int](), 0
+        for part, (speed, limit) in enumerate(zip(speeds, limits, strict=True)):
+            sums = itertools.accumulate(sizes[first : len(sizes) - (len(speeds) - 1 - part)])
+            counts.append(sum(each <= limit and (not at or each <= seconds * speed) for at, each in enumerate(sums)))
+            first += counts[-1]
+        return counts if first == len(sizes) and all(counts) else []
+
+    low, high = 0.0, 2 * sum(sizes) / min(speeds)
+    for _ in range(_BISECTIONS):
+        low, high = (low, middle) if within(middle := (low + high) / 2) else (middle, high)
+    return within(high)
 
 
 def balanced(sizes: Sequence[int], parts: int) -> list[int]:

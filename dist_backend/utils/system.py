@@ -13,12 +13,14 @@ import sys
 import threading
 import time
 import uuid
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 # Its driver and its accounts of memory differ from Linux's. Code that only calls other functions tests `sys.platform`.
 IS_WINDOWS = sys.platform == "win32"
+HAS_SHARED_MEMORY = sys.platform in ("linux", "win32")
 _PR_SET_PDEATHSIG = 1
 _MFD_CLOEXEC = 1
 _PIPE_BYTES = 2**20
@@ -92,7 +94,7 @@ def killed_with_this_process(pid: int) -> Iterator[None]:
 
 def can_share_memory() -> bool:
     """Whether the ring buffers work here. They rely on x86's promise that other cores see a core's writes in order."""
-    return sys.platform in ("linux", "win32") and platform.machine().lower() in ("x86_64", "amd64")
+    return HAS_SHARED_MEMORY and platform.machine().lower() in ("x86_64", "amd64")
 
 
 def create_shared_memory(size: int) -> tuple[mmap.mmap, str]:
@@ -104,14 +106,25 @@ def create_shared_memory(size: int) -> tuple[mmap.mmap, str]:
     if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"parallel-dit", _MFD_CLOEXEC)) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     os.ftruncate(descriptor, size)
-    return mmap.mmap(descriptor, size), f"/proc/{os.getpid()}/fd/{descriptor}"
+    weakref.finalize(memory := mmap.mmap(descriptor, size), os.close, descriptor)
+    return memory, path_of_open_file(descriptor)
 
 
-def open_shared_memory(name: str, size: int) -> mmap.mmap:
+def open_shared_memory(name: str, size: int, access: int = mmap.ACCESS_WRITE, kind: Any = mmap.mmap) -> Any:
+    """The name holds for as long as its maker has the mapping. `kind` may be a subclass."""
     if sys.platform == "win32":
-        return mmap.mmap(-1, size, tagname=name)
+        return kind(-1, size, tagname=name, access=access)
     with open(name, "r+b") as file:
-        return mmap.mmap(file.fileno(), size)
+        return kind(file.fileno(), size, access=access)
+
+
+def path_of_open_file(handle: int) -> str:
+    """One by which another process can open it. It is a descriptor on Linux, and a HANDLE on Windows."""
+    if sys.platform == "win32":
+        path = ctypes.create_unicode_buffer(32768)
+        ctypes.windll.kernel32.GetFinalPathNameByHandleW(ctypes.c_void_p(handle), path, len(path), 0)
+        return path.value
+    return f"/proc/{os.getpid()}/fd/{handle}"
 
 
 def free_shm_bytes() -> int | None:

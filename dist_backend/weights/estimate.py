@@ -111,7 +111,10 @@ def footprint_of(header: Header, shape: ModelShape) -> Footprint:
         name: each.data.size // each.data.dtype.itemsize * (shape.itemsize if each.data.dtype.itemsize > 1 else 1)
         for name, each in header.entries.items()
     }
-    blocks = [sum(sizes[f"{block}.{name}.weight"] for name in layers) for block, layers in _blocks(header).items()]
+    in_order = sorted(
+        _blocks(header).items(), key=lambda each: (each[0].rpartition(".")[0], int(each[0].rpartition(".")[2]))
+    )
+    blocks = [sum(sizes[f"{block}.{name}.weight"] for name in layers) for block, layers in in_order]
     # A feed-forward's hidden layer, its gate or its rounded copy, and about eight tensors of the model's width.
     token = (2 * max(term.inner for term in shape.terms) + 8 * shape.width) * shape.itemsize
-    return Footprint(sum(sizes.values()) - sum(blocks), sum(blocks), max(blocks), 0, token)
+    return Footprint(sum(sizes.values()) - sum(blocks), sum(blocks), max(blocks), 0, token, blocks=blocks)

@@ -10,12 +10,11 @@ import torch
 
 from ..protocol.messages import Hardware
 from ..utils import system
-from ..utils.devices import free_gpu_bytes
+from ..utils.devices import RESERVED_BYTES, free_gpu_bytes
+from ..utils.ram import available_ram
 
 # Blocks that the host may queue ahead of the GPU: enough to keep it fed, few enough for a prompt cancel.
 _BLOCKS_AHEAD = 1
-# Left free on a GPU for NCCL, cuBLAS and the gaps between allocations.
-_RESERVED_BYTES = 800 * 2**20
 
 
 class Device:
@@ -66,9 +65,9 @@ class Device:
 
     def free_bytes(self, workers: int) -> int:
         if not self.is_gpu:
-            return psutil.virtual_memory().available // workers
+            return available_ram() // workers
         cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-        return self._free_and_total()[0] + cached - _RESERVED_BYTES
+        return self._free_and_total()[0] + cached - RESERVED_BYTES
 
     def _free_and_total(self) -> tuple[int, int]:
         free, total = torch.cuda.mem_get_info()

@@ -1,6 +1,6 @@
 """What an engine needs of its worker for a call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -8,7 +8,6 @@ import torch
 
 from ..parallel.mesh import Mesh, ParallelGroups
 from ..parallel.pipeline import Stage
-from ..protocol.messages import Parts
 from ..sharded_tensor.attention import ShardedAttention
 from ..sharded_tensor.partition import Axis
 
@@ -31,10 +30,15 @@ class EngineContext:
     checkpoint: Callable[[str, int], None]
     # A function, so that the compiler is imported only if it is used.
     compiler: Callable[[], "Compiler"]
-    parts: Parts
+    # How many blocks each stage has.
+    stage_blocks: Sequence[int]
     stage: Stage | None
-    # Takes PipeFusion's chunk and the number of chunks, and gives the same with only that chunk's tokens.
+    # Takes a chunk and the number of chunks, and gives the same with only that chunk's tokens or rows.
     for_chunk: Callable[[int, int], "EngineContext"]
+
+    @property
+    def has_idle_peers(self) -> bool:
+        return self.groups.busy < self.mesh.world.size
 
     def agree(self, value: int) -> bool:
         """Whether all the job's workers give the same number. The host waits for the answer."""

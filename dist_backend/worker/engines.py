@@ -1,6 +1,7 @@
 """Models that run on their host's own classes. The backend knows only this interface to the host's adapter."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol
@@ -11,13 +12,12 @@ from torch import Tensor
 from ..attention.choice import KernelSelector
 from ..parallel.mesh import Mesh
 from ..parallel.wire import WireFormat
-from ..planning.placement import Placement
 from ..protocol import messages as m
 from ..sharded_tensor.attention import ShardedAttention
 from ..sharded_tensor.chunks import ChunkGroup, StaleKeys
 from ..sharded_tensor.partition import Axis, Level
-from ..weights.store.flat_buffer import MakeBuffer
-from ..weights.store.layer_store import Checkpoint
+from ..utils.shares import end_to_end
+from ..weights.store.layer_store import Checkpoint, OwnPlacement
 from .device import Device
 from .engine_context import EngineContext
 from .progress import Progress
@@ -31,7 +31,7 @@ class Engine(Protocol):
     @property
     def held_bytes(self) -> int: ...
     def update(self, message: m.UpdateEngine, blobs: Sequence[Tensor]) -> m.EngineWeights: ...
-    def place(self, placement: Placement, make_shard: MakeBuffer | None, checkpoint: Checkpoint) -> None: ...
+    def place(self, placement: OwnPlacement, checkpoint: Checkpoint) -> None: ...
     def release(self, wanted: float) -> None: ...
     def reset(self) -> None: ...
     def call(self, context: EngineContext, message: m.CallEngine) -> m.EngineAnswer: ...
@@ -56,7 +56,9 @@ class EngineRegistry:
         self._device, self._kernels, self._mesh, self._progress = device, kernels, mesh, progress
         self._open_engine, self._compiler = open_engine, compiler
         self.by_key: dict[str, Engine] = {}
-        self._parts: dict[str, m.Parts] = {}
+        # By model: its tensor-parallel degree, and its stages' numbers of blocks.
+        self._tensor: dict[str, int] = {}
+        self._stage_blocks: dict[str, Sequence[int]] = {}
         self._blobs: list[Tensor] = []
         self._contexts: dict[tuple[Any, ...], EngineContext | None] = {}
         # A patch may keep a sharded tensor from one run to the next.
@@ -80,66 +82,72 @@ class EngineRegistry:
     def _store(self, message: m.StoreBlobs) -> None:
         self._blobs[message.start :] = message.blobs
 
-    def update(self, message: m.UpdateEngine, last: Sequence[Tensor]) -> m.EngineWeights:
+    def update(self, message: m.UpdateEngine, last: Sequence[Tensor]) -> m.EngineWeights | None:
         blobs, self._blobs = [*self._blobs[: message.stored], *last], []
-        world = self._mesh.world
-        self._parts[message.model] = parts = replace(
-            message.parts, stage=world.rank * message.parts.stages // world.size
-        )
+        self._tensor[message.model] = message.tensor
+        if message.ranks and self._mesh.world.rank not in message.ranks:
+            return None
         with self._progress.compiling("receiving a model"):
-            return self.by_key[message.model].update(replace(message, parts=parts), blobs)
+            return self.by_key[message.model].update(message, blobs)
 
     def place(self, message: m.PlaceWeights) -> int:
-        engine, shards = self.by_key[message.model], message.placement.shards
+        engine, placement, rank = self.by_key[message.model], message.placement, self._mesh.world.rank
+        counts = self._stage_blocks[message.model] = placement.stage_blocks
         # A block is gathered whole, so the workers that take different parts of it share it too.
-        make_shard = self._mesh.sharding(shards * self._parts[message.model].tensor) if shards > 1 else None
+        shards, stage = placement.shards * self._tensor[message.model], placement.stage_of(rank)
+        own = OwnPlacement(
+            self._mesh.sharding(shards, placement.portions) if placement.shards > 1 else None,
+            placement.kept[rank],
+            min(placement.kept[each] for each in placement.ranks if placement.stage_of(each) == stage),
+            end_to_end(counts)[stage] if counts else None,
+        )
         with self._progress.compiling("loading weights"):
-            engine.place(message.placement, make_shard, self._checkpoint)
+            engine.place(own, self._checkpoint) if rank in placement.ranks else engine.release(math.inf)
         self._device.finish()
         self._device.give_back()
         return engine.held_bytes
 
     def _fetch(self, message: m.FetchFromEngine) -> Tensor | None:
-        data = self.by_key[message.model].fetch(message)
-        return None if self._mesh.world.rank else data
+        rank, ranks = self._mesh.world.rank, message.ranks or range(self._mesh.world.size)
+        data = self.by_key[message.model].fetch(message) if rank in ranks else None
+        return data if rank == ranks[0] else None
 
     def call(self, message: m.CallEngine) -> m.EngineAnswer | m.NoStages | None:
-        parts = self._parts[message.model]
-        if (key := (message.split, repr(parts), message.kernel, message.in_8_bits)) not in self._contexts:
-            self._contexts[key] = self._context(message, parts)
+        tensor, counts = self._tensor[message.model], tuple(self._stage_blocks[message.model])
+        key = message.split, tensor, counts, message.kernel, message.in_8_bits, message.has_stale_keys
+        if key not in self._contexts:
+            self._contexts[key] = self._context(message, tensor, counts)
         context = self._contexts[key]
         # Separate jobs may take different branches.
-        self._mesh.stats.is_comparable = context is not None and message.split.jobs == parts.stages == 1
+        self._mesh.stats.is_comparable = context is not None and message.split.jobs == 1 and not counts
         try:
             return self.by_key[message.model].call(context, message) if context else None
         except StagesError as error:
             return m.NoStages(str(error))
 
-    def _context(self, message: m.CallEngine, parts: m.Parts) -> EngineContext | None:
-        mesh = self._mesh
-        stage, groups = mesh.stage(parts.stages), mesh.arranged(message.split, parts.stages, parts.tensor)
+    def _context(self, message: m.CallEngine, tensor: int, counts: Sequence[int]) -> EngineContext | None:
+        mesh, stages = self._mesh, len(counts) or 1
+        stage, groups = mesh.stage(stages), mesh.arranged(message.split, stages, tensor)
         if groups is None:
             return None
         if stage:
             groups = replace(
                 groups, has_result=stage.is_last, is_leader=stage.is_last and not groups.job_and_tensor.rank
             )
-        rows, features = self._axis(groups.rows, Level.ROWS), self._axis(groups.tensor, Level.FEATURES)
+        features, stale = self._axis(groups.tensor, Level.FEATURES), StaleKeys() if message.has_stale_keys else None
         kernel, wire = functools.partial(self._kernels.preferring, message.kernel), WireFormat(message.in_8_bits)
-        stale = StaleKeys() if stage else None
 
         @functools.cache
         def for_chunk(chunk: int, chunks: int) -> EngineContext:
-            is_whole = chunks == 1
-            axis = (
-                self._axis(groups.sequence, Level.TOKENS)
-                if is_whole
-                else Axis(ChunkGroup(groups.sequence, chunk, chunks))
-            )
-            attention = ShardedAttention(groups, axis, wire, message.split.exchange, kernel, stale)
-            functions = self._checkpoint, self._compiler
+            rows, tokens = self._axis(groups.rows, Level.ROWS), self._axis(groups.sequence, Level.TOKENS)
+            if chunks > 1 and stale:
+                tokens = Axis(ChunkGroup(groups.sequence, chunk, chunks))
+            elif chunks > 1:
+                rows = Axis(ChunkGroup(groups.rows, chunk, chunks), Level.ROWS)
+            attention = ShardedAttention(groups, tokens, wire, message.split.exchange, kernel, stale)
+            axes, functions = (rows, tokens, features), (self._checkpoint, self._compiler)
             return EngineContext(
-                self._device.torch, mesh, groups, rows, axis, features, attention, *functions, parts, stage, for_chunk
+                self._device.torch, mesh, groups, *axes, attention, *functions, counts, stage, for_chunk
             )
 
         return for_chunk(0, 1)

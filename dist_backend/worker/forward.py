@@ -82,6 +82,8 @@ class Forward:
         # None where there is one worker along that axis. Attention is seen only on sharded tensors.
         self._rows = context.rows if context.rows.group.size > 1 else None
         is_seen = context.sequence.group.size > 1 or self._approximate or context.stage or message.kernel != "auto"
+        # The planner has to see what the idle workers could have shared.
+        is_seen = is_seen or (context.has_idle_peers and not message.is_helper)
         self._sequence = context.sequence if is_seen else None
         # How many tokens the latest block's hidden state has, over all its rows.
         self.tokens = 0
@@ -106,7 +108,7 @@ class Forward:
         if context.stage:
             if reason or has_foreign_code:
                 raise StagesError(reason or "another pack's code runs inside the model")
-            self._left_out[RUN_CACHE] = "PipeFusion gives a block other tokens at each pass"
+            self._left_out[RUN_CACHE] = "stages give a block other tokens or rows at each pass"
         elif reason or has_foreign_code or uses_graphs:
             self._left_out[RUN_CACHE] = reason or "the blocks are compiled, and could not follow it"
         if reason:
@@ -160,8 +162,9 @@ class Forward:
 
     def shard(self, tensor: Tensor, as_copy: bool) -> Tensor:
         # A refiner's result is needed whole.
-        sequence = None if self.staged and not self.staged.has_begun else self._sequence
-        sharded = shard_tokens(tensor, self._rows, sequence, as_copy)
+        is_early, rows = self.staged and not self.staged.has_begun, self._rows
+        rows = None if is_early and rows and isinstance(rows.group, ChunkGroup) else rows
+        sharded = shard_tokens(tensor, rows, None if is_early else self._sequence, as_copy)
         self._is_split |= sharded is not tensor
         return sharded
 

@@ -9,14 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..planning.placement import Placement
-from ..protocol.messages import Parts
-from ..sharded_tensor.blocks import blocks_in, blocks_of_other_stages
+from ..sharded_tensor.blocks import blocks_in, staged_blocks
 from ..sharded_tensor.dispatcher import Role, one_step
 from ..weights.header import Stored
 from ..weights.reader import read_tensor
-from ..weights.store.flat_buffer import MakeBuffer
-from ..weights.store.layer_store import Checkpoint, LayerStore
+from ..weights.store.layer_store import Checkpoint, LayerStore, OwnPlacement
 from ..weights.store.packed_layer import Values, plain_tensors
 from .cut_layers import CutLayers
 
@@ -83,9 +80,12 @@ class ModuleWeights:
         stored: Mapping[str, Stored],
         dtypes: Mapping[str, torch.dtype],
         device: torch.device,
-        parts: Parts,
+        parts: int,
     ) -> None:
-        """By their names, the weights that are to be read from a file, and those that are to be converted."""
+        """By their names, the weights that are to be read from a file, and those that are to be converted.
+
+        Tensor parallel cuts the layers into so many `parts`.
+        """
         self._device, self._parts, self.is_placed = device, parts, False
         self._weights: dict[nn.Module, list[_Weight]] = {}
         for path, module in model.named_modules():
@@ -104,10 +104,10 @@ class ModuleWeights:
             name: [_Layer(each, self._weights[each], device) for each in layers if uses[each] == 1]
             for name, layers in blocks.items()
         }
-        self.store = LayerStore(movable, {}, device, blocks_of_other_stages(model, parts))
+        self.store = LayerStore(movable, {}, device, staged_blocks(dict(blocks_in(model))))
         self.cuts = CutLayers(self.store)
         others = (weights for module, weights in self._weights.items() if module not in self.store.layers)
-        self.footprint = self.store.footprint(sum(each.size for weights in others for each in weights), 0, parts.tensor)
+        self.footprint = self.store.footprint(sum(each.size for weights in others for each in weights), 0, parts)
         self._moved: set[nn.Module] = set()
         # By `id`.
         self._loaded: dict[int, _Weight] = {}
@@ -120,10 +120,10 @@ class ModuleWeights:
     def _own_bytes(self) -> int:
         return sum(each.size for each in self._loaded.values())
 
-    def place(self, placement: Placement, make_shard: MakeBuffer | None, checkpoint: Checkpoint) -> None:
+    def place(self, placement: OwnPlacement, checkpoint: Checkpoint) -> None:
         self.is_placed = False
-        self.cuts.modules = {*self.store.layers} if self._parts.tensor > 1 else set()
-        if (moved := self.store.arrange(make_shard, placement.kept) | {*self.cuts.modules}) != self._moved:
+        self.cuts.modules = {*self.store.layers} if self._parts > 1 else set()
+        if (moved := self.store.arrange(placement) | {*self.cuts.modules}) != self._moved:
             self.cuts.release()
         self._moved = moved
         for layer in self.store.layers:

@@ -8,15 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..planning.placement import Footprint, Placement
+from ..planning.placement import Footprint
 from ..protocol import messages as m
 from ..protocol import plain
 from ..protocol.plain_calls import PlainCall, random_states, restore_random_states
-from ..sharded_tensor.blocks import blocks_in, stages_of
 from ..sharded_tensor.dispatcher import DISPATCHER
 from ..sharded_tensor.tensor import follow_data_assignments
-from ..weights.store.flat_buffer import MakeBuffer
-from ..weights.store.layer_store import Checkpoint
+from ..weights.store.layer_store import Checkpoint, OwnPlacement
 from . import split_model
 from .bands import Bands
 from .engine_context import EngineContext
@@ -31,7 +29,7 @@ class Weights(split_model.Weights, Protocol):
 
     @property
     def held_bytes(self) -> int: ...
-    def place(self, placement: Placement, make_shard: MakeBuffer | None, checkpoint: Checkpoint) -> None: ...
+    def place(self, placement: OwnPlacement, checkpoint: Checkpoint) -> None: ...
     def release(self, wanted: float) -> None: ...
 
 
@@ -51,7 +49,7 @@ class PlainEngine:
         DISPATCHER.device = device
         follow_data_assignments()
 
-    def build(self, recipe: Any, parts: m.Parts) -> tuple[nn.Module, Weights]:
+    def build(self, recipe: Any, parts: int) -> tuple[nn.Module, Weights]:
         raise NotImplementedError
 
     def run(self, model: nn.Module, call: PlainCall, context: EngineContext) -> Any:
@@ -83,19 +81,18 @@ class PlainEngine:
             self._weights = None
             with torch.inference_mode():
                 recipe = plain.unpack(content["recipe"], blobs, _CPU, self.kinds)
-                self._model, self._weights = self.build(recipe, message.parts)
+                self._model, self._weights = self.build(recipe, message.tensor)
             self.split.attach(self._model)
-            self._blocks = len(stages_of(dict(blocks_in(self._model)), m.Parts()))
         else:
             self._jobs = content["jobs"], blobs
         assert self._weights is not None
-        return m.EngineWeights(self._weights.footprint, self._weights.is_placed, self.held_bytes, self._blocks)
+        return m.EngineWeights(self._weights.footprint, self._weights.is_placed, self.held_bytes)
 
     @torch.inference_mode()
-    def place(self, placement: Placement, make_shard: MakeBuffer | None, checkpoint: Checkpoint) -> None:
+    def place(self, placement: OwnPlacement, checkpoint: Checkpoint) -> None:
         assert self._weights is not None
         self.split.recorded.forget()
-        self._weights.place(placement, make_shard, checkpoint)
+        self._weights.place(placement, checkpoint)
 
     @torch.inference_mode()
     def release(self, wanted: float) -> None:

@@ -12,7 +12,8 @@ from ..errors import InputError
 from ..parallel import links
 from ..parallel.mesh import Mesh
 from ..planning.config import memory_limit
-from ..planning.placement import Footprint, TransferSpeeds
+from ..planning.placement import Footprint
+from ..planning.traffic import TransferSpeeds
 from ..protocol import messages as m
 from ..utils.envs import ADDRESS_VARIABLE, MODELS_VARIABLE
 from ..weights.copies import find_copy
@@ -25,14 +26,21 @@ from .upscaler import UpscaleRunner
 if TYPE_CHECKING:
     from ..accel.compiler import Compiler
 
-_PROBE_BYTES = 64 * 2**20
+_PROBE_BYTES = 32 * 2**20
 
 
 class ModelRegistry:
     def __init__(
-        self, open_engine: OpenEngine, device: Device, kernels: KernelSelector, mesh: Mesh, progress: Progress
+        self,
+        open_engine: OpenEngine,
+        device: Device,
+        kernels: KernelSelector,
+        mesh: Mesh,
+        progress: Progress,
+        name: str,
     ) -> None:
-        self._device, self._mesh, self._progress = device, mesh, progress
+        """`name` is the device's, as the user numbers it."""
+        self._device, self._mesh, self._progress, self._name = device, mesh, progress, name
         self.upscalers: dict[str, UpscaleRunner] = {}
         self.engines = EngineRegistry(open_engine, device, kernels, mesh, progress, self._get_compiler)
         # On another machine than the client's: for each of its paths, the copy here and that copy's stamp.
@@ -86,11 +94,11 @@ class ModelRegistry:
         self._device.keep_pace(self._mesh.progress)
         return self._progress.checkpoint(activity, peers)
 
-    def _get_free_memory(self, message: m.GetFreeMemory) -> int:
+    def _get_free_memory(self, message: m.GetFreeMemory) -> m.FreeMemory:
         for engine in self.engines.by_key.values():
             engine.reset()
-        held = sum(model.held_bytes for model in self._models.values())
-        return int(min(self._device.free_bytes(self._mesh.world.size), memory_limit() - held))
+        world = self._mesh.world
+        return m.FreeMemory(self._device.free_bytes(world.size), memory_limit(self._name, world.rank))
 
     def _measure_transfers(self, message: m.MeasureTransfers) -> TransferSpeeds:
         world, device = self._mesh.world, self._device.torch

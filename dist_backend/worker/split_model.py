@@ -14,7 +14,7 @@ from ..accel.recorded_blocks import RecordedBlocks
 from ..parallel.group import Transfer
 from ..protocol.messages import CallEngine
 from ..sharded_tensor.attention import Method, is_usual_scale
-from ..sharded_tensor.blocks import blocks_in, input_widths, is_linear, list_of, main_lists, stages_of
+from ..sharded_tensor.blocks import blocks_in, input_widths, is_linear, list_of, main_lists, staged_blocks
 from ..sharded_tensor.chunks import ChunkGroup
 from ..sharded_tensor.dispatcher import DISPATCHER, Role, one_step
 from ..sharded_tensor.features import TensorParallel
@@ -114,11 +114,12 @@ class SplitModel:
                 self.forward = forward = Forward(own, message, self._run, batch, self._main, len(self._blocks))
                 forward.choose_recording(self.recorded, self._store, has_foreign_code, is_new_call=not chunk)
                 if context.stage:
-                    forward.staged = StagedPass(
-                        context.stage, stages_of(self._blocks, context.parts), self._device, sent
-                    )
-                if isinstance(own.sequence.group, ChunkGroup):
-                    own.sequence.group.begin_pass(gathered, forward.on_exchange_between_chunks)
+                    numbers = (number for number, count in enumerate(context.stage_blocks) for _ in range(count))
+                    stage_of = dict(zip(staged_blocks(self._blocks), numbers, strict=True))
+                    forward.staged = StagedPass(context.stage, stage_of, self._device, sent)
+                for group in (own.rows.group, own.sequence.group):
+                    if isinstance(group, ChunkGroup):
+                        group.begin_pass(gathered, forward.on_exchange_between_chunks)
                 result = self._pass(functools.partial(compute, chunk + 1 < message.chunks))
         except (Stop, StagesError):
             # Every stage has stopped at the same point, and so receives all that was sent before it.

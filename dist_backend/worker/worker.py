@@ -108,7 +108,7 @@ class Worker:
     def _start(self, message: m.Start) -> m.Started:
         precision.apply(message.precision)
         devices = as_seen_by(message.devices, self._rank)
-        self._device = Device(devices[self._rank])
+        self._device, self._name = Device(devices[self._rank]), message.devices[self._rank]
         choosing = functools.partial(self._progress.compiling, "choosing an attention kernel")
         self._kernels = KernelSelector(self._device.torch, self._channel.agree_on_kernel, choosing)
         self._endpoint = Endpoint(message.transport, self._rank, devices, message.peer_to_peer, message.rendezvous_file)
@@ -118,7 +118,9 @@ class Worker:
         transport = self._stats.wait(lambda: self._endpoint.connect(message.addresses))
         self._mesh = Mesh(transport, self._device.torch, self._stats)
         self._progress.cpu_time_counts = not self._device.is_gpu
-        self._models = ModelRegistry(self._open_engine, self._device, self._kernels, self._mesh, self._progress)
+        self._models = ModelRegistry(
+            self._open_engine, self._device, self._kernels, self._mesh, self._progress, self._name
+        )
         self._handlers |= self._models.handlers()
         return self._device.describe()
 
@@ -150,7 +152,7 @@ class Worker:
         self._device.give_back()
         return rates
 
-    def _update_engine(self, message: m.UpdateEngine) -> m.EngineWeights:
+    def _update_engine(self, message: m.UpdateEngine) -> m.EngineWeights | None:
         self._constants.update(message.keep, message.hold)
         return self._models.engines.update(message, list(map(self._constants.fetch, message.blobs)))
 

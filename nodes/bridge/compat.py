@@ -23,13 +23,15 @@ _RELIED_ON = {
     "comfy.model_base": "BaseModel.get_dtype_inference BaseModel.load_model_weights",
     "comfy.model_management": "LoadedModel.model_load current_loaded_models free_memory get_torch_device "
     "get_all_torch_devices get_free_memory lora_compute_dtype minimum_inference_memory module_size "
-    "sage_attention_enabled soft_empty_cache throw_exception_if_processing_interrupted unet_manual_cast",
+    "sage_attention_enabled soft_empty_cache throw_exception_if_processing_interrupted unet_manual_cast "
+    "PINNED_MEMORY unload_model_and_clones vae_device",
     "comfy.model_patcher": "CoreModelPatcher LowVramPatch"
     + "".join(f" ModelPatcher.{each}" for each in _PATCHER_METHODS.split()),
     "comfy.ops": "cast_bias_weight fp8_ops uncast_bias_weight",
     "comfy.quant_ops": "QuantizedTensor",
     "comfy.sampler_helpers": "estimate_memory",
-    "comfy.sd": "load_checkpoint_guess_config load_diffusion_model_state_dict VAE.decode_tiled VAE.encode_tiled",
+    "comfy.sd": "load_checkpoint_guess_config load_diffusion_model_state_dict "
+    "CLIP.encode_from_tokens VAE.decode_tiled VAE.encode_tiled",
     "comfy.utils": "string_to_seed",
 }
 

@@ -1,7 +1,7 @@
 """Fitting a config to the devices of the machine that ComfyUI runs on."""
 
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -22,7 +22,7 @@ from ...dist_backend.utils.devices import ALL_GPUS_VARIABLE, gpu_count, unusable
 from ...dist_backend.utils.requirements import require_all
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
-_MODEL_NODES = ("ParallelDiTLoader", "ParallelDiTCheckpointLoader", "ParallelDiTApply")
+MODEL_NODES = ("ParallelDiTLoader", "ParallelDiTCheckpointLoader", "ParallelDiTApply")
 
 
 def plan_in_comfyui(config: ParallelConfig) -> Plan:
@@ -44,22 +44,24 @@ def plans_of_models(prompt_ids: Collection[str]) -> list[Plan]:
 
     A config that other nodes compute is left out, and so is a faulty one, which its own node reports.
     """
-    plans = []
-    for _, prompt_id, prompt, _, outputs, *_ in list(PromptServer.instance.prompt_queue.currently_running.values()):
-        for node in _needed_for(outputs, prompt) if prompt_id in prompt_ids else ():
-            with suppress(ParallelDiTError):
-                if node.get("class_type") in _MODEL_NODES and (config := _config_of(node, prompt)):
-                    plans.append(plan_in_comfyui(config))
+    plans, nodes = [], needed_nodes(prompt_ids)
+    for node in nodes.values():
+        with suppress(ParallelDiTError):
+            if node.get("class_type") in MODEL_NODES and (config := _config_of(node, nodes)):
+                plans.append(plan_in_comfyui(config))
     return plans
 
 
-def _needed_for(outputs: Collection[str], prompt: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    waiting, seen = list(outputs), set()
-    while waiting:
-        if (at := waiting.pop()) in prompt and at not in seen:
-            seen.add(at)
-            yield prompt[at]
-            waiting += [value[0] for value in prompt[at].get("inputs", {}).values() if is_link(value)]
+def needed_nodes(prompt_ids: Collection[str]) -> dict[str, Mapping[str, Any]]:
+    """By their ids, those that the outputs of these running prompts follow from."""
+    found: dict[str, Mapping[str, Any]] = {}
+    for _, prompt_id, prompt, _, outputs, *_ in list(PromptServer.instance.prompt_queue.currently_running.values()):
+        waiting = list(outputs) if prompt_id in prompt_ids else []
+        while waiting:
+            if (at := waiting.pop()) in prompt and at not in found:
+                found[at] = prompt[at]
+                waiting += [value[0] for value in prompt[at].get("inputs", {}).values() if is_link(value)]
+    return found
 
 
 def _config_of(loader: Mapping[str, Any], prompt: Mapping[str, Any]) -> ParallelConfig | None:

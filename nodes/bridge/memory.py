@@ -12,6 +12,7 @@ from comfy.model_patcher import ModelPatcher
 from ...dist_backend.pool import Pool
 from ...dist_backend.utils import system
 from ...dist_backend.utils.devices import free_gpu_bytes
+from .comfy_memory import ComfyMemory
 
 # The bytes that ComfyUI asks for when it unloads all its models.
 EVERYTHING = 1e30
@@ -50,12 +51,16 @@ class DeviceMemory(Weightless):
 
     pool: Pool
     device: str
+    memory: ComfyMemory
 
     def model_size(self) -> int:
         return self.pool.weight_bytes(self.device)
 
     def partially_unload(self, device_to: torch.device, memory_to_free: float = 0, *args: Any, **kwargs: Any) -> int:
-        return self.pool.vacate(memory_to_free, self.pool.ranks_on(self.device))
+        freed = self.pool.vacate(memory_to_free, self.pool.ranks_on(self.device))
+        if freed and memory_to_free < EVERYTHING / 10:
+            self.memory.note_ceiling(self.device, self.model_size())
+        return freed
 
     def unpatch_model(self, device_to: torch.device | None = None, unpatch_weights: bool = True) -> None:
         if unpatch_weights:
@@ -72,8 +77,8 @@ class _OnHiddenDevice(management.LoadedModel):
 
 
 class WorkerDevices:
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+    def __init__(self, pool: Pool, memory: ComfyMemory) -> None:
+        self._pool, self._memory = pool, memory
         # Kept here, because ComfyUI holds them only weakly.
         self._entries: dict[str, DeviceMemory] = {}
 
@@ -85,8 +90,8 @@ class WorkerDevices:
             is_hidden = (device := torch.device(name)) not in management.get_all_torch_devices()
             if name not in self._entries:
                 listed = management.get_torch_device() if is_hidden else device
-                self._entries[name] = DeviceMemory(WorkersMemory(), listed, torch.device("cpu"))
-                self._entries[name].pool, self._entries[name].device = self._pool, name
+                self._entries[name] = made = DeviceMemory(WorkersMemory(), listed, torch.device("cpu"))
+                made.pool, made.device, made.memory = self._pool, name, self._memory
             entry = (_OnHiddenDevice if is_hidden else management.LoadedModel)(self._entries[name])
             if entry not in management.current_loaded_models:
                 entry.model_load()
@@ -111,17 +116,3 @@ def _unseen_bytes(device: torch.device) -> int:
     """What other processes have on that GPU and CUDA reports as free."""
     by_nvml = free_gpu_bytes(str(torch.cuda.get_device_properties(device).uuid))
     return 0 if by_nvml is None else max(0, torch.cuda.mem_get_info(device)[0] - by_nvml)
-
-
-def make_room(devices: Sequence[str], wanted: int) -> None:
-    """Unload ComfyUI's own models from these devices, until each has `wanted` bytes free."""
-    loaded = management.current_loaded_models
-    ours = [entry for entry in loaded if getattr(entry.model, "is_weightless", False)]
-    # The list is newest first. What was loaded with the model being sampled, or after it, belongs to the same run.
-    sampled = next((at for at, entry in enumerate(loaded) if getattr(entry.model, "is_sampling", False)), 0)
-    companions = [each.model for entry in ours for each in getattr(entry.model, "companions", ())]
-    keep = [*ours, *loaded[:sampled], *(entry for entry in loaded if getattr(entry.model, "model", None) in companions)]
-    for device in {entry.device for entry in loaded if entry not in keep and str(entry.device) in devices}:
-        management.free_memory(wanted + management.minimum_inference_memory(), device, keep_loaded=keep)
-    # What ComfyUI has freed is of no use to another process until its allocator lets go.
-    management.soft_empty_cache()

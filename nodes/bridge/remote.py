@@ -14,16 +14,18 @@ from ...dist_backend.planning.config_json import default_config
 from ...dist_backend.planning.plan import Plan
 from ...dist_backend.pool import ModelSpec, Pool
 from ...dist_backend.pool.status import describe_phase
+from .comfy_memory import ComfyMemory
 from .devices import plan_in_comfyui, plans_of_models, running_prompts
-from .memory import WorkerDevices, make_room
+from .memory import WorkerDevices
 
+MEMORY = ComfyMemory()
 POOL = Pool(
     lambda: comfy.model_management.throw_exception_if_processing_interrupted(),
-    make_room,
+    MEMORY,
     lambda: Path(folder_paths.get_output_directory()) / "parallel_dit",
     lambda phase: PromptServer.instance.send_sync("parallel_dit.phase", {"phase": describe_phase(phase)}),
 )
-_DEVICES = WorkerDevices(POOL)
+_DEVICES = WorkerDevices(POOL, MEMORY)
 # By the `id` of the object that holds each.
 _OPEN: dict[int, ModelSpec] = {}
 

@@ -13,7 +13,7 @@ from ...dist_backend.errors import ParallelDiTError, UnsupportedError, WorkerErr
 from ...dist_backend.planning.plan import Plan
 from ...dist_backend.pool import ModelSpec, Pool
 from ...dist_backend.pool.diagnosis import EngineError
-from ...dist_backend.pool.engine_caller import DIVERGES, EngineCaller, Job
+from ...dist_backend.pool.engine_caller import DIVERGES, EngineCaller, Job, StartAgainError
 from ...dist_backend.pool.engine_session import EngineSession, NoStagesError
 from ...dist_backend.protocol import messages as m
 from . import effects
@@ -58,11 +58,38 @@ class EngineClient(EngineCaller):
         self._heap, fetch = Heap(management.get_torch_device(), is_worker=False), weakref.WeakMethod(self._fetch)
         self._heap.fetch, self._libraries = lambda tensor: (fetch() or _lost)(tensor), LibraryGlobals(self._heap)
         self._next_number, self._was_answered, self._may_have_written = -1, True, False
+        # The ranks of the latest call. By number, the objects that a call with idle workers made, and its ranks.
+        self._ranks: Sequence[int] = ()
+        self._unseen: dict[int, Sequence[int]] = {}
+        # The ranks whose heaps are up to date, unless all are, and those that have parts of a sharded tensor.
+        self._current: Sequence[int] | None = None
+        self._holders: Sequence[int] = ()
+        self._has_code = False
 
     def _begin_run(self) -> None:
         self._is_first, self._weights_of = True, list[Any]()
         self._heap.set_weights(())
-        self._forget_choices()
+        self._end_run()
+
+    def _may_idle(self, trace: m.EngineTrace) -> bool:
+        is_left_to_stock = self._may_decline and trace.gathers_in_a_block
+        return not (self._has_just_kept_state or self._holders or is_left_to_stock)
+
+    def _may_be_staged(self) -> bool:
+        return not (self._has_code or self._holders)
+
+    def _require_ranks(self, ranks: Sequence[int]) -> None:
+        if not {*self._holders} <= {*ranks} <= {*(self._current or ranks)}:
+            raise StartAgainError
+        self._ranks = ranks
+
+    def _can_start_again(self) -> bool:
+        return not self._heap.of_kind(REMOTE)
+
+    def _start_again(self) -> None:
+        self._fetch_all()
+        self._heap.watch_all()
+        self.unload()
 
     def call_each(
         self, weights: Weights, jobs: Sequence[Job], admit: Callable[[PackCode], None], is_alone: bool
@@ -71,7 +98,7 @@ class EngineClient(EngineCaller):
 
         Unless one sampling `is_alone`, they run side by side as far as the plan allows, and may change nothing.
         """
-        return self._in_stages_if_possible(lambda: self._call_each(weights, jobs, admit, is_alone))
+        return self._with_retries(lambda: self._call_each(weights, jobs, admit, is_alone))
 
     def _call_each(
         self, weights: Weights, jobs: Sequence[Job], admit: Callable[[PackCode], None], is_alone: bool
@@ -90,6 +117,9 @@ class EngineClient(EngineCaller):
 
     def try_each(self, weights: Weights, jobs: Sequence[Job], kernel: str) -> list[Any]:
         """Each call's result, under the split that the run will have and with that kernel. None changes anything."""
+        return self._with_retries(lambda: self._try_each(weights, jobs, kernel))
+
+    def _try_each(self, weights: Weights, jobs: Sequence[Job], kernel: str) -> list[Any]:
         with self._session() as session:
 
             def attempt(job: Job) -> Any:
@@ -115,8 +145,9 @@ class EngineClient(EngineCaller):
         if code and self.plan.stages > 1:
             raise NoStagesError("another pack's code runs inside the model")
         admit(code)
-        if not self._place(session, choice, jobs):
-            return self._call(session, weights, jobs[:1], admit, keeps_changes, exact_kernel)
+        self._has_code = bool(code)
+        if others := self._place(session, choice, jobs):
+            return self._call(session, weights, others, admit, keeps_changes, exact_kernel)
         self._was_answered, self._may_have_written = False, True
         answers = self._make_calls(session, choice, jobs, keeps_changes, exact_kernel)
         leaders = [each for each in answers if each.content is not None]
@@ -126,6 +157,7 @@ class EngineClient(EngineCaller):
             self._may_have_written = any(each.keeps_state for each in answers)
             return list(map(self._read_alone, leaders))
         outcome = self._read(leaders[0])
+        self._note_ranks(session, leaders[0])
         self._next_number, self._was_answered, self._may_have_written = leaders[0].next_number, True, False
         for override in outcome.reassigned:
             setattr(*override)
@@ -133,18 +165,25 @@ class EngineClient(EngineCaller):
         outcome.randomness.restore(self._heap.device)
         return [outcome]
 
+    def _note_ranks(self, session: EngineSession, answer: m.EngineAnswer) -> None:
+        self._holders = self._ranks if answer.keeps_shards else ()
+        if len(self._ranks) < session.workers:
+            self._unseen |= dict.fromkeys(range(self._next_number, answer.next_number, -1), self._ranks)
+            self._current = self._ranks if answer.keeps_state else self._current
+
     def _send(self, session: EngineSession, weights: Weights, calls: tuple[Call, ...]) -> PackCode:
         """With no `calls`, the workers only let go of the last ones' arguments."""
         self._is_whole, self._weights = False, weights
         self._patches = tuple((each.options, each.overrides) for each in calls) or self._patches
         try:
             update, dropped, code = self._write(weights, calls)
-        except (MirrorError, ParallelDiTError):
+        except (MirrorError, ParallelDiTError, StartAgainError):
             raise
         except Exception as error:
             raise MirrorError(f"a patch that cannot be sent to the workers ({error!r:.200})") from error
+        ranks = self._current and list(self._current)
         fields = {"dropped": dropped, "first_number": self._next_number, "was_answered": self._was_answered}
-        session.update(_as_tensor(update.pickled), update.blobs, self._is_first, **fields)
+        session.update(_as_tensor(update.pickled), update.blobs, self._is_first, ranks=ranks, **fields)
         self._is_whole, self._is_first, self._was_answered, self._may_have_written = True, False, True, False
         return code
 
@@ -171,6 +210,11 @@ class EngineClient(EngineCaller):
         writer.values_of(heap.rewritten(weights_too=self._is_first))
         if calls:
             heap.set_aside_unused()
+        for ranks in map(self._unseen.__getitem__, writer.named & self._unseen.keys()):
+            if not (current := [each for each in self._current or ranks if each in ranks]):
+                raise StartAgainError
+            self._current = current
+        self._unseen = {number: ranks for number, ranks in self._unseen.items() if number in heap.nodes}
         return writer.finish(), dropped, code
 
     def _note_weights(self, weights: Weights, calls: tuple[Call, ...]) -> None:
@@ -210,7 +254,9 @@ class EngineClient(EngineCaller):
         if not nodes or not self._pool.holds(self.spec):
             _lost(tensor)
         with self._pool.engine(self.spec, self._name, self._opening, self.plan) as session:
-            data = session.fetch([node.number for node in nodes], self._was_answered)
+            data = session.fetch(
+                [node.number for node in nodes], self._was_answered, self._current and list(self._current)
+            )
         remote.unpack(data, [node.value for node in nodes])
         for node in nodes:
             self._heap.make_ordinary(node)
@@ -225,7 +271,7 @@ class EngineClient(EngineCaller):
         if not self._is_first:
             if not (self._was_answered and self._is_whole):
                 self._fetch_all()
-            with suppress(ParallelDiTError):
+            with suppress(ParallelDiTError, StartAgainError):
                 if self._is_whole and self._pool.holds(self.spec):
                     with self._session() as session:
                         self._send(session, self._weights, ())

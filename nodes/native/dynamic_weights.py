@@ -12,8 +12,7 @@ import comfy.model_management as management
 import torch
 from torch import nn
 
-from ...dist_backend.planning.placement import Placement
-from ...dist_backend.protocol.messages import Parts
+from ...dist_backend.weights.store.layer_store import OwnPlacement
 from ...dist_backend.weights.store.packed_layer import Values
 from .calls import Weights, arranged_as
 from .movable_layer import MovableLayer
@@ -24,7 +23,7 @@ from .weights import FETCH, Loads, WorkerWeights, have_it_cast
 class DynamicWeights(WorkerWeights):
     """As in ComfyUI, a paged layer's parameters stay the file's tensors, and it computes with others."""
 
-    def __init__(self, weights: Weights, device: torch.device, parts: Parts) -> None:
+    def __init__(self, weights: Weights, device: torch.device, parts: int) -> None:
         super().__init__(weights, device, parts)
         with arranged_as(weights.tree):
             self._unpaged_bytes = management.module_size(self._holder) - sum(map(management.module_size, self._movable))
@@ -40,7 +39,7 @@ class DynamicWeights(WorkerWeights):
             each.size for each in self._movable.values() if each.resident
         )
 
-    def _load(self, moved: Collection[nn.Module], placement: Placement, was_placed: bool) -> Loads:
+    def _load(self, moved: Collection[nn.Module], placement: OwnPlacement, was_placed: bool) -> Loads:
         for each in moved:
             self._movable[each].resident = None
         if not self._has_unpaged:

@@ -13,13 +13,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ...dist_backend.errors import InputError
-from ...dist_backend.planning.placement import Placement
 from ...dist_backend.protocol import messages as m
-from ...dist_backend.sharded_tensor.blocks import blocks_in, stages_of
 from ...dist_backend.sharded_tensor.dispatcher import DISPATCHER
-from ...dist_backend.sharded_tensor.tensor import follow_data_assignments
-from ...dist_backend.weights.store.flat_buffer import MakeBuffer
-from ...dist_backend.weights.store.layer_store import Checkpoint
+from ...dist_backend.sharded_tensor.tensor import ShardedTensor, follow_data_assignments
+from ...dist_backend.weights.store.layer_store import Checkpoint, OwnPlacement
 from ...dist_backend.worker.engine_context import EngineContext
 from ...dist_backend.worker.split_model import SplitModel
 from . import effects
@@ -103,11 +100,10 @@ class ComfyEngine:
         if self._weights is None or self._weights.source is not weights:
             self.release()
             self._weights = (DynamicWeights if weights.is_dynamic else StaticWeights)(
-                weights, self._device, message.parts
+                weights, self._device, message.tensor
             )
             self._may_have_new_modules = True
-            self._blocks = len(stages_of(dict(blocks_in(weights.model)), m.Parts()))
-        return m.EngineWeights(self._weights.footprint, self._weights.is_placed, self.held_bytes, self._blocks)
+        return m.EngineWeights(self._weights.footprint, self._weights.is_placed, self.held_bytes)
 
     def _note_change(self, node: Node) -> None:
         self._may_have_new_modules |= self._model.is_part(node.value)
@@ -122,12 +118,12 @@ class ComfyEngine:
             self._weights = None
 
     @torch.inference_mode()
-    def place(self, placement: Placement, make_shard: MakeBuffer | None, checkpoint: Checkpoint) -> None:
+    def place(self, placement: OwnPlacement, checkpoint: Checkpoint) -> None:
         assert self._weights is not None
         self._model.recorded.forget()
         try:
             with _refusing(), self._overridden(self._weights.source.overrides):
-                self._weights.place(placement, make_shard, checkpoint)
+                self._weights.place(placement, checkpoint)
         finally:
             self._heap.settle()
 
@@ -168,6 +164,8 @@ class ComfyEngine:
         self._hooks.begin_call(self._model)
         self._kernels.begin_call(self._model)
         self._backups = [remote.Backup(node.value) for node in heap.of_kind(REMOTE)]
+        # Idle workers miss any change, so none may go unnoticed.
+        self._calm_calls *= not context.has_idle_peers
 
         def compute(is_called_again: bool) -> Any:
             given = call.args, dict(call.kwargs)
@@ -196,7 +194,12 @@ class ComfyEngine:
             blobs=update.blobs if is_leader else (),
             next_number=next(heap.numbers),
             history=self._model.history,
+            keeps_shards=self._keeps_shards(),
         )
+
+    def _keeps_shards(self) -> bool:
+        tensors = self._heap.of_kind(self._heap.classifier.tensors)
+        return bool(self._heap.of_kind(REMOTE)) or any(type(each.value) is ShardedTensor for each in tensors)
 
     def _prepare(self, weights: WorkerWeights, call: Call, overrides: Overrides) -> None:
         """Put the call's hook LoRAs in force, and drop the blocks' recordings if they may no longer hold."""

@@ -14,7 +14,6 @@ from torch import nn
 from torch.utils._pytree import tree_map
 
 from ...dist_backend.errors import InputError
-from ...dist_backend.protocol.messages import Parts
 from ...dist_backend.protocol.plain_calls import PlainCall
 from ...dist_backend.weights.files import file_stamp
 from ...dist_backend.weights.header import file_error
@@ -67,7 +66,7 @@ class _FileEngine(plain_engine.PlainEngine):
 class ModelEngine(_FileEngine):
     methods = ("forward", "_forward")
 
-    def build(self, recipe: Any, parts: Parts) -> tuple[nn.Module, plain_engine.Weights]:
+    def build(self, recipe: Any, parts: int) -> tuple[nn.Module, plain_engine.Weights]:
         is_dynamic = recipe["is_dynamic"]
         # The client's device has decided this, and the dtype of the arguments with it.
         with _replaced(management, unet_manual_cast=lambda *args, **kwargs: recipe["built_to_cast"]):
@@ -82,7 +81,7 @@ class ModelEngine(_FileEngine):
 class VaeEngine(_FileEngine):
     methods = ("encode", "decode", "encode_tiled", "decode_tiled", "_decode_pixels")
 
-    def build(self, recipe: Any, parts: Parts) -> tuple[nn.Module, plain_engine.Weights]:
+    def build(self, recipe: Any, parts: int) -> tuple[nn.Module, plain_engine.Weights]:
         header = read_safetensors(self._path)
         prefixes = dict.fromkeys(recipe["prefixes"], "")
         tensors = comfy.utils.state_dict_prefix_replace(mapped_tensors(header, False), prefixes, filter_keys=True)

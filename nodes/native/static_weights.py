@@ -9,8 +9,8 @@ import torch
 from comfy.model_patcher import ModelPatcher
 from torch import Tensor, nn
 
-from ...dist_backend.planning.placement import Footprint, Placement
-from ...dist_backend.protocol.messages import Parts
+from ...dist_backend.planning.placement import Footprint
+from ...dist_backend.weights.store.layer_store import OwnPlacement
 from .calls import Weights, arranged_as
 from .mapped_file import MappedFile
 from .stock_layer import CAST_KEYS, StockLayer
@@ -22,7 +22,7 @@ _NO_LIMIT = 1e32
 class StaticWeights(WorkerWeights):
     """Another pack's class of patcher has arithmetic of its own, so that one does its own offloading too."""
 
-    def __init__(self, weights: Weights, device: torch.device, parts: Parts) -> None:
+    def __init__(self, weights: Weights, device: torch.device, parts: int) -> None:
         super().__init__(weights, device, parts)
         self._hook_patches: dict[str, list[Any]] | None = None
         self._holder.manual_cast_dtype = weights.manual_cast_dtype  # type: ignore[assignment]
@@ -39,7 +39,7 @@ class StaticWeights(WorkerWeights):
         with arranged_as(self.source.tree):
             self._set_footprint(total := patcher.model_size())
         if weights.patcher is not ModelPatcher:
-            self.footprint = Footprint(0, total, 0, 0, 0, is_shardable=False)
+            self.footprint = Footprint(0, total, 0, 0, 0, is_shardable=False, blocks=[0] * len(self.footprint.blocks))
 
     def _can_move(self, layer: StockLayer) -> bool:
         is_castable = hasattr(layer.module, "comfy_cast_weights") and "weight" in layer.weights
@@ -49,7 +49,7 @@ class StaticWeights(WorkerWeights):
     def _own_bytes(self) -> int:
         return self._patcher.loaded_size()
 
-    def _load(self, moved: Collection[nn.Module], placement: Placement, was_placed: bool) -> Loads:
+    def _load(self, moved: Collection[nn.Module], placement: OwnPlacement, was_placed: bool) -> Loads:
         is_limited = placement.kept < 1 and not self.footprint.is_shardable
         budget = placement.kept * self.footprint.movable if is_limited else _NO_LIMIT
         if not was_placed or moved != self._moved or self._hook_patches or budget < self._own_bytes:

@@ -8,12 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...dist_backend.planning.placement import Footprint, Placement
-from ...dist_backend.protocol.messages import Parts
-from ...dist_backend.sharded_tensor.blocks import blocks_in, blocks_of_other_stages, is_linear
+from ...dist_backend.planning.placement import Footprint
+from ...dist_backend.sharded_tensor.blocks import blocks_in, is_linear, staged_blocks
 from ...dist_backend.sharded_tensor.dispatcher import Role, one_step
-from ...dist_backend.weights.store.flat_buffer import MakeBuffer
-from ...dist_backend.weights.store.layer_store import Checkpoint, LayerStore
+from ...dist_backend.weights.store.layer_store import Checkpoint, LayerStore, OwnPlacement
 from ...dist_backend.weights.store.packed_layer import Values
 from ...dist_backend.worker.cut_layers import CutLayers
 from .calls import Weights, arranged_as
@@ -53,7 +51,8 @@ class WorkerWeights:
 
     footprint: Footprint
 
-    def __init__(self, weights: Weights, device: torch.device, parts: Parts) -> None:
+    def __init__(self, weights: Weights, device: torch.device, parts: int) -> None:
+        """Tensor parallel cuts the layers into so many `parts`."""
         self.source, self._device, self._parts, self.is_placed = weights, device, parts, False
         # It gives the weights the names that the patches have for them.
         self._holder = nn.Module()
@@ -95,14 +94,14 @@ class WorkerWeights:
             for name, modules in blocks.items()
         }
         others = {layer.stock.name: layer for each, layer in movable.items() if not uses[each] and layer.stock.is_large}
-        self.store = LayerStore(in_blocks, others, self._device, blocks_of_other_stages(self.source.model, self._parts))
+        self.store = LayerStore(in_blocks, others, self._device, staged_blocks(dict(blocks_in(self.source.model))))
         self._in_blocks = [each.module for layers in in_blocks.values() for each in layers]
 
     def _set_footprint(self, total: int) -> None:
         """`total` is the bytes of all the weights on the device."""
         fixed = total - sum(each.size for each in self.store.layers.values())
         scratch = max((each.scratch for each in self._movable.values()), default=0)
-        self.footprint = self.store.footprint(max(0, fixed), scratch, self._parts.tensor)
+        self.footprint = self.store.footprint(max(0, fixed), scratch, self._parts)
 
     def _can_move(self, layer: StockLayer) -> bool:
         raise NotImplementedError
@@ -115,11 +114,11 @@ class WorkerWeights:
     def _own_bytes(self) -> int:
         raise NotImplementedError
 
-    def place(self, placement: Placement, make_shard: MakeBuffer | None, checkpoint: Checkpoint) -> None:
+    def place(self, placement: OwnPlacement, checkpoint: Checkpoint) -> None:
         self.is_placed, was_placed = False, self.is_placed
-        self.cuts.modules = {each for each in self._in_blocks if self._parts.tensor > 1 and self._may_cut(each)}
+        self.cuts.modules = {each for each in self._in_blocks if self._parts > 1 and self._may_cut(each)}
         self.cuts.uncut = {*self._in_blocks} - self.cuts.modules
-        if (moved := self.store.arrange(make_shard, placement.kept) | {*self.cuts.modules}) != self._moved:
+        if (moved := self.store.arrange(placement) | {*self.cuts.modules}) != self._moved:
             self.cuts.release()
         with arranged_as(self.source.tree):
             rest = self._load(moved, placement, was_placed)
@@ -135,7 +134,7 @@ class WorkerWeights:
         is_wrapped = any(f"{name}.{key}" in self._wrappers for key in layer._parameters)
         return is_by_token(layer) and weight.shape == (layer.out_features, layer.in_features) and not is_wrapped
 
-    def _load(self, moved: Collection[nn.Module], placement: Placement, was_placed: bool) -> Loads:
+    def _load(self, moved: Collection[nn.Module], placement: OwnPlacement, was_placed: bool) -> Loads:
         """Load all but the `moved` layers, or return what does. Until then, `_moved` has those of the last time."""
         raise NotImplementedError
 

@@ -8,7 +8,7 @@ from .graph import MODEL, Node, is_switch
 from .kinds import APPLY, HELPERS, OUR_HELPERS, PARALLEL, STOCK
 
 _FILE_INPUTS = ("unet_name", "ckpt_name", "vae_name", "model_name", "gguf_name")
-_EXTENSIONS = (".safetensors", ".sft", ".gguf", ".ckpt", ".pt", ".pth", ".bin", ".engine")
+EXTENSIONS = (".safetensors", ".sft", ".gguf", ".ckpt", ".pt", ".pth", ".bin", ".engine")
 # The types of links that hold a MODEL among other things.
 _BUNDLE = re.compile("PIPE|CONTEXT|BUS|TUPLE")
 _OWN_MODEL = re.compile("MODEL$|PIPE(LINE)?$|DIT$", re.IGNORECASE)
@@ -68,7 +68,7 @@ def file_of(node: Node, inputs: Mapping[str, Any]) -> str | None:
         if name in node.inputs:
             return None
     values = list(node.widgets.values() if isinstance(node.widgets, dict) else node.widgets)
-    files = [each for each in values if isinstance(each, str) and each.lower().endswith(_EXTENSIONS)]
+    files = [each for each in values if isinstance(each, str) and each.lower().endswith(EXTENSIONS)]
     return next(iter(files or [each for each in values[:1] if isinstance(each, str)]), None)
 
 

@@ -65,6 +65,32 @@ def _letters():
     return {"spiece_model": torch.tensor(list(model.getvalue()), dtype=torch.uint8)}
 
 
+def write_deep_encoder(server, layers, hidden=256):
+    """Wan's text encoder, with 12 MB in each layer. Returns the file's name."""
+    shapes, sizes = _t5(4096, 64)
+    first = {name: shape for name, shape in shapes.items() if ".block.0." in name}
+    first = {
+        name: tuple(hidden if "Dense" in name and side == 16 else side for side in shape)
+        for name, shape in first.items()
+    }
+    for at in range(layers):
+        shapes |= {name.replace(".block.0.", f".block.{at}."): shape for name, shape in first.items()}
+    tensors = {key: weight(key, shape) / (4 if key.endswith(".q.weight") else 1) for key, shape in shapes.items()}
+    header = {"narrowed": json.dumps({"umt5xxl_model_config": sizes | {"num_layers": layers, "d_ff": hidden}})}
+    save_file(
+        tensors | _letters(),
+        server.folder / "models" / "text_encoders" / (name := f"umt5_{layers}.safetensors"),
+        header,
+    )
+    return name
+
+
+def write_lora(server, name, layers, shape):
+    sizes = {"lora_up": (shape[0], 4), "lora_down": (4, shape[1])}
+    tensors = {(key := f"{each}.{part}.weight"): weight(key, size) for each in layers for part, size in sizes.items()}
+    save_file(tensors, server.folder / "models" / "loras" / name)
+
+
 def write(server):
     models = server.folder / "models"
     if (models / "vae" / "ae.safetensors").exists():

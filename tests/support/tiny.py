@@ -69,11 +69,11 @@ def cast(inputs, dtype):
 
 
 class Tiny:
-    def __init__(self, name, folder, variant=""):
-        """Another `variant` has other values."""
+    def __init__(self, name, folder, variant="", **changes):
+        """Another `variant` has other values, and the `changes` are to its config."""
         kind, config, inputs = TINY[name]
         self.folder, self.inputs, self._kind = folder, inputs(), getattr(diffusers, kind)
-        model = self._kind(**config)
+        model = self._kind(**config | changes)
         for key, each in model.named_parameters():
             each.data = weight(variant + key, each.shape)
         model.save_pretrained(folder)

@@ -7,6 +7,8 @@ import pytest
 
 from comfyui_parallel_dit.dist_backend.errors import UnsupportedError
 from comfyui_parallel_dit.dist_backend.planning.approximations import Approximations, AttentionMethod
+from comfyui_parallel_dit.dist_backend.planning.placement import Placement
+from comfyui_parallel_dit.dist_backend.planning.placement_choice import Fit, Placer
 from comfyui_parallel_dit.dist_backend.planning.plan import Plan
 from comfyui_parallel_dit.dist_backend.pool import Pool
 from comfyui_parallel_dit.dist_backend.pool.link_settings import TRANSPORT_VARIABLE
@@ -28,6 +30,7 @@ PLANS = {
     "sharded and offloaded": on_two(ring=2, fsdp=2, offload="sequential"),
     "tensor": on_two(tensor=2),
     "pipefusion": on_two(stages=2, patches=2),
+    "exact stages": on_two(stages=2, patches=1),
 }
 LINKS = {
     "nccl": ("nccl", PeerToPeer.WORKS),
@@ -85,8 +88,16 @@ def joined_by(tmp_path_factory, tiny):
 @pytest.mark.parametrize("link", LINKS)
 def test_each_split_and_placement_over_each_transport(joined_by, link, plan):
     # gloo's exchanges go through the host, which has to wait for them. A stage reads the list of what it is sent.
-    options = {"fault": (None, None)} if link == "gloo" or plan == "pipefusion" else {}
+    options = {"fault": (None, None)} if link == "gloo" or PLANS[plan].stages > 1 else {}
     assert joined_by(link).check(PLANS[plan], **options) < TOLERANCE
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("placement", [Placement((1, 0.5), 2, (1.5, 0.5)), Placement((1, 0.3))], ids=str)
+@pytest.mark.parametrize("link", LINKS)
+def test_unequal_placements_over_each_transport(joined_by, monkeypatch, link, placement):
+    monkeypatch.setattr(Placer, "choose", lambda self, rooms: Fit(placement, (0, 0), True))
+    assert joined_by(link).check(ULYSSES, **{"fault": (None, None)} if link == "gloo" else {}) < TOLERANCE
 
 
 def test_three_communicators_at_once_on_four_gpus_in_8_bits(joined_by):

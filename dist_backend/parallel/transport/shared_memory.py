@@ -88,7 +88,7 @@ class SharedMemoryGroup:
     def all_to_all(self, incoming: Tensor, outgoing: Tensor, receive: Sequence[int], send: Sequence[int]) -> Handle:
         return self._start(incoming, outgoing, receive, send, is_same_for_all=False)
 
-    def all_gather(self, incoming: Tensor, outgoing: Tensor, receive: Sequence[int]) -> Handle:
+    def _all_gather(self, incoming: Tensor, outgoing: Tensor, receive: Sequence[int]) -> Handle:
         return self._start(incoming, outgoing, receive, [len(outgoing)] * self.size, is_same_for_all=True)
 
     def all_reduce(self, tensor: Tensor) -> None:
@@ -96,7 +96,7 @@ class SharedMemoryGroup:
         flat, counts = tensor.view(-1), shares(tensor.numel(), self.size)
         own = counts[self.rank]
         self.all_to_all(parts := flat.new_empty(self.size * own), flat, [own] * self.size, counts).wait()
-        self.all_gather(flat, parts.view(self.size, own).sum(0), counts).wait()
+        self._all_gather(flat, parts.view(self.size, own).sum(0), counts).wait()
 
     def _start(
         self, incoming: Tensor, outgoing: Tensor, receive: Sequence[int], send: Sequence[int], is_same_for_all: bool

@@ -5,8 +5,8 @@ A layer is fetched with the others of its block, one block ahead. Asked for at a
 
 import functools
 import zlib
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -21,6 +21,18 @@ _SMALLEST_SHARDED = 2**20
 
 # Takes the activity, and how many checkpoints to expect. A cancel stops the loading here.
 Checkpoint = Callable[[str, int], None]
+
+
+class OwnPlacement(NamedTuple):
+    """One worker's part of a placement."""
+
+    # None for whole weights.
+    make_shard: MakeBuffer | None = None
+    # The share that this worker keeps, and the least that any does.
+    kept: float = 1
+    least_kept: float = 1
+    # The numbers of this stage's blocks, among those that stages share out. None if there are no stages.
+    stage: range | None = None
 
 
 class _Unit:
@@ -99,27 +111,39 @@ def _loaded(layer: Layer) -> Values:
     return layer.load()
 
 
+def _left_out(units: Sequence[_Unit], room: float) -> list[_Unit]:
+    """Those that do not fit. They are spread among the others, so that the link is never idle for long."""
+    total, credit, found = sum(each.size for each in units), 0.0, []
+    for unit in units if room < total else ():
+        credit += unit.size * room / total
+        if credit < unit.size:
+            found.append(unit)
+        else:
+            credit -= unit.size
+    return found
+
+
 class LayerStore:
     def __init__(
         self,
         blocks: Mapping[str, Sequence[Layer]],
         others: Mapping[str, Layer],
         device: torch.device,
-        absent: Collection[str] = (),
+        staged: Sequence[str],
     ) -> None:
-        """The `absent` blocks are another stage's, and are never kept."""
-        self._absent = {each.module: each for name in absent for each in blocks[name]}
-        blocks = {name: layers for name, layers in blocks.items() if name not in absent}
-        self.device, self._prefetcher = device, Prefetcher(device)
+        """`staged` are the blocks that stages share out, in order."""
+        self.device, self._prefetcher, self._staged = device, Prefetcher(device), staged
         self._forms: dict[Hashable, dict[str, Form]] = {}
         self._units = [_Unit(name, layers, True, self) for name, layers in blocks.items() if layers]
         self._units += [_Unit(name, [layer], False, self) for name, layer in others.items()]
-        self.layers = {layer.module: layer for unit in self._units for layer in unit.layers} | self._absent
+        self.layers = {layer.module: layer for unit in self._units for layer in unit.layers}
         # Of those that are fetched for each use: the blocks' by their names, and all by their modules.
         self._blocks: dict[str, _Unit] = {}
         self._fetched: dict[nn.Module, _Unit] = {}
+        # Another stage's layers, which are never kept.
+        self._absent: set[nn.Module] = set()
         # Which block came after each at the last call. The first comes after "".
-        self._following = dict(zip(["", *blocks], blocks, strict=False))
+        self._following: dict[str, str] = {}
         self._make_shard: MakeBuffer | None = None
         self.begin_call()
 
@@ -133,8 +157,9 @@ class LayerStore:
 
     def footprint(self, fixed: int, scratch: int, parts: int) -> Footprint:
         """Under tensor parallel, each worker has one of so many `parts` of the blocks."""
-        movable = sum(each.size // (parts if each.is_block else 1) for each in self._units)
-        return Footprint(fixed, movable, max((each.size for each in self._units), default=0), scratch, 0)
+        sizes = {each.name: each.size // (parts if each.is_block else 1) for each in self._units}
+        largest, blocks = max((each.size for each in self._units), default=0), [sizes.get(n, 0) for n in self._staged]
+        return Footprint(fixed, sum(sizes.values()), largest, scratch, 0, blocks=blocks)
 
     def forms(self, layer: Layer) -> dict[str, Form]:
         if stored := layer.as_stored():
@@ -143,25 +168,32 @@ class LayerStore:
             self._forms[kind] = forms_of(layer.load())
         return self._forms[kind]
 
-    def arrange(self, make_shard: MakeBuffer | None, kept_share: float) -> set[nn.Module]:
-        """Decide what is fetched for each use, and return those layers. The host keeps the others on the device."""
+    def arrange(self, own: OwnPlacement) -> set[nn.Module]:
+        """Decide what is fetched for each use, and return those layers. The host keeps the others on the device.
+
+        Workers must record their blocks alike. So what one of them streams, all fetch, if only from their own device.
+        """
         self.reset()
-        is_alike, self._make_shard, credit = make_shard is self._make_shard, make_shard, 0.0
+        is_alike, self._make_shard = own.make_shard is self._make_shard, own.make_shard
+        absent = {name for at, name in enumerate(self._staged) if own.stage is not None and at not in own.stage}
+        units = [each for each in self._units if each.name not in absent]
+        streamed_by_any = _left_out(units, own.least_kept * sum(each.size for each in units))
+        spare = own.kept * sum(each.size for each in units) - sum(u.size for u in units if u not in streamed_by_any)
+        streamed = _left_out(streamed_by_any, spare) if own.kept < 1 else ()
         self._blocks, self._fetched = {}, {}
         for unit in self._units:
-            # Kept units are spread among the streamed ones, so that the link is never idle for long.
-            credit += kept_share * unit.size
-            unit.is_streamed = kept_share < 1 and credit < unit.size
-            credit -= unit.size * (not unit.is_streamed)
-            is_sharded = make_shard and (unit.is_block or unit.size >= _SMALLEST_SHARDED)
-            unit.arrange(
-                make_shard if make_shard and is_sharded else functools.partial(LocalBuffer, device=self.device)
-            )
-            if not (is_alike and is_sharded) or unit.is_streamed:
+            unit.is_streamed = unit in streamed
+            make_shard = own.make_shard if unit.is_block or unit.size >= _SMALLEST_SHARDED else None
+            unit.arrange(make_shard or functools.partial(LocalBuffer, device=self.device))
+            is_fetched = unit.name not in absent and (make_shard or unit in streamed_by_any)
+            if not (is_alike and is_fetched) or unit.is_streamed:
                 unit.discard()
-            if is_sharded or unit.is_streamed:
+            if is_fetched:
                 self._fetched |= dict.fromkeys((each.module for each in unit.layers), unit)
                 self._blocks |= {unit.name: unit} if unit.is_block else {}
+        self._absent = {each.module for unit in self._units if unit.name in absent for each in unit.layers}
+        names = [each.name for each in units if each.is_block]
+        self._following = dict(zip(["", *names], names, strict=False))
         return {*self._fetched, *self._absent}
 
     def fill(self, checkpoint: Checkpoint, others: Sequence[Callable[[], object]]) -> None:

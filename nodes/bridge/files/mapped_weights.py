@@ -16,7 +16,8 @@ from ....dist_backend.weights.header import Header
 from ....dist_backend.weights.safetensors_file import read_safetensors
 from ...native.fingerprints import as_plain, is_shell, tensors_in, weight_fingerprint
 from ...native.gguf_weights import GgufOperations, packed, unpack_outside_linear_layers
-from ...native.mapped_file import MappedFile, mapped_tensors
+from ...native.mapped_file import MappedFile, locate, mapped_tensors
+from ...native.shared_weights import shared_copy
 from ...native.stock_layer import CAST_KEYS, SMALL_LAYER_BYTES, model_dtype
 
 
@@ -132,7 +133,8 @@ class MappedWeights:
         self._is_converted = True
         for each in self._weights:
             if each.data is not None and (dtype := stock_dtype(each.tensor)) != each.tensor.dtype:
-                each.tensor.data = each.tensor.to(dtype)
+                copy = shared_copy(as_plain(each.tensor))
+                each.tensor.data = each.tensor.to(dtype) if copy is None or not locate(copy) else copy
 
     def restore(self) -> None:
         """Go back to the file's pages, except for weights that a node has changed or moved meanwhile."""

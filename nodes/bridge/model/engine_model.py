@@ -14,8 +14,11 @@ from torch import nn
 
 from ....dist_backend.planning.config import LOSSY_KERNELS
 from ....dist_backend.pool.engine_caller import Job
-from ...native.calls import Call, Overrides, Randomness, Tree, Weights, autocast_dtype, tree_of
+from ....dist_backend.weights.header import short_name
+from ...native.calls import Call, Overrides, Randomness, Tree, Weights, autocast_dtype, tree_of, weights_in
 from ...native.client import EngineClient
+from ...native.fingerprints import tensors_in
+from ...native.shared_weights import share
 from ..jobs import FAST_ATTENTION, STEP_CACHES, shortcuts_for
 from ..remote import hold_open, prepare_workers
 from .control_hints import without_vaes
@@ -59,6 +62,13 @@ class EngineModel:
         self._hook_patches: dict[tuple[Any, ...], dict[str, list[Any]]] = {}
         hold_open(self, client.spec)
 
+    def share_weights(self, patcher: Any, tree: Tree) -> None:
+        """Call this as the clone is loaded, before anything watches its weights."""
+        others = tree_of(*(each.model for each in patcher.stock_class.model_patches_models(patcher)))
+        patches = tensors_in([patcher.patches, patcher.hook_patches])
+        if self.takes_code:
+            share((*weights_in(tree + others), *patches), short_name(self.client.spec.path))
+
     def take(self, patcher: Any, tree: Tree, overrides: Overrides) -> None:
         """Have the next calls use this clone's weights, given its modules and the LoRAs' code as it was loaded."""
         self._take_settings(patcher)
@@ -86,7 +96,7 @@ class EngineModel:
     def _take_settings(self, patcher: Any) -> None:
         if self._patcher() is not patcher:
             self._patcher = weakref.ref(patcher)
-            self.client.try_stages_again()
+            self.client.note_new_patches()
         self.client.patched_weights, self.client.dtype = len(patcher.patches), patcher.model.get_dtype_inference()
         backend = patcher.model_options.get(COMPILE_SETTINGS, {}).get("backend")
         self.client.plan = replace(self.client.plan, compile=backend)

@@ -21,7 +21,8 @@ WRAPPER = "parallel_dit"
 
 
 def require_stock_allowed(way: Way, plan: Plan, is_strict: bool, model_bytes: int) -> None:
-    room = min(management.get_total_memory(management.get_torch_device()), memory_limit())
+    device = management.get_torch_device()
+    room = min(management.get_total_memory(device), memory_limit(str(device), 0))
     if is_strict:
         remedy = "Remove that, or turn off strict on the config to run the model as stock, on one device."
     elif plan.fsdp * plan.tensor * plan.stages > 1 and model_bytes > room:

@@ -74,6 +74,7 @@ class Router:
     def activate(self, patcher: Any) -> None:
         """Make this clone the one whose calls go to the workers. Its object patches are already in place."""
         self._active, self._tree = weakref.ref(patcher), tree_of(self._model)
+        self._engine.share_weights(patcher, self._tree)
         self._layers.attach()
         vars(self._model)["_compiled_call_impl"] = functools.partial(_call, weakref.ref(self), weakref.ref(self._model))
         self._called, self._is_taken, self._lora_overrides = None, False, lora_overrides(patcher)

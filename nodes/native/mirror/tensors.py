@@ -17,6 +17,7 @@ from ....dist_backend.sharded_tensor.rules import whole
 from ....dist_backend.sharded_tensor.tensor import ShardedTensor, span_of
 from ..fingerprints import as_plain, bytes_of, fingerprint, is_shell, readable, storage_at
 from ..mapped_file import Location, MappedFile, address_of, locate
+from ..shared_weights import shared_copy
 from ..weight_guard import unguarded_type
 from .kinds import Kind, MirrorError, Recipe, State, put
 from .remote import RemoteTensor
@@ -233,6 +234,8 @@ class Values(NamedTuple):
 
     def recipe(self) -> Recipe:
         tensor = as_plain(self.tensor).resolve_conj().resolve_neg()
+        if (copy := shared_copy(tensor)) is not None and locate(copy):
+            tensor = copy
         if location := locate(tensor):
             return _from_file, (location, tensor.shape, tensor.stride(), tensor.dtype)
         tensor = tensor if span_of(tensor) <= tensor.numel() else tensor.contiguous()

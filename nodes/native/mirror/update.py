@@ -46,6 +46,8 @@ class Writer:
         self._keeps_large = False
         # Each changed node's state before this update.
         self.earlier: dict[Node, State] = {}
+        # The numbers of the nodes that the other side must already have.
+        self.named: set[int] = set()
 
     def value(self, value: Any) -> None:
         self._keeps_large = False
@@ -62,6 +64,7 @@ class Writer:
             if node.kind is OPAQUE:
                 raise MirrorError(f"a patch that changes a {type(node.value).__name__} from step to step")
             values = tensors.blob_of(node.value) if node.kind is STORAGES else tensors.Values(node.value)
+            self.named.add(node.number)
             self._pickler.dump((False, ((node.number, ((tensors.VALUES, values),)),)))
 
     def finish(self) -> Update:
@@ -76,6 +79,7 @@ class Writer:
                 now = dict(node.kind.read(node.value))
                 if (now or node.state) and (items := tuple(node.kind.changes(node.state, now))):
                     records.append((node.number, items))
+                    self.named.add(node.number)
                     self.earlier.setdefault(node, node.state)
                     heap.touched.add(node)
                 node.state = now
@@ -89,6 +93,7 @@ class Writer:
         """A node's number, or a tuple that `_Reader.persistent_load` understands, or None to pickle it in place."""
         heap = self._heap
         if node := heap.by_id.get(id(value)):
+            self.named.add(node.number)
             return node.number
         # Another heap may have set it aside.
         note_use(value)

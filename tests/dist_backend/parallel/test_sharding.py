@@ -9,6 +9,7 @@ from comfyui_parallel_dit.dist_backend.errors import UnsupportedError
 from comfyui_parallel_dit.dist_backend.planning.config import MEMORY_VARIABLE, ParallelConfig
 from comfyui_parallel_dit.dist_backend.planning.plan import Plan, make_plan
 from comfyui_parallel_dit.dist_backend.pool import Pool
+from comfyui_parallel_dit.dist_backend.pool.host_memory import HostMemory
 from support.cases import SPLITS, TOLERANCE, distance
 from support.tiny import TINY, Tiny, flux_inputs
 
@@ -79,7 +80,8 @@ def test_a_cancel_with_weights_on_their_way_keeps_the_workers_in_step(flux):
 def small_devices():
     """Two workers with room for about two of the tiny Flux in fp32, and the room that they asked their parent for."""
     asked = []
-    with pytest.MonkeyPatch.context() as patch, Pool(make_room=lambda *room: asked.append(room)) as pool:
+    (host := HostMemory()).make_room = lambda devices, wanted, spares_neighbours: asked.append((devices, wanted))
+    with pytest.MonkeyPatch.context() as patch, Pool(host=host) as pool:
         patch.setenv(MEMORY_VARIABLE, "0.066")
         pool.examine(TWO)
         patch.undo()

@@ -15,7 +15,9 @@ ATTENTION = LayerShape(40, ["video"], ["video"], 40, WIDTH, 2 * WIDTH**2, 2 * WI
 GPUS = ("cuda:0", "cuda:1")
 PLAN = Plan(GPUS, 2, automatic=True)
 SHAPE = ModelShape([ATTENTION], ["video"], 40, WIDTH, 2)
-CALL = Sampled("wan", PLAN, Split(ulysses=2), Work(1, {"video": 30_000}), SHAPE, Placement(), None, could_cache=True)
+CALL = Sampled(
+    "wan", PLAN, Split(ulysses=2), Work(1, {"video": 30_000}), SHAPE, Placement((1, 1)), None, could_cache=True
+)
 
 
 @pytest.mark.parametrize(
@@ -40,7 +42,7 @@ def test_a_tiny_call_is_repeated_on_each_worker():
     ("changes", "speedup", "waiting", "steps", "advice"),
     [
         ({"plan": replace(PLAN, offload="sequential")}, 1.9, 0, 4, "offload to none"),
-        ({"placement": Placement(kept=0.75)}, 1.9, 0.5, 4, "25% of the weights"),
+        ({"placement": Placement((0.75, 0.75))}, 1.9, 0.5, 4, "25% of the weights"),
         ({"plan": Plan(GPUS[:1]), "split": Split()}, 1, 0, 4, "second GPU"),
         ({"split": Split()}, 1, 0, 4, "variations"),
         ({"plan": Plan(GPUS, 2)}, 1.2, 0.4, 4, "40% of the time. Set ulysses_degree to 0"),

@@ -24,14 +24,10 @@ WAN_14B = ModelShape(TERMS, ["video"], 40, WIDTH, 2)
 GPU = ComputeRates(product=1 / 80e12, attention=1 / 70e12, byte=1 / 400e9, call=5e-6)
 
 
-def options(gpus, tokens, batch, link, jobs=1, room=10**12, **settings):
+def options(gpus, tokens, batch, link, jobs=1, **settings):
     plan, work = make_plan(ParallelConfig(**settings), gpus), Work(batch, {"video": tokens, "text": 512})
-
-    def needs(split):
-        return planner.activation_bytes(plan, split, work, WAN_14B, 10**5)
-
     splits = planner.allowed(plan, jobs, batch, everyone=False)
-    return planner.ranked(plan, splits, work, WAN_14B, Rates(GPU, GPU, link, 3e-5), needs, room)
+    return planner.ranked(plan, splits, work, WAN_14B, Rates(GPU, GPU, link, 3e-5))
 
 
 @pytest.mark.parametrize(
@@ -70,14 +66,8 @@ def test_the_exchange_follows_the_link_and_the_heads(gpus, tokens, link, group, 
     shape = replace(WAN_14B, terms=[attention, *TERMS[1:]], swaps=("hidden", "recompute"))
     plan, work = make_plan(ParallelConfig(**settings), gpus), Work(1, {"video": tokens, "text": 512})
     splits = planner.with_exchanges(plan, planner.allowed(plan, 1, 1, everyone=True), shape)
-    best = planner.ranked(plan, splits, work, shape, Rates(GPU, GPU, link, 3e-5), lambda split: 0, 0)[0]
+    best = planner.ranked(plan, splits, work, shape, Rates(GPU, GPU, link, 3e-5))[0]
     assert best.split.exchange == chosen
-
-
-def test_a_faster_split_that_does_not_fit_is_passed_over_and_the_reason_says_so():
-    ranked = options(4, 4096, 1, 0.3e9, room=3 * 10**8)
-    assert ranked[0].split.workers > 1
-    assert "one worker would be faster, but needs 0.5 GB" in planner.explain(ranked)
 
 
 @given(*(st.integers(1, 4),) * 3, st.booleans(), st.integers(1, 9), st.integers(1, 9), st.booleans(), st.booleans())

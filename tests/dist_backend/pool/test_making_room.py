@@ -6,7 +6,7 @@ import psutil
 import pytest
 import torch
 
-from comfyui_parallel_dit.dist_backend.planning.placement import GpuRoom, freest_gpu
+from comfyui_parallel_dit.dist_backend.planning.encoder import GpuRoom, freest_gpu
 from comfyui_parallel_dit.dist_backend.planning.plan import Plan
 
 TWO = Plan(("cpu",) * 2, 2)

@@ -14,7 +14,7 @@ CPU = torch.device("cpu")
 
 def crossed(value):
     data, tensors = plain.pack(value, CPU, {})
-    sent = m.UpdateEngine("", m.Parts(), data, blobs=[plain.bytes_of(each) for each in tensors])
+    sent = m.UpdateEngine("", 1, data, blobs=[plain.bytes_of(each) for each in tensors])
     _, arrived = read_message(io.BytesIO(b"".join(pack_message(1, sent))))
     return plain.unpack(arrived.content, arrived.blobs, CPU, {})
 

@@ -1,11 +1,14 @@
 """Looking at, and competing for, the memory that ComfyUI shares with the workers."""
 
+import dataclasses
 import gc
 import mmap
+from unittest import mock
 
 import comfy.model_management as management
 import torch
 
+from .patches.common import UNDO
 from .registry import from_the_pack, node, put
 
 
@@ -40,10 +43,10 @@ def TestMemory(latent, action, name):
         "comfyui needs a little": one_byte_short,
         "comfyui needs what seems free": lambda: management.free_memory(seems_free, device),
         "comfyui needs everything": lambda: management.free_memory(1e15, device),
-        "the workers need what seems free": lambda: memory.make_room(
-            [str(device)], seems_free - management.minimum_inference_memory()
+        "the workers need what seems free": lambda: remote.MEMORY.make_room(
+            [str(device)], seems_free - management.minimum_inference_memory(), False
         ),
-        "the workers need everything": lambda: memory.make_room([str(device)], 10**15),
+        "the workers need everything": lambda: remote.MEMORY.make_room([str(device)], 10**15, False),
     }[action]()
     own = [each for each in management.loaded_models() if not getattr(each, "is_weightless", False)]
     status = remote.POOL.status()
@@ -51,3 +54,43 @@ def TestMemory(latent, action, name):
     held = [each["weight_bytes"] for each in status["workers"]]
     put(name, (names, [each["name"] for each in status["models"] if each["weight_bytes"]], held))
     return (latent,)
+
+
+@node({"kinds": "STRING", "name": "STRING"}, is_output=True)
+def TestPlacements(kinds, name):
+    """Leave the planner only these kinds of placement, where they suit, until the patches are undone."""
+    placer = from_the_pack("dist_backend.planning.placement_choice").Placer
+    usual = placer._kinds.fget
+    UNDO.enter_context(
+        mock.patch.object(placer, "_kinds", property(lambda self: usual(self) & {*kinds.split()} or usual(self)))
+    )
+    return put(name, None)
+
+
+@node({"name": "STRING"}, is_output=True)
+def TestLoadedBytes(name):
+    """For each GPU, the bytes of the models that ComfyUI itself has there."""
+    own = [each for each in management.loaded_models() if not getattr(each, "is_weightless", False)]
+    gpus = range(torch.cuda.device_count())
+    return put(name, [sum(each.loaded_size() for each in own if each.load_device.index == at) for at in gpus])
+
+
+@node({"gigabytes": "FLOAT", "name": "STRING"}, is_output=True)
+def TestLittleRam(gigabytes, name):
+    ram = from_the_pack("dist_backend.utils.ram")
+    UNDO.enter_context(mock.patch.object(ram, "available_ram", lambda: gigabytes * 1e9))
+    UNDO.enter_context(mock.patch.object(ram.psutil, "swap_memory", lambda: mock.Mock(free=0)))
+    return put(name, None)
+
+
+@node({"name": "STRING"}, is_output=True)
+def TestSlowLink(name):
+    """The planner takes the workers for equal, and their link for far too slow to share out tokens."""
+    measurements = from_the_pack("dist_backend.pool.measurements").Measurements
+
+    def rates(*arguments, real=measurements.rates):
+        found = real(*arguments)
+        return dataclasses.replace(found, together=found.alone, speeds=(), link=1e5, pair_link=0, latency=1e-6)
+
+    UNDO.enter_context(mock.patch.object(measurements, "rates", rates))
+    return put(name, None)

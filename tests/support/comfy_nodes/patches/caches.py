@@ -114,3 +114,15 @@ def TestRemembers(model, tag):
 
     replace_block(clone := model.clone(), 0, mix)
     return (clone,)
+
+
+@patch_node()
+def TestKeepsTokens(model, transformer):
+    """Adds in some of what its block was last given, which may have been in an earlier prompt."""
+    last = [0]
+
+    def mixed(arguments, others):
+        before, last[0] = last[0], arguments["img"].clone()
+        return others["original_block"](arguments | {"img": arguments["img"] + before / 3})
+
+    model.set_model_patch_replace(mixed, "dit", "double_block", 1)

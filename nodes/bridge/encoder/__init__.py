@@ -1,0 +1,1 @@
+"""Putting text encoders where they displace the least."""
