@@ -42,17 +42,17 @@ class ParallelDiTCheckpointLoader(io.ComfyNode):
         compat.require_supported()
         import comfy.sd
 
-        from .bridge.model.loading import load_model
+        from .bridge.model.loading import as_pickled, is_pickled, load_model
         from .bridge.vae.choice import parallel_vae
 
         path = LOADED.add(folder_paths.get_full_path_or_raise(_FOLDER, ckpt_name))
         embeddings = folder_paths.get_folder_paths("embeddings")
         load = functools.partial(comfy.sd.load_checkpoint_guess_config, path, embedding_directory=embeddings)
-        whole = functools.cache(load)
+        if is_pickled(path):
+            model, clip, vae, _ = load()
+            return io.NodeOutput(as_pickled(model, config), clip, vae)
         # The model comes first, so that a bad file is named before ComfyUI opens it.
-        model = load_model(path, config, as_stock=lambda: whole()[0])
-        if whole.cache_info().currsize:
-            return io.NodeOutput(model, *whole()[1:3])
+        model = load_model(path, config, is_checkpoint=True)
         # ComfyUI maps the file, and reads only the parts that it is asked for.
         _, clip, vae, _ = load(output_model=False)
         vae = vae and parallel_vae(vae, path, model.model.model_config.vae_key_prefix, config)

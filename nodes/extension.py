@@ -5,6 +5,7 @@ from comfy_api.latest import ComfyExtension, io
 from .apply import ParallelDiTApply
 from .bridge import compat, devices
 from .bridge.encoder.encoding import take_over_encoding
+from .bridge.queue.execution_hooks import take_over_execution
 from .bridge.routes import handlers
 from .checkpoint_loader import ParallelDiTCheckpointLoader
 from .clip_device import ParallelDiTCLIPDevice
@@ -25,6 +26,7 @@ class ParallelDiTExtension(ComfyExtension):
         devices.show_workers_the_hidden_gpus()
         handlers.register()
         take_over_encoding()
+        take_over_execution()
         baseline.record()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:

@@ -30,8 +30,6 @@ class ParallelGroups:
     rows: Group
     ring: Group
     ulysses: Group
-    # Across jobs and batch rows, which otherwise exchange nothing until the end.
-    across_rows: Group
     # The job's workers, with those that hold the other tensor-parallel parts of its layers.
     job_and_tensor: Group
     # Whether this worker returns its job's result.
@@ -73,14 +71,14 @@ class Mesh:
     def _arrange(self, split: Split, stages: int, tensor: int) -> ParallelGroups | None:
         shape = (stages, split.jobs, split.rows, split.ring, split.ulysses, tensor)
         ranks = split.first + torch.arange(math.prod(shape)).view(shape)
-        job, rows, ring, ulysses, across_rows, job_and_tensor, sequence, parts = (
-            self._along(ranks, *dims) for dims in ((2, 3, 4), (2,), (3,), (4,), (1, 2), (2, 3, 4, 5), (3, 4), (5,))
+        job, rows, ring, ulysses, job_and_tensor, sequence, parts = (
+            self._along(ranks, *dims) for dims in ((2, 3, 4), (2,), (3,), (4,), (2, 3, 4, 5), (3, 4), (5,))
         )
         if self.world.rank not in ranks:
             return None
         stage, number, *others = (ranks == self.world.rank).nonzero()[0].tolist()
         is_leader = not stage and not any(others)
-        groups = rows, ring, ulysses, across_rows, job_and_tensor
+        groups = rows, ring, ulysses, job_and_tensor
         return ParallelGroups(job, number, *groups, is_leader, sequence, parts, ranks.numel())
 
     def stage(self, stages: int) -> Stage | None:

@@ -44,6 +44,11 @@ class Split(Struct):
     def ranks(self, plan: Plan) -> range:
         return range(self.first, self.first + self.busy(plan))
 
+    def team(self, plan: Plan, job: int) -> range:
+        """The ranks that compute one of the jobs, where there are no stages."""
+        size = self.busy(plan) // self.jobs
+        return self.ranks(plan)[job * size :][:size]
+
     def by_sequence_rank(self, plan: Plan, values: Sequence[float]) -> list[list[float]]:
         """The busy workers' `values`, grouped by their rank in the sequence (ring and Ulysses)."""
         size, busy = self.ring * self.ulysses, list(enumerate(values[self.first :][: self.busy(plan)]))
@@ -85,6 +90,8 @@ class ModelShape(Struct):
     itemsize: int
     # Those of `FROM_HIDDEN_STATE` that suit its attentions.
     swaps: Sequence[str] = ()
+    # The time that its attention kernel takes, where that of the probes takes 1.
+    attention_time: float = 1
 
     def tokens(self, work: Work, split: Split, streams: Sequence[str] | None = None) -> int:
         """The most tokens that any worker has, summed over its batch rows."""
@@ -148,6 +155,10 @@ class Rates(Struct):
         """How much faster than the slowest device the split's workers are, with shares that follow their speeds."""
         if not self.believed_speeds:
             return 1
+        if split.jobs > 1 and plan.stages == 1:
+            # Each team goes at its own pace.
+            teams = (replace(split, jobs=1, first=split.team(plan, job).start) for job in range(split.jobs))
+            return sum(self.gain(plan, each) for each in teams) / split.jobs
         each = list(map(min, split.by_sequence_rank(plan, self.speeds)))
         return sum(each) / len(each) if plan.by_speed else min(each)
 
@@ -186,7 +197,8 @@ def _term_seconds(
     if not term.keys:
         return total
     all_keys = sum(work.lengths.get(name, 0) for name in term.keys)
-    attending, parts = 2 * queries * all_keys * inner * compute.attention, split.ring * split.ulysses
+    attending = 2 * queries * all_keys * inner * compute.attention * shape.attention_time
+    parts = split.ring * split.ulysses
     if parts == 1 or term.keys[0] not in shape.split:
         return total + attending
     ring_link, ring_latency = rates.along_ring(plan, split)

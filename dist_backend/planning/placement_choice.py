@@ -176,7 +176,7 @@ class Placer:
             return [demand.activations] * len(rooms)
         even, empty = demand.activations * demand.share, replace(placement, kept=(0.0,) * len(rooms), portions=())
         is_by_token = plan.by_speed and plan.ring * plan.ulysses == len(rooms) and demand.share * len(rooms) <= 1
-        if not (is_by_token and even):
+        if plan.by_rows or not (is_by_token and even):
             return [even] * len(rooms)
         limits = [(each.size - empty.bytes_needed(self.footprint, rank)) / even for rank, each in enumerate(rooms)]
         speeds = self.rates().believed_speeds if self._is_traced else ()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..errors import InputError
 from ..utils.devices import gpu_count, other_accelerator, unusable_accelerator
@@ -62,6 +62,8 @@ class Plan:
     exchange: str = "auto"
     # The kinds that the planner may choose from.
     placements: tuple[str, ...] = PLACEMENTS
+    # The model's tokens cannot be shared out, so the `ulysses` workers take rows and samplings.
+    by_rows: bool = False
 
     def __post_init__(self) -> None:
         workers, parts = len(self.devices), self.tensor * self.stages
@@ -110,6 +112,12 @@ class Plan:
         """The same workers, each with the whole model."""
         return Plan(self.devices, len(self.devices), patience=self.patience, machines=self.machines)
 
+    def for_rows(self) -> "Plan":
+        """The same workers, for a model whose tokens cannot be shared out. Some may idle, so each has all of it."""
+        workers, kinds = self.ulysses * self.ring * self.tensor * self.stages, {WHOLE, ALONE} & {*self.placements}
+        degrees = replace(self, ulysses=workers, ring=1, tensor=1, stages=1, fsdp=1, exchange="auto")
+        return replace(degrees, patches=0, stage_blocks=(), placements=tuple(sorted(kinds)), by_rows=True)
+
     @property
     def replicas(self) -> int:
         """How many workers compute with the same weights."""
@@ -122,10 +130,11 @@ class Plan:
     @property
     def most_at_once(self) -> int:
         """How many separate samplings can run side by side."""
-        return self.data * (self.ulysses if self.automatic else 1)
+        return self.data * (self.ulysses if self.automatic or self.by_rows else 1)
 
     def __str__(self) -> str:
-        first = f"{'automatic' if self.automatic and self.ulysses > 1 else 'Ulysses'} {self.ulysses}"
+        way = "batch rows" if self.by_rows else "automatic" if self.automatic and self.ulysses > 1 else "Ulysses"
+        first = f"{way} {self.ulysses}"
         more = (("data", self.data), ("tensor", self.tensor), ("PipeFusion", self.stages))
         degrees = "".join(f" x {name} {degree}" for name, degree in more if degree > 1)
         weights = f", FSDP {self.fsdp}" * (self.fsdp > 1) + f", {self.offload} offload" * (self.offload != "none")

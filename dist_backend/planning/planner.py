@@ -22,6 +22,11 @@ class Option:
 
 def allowed(plan: Plan, jobs: int, batch: int, everyone: bool, ulysses_only: bool = False) -> list[Split]:
     """The splits for some of `jobs` samplings of `batch` rows. With `everyone`, no worker may idle."""
+    if plan.by_rows:
+        every = allowed(replace(plan, by_rows=False, automatic=True), jobs, batch, False, ulysses_only)
+        found = dict.fromkeys(replace(each, ring=1, ulysses=1) for each in every)
+        most = max(each.workers for each in found)
+        return [each for each in found if each.workers == most or (plan.automatic and not everyone)]
     batch = 1 if ulysses_only else batch
     given = max(each for each in divisors(plan.data) if each <= jobs)
     groups = plan.data // given * plan.cfg

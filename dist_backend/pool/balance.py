@@ -1,6 +1,7 @@
 """Load balancing for unequal devices: each worker's share of tokens and heads follows its measured speed."""
 
 import statistics
+from collections import deque
 from collections.abc import Hashable, Sequence
 
 from ..planning.cost import Split
@@ -22,6 +23,19 @@ class LoadBalancer:
     def __init__(self) -> None:
         self._speeds: dict[Hashable, Sequence[float]] = {}
         self._last_seen: dict[Hashable, Sequence[float]] = {}
+        # By a team's ranks, the times of its latest calls in this run.
+        self._team_seconds: dict[range, deque[float]] = {}
+        # Whether the teams differed in speed when they last ran samplings side by side.
+        self.teams_differ = False
+
+    def forget_calls(self) -> None:
+        self._team_seconds = {}
+
+    def observe_team(self, plan: Plan, ranks: range, seconds: float) -> None:
+        self._team_seconds.setdefault(ranks, deque(maxlen=3)).append(seconds)
+        times, on_gpu = list(map(statistics.median, self._team_seconds.values())), plan.devices[0] != "cpu"
+        if times[1:]:
+            self.teams_differ = min(times) >= _SHORTEST_SECONDS[on_gpu] and max(times) >= _EQUAL[on_gpu] * min(times)
 
     def speeds(self, plan: Plan, split: Split) -> Sequence[float]:
         """The speeds by sequence rank, averaging 1. Empty for even shares."""

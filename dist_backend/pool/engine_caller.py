@@ -3,6 +3,7 @@
 import math
 import uuid
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves
 
-from ..errors import OutOfMemoryError
+from ..errors import OutOfMemoryError, ParallelDiTError, UnsupportedError
 from ..planning import planner
 from ..planning.config import FROM_HIDDEN_STATE
 from ..planning.cost import Split
@@ -24,6 +25,7 @@ from .diagnosis import EngineError
 from .engine_session import EngineSession, NoStagesError, Shortcuts
 from .logs import log
 from .pool import Pool
+from .scheduler import TeamCall
 from .split_selector import Choice
 
 DIVERGES = "a patch that does not do the same in every worker"
@@ -45,7 +47,14 @@ class StartAgainError(Exception):
     """The workers that a call needs have missed a change, so the model has to be sent afresh."""
 
 
+class _NoTokensError(EngineError):
+    """Sharing out the tokens is impossible, or slower than one device."""
+
+
 class EngineCaller:
+    # The last call's choice, if it had several jobs and would be made again.
+    teams: Choice | None
+
     def __init__(self, pool: Pool, spec: ModelSpec, name: str, plan: Plan, may_decline: bool) -> None:
         """With `may_decline`, a model that would run slower than on one device counts as unsupported."""
         self.spec, self.plan = replace(spec, engine=uuid.uuid4().hex), plan
@@ -90,6 +99,47 @@ class EngineCaller:
     def _start_again(self) -> None:
         self.unload()
 
+    def _session(self) -> AbstractContextManager[EngineSession]:
+        raise NotImplementedError
+
+    def samplings_at_once(self, trace: m.EngineTrace | None, waiting: int) -> int:
+        """How many of the `waiting` samplings to run together, given the trace of one like them if there is any."""
+        if trace is None or self.plan.most_at_once == 1 or not self._pool.holds(self.spec):
+            return min(self.plan.data, waiting)
+        with self._session() as session:
+            return session.samplings_at_once(trace, waiting)
+
+    def _start(self, job: Job, team: int, send: Callable[[EngineSession], object]) -> TeamCall | None:
+        """Have one of the `teams` begin this job's call. None if all the workers have to take part in it."""
+        if not (self.teams and self._pool.holds(self.spec)) or job.shortcuts.approximations:
+            return None
+        with self._session() as session:
+            if not session.has_room_in_teams(job.activation_bytes):
+                return None
+            send(session)
+            return session.start(self.teams, team, job.shortcuts)
+
+    def _wait(self, calls: Sequence[TeamCall]) -> TeamCall | None:
+        """One of them that has been made. None if all have been stopped, and should be made again together."""
+        made = None
+        try:
+            with suppress(OutOfMemoryError, UnsupportedError):
+                # If the workers have been lost meanwhile, others make the calls again.
+                if self._pool.holds(self.spec):
+                    with self._session() as session:
+                        made = session.wait(calls)
+        finally:
+            self.teams = made and self.teams
+        return made
+
+    def cancel(self) -> None:
+        """Stop the calls that teams are making."""
+        self.teams = None
+        with suppress(ParallelDiTError):
+            if self._pool.holds(self.spec):
+                with self._session() as session:
+                    session.cancel()
+
     def _end_run(self) -> None:
         if self._calls:
             self._usual_calls, self._calls, self._earlier, self._latest = self._calls, 0, self._latest, {}
@@ -105,6 +155,7 @@ class EngineCaller:
     def _forget_choices(self) -> None:
         self._choices: dict[Hashable, Choice] = {}
         self._keeps_state = self._has_just_kept_state = False
+        self.teams = None
         # For each conditioning with stale keys: the shapes and the workers that they are for.
         self._stale: dict[str, object] = {}
 
@@ -123,8 +174,8 @@ class EngineCaller:
     def note_new_patches(self) -> None:
         """What was learned under the old ones may no longer hold."""
         self._refuses_stages, self._refuses_row_chunks, self._earlier = False, False, {}
-        if self._left_out.pop(_PIPEFUSION, None):
-            self.plan = replace(self._as_asked, compile=self.plan.compile)
+        if not self._as_asked.by_rows:
+            self.plan, self._left_out = replace(self._as_asked, compile=self.plan.compile), {}
 
     def _with_retries(self, work: Callable[[], _Result]) -> _Result:
         """Each of the errors that it catches has left the call's effects undone."""
@@ -138,7 +189,7 @@ class EngineCaller:
             except OutOfMemoryError as error:
                 self._take_less_memory(error)
             self._start_again()
-            self._choices, self._earlier, self._stale = {}, {}, {}
+            self._choices, self._earlier, self._stale, self.teams = {}, {}, {}, None
 
     def _take_less_memory(self, error: OutOfMemoryError) -> None:
         if self._has_run_out or not self._expected or not self._can_start_again():
@@ -159,6 +210,23 @@ class EngineCaller:
         else:
             self._share_tokens_instead(reason)
         self._chunks_were_rows = False
+
+    def share_rows_instead(self, reason: str, under_any_patches: bool = False) -> None:
+        """From now on the workers take batch rows and whole samplings, and never a part of the tokens."""
+        plan = self.plan
+        settings = {
+            "ulysses_degree": plan.ulysses > 1 and not plan.automatic,
+            "ring_degree": plan.ring > 1,
+            "tensor_parallel_degree": plan.tensor > 1,
+            "fsdp_degree": plan.fsdp > 1,
+            _PIPEFUSION: plan.stages > 1,
+            "exchange": plan.exchange != "auto",
+            "exchange_8bit": plan.in_8_bits,
+        }
+        text = f"{reason}. Each worker has all of it, and takes batch rows or whole samplings"
+        self._left_out |= {name: text for name, is_set in settings.items() if is_set}
+        self.plan = plan.for_rows()
+        self._as_asked = self.plan if under_any_patches else self._as_asked
 
     def _share_tokens_instead(self, reason: str) -> None:
         self._left_out[_PIPEFUSION] = f"{reason}. Its workers share out the tokens instead, which is exact"
@@ -233,13 +301,25 @@ class EngineCaller:
             # Another split would lose what a lossy method has kept, and so give another picture.
             is_lossy = any(each.approximations for each in shortcuts)
             splits = [choice.split] if is_lossy else self._splits(session, jobs, trace)
-            self._choices[key] = self._choose(session, splits, trace)
+            try:
+                self._choices[key] = self._choose(session, splits, trace)
+            except _NoTokensError as error:
+                if self.plan.by_rows or is_lossy or not (session.has_own_weights and self._can_take_rows(jobs)):
+                    raise
+                log.info("Parallel DiT: %s is shared out by rows, as it has %s.", short_name(self.spec.path), error)
+                self.share_rows_instead(f"the model has {error}")
+                return answers
             self._latest |= {} if is_lossy else {_sized_key_of(session, jobs): self._choices[key]}
+        is_settled = choice.split.jobs > 1 and self._choices[key].split == choice.split
+        self.teams = self._choices[key] if is_settled else None
         # Each stage gathers its own blocks.
         histories = {(at * plan.stages // len(answers), each.gathered_shards) for at, each in enumerate(answers)}
         if len(histories) > plan.stages:
             raise EngineError(DIVERGES)
         return answers
+
+    def _can_take_rows(self, jobs: Sequence[Job]) -> bool:
+        return len(jobs) > 1 or jobs[0].call.batch > 1
 
     def _note(self, session: EngineSession, answers: Sequence[m.EngineAnswer]) -> m.EngineTrace:
         self.trace = trace = next(each.trace for each in answers if each.trace)
@@ -261,7 +341,7 @@ class EngineCaller:
     def _choose(self, session: EngineSession, splits: list[Split], trace: m.EngineTrace) -> Choice:
         is_shared_out = splits[0].workers > splits[0].jobs
         if is_shared_out and not trace.is_split and not trace.shape.blocks:
-            raise EngineError("a model with no list of blocks whose tokens could be shared out")
+            raise _NoTokensError("no list of blocks whose tokens could be shared out")
         weighs_gathers = is_shared_out and self.plan.automatic and self._may_decline and trace.gathers_in_a_block
         weighs_gathers = weighs_gathers and self.plan.tensor == self.plan.stages == 1 and not session.is_sharded
         if len(splits) == 1 and not weighs_gathers:
@@ -270,7 +350,7 @@ class EngineCaller:
         choice = prediction.choice
         slower = (choice.predicted_seconds or 0) / choice.split.jobs / prediction.one_worker_seconds
         if weighs_gathers and slower > 1:
-            raise EngineError(
+            raise _NoTokensError(
                 f"a forward that needs all its tokens {trace.gathers_in_a_block} time(s) in each block, for "
                 f"{', '.join(trace.reasons)}, and so would take {slower:.1f} times as long on the workers"
             )

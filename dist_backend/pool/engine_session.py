@@ -21,13 +21,15 @@ from ..protocol import messages as m
 from ..protocol.codec import Value
 from ..weights.header import short_name
 from .model_manager import LoadedModel, ModelManager
-from .scheduler import Scheduler
+from .scheduler import Scheduler, TeamCall
 from .split_selector import Choice
 
 # A message is held whole on both sides, so a model's bytes go in several.
 _BATCH_BYTES = 256 * 2**20
 # The torch calls that cut, pack and paste for one gather.
 _GATHER_CALLS = 20
+# Samplings side by side delay the first of them, so they must be faster by this factor.
+_WORTH_DELAYING = 1.05
 _UNKNOWN = ModelShape((), (), 0, 0, 0, swaps=FROM_HIDDEN_STATE)
 
 
@@ -80,11 +82,21 @@ class EngineSession:
         return self.placement.shards > 1
 
     @property
+    def has_own_weights(self) -> bool:
+        """Whether each worker could make a call by itself."""
+        return not self.is_sharded and not self.placement.stage_blocks and self._plan.tensor == 1
+
+    @property
     def is_shardable(self) -> bool:
         return self._model.footprint.is_shardable
 
-    def update(self, content: Value, blobs: Sequence[Tensor], is_first: bool, **fields: Any) -> None:
-        """After a run's first update, large tensors that the workers have been sent before are not sent again."""
+    def update(
+        self, content: Value, blobs: Sequence[Tensor], is_first: bool, waits: bool = True, **fields: Any
+    ) -> None:
+        """After a run's first update, large tensors that the workers have been sent before are not sent again.
+
+        Unless it `waits`, a busy worker takes it after its call, and it may not change the weights.
+        """
         *earlier, last = _batches(blobs)
         stored, model, constants = 0, self._model, self._scheduler.constants
         try:
@@ -95,6 +107,8 @@ class EngineSession:
             message = m.UpdateEngine(
                 self._key, self._plan.tensor, content, stored, references or last, keep, hold, **fields
             )
+            if not waits:
+                return self._scheduler.post(message)
             # A cancel waits for this, since it would leave it unknown whether the workers have the update.
             ranks = self._models.finish(message, self._plan)
         except BaseException:
@@ -133,12 +147,29 @@ class EngineSession:
             raise InputError("Fast attention cannot cross machines, which takes a ring. Use one machine, or remove it.")
         allowed = planner.with_exchanges(plan, allowed, shape, has_window)
         if self._model.placement and self._model.plan == self._plan:
-            needed = self._model.demand.activations
-            allowed = planner.fitting(plan, allowed, lambda each: needed * each.jobs / each.workers, self._model.rooms)
+            allowed = planner.fitting(plan, allowed, self._needs, self._model.rooms)
         return sorted(allowed, key=lambda each: (-each.jobs, -each.workers, batch % each.rows, -each.rows, each.ring))
 
-    def predict(self, splits: list[Split], trace: m.EngineTrace) -> Prediction:
-        plan, placement, measured = self._plan, self.placement, self._models.measurements
+    def samplings_at_once(self, trace: m.EngineTrace, waiting: int) -> int:
+        """How many of the `waiting` samplings to run together. Each has calls like that of an earlier run."""
+        plan, model = self._plan, self._model
+        if (placement := model.announced) is None or placement.alone is not None or placement.applied_to(plan) != plan:
+            return min(plan.data, waiting)
+        everyone = placement.shards * plan.tensor * plan.stages > 1
+        splits = planner.with_exchanges(plan, planner.allowed(plan, waiting, trace.work.batch, everyone), trace.shape)
+        splits = planner.fitting(plan, splits, self._needs, model.rooms)
+        fewest = [each for each in splits if each.jobs == min(each.jobs for each in splits)]
+        best, usual = (self.predict(each, trace, placement).choice for each in (splits, fewest))
+        gain = (usual.predicted_seconds or 0) / usual.split.jobs / (best.predicted_seconds or 1) * best.split.jobs
+        teams = (best if gain >= _WORTH_DELAYING else usual).split.jobs
+        # With some to spare, a faster team takes more of them.
+        return min(waiting, teams * (1 + (teams > 1 and self._scheduler.selector.balance.teams_differ)))
+
+    def _needs(self, split: Split) -> float:
+        return self._model.demand.activations * split.jobs / split.workers
+
+    def predict(self, splits: list[Split], trace: m.EngineTrace, placement: Placement | None = None) -> Prediction:
+        plan, placement, measured = self._plan, placement or self.placement, self._models.measurements
         rates = measured.rates(self._model.compute_dtype, plan)
 
         def with_gathers(option: planner.Option) -> planner.Option:
@@ -173,20 +204,8 @@ class EngineSession:
         plan, scheduler, model = self.placement.applied_to(self._plan), self._scheduler, self._model
         # Other shares would need another compile.
         keeps_state |= plan.stages > 1 or bool(plan.compile) or any(each.approximations for each in shortcuts)
-        choice = scheduler.selector.with_shares(model, plan, choice, keeps_state)
-        scheduler.selector.announce(model.spec, choice)
-        message = m.CallEngine(
-            *(self._key, choice.split, exact_kernel or plan.kernel),
-            in_8_bits=plan.in_8_bits and not exact_kernel,
-            is_traced=plan.is_traced and scheduler.profile.has_room_for_a_trace,
-            keeps_changes=keeps_changes,
-            speeds=choice.speeds,
-            run_cache_bytes=choice.run_cache_bytes,
-            compile=plan.compile,
-            approximations=[(each.conditioning, each.approximations) for each in shortcuts],
-            chunks=chunks,
-            has_stale_keys=plan.has_stale_keys,
-        )
+        message = replace(self._message(choice, shortcuts, keeps_state), keeps_changes=keeps_changes, chunks=chunks)
+        message = replace(message, kernel=exact_kernel, in_8_bits=False) if exact_kernel else message
         steps = [each.step for each in shortcuts if each.step is not None]
         answers = scheduler.sample(message, plan, steps or None)
         if refusal := next((each for each in answers if isinstance(each, m.NoStages)), None):
@@ -199,6 +218,40 @@ class EngineSession:
             call = plan, choice.split, trace.work, trace.shape, self.placement
             scheduler.profile.last_call = Sampled(short_name(model.spec.path), *call, rates, not keeps_state)
         return answers
+
+    def _message(self, choice: Choice, shortcuts: Sequence[Shortcuts], keeps_state: bool) -> m.CallEngine:
+        plan, scheduler = self.placement.applied_to(self._plan), self._scheduler
+        choice = scheduler.selector.with_shares(self._model, plan, choice, keeps_state)
+        scheduler.selector.announce(self._model.spec, choice)
+        return m.CallEngine(
+            *(self._key, choice.split, plan.kernel),
+            in_8_bits=plan.in_8_bits,
+            is_traced=plan.is_traced and scheduler.profile.has_room_for_a_trace,
+            speeds=choice.speeds,
+            run_cache_bytes=choice.run_cache_bytes,
+            compile=plan.compile,
+            approximations=[(each.conditioning, each.approximations) for each in shortcuts],
+            has_stale_keys=plan.has_stale_keys,
+            by_rows=plan.by_rows,
+        )
+
+    def has_room_in_teams(self, activations: int) -> bool:
+        """Whether the weights are placed for such calls, and no team needs another's."""
+        model = self._model
+        is_placed = model.placement is not None and model.plan == self._plan
+        return is_placed and self.has_own_weights and activations <= model.demand.activations
+
+    def start(self, choice: Choice, team: int, shortcuts: Shortcuts) -> TeamCall:
+        """Have one team of a split that has run before make the last update's call. It may change nothing."""
+        message = self._message(choice, [shortcuts], keeps_state=True)
+        message = replace(message, is_for_one_team=True, keeps_changes=False, is_traced=False)
+        return self._scheduler.start(message, self._plan, team, shortcuts.step)
+
+    def wait(self, calls: Sequence[TeamCall]) -> TeamCall | None:
+        return self._scheduler.wait(calls, self._plan)
+
+    def cancel(self) -> None:
+        self._scheduler.cancel()
 
     def help_with(self, split: Split) -> list[m.EngineAnswer]:
         """The busy workers' answers to calls that are no part of a sampling."""

@@ -35,13 +35,29 @@ _CANCEL_GRACE = 10.0
 _HARMLESS = ("input", "unsupported", "engine", "other")
 
 
-@dataclass
-class _Answers:
-    """The answers to one request so far, in order of arrival."""
+@dataclass(eq=False)
+class Pending:
+    """A request that has been sent to some ranks, and their answers so far, in order of arrival."""
 
     request: int
+    kind: type
+    ranks: Sequence[int]
     answers: dict[int, m.Answer] = field(default_factory=dict)
     paused: dict[int, int] = field(default_factory=dict)
+
+    @property
+    def is_answered(self) -> bool:
+        return len(self.answers) == len(self.ranks)
+
+    def done(self) -> list[m.Done]:
+        """By rank. Empty unless all have done it."""
+        found = [answer for _, answer in sorted(self.answers.items()) if isinstance(answer, m.Done)]
+        return found if len(found) == len(self.ranks) else []
+
+    def has_left_them_in_step(self) -> bool:
+        same_exchanges = len({answer.exchanges for answer in self.answers.values()} - {None}) <= 1
+        harmless = (each.kind in _HARMLESS and each.exchanges is not None for each in self.failures().values())
+        return self.is_answered and same_exchanges and all(harmless)
 
     def failures(self) -> dict[int, m.Failed]:
         return {rank: answer for rank, answer in self.answers.items() if isinstance(answer, m.Failed)}
@@ -70,6 +86,8 @@ class Executor:
         self._died: WorkerError | None = None
         self._requests = itertools.count(m.NO_REPLY + 1)
         self._inbox: queue.SimpleQueue[tuple[int, int, Message]] = queue.SimpleQueue()
+        # By number, the requests that not all their ranks have done.
+        self._open: dict[int, Pending] = {}
         self._progressed_at = time.monotonic()
         listeners = WorkerLog().write, self._on_message, self._on_exit
         try:
@@ -96,9 +114,9 @@ class Executor:
         with contextlib.suppress(OSError):
             os.remove(self.rendezvous_file)
 
-    def tell(self, message: Message, request: int = m.NO_REPLY) -> None:
+    def tell(self, message: Message, request: int = m.NO_REPLY, ranks: Sequence[int] | None = None) -> None:
         pieces = pack_message(request, message)
-        for worker in self.workers:
+        for worker in self.workers if ranks is None else map(self.workers.__getitem__, ranks):
             worker.send(pieces)
 
     def call(self, message: m.Request[m.Result], timeout: float, poll: Poll) -> list[m.Result]:
@@ -107,75 +125,100 @@ class Executor:
 
     def ask(self, message: m.Request, timeout: float, poll: Poll) -> list[m.Done]:
         """Send a request and await every answer. After an error or a cancel, `alive` says if the workers were kept."""
-        this = _Answers(next(self._requests))
+        while self._open:
+            self.wait([*self._open.values()], timeout, poll)
+        self.wait([this := self.post(message)], timeout, poll)
+        return this.done()
+
+    def post(self, message: m.Request, ranks: Sequence[int] | None = None) -> Pending:
+        """Send a request, by default to all, and do not wait. Each worker takes its requests in order."""
+        this = Pending(next(self._requests), type(message), range(len(self.devices)) if ranks is None else ranks)
+        self._open[this.request], self._progressed_at = this, time.monotonic()
+        self.tell(message, this.request, ranks)
+        return this
+
+    def wait(self, awaited: Sequence[Pending], timeout: float, poll: Poll) -> None:
+        """Until one of these is over. A failure of any open request stops them all, and so does a cancel."""
+        frees_memory = issubclass(awaited[0].kind, m.Evict | m.EndRun)
         self._progressed_at = time.monotonic()
-        self.tell(message, this.request)
-        while self.alive and len(this.answers) < len(self.workers) and not this.failures():
+        while self.alive and not self._failures() and all(each.request in self._open for each in awaited):
             before = time.monotonic()
             try:
                 poll()
-                self._collect(this)
+                self._collect()
             except BaseException:
                 # ComfyUI's cancel is not an `Exception`, and nor is Ctrl+C.
-                self._cancel(this, message)
+                self.cancel()
                 raise
             now = time.monotonic()
             if (stopped := now - before - _LONGEST_GAP) > 0:
                 self._progressed_at = min(now, self._progressed_at + stopped)
-            if isinstance(message, m.Evict | m.EndRun) and any(now - v.heard_at > _CANCEL_GRACE for v in self.health):
+            if frees_memory and any(now - each.heard_at > _CANCEL_GRACE for each in self.health):
                 # Nobody can cancel the freeing of memory, and ending a frozen worker frees it too.
                 timeout = min(timeout, _CANCEL_GRACE)
             if self._inbox.empty() and now - self._progressed_at > timeout:
                 error = diagnosis.stall(self.health, self._labels, timeout, time.monotonic())
+                self._open = {}
                 self.end()
                 raise error
-        done = [answer for _, answer in sorted(this.answers.items()) if isinstance(answer, m.Done)]
-        if len(done) == len(self.devices):
-            return done
-        self._wind_down(this, _FAILURE_GRACE)
-        if this.failures() or self._died:
-            raise diagnosis.first_cause(this.failures(), self._died, self._labels)
+        if not self._failures() and any(each.request not in self._open for each in awaited):
+            return
+        stopping = [*self._open.values()]
+        self._wind_down(_FAILURE_GRACE)
+        # A rank's later requests may fail only because an earlier one has.
+        failures = {rank: failure for each in reversed(stopping) for rank, failure in each.failures().items()}
+        if failures or self._died:
+            raise diagnosis.first_cause(failures, self._died, self._labels)
         raise WorkerError("The workers were released during this run. Queue the prompt again.")
 
-    def _cancel(self, this: _Answers, message: Message) -> None:
-        if isinstance(message, m.Start | m.Join | m.SelfTest | m.Diagnose):
-            self.end()
-            return
-        self._wind_down(this, max(_CANCEL_GRACE, 3 * max(each.last.longest_stretch for each in self.health)))
-        if not self.alive:
-            log.warning("Parallel DiT: the workers did not stop when cancelled, so they were killed.")
+    def _failures(self) -> bool:
+        return any(each.failures() for each in self._open.values())
 
-    def _wind_down(self, this: _Answers, grace: float) -> None:
-        """Stop every rank at one checkpoint. Keep the workers only if that leaves them certainly in step."""
-        in_step = False
+    def cancel(self) -> None:
+        """Stop the open requests."""
+        if any(issubclass(each.kind, m.Start | m.Join | m.SelfTest | m.Diagnose) for each in self._open.values()):
+            self._open = {}
+            self.end()
+        elif self._open:
+            self._wind_down(max(_CANCEL_GRACE, 3 * max(each.last.longest_stretch for each in self.health)))
+            if not self.alive:
+                log.warning("Parallel DiT: the workers did not stop when cancelled, so they were killed.")
+
+    def _wind_down(self, grace: float) -> None:
+        """Stop each request's ranks at one checkpoint. Keep the workers only if that leaves them certainly in step."""
+        in_step, stopping = False, [*self._open.values()]
+        # An update has no checkpoints, and a worker can pause only one request.
+        pausing = [each for each in stopping if each.kind is not m.UpdateEngine]
         try:
-            self.tell(m.Pause(), this.request)
-            deadline, told = time.monotonic() + grace, False
-            while self.alive and time.monotonic() < deadline and len(this.answers) < len(self.workers):
-                self._collect(this)
-                if not told and len(this.paused) == len(self.workers):
-                    self.tell(m.StopAfter([passed for _, passed in sorted(this.paused.items())]), this.request)
-                    told = True
+            for each in pausing:
+                self.tell(m.Pause(), each.request, each.ranks)
+            deadline = time.monotonic() + grace
+            while self.alive and time.monotonic() < deadline and not all(each.is_answered for each in stopping):
+                self._collect()
+                for each in [each for each in pausing if len(each.paused) == len(each.ranks)]:
+                    passed = [each.paused.get(rank, 0) for rank in range(len(self.workers))]
+                    self.tell(m.StopAfter(passed), each.request, each.ranks)
+                    pausing.remove(each)
             while not self._inbox.empty():
-                self._collect(this)
-            all_answered = len(this.answers) == len(self.workers)
-            same_exchanges = len({answer.exchanges for answer in this.answers.values()} - {None}) <= 1
-            harmless = (f.kind in _HARMLESS and f.exchanges is not None for f in this.failures().values())
-            in_step = all_answered and same_exchanges and all(harmless)
+                self._collect()
+            in_step = all(each.has_left_them_in_step() for each in stopping)
         finally:
+            self._open = {}
             if not in_step:
                 self.end()
 
-    def _collect(self, this: _Answers) -> None:
+    def _collect(self) -> None:
         try:
             rank, request, message = self._inbox.get(timeout=_POLL_SECONDS)
         except queue.Empty:
             return
-        if request == this.request:
+        if this := self._open.get(request):
             if isinstance(message, m.Paused):
                 this.paused[rank] = message.passed
             elif isinstance(message, m.Answer):
                 this.answers[rank] = message
+                if this.done():
+                    del self._open[request]
 
     def _on_message(self, rank: int, request: int, message: Message) -> None:
         health = self.health[rank]

@@ -23,6 +23,7 @@ from .diagnosis import EngineError
 from .engine_caller import EngineCaller, Job
 from .engine_session import EngineSession
 from .pool import Pool
+from .scheduler import TeamCall
 
 _CPU = torch.device("cpu")
 
@@ -67,7 +68,7 @@ class PlainClient(EngineCaller):
 
     def _call_each(self, jobs: Sequence[Job], home: torch.device) -> list[Any]:
         results: list[Any] = []
-        with self._session(is_helper=False) as session:
+        with self._session() as session:
             while len(results) < len(jobs):
                 results += self._call(session, jobs[len(results) :][: self._plan_for_splits.most_at_once], home)
         return results
@@ -79,6 +80,16 @@ class PlainClient(EngineCaller):
             return self._call(session, others, home)
         results = self._read(self._make_calls(session, choice, jobs), home)
         return self._call(session, jobs[:1], home) if results is None else [result for (result,) in results]
+
+    def start(self, job: Job, team: int, home: torch.device) -> TeamCall | None:
+        return self._start(job, team, lambda session: self._send(session, [[job.call]], home, True, waits=False))
+
+    def wait(self, calls: Sequence[TeamCall], home: torch.device) -> tuple[TeamCall, Any] | None:
+        """One of them with its result. None if all have to be made again, through `call_each`."""
+        if (made := self._wait(calls)) and not any(each.keeps_state for each in made.answers):
+            return made, (self._read(made.answers, home) or [])[0][0]
+        self.cancel()
+        return None
 
     def help_with(
         self,
@@ -110,7 +121,12 @@ class PlainClient(EngineCaller):
         return results[0]
 
     def _send(
-        self, session: EngineSession, jobs: Sequence[Sequence[PlainCall]], home: torch.device, is_kept: bool
+        self,
+        session: EngineSession,
+        jobs: Sequence[Sequence[PlainCall]],
+        home: torch.device,
+        is_kept: bool,
+        waits: bool = True,
     ) -> None:
         """With `is_kept`, the workers keep the large tensors in case they come again."""
         content, blobs = list[Any](), list[Tensor]()
@@ -118,7 +134,7 @@ class PlainClient(EngineCaller):
             data, own = self._packed((random_states(home), [each.as_tuple() for each in calls]), home)
             content.append([data, len(blobs), len(blobs) + len(own)])
             blobs += own
-        session.update({"jobs": content}, blobs, is_first=not is_kept)
+        session.update({"jobs": content}, blobs, is_first=not is_kept, waits=waits)
 
     def _packed(self, value: Any, home: torch.device) -> tuple[Value, list[Tensor]]:
         try:
@@ -146,7 +162,7 @@ class PlainClient(EngineCaller):
         return results
 
     @contextmanager
-    def _session(self, is_helper: bool) -> Iterator[EngineSession]:
+    def _session(self, is_helper: bool = False) -> Iterator[EngineSession]:
         try:
             with self._pool.engine(self.spec, self._name, self._opening, self.plan, is_helper) as session:
                 if list(map(id, self._built)) != [id(session.identity), id(self.recipe)]:

@@ -4,7 +4,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,7 @@ from .status import Phase, describe_model, describe_phase, describe_plan, descri
 
 # The least RAM that a worker takes for itself, once it has imported torch and a model's code.
 _WORKER_BYTES = 4 * 10**8
+_POLL_SECONDS = 0.05
 
 
 @dataclass
@@ -86,6 +87,7 @@ class Pool:
         # Lets an agent recognise this client when it comes back after a lost link.
         self._name = uuid.uuid4().hex
         self._unwanted: list[ModelSpec] = []
+        self._starter: threading.Thread | None = None
 
     @property
     def peer_to_peer(self) -> bool:
@@ -122,6 +124,20 @@ class Pool:
         """These workers, as the planner sees them."""
         with self._working(plan) as current:
             return current.models.devices(plan, dtype)
+
+    def start_ahead(self, plan: Plan, preparation: m.Request) -> None:
+        """Start the workers on another thread, unless some are running, and give them that request.
+
+        A failure is left for the next request to meet again.
+        """
+
+        def start() -> None:
+            with suppress(ParallelDiTError), self._working(plan) as current:
+                current.executor.call(preparation, plan.patience, lambda: None)
+
+        if not self._living() and not self._lock.locked() and not (self._starter and self._starter.is_alive()):
+            self._starter = threading.Thread(target=start, name="parallel-dit-start", daemon=True)
+            self._starter.start()
 
     def running_plan(self) -> Plan | None:
         return self._plan if self._living() else None
@@ -213,7 +229,9 @@ class Pool:
         }
 
     def _poll(self) -> None:
-        self._check()
+        # A cancel is for the caller's own thread to take.
+        if threading.current_thread() is not self._starter:
+            self._check()
         if now := self._living():
             heartbeats = [each.last for each in now.executor.health]
             self._announce(phase_of(self._activity == "starting", now.models.loading, heartbeats))
@@ -229,6 +247,9 @@ class Pool:
 
     @contextmanager
     def _working(self, plan: Plan, activity: str | None = None, is_main: bool = True) -> Iterator[_Workers]:
+        while (starter := self._starter) and starter.is_alive() and starter is not threading.current_thread():
+            self._check()
+            starter.join(_POLL_SECONDS)
         try:
             with self._lock:
                 try:
@@ -252,7 +273,7 @@ class Pool:
                 except ParallelDiTError as error:
                     if self._is_released:
                         # A cancel that came with the release is the better account of why the run ended.
-                        self._check()
+                        self._poll()
                         raise
                     self._last_error, self._has_failed = str(error), not self._living()
                     if isinstance(error, BrokenLinkError) and self._current:

@@ -2,20 +2,36 @@
 
 import time
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 
+from ..planning.cost import Split
 from ..planning.placement_choice import Demand
 from ..planning.plan import Plan
 from ..protocol import messages as m
 from ..utils.shares import balanced
 from .constants import SentConstants
-from .executor import Executor, Poll
+from .executor import Executor, Pending, Poll
 from .model_manager import LoadedModel, ModelManager
 from .profile import RunProfile
 from .split_selector import SplitSelector
+
+
+@dataclass(eq=False)
+class TeamCall:
+    """One job's call, which its team makes at a pace of its own."""
+
+    pending: Pending
+    split: Split
+    team: int
+    step: int | None
+
+    @property
+    def answers(self) -> list[Any]:
+        """Empty until the call has been made."""
+        return [each.value for each in self.pending.done()]
 
 
 class Scheduler:
@@ -64,3 +80,30 @@ class Scheduler:
             seconds = [each.compute_seconds for each in self.last_step]
             self.selector.balance.observe(plan, call.split, call.speeds, seconds)
         return [answers[rank].value for rank in busy]
+
+    def start(self, call: m.CallEngine, plan: Plan, team: int, step: int | None) -> TeamCall:
+        return TeamCall(self._executor.post(call, call.split.team(plan, team)), call.split, team, step)
+
+    def wait(self, calls: Sequence[TeamCall], plan: Plan) -> TeamCall | None:
+        """One that has been made. None if they were stopped for another request's sake."""
+        try:
+            self._executor.wait([each.pending for each in calls], plan.patience, self._poll)
+        except BaseException:
+            self.forget()
+            raise
+        if call := next((each for each in calls if each.answers), None):
+            ranks = call.split.team(plan, call.team)
+            stats = {rank: each.stats for rank, each in zip(ranks, call.pending.done(), strict=True)}
+            self.last_step = [stats.get(rank, each) for rank, each in enumerate(self.last_step)]
+            seconds = max(each.compute_seconds + each.wait_seconds for each in stats.values())
+            self.profile.add(None if call.step is None else [call.step], seconds / call.split.jobs, stats)
+            self.selector.balance.observe_team(plan, ranks, seconds)
+        return call
+
+    def post(self, message: m.Request) -> None:
+        """A failure shows in the next wait."""
+        self._executor.post(message)
+
+    def cancel(self) -> None:
+        self._executor.cancel()
+        self.forget()

@@ -29,13 +29,15 @@ class Choice:
 class SplitSelector:
     def __init__(self) -> None:
         self.balance = LoadBalancer()
-        # With the plan that it ran under.
+        # The run's latest of those with the most jobs, and the plan that it ran under.
         self.last: tuple[Choice, Plan] | None = None
         self.forget()
 
     def forget(self) -> None:
         self._logged: set[tuple[ModelSpec, Split]] = set()
         self._held_speeds: dict[Split, Sequence[float]] = {}
+        self._most_jobs = 0
+        self.balance.forget_calls()
 
     def with_shares(self, model: LoadedModel, plan: Plan, choice: Choice, keeps_state: bool) -> Choice:
         """Add the shares of the tokens, which follow the workers' speeds and rooms, and the run cache's budget."""
@@ -54,8 +56,10 @@ class SplitSelector:
             speeds = self._held_speeds.setdefault(split, speeds)
         spare = min(room - even * share for room, share in zip(rooms, speeds or [1] * len(rooms), strict=True))
         budget = max(0, min(spare / 2, model.weight_bytes * _RUN_CACHE_SHARE))
-        self.last = replace(choice, speeds=speeds, run_cache_bytes=int(budget)), plan
-        return self.last[0]
+        choice = replace(choice, speeds=speeds, run_cache_bytes=int(budget))
+        if split.jobs >= self._most_jobs:
+            self.last, self._most_jobs = (choice, plan), split.jobs
+        return choice
 
     def announce(self, spec: ModelSpec, choice: Choice) -> None:
         if choice.reason and (spec, choice.split) not in self._logged:

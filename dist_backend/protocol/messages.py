@@ -169,6 +169,7 @@ class Upscale(Request[Sequence["Tensor | None"]]):
 class OpenEngine(Request[None]):
     """Import a host's code, and make an empty engine for a model."""
 
+    # With no name, the engine is not kept.
     model: str
     # Which adapter: one of the names in `worker_main.py`.
     adapter: str
@@ -275,6 +276,14 @@ class CallEngine(Request["EngineAnswer | NoStages | None"]):
     # In how many parts the call goes through the stages: of its tokens with stale keys, and else of its rows.
     chunks: int = 1
     has_stale_keys: bool = False
+    # Only one of the split's jobs is sent this, and the update has just that job's call.
+    is_for_one_team: bool = False
+    # The latent is shared out by rows as it enters the model, and its tokens never are.
+    by_rows: bool = False
+
+    def call_number(self, job: int) -> int:
+        """Which of the update's calls that job makes."""
+        return 0 if self.is_for_one_team else job
 
 
 class FetchFromEngine(Request["Tensor | None"]):

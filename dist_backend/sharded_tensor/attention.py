@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from ..attention.choice import AttentionSize
-from ..attention.kernels import Kernel
+from ..attention.kernels import Kernel, Partial, heads_first
 from ..parallel.mesh import ParallelGroups
 from ..parallel.sequence import SequenceParallelAttention, Tokens
 from ..parallel.wire import WireFormat
+from ..utils.shares import scatter, select
 from .chunks import StaleKeys
 from .dispatcher import Role, one_step
 from .features import feature_sharding, own_features
@@ -39,6 +40,8 @@ class Method(NamedTuple):
     # Whether `local` takes each query by itself.
     by_row: bool
     around: AroundKernel | None = None
+    # Whether `local` keeps no state, so that it can be given a few heads at a time while the others travel.
+    is_stateless: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,14 +115,16 @@ class ShardedAttention:
         if is_by_token and is_ordinary and q.shape[::3] == k.shape[::3] == v.shape[::3]:
             # Queries that are the keys' own tokens go where those are.
             queries = keys if method.around and keys else queries
-            exchange = self._exchange(q.shape, queries, k.shape, keys)
+            exchange = self._exchange(q.shape, queries, k.shape, keys, self._sends == "keys")
             if method.around and keys:
                 kernel = method.around(exchange.kernel, keys.partition.in_order())
                 exchange = Exchange(exchange.attention, kernel, ())
-            parts = (local_part(q, queries, _REASON), local_part(k, keys, _REASON), local_part(v, keys, _REASON))
-            role = Role.EXCHANGE if keys else Role.KERNEL
-            out = one_step(role, exchange, *(each.transpose(1, 2) for each in parts)).transpose(1, 2)
-            return _sharded(out, queries, shape) if queries else out
+            return _exchanged(exchange, q, k, v, queries, keys)
+        is_ulysses = self._groups.ring.size == 1 and mask is None and not self.stale and q.shape[::3] == v.shape[::3]
+        if method.is_stateless and is_ulysses and is_by_token and queries and keys:
+            exchange = self._exchange(q.shape, queries, k.shape, keys, gathers_keys=False)
+            kernel = functools.partial(_in_order, local, queries.partition.in_order(), keys.partition.in_order())
+            return _exchanged(Exchange(exchange.attention, kernel, exchange.early), q, k, v, queries, keys)
         if is_by_token and method.by_row and queries and not keys:
             return _sharded(_run(local, _cut(q, queries), k, v, _cut(mask, queries)), queries, shape)
         if is_ordinary and queries and queries.dim == _HEADS and q.shape[::3] == k.shape[::3] == v.shape[::3]:
@@ -144,17 +149,42 @@ class ShardedAttention:
         out = local_part(_sharded(out, for_queries, shape), queries, _REASON)
         return _sharded(out, queries, shape) if queries else out
 
-    def _exchange(self, q: torch.Size, queries: Sharding | None, k: torch.Size, keys: Sharding | None) -> Exchange:
-        if (key := (q[_HEADS:], queries, k[_HEADS:], keys, self._axis.speeds)) not in self._exchanges:
+    def _exchange(
+        self, q: torch.Size, queries: Sharding | None, k: torch.Size, keys: Sharding | None, gathers_keys: bool
+    ) -> Exchange:
+        if (key := (q[_HEADS:], queries, k[_HEADS:], keys, self._axis.speeds, gathers_keys)) not in self._exchanges:
             tokens = (
                 Tokens(shape[_TOKENS], tuple(each.partition.counts) if each else ())
                 for shape, each in ((q, queries), (k, keys))
             )
-            settings = self._axis.speeds, self._wire, self._sends == "keys"
+            settings = self._axis.speeds, self._wire, gathers_keys
             attention = SequenceParallelAttention(self._groups, next(tokens), next(tokens), *settings)
             early = range(q[_HEADS] != k[_HEADS], 3) if queries and keys else ()
             self._exchanges[key] = Exchange(attention, self._kernel(attention.size), early)
         return self._exchanges[key]
+
+
+def _exchanged(
+    exchange: Exchange, q: Tensor, k: Tensor, v: Tensor, queries: Sharding | None, keys: Sharding | None
+) -> Tensor:
+    parts = (local_part(q, queries, _REASON), local_part(k, keys, _REASON), local_part(v, keys, _REASON))
+    out = one_step(Role.EXCHANGE if keys else Role.KERNEL, exchange, *(each.transpose(1, 2) for each in parts))
+    return _sharded(out.transpose(1, 2), queries, (*q.shape[:3], v.shape[3])) if queries else out.transpose(1, 2)
+
+
+def _in_order(
+    local: LocalAttention, queries: Sequence[range], keys: Sequence[range], q: Tensor, k: Tensor, v: Tensor
+) -> Partial:
+    """The model's own attention as a kernel. One that scales runs of tokens needs them in their usual order."""
+    if not q.numel():
+        return q, None
+    queries, keys = ([range(each[-1].stop)] if each == sorted(each, key=_start) else each for each in (queries, keys))
+    out = local(*heads_first(select(q, 1, queries), select(k, 1, keys), select(v, 1, keys)), None).transpose(1, 2)
+    return (scatter(torch.empty_like(q), 1, queries, out) if queries[1:] else out), None
+
+
+def _start(span: range) -> tuple[int, int]:
+    return span.start, span.stop
 
 
 def _cut(tensor, sharding: Sharding):  # type: ignore[no-untyped-def]

@@ -168,7 +168,7 @@ def _pad(call: Call) -> Strategy | None:
 def _nearest(call: Call) -> Strategy | None:
     dims = call.first.ndim - 2
     if not (found := _bands(call, dims)):
-        return None
+        return along_others(call, range(1, call.first.ndim))
     at, op, sizes = found.dim - 2, call.op.overloadpacket.default, list(call.result.shape[2:])
     scales: Any = call.arguments.get("scale_factors") or [
         call.arguments.get(f"scales_{each}") for each in "dhw"[-dims:]
@@ -185,7 +185,7 @@ def _nearest(call: Call) -> Strategy | None:
 @rule("pixel_shuffle pixel_unshuffle")
 def _pixel_shuffle(call: Call) -> Strategy | None:
     if not (found := _bands(call, 2)):
-        return None
+        return along_others(call, range(-3, 0))
     held, op = found.partition.owners, call.op
     if factor := call.arguments.get("upscale_factor"):
         owners = np.repeat(held, factor)
@@ -223,3 +223,9 @@ def _group_norm(call: Call) -> Strategy | None:
         return F.batch_norm(flat, mean.float(), variance, **affine, eps=eps).reshape(x.shape)
 
     return _by_bands(call, found, found.partition.owners, compute)
+
+
+@rule("upsample_bilinear2d upsample_bicubic2d adaptive_avg_pool2d _adaptive_avg_pool2d reflection_pad2d")
+def _by_picture(call: Call) -> Strategy | None:
+    found = call.shardings[id(call.first)]
+    return along_others(call, range(1, call.first.ndim)) if all(found.partition.counts) else None

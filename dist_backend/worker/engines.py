@@ -77,7 +77,9 @@ class EngineRegistry:
 
     def open(self, message: m.OpenEngine) -> None:
         with self._progress.compiling("importing a model's code"):
-            self.by_key[message.model] = self._open_engine(self._device.torch, message)
+            engine = self._open_engine(self._device.torch, message)
+        if message.model:
+            self.by_key[message.model] = engine
 
     def _store(self, message: m.StoreBlobs) -> None:
         self._blobs[message.start :] = message.blobs
@@ -119,7 +121,8 @@ class EngineRegistry:
             self._contexts[key] = self._context(message, tensor, counts)
         context = self._contexts[key]
         # Separate jobs may take different branches.
-        self._mesh.stats.is_comparable = context is not None and message.split.jobs == 1 and not counts
+        is_one_job = message.split.jobs == 1 or message.is_for_one_team
+        self._mesh.stats.is_comparable = context is not None and is_one_job and not counts
         try:
             return self.by_key[message.model].call(context, message) if context else None
         except StagesError as error:

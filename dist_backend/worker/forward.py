@@ -18,9 +18,10 @@ from ..protocol.messages import CallEngine, EngineTrace
 from ..sharded_tensor.attention import Method
 from ..sharded_tensor.blocks import list_of
 from ..sharded_tensor.chunks import ChunkGroup
+from ..sharded_tensor.partition import Partition, Sharding
 from ..sharded_tensor.projections import Projections
 from ..sharded_tensor.rules import whole
-from ..sharded_tensor.tensor import sharding_of
+from ..sharded_tensor.tensor import Memory, shard, sharding_of
 from ..sharded_tensor.tokens import shard_tokens
 from ..sharded_tensor.trace import Trace
 from ..weights.store.layer_store import LayerStore
@@ -63,7 +64,8 @@ class Forward:
         context.sequence.speeds = () if self._is_chunk else tuple(message.speeds)
         fresh = Projections(context.sequence, message.split.exchange)
         self.projections = run.projections.setdefault((context, context.sequence.speeds), fresh)
-        name, settings = message.approximations[context.groups.job_index] if message.approximations else ("", None)
+        number = message.call_number(context.groups.job_index)
+        name, settings = message.approximations[number] if message.approximations else ("", None)
         self._settings = settings = settings or Approximations()
         shares = context.for_chunk(0, 1).sequence, context.rows, tuple(message.speeds)
         if name and run.conditionings.get(name, (None,))[0] != shares:
@@ -84,7 +86,8 @@ class Forward:
         is_seen = context.sequence.group.size > 1 or self._approximate or context.stage or message.kernel != "auto"
         # The planner has to see what the idle workers could have shared.
         is_seen = is_seen or (context.has_idle_peers and not message.is_helper)
-        self._sequence = context.sequence if is_seen else None
+        self._sequence = context.sequence if is_seen and not message.by_rows else None
+        self._rows = context.rows if is_seen and message.by_rows else self._rows
         # How many tokens the latest block's hidden state has, over all its rows.
         self.tokens = 0
         # The latest block, and whether it was called as a module and has not returned.
@@ -100,6 +103,7 @@ class Forward:
         context, message, self._recorded = self._context, self._message, recorded
         hindrances = {
             "attention broadcast and fast attention decide afresh in every block": self._approximate,
+            "the model is shared out by rows": message.by_rows,
             "the model is called under autocast": torch.is_autocast_enabled(context.device.type),
             "another pack's code runs inside the model": has_foreign_code and not message.compile,
         }
@@ -141,8 +145,11 @@ class Forward:
     def is_in_main_list(self) -> bool:
         return self.block is not None and list_of(self.block) in self._main
 
+    def checkpoint(self, activity: str) -> None:
+        self._context.checkpoint(activity, self._block_count)
+
     def enter(self, block: str, hidden: Tensor | None) -> None:
-        self._context.checkpoint(f"in the block {block}", self._block_count)
+        self.checkpoint(f"in the block {block}")
         self.trace.block(hidden)
         self.block = block
         self.projections.begin_block()
@@ -167,6 +174,13 @@ class Forward:
         sharded = shard_tokens(tensor, rows, None if is_early else self._sequence, as_copy)
         self._is_split |= sharded is not tensor
         return sharded
+
+    def shard_rows(self, tensor: Tensor) -> Tensor:
+        """For a picture as it enters a model that is shared out by rows."""
+        if not (self._message.by_rows and self._rows and len(tensor) >= self._rows.group.size):
+            return tensor
+        self._is_split = True
+        return shard(tensor, Sharding(0, Partition.shared_out(self._rows, len(tensor))), Memory(Memory()))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, method: Method) -> Tensor:
         self.trace.attention(q, k)

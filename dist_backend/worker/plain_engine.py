@@ -116,7 +116,7 @@ class PlainEngine:
     def call(self, context: EngineContext, message: m.CallEngine) -> m.EngineAnswer:
         assert self._jobs is not None and self._weights is not None
         groups, weights, (jobs, blobs), self._jobs = context.groups, self._weights, self._jobs, None
-        data, start, stop = jobs[groups.job_index]
+        data, start, stop = jobs[message.call_number(groups.job_index)]
         # Copies, since the worker keeps some blobs for later calls. Outside inference mode they count their writes.
         states, calls = plain.unpack(data, [each.clone() for each in blobs[start:stop]], self.device, self.kinds)
         restore_random_states(states, self.device)

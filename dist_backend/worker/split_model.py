@@ -138,6 +138,35 @@ class SplitModel:
         DISPATCHER.on_gather, self.history = lambda name, size: None, DISPATCHER.history
         return tree_map_only(ShardedTensor, whole, result)
 
+    def by_rows(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+        """A call's arguments. If the model is shared out by rows, its pictures are."""
+
+        def sharded(value: Any) -> Any:
+            return self.forward.shard_rows(value) if type(value) is Tensor and value.ndim > 3 else value
+
+        return list(map(sharded, args)), {name: sharded(each) for name, each in kwargs.items()}
+
+    def call_other(self, model: nn.Module, kwargs: dict[str, Any]) -> Any:
+        """Call a model whose results this one takes, such as a ControlNet, on the same shares of the rows or tokens."""
+        hooks = {each: functools.partial(self._linear, each, None) for each in filter(is_linear, model.modules())}
+        for name, block in blocks_in(model):
+            hooks[block] = functools.partial(self._other_block, name, block, input_widths(block))
+        try:
+            for module, hook in hooks.items():
+                vars(module)[HOOK] = hook
+            return model(**self.by_rows((), kwargs)[1])
+        finally:
+            for module in hooks:
+                vars(module).pop(HOOK, None)
+
+    def _other_block(self, name: str, block: nn.Module, widths: Collection[int], /, *args: Any, **kwargs: Any) -> Any:
+        def sharded(value: Any) -> Any:
+            is_hidden = type(value) is Tensor and value.ndim == 3 and value.shape[-1] in widths and is_long(value)
+            return self.forward.shard(value, as_copy=True) if is_hidden else value
+
+        self.forward.checkpoint(f"in a ControlNet's block {name}")
+        return block._call_impl(*map(sharded, args), **{key: sharded(each) for key, each in kwargs.items()})
+
     def _on_torch_attention(
         self,
         q: Tensor,

@@ -18,21 +18,24 @@ _PATCHER_METHODS = (
 _RELIED_ON = {
     "comfy.cli_args": "PerformanceFeature",
     "comfy.ldm.modules.attention": "get_attn_precision wrap_attn",
+    "comfy.controlnet": "ControlBase.control_merge ControlNet",
     "comfy.float": "stochastic_rounding",
     "comfy.lora": "calculate_shape calculate_weight",
     "comfy.model_base": "BaseModel.get_dtype_inference BaseModel.load_model_weights",
     "comfy.model_management": "LoadedModel.model_load current_loaded_models free_memory get_torch_device "
     "get_all_torch_devices get_free_memory lora_compute_dtype minimum_inference_memory module_size "
-    "sage_attention_enabled soft_empty_cache throw_exception_if_processing_interrupted unet_manual_cast "
-    "PINNED_MEMORY unload_model_and_clones vae_device",
+    "reset_cast_buffers soft_empty_cache throw_exception_if_processing_interrupted unet_manual_cast "
+    "PINNED_MEMORY unet_inital_load_device unload_model_and_clones vae_device",
     "comfy.model_patcher": "CoreModelPatcher LowVramPatch"
     + "".join(f" ModelPatcher.{each}" for each in _PATCHER_METHODS.split()),
     "comfy.ops": "cast_bias_weight fp8_ops uncast_bias_weight",
     "comfy.quant_ops": "QuantizedTensor",
     "comfy.sampler_helpers": "estimate_memory",
-    "comfy.sd": "load_checkpoint_guess_config load_diffusion_model_state_dict "
+    "comfy.sd": "load_checkpoint_guess_config load_checkpoint_guess_config_model_only "
+    "load_diffusion_model_state_dict load_state_dict_guess_config "
     "CLIP.encode_from_tokens VAE.decode_tiled VAE.encode_tiled",
-    "comfy.utils": "string_to_seed",
+    "comfy.utils": "PROGRESS_BAR_HOOK string_to_seed",
+    "execution": "CacheEntry PromptExecutor.execute get_input_data get_output_data",
 }
 
 

@@ -15,6 +15,7 @@ from ...dist_backend.pool import ModelSpec, Pool
 from ...dist_backend.pool.diagnosis import EngineError
 from ...dist_backend.pool.engine_caller import DIVERGES, EngineCaller, Job, StartAgainError
 from ...dist_backend.pool.engine_session import EngineSession, NoStagesError
+from ...dist_backend.pool.scheduler import TeamCall
 from ...dist_backend.protocol import messages as m
 from . import effects
 from .calls import Call, Outcome, Overrides, Weights, weights_in
@@ -76,7 +77,7 @@ class EngineClient(EngineCaller):
         return not (self._has_just_kept_state or self._holders or is_left_to_stock)
 
     def _may_be_staged(self) -> bool:
-        return not (self._has_code or self._holders)
+        return not (self._has_code or self._holders or self._weights.others)
 
     def _require_ranks(self, ranks: Sequence[int]) -> None:
         if not {*self._holders} <= {*ranks} <= {*(self._current or ranks)}:
@@ -114,6 +115,32 @@ class EngineClient(EngineCaller):
         for outcome in outcomes:
             effects.show(outcome.lines)
         return [each.result for each in outcomes]
+
+    def start(self, weights: Weights, job: Job, team: int, admit: Callable[[PackCode], None]) -> TeamCall | None:
+        """As one of `call_each`, by one team and without waiting. None if it has to go through that."""
+        if weights is not self._weights or self._current:
+            return None
+        started = self._start(job, team, lambda session: admit(self._send(session, weights, (job.call,), waits=False)))
+        self._was_answered &= not started
+        return started
+
+    def wait(self, calls: Sequence[TeamCall]) -> tuple[TeamCall, Any] | None:
+        """One of them with its result. None if all have to be made again, through `call_each`."""
+        self._may_have_written = True
+        if not (made := self._wait(calls)):
+            # An update may be what has failed.
+            self._is_whole = False
+            return None
+        if any(each.keeps_state for each in made.answers):
+            raise SharedStateError
+        self._may_have_written = False
+        outcome = self._read_alone(next(each for each in made.answers if each.content is not None))
+        effects.show(outcome.lines)
+        return made, outcome.result
+
+    def cancel(self) -> None:
+        super().cancel()
+        self._may_have_written = True
 
     def try_each(self, weights: Weights, jobs: Sequence[Job], kernel: str) -> list[Any]:
         """Each call's result, under the split that the run will have and with that kernel. None changes anything."""
@@ -171,7 +198,7 @@ class EngineClient(EngineCaller):
             self._unseen |= dict.fromkeys(range(self._next_number, answer.next_number, -1), self._ranks)
             self._current = self._ranks if answer.keeps_state else self._current
 
-    def _send(self, session: EngineSession, weights: Weights, calls: tuple[Call, ...]) -> PackCode:
+    def _send(self, session: EngineSession, weights: Weights, calls: tuple[Call, ...], waits: bool = True) -> PackCode:
         """With no `calls`, the workers only let go of the last ones' arguments."""
         self._is_whole, self._weights = False, weights
         self._patches = tuple((each.options, each.overrides) for each in calls) or self._patches
@@ -183,7 +210,7 @@ class EngineClient(EngineCaller):
             raise MirrorError(f"a patch that cannot be sent to the workers ({error!r:.200})") from error
         ranks = self._current and list(self._current)
         fields = {"dropped": dropped, "first_number": self._next_number, "was_answered": self._was_answered}
-        session.update(_as_tensor(update.pickled), update.blobs, self._is_first, ranks=ranks, **fields)
+        session.update(_as_tensor(update.pickled), update.blobs, self._is_first, waits, ranks=ranks, **fields)
         self._is_whole, self._is_first, self._was_answered, self._may_have_written = True, False, True, False
         return code
 

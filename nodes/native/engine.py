@@ -21,10 +21,13 @@ from ...dist_backend.worker.engine_context import EngineContext
 from ...dist_backend.worker.split_model import SplitModel
 from . import effects
 from .attention_hooks import attention_hooks
+from .attention_speed import with_speed_of
 from .calls import USES_WEIGHTS, Call, Outcome, Overrides, Randomness, weights_in
+from .controls import with_controls
 from .dynamic_weights import DynamicWeights
 from .host_facts import HostFacts, least_free_memory
 from .kernel_hooks import kernel_hooks
+from .known_patches import OVERRIDE
 from .mirror import remote
 from .mirror.baseline import attributes_of
 from .mirror.classify import MEMORIES, REMOTE, WEIGHTS, MirroredPatcher
@@ -36,7 +39,6 @@ from .static_weights import StaticWeights
 from .weight_guard import WeightGuard
 from .weights import WorkerWeights
 
-_OVERRIDE = "optimized_attention_override"
 _CALM_CALLS = 2
 # What can be read of a weight without its values.
 _DESCRIBING = frozenset(
@@ -153,8 +155,10 @@ class ComfyEngine:
 
     @torch.inference_mode()
     def call(self, context: EngineContext, message: m.CallEngine) -> m.EngineAnswer:
-        weights, call, heap = self._weights, self._calls[context.groups.job_index], self._heap
+        weights, call, heap = self._weights, self._calls[message.call_number(context.groups.job_index)], self._heap
         assert weights is not None
+        if message.is_for_one_team and not weights.is_placed:
+            raise InputError("weights that change during a run")
         overrides = (*weights.source.overrides, *(self._globals or ()), *call.overrides)
         self._prepare(weights, call, overrides)
         has_foreign_code = self._globals is not None
@@ -170,6 +174,8 @@ class ComfyEngine:
         def compute(is_called_again: bool) -> Any:
             given = call.args, dict(call.kwargs)
             args, kwargs = tree_map_only(Tensor, Tensor.clone, given) if is_called_again else given
+            args, kwargs = with_controls(args, kwargs, self._model.call_other)
+            args, kwargs = self._model.by_rows(args, kwargs)
             return getattr(weights.source.model, call.method)(*args, **kwargs)
 
         try:
@@ -182,7 +188,7 @@ class ComfyEngine:
             self._may_have_new_modules = True
             self._undo()
             raise
-        is_leader = context.groups.is_leader
+        is_leader, trace = context.groups.is_leader, forward.finish(len(weights.cuts.uncut))
         return m.EngineAnswer(
             keeps_state=keeps_state,
             gathered_shards=weights.store.history,
@@ -190,7 +196,7 @@ class ComfyEngine:
             measured=forward.measured,
             job=context.groups.job_index,
             content=torch.frombuffer(bytearray(update.pickled), dtype=torch.uint8) if is_leader else None,
-            trace=forward.finish(len(weights.cuts.uncut)) if is_leader else None,
+            trace=with_speed_of(self._hooks.quantised, trace, self._device) if is_leader else None,
             blobs=update.blobs if is_leader else (),
             next_number=next(heap.numbers),
             history=self._model.history,
@@ -286,9 +292,9 @@ class ComfyEngine:
         with contextlib.ExitStack() as stack:
             if call.autocast:
                 stack.enter_context(torch.autocast(self._device.type, call.autocast))
-            if override := call.options.get(_OVERRIDE):
-                call.options[_OVERRIDE] = self._hooks.around_override(override)
-                stack.callback(call.options.__setitem__, _OVERRIDE, override)
+            if override := call.options.get(OVERRIDE):
+                call.options[OVERRIDE] = self._hooks.around_override(override)
+                stack.callback(call.options.__setitem__, OVERRIDE, override)
             if self._globals is not None:
                 effects.refuse_outside_effects()
                 stack.enter_context(self._guard.placed(True))

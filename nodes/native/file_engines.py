@@ -54,6 +54,7 @@ class _FileEngine(plain_engine.PlainEngine):
             each.begin_call(self.split)
         # ComfyUI's models write into their options, which its sampler makes afresh for each call.
         args, kwargs = tree_map(lambda each: each, (call.args, call.kwargs))
+        args, kwargs = self.split.by_rows(args, kwargs)
         with _alike_on_all_workers(context, call.settings["total_memory"]):
             return getattr(model, call.method)(*args, **kwargs)
 

@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import comfy.ops
+import comfy_kitchen
 from comfy_kitchen import registry
 
 from ...dist_backend.sharded_tensor.dispatcher import refuse_recording
 from ...dist_backend.sharded_tensor.raw_kernels import Kernel, Launches, on_gathered
 from ...dist_backend.sharded_tensor.tensor import ShardedTensor
 from ...dist_backend.worker.split_model import SplitModel
+from .sparse_attention import by_heads
 from .weights import with_fetched_weights
 
 
@@ -26,6 +28,8 @@ class KernelHooks:
         for name in self._wrappers.keys() & vars(comfy.ops).keys():
             setattr(comfy.ops, name, self.wrapped(comfy.ops, name, getattr(comfy.ops, name)))
         registry.get_implementation = _around_kitchen(registry.get_implementation)
+        if hasattr(comfy_kitchen, "sol_attn_chunked"):
+            comfy_kitchen.sol_attn_chunked = by_heads(comfy_kitchen.sol_attn_chunked)
 
     def wrapped(self, owner: object, name: str, value: Any) -> Any:
         """What to set on `owner` for a pack's replacement of that name, so that our hook stays round it."""

@@ -7,18 +7,12 @@ from dataclasses import dataclass
 from .graph import Node, downstream
 from .sources import is_loader
 
-UNET = "It is a U-Net, whose convolutions cannot be shared out by token."
-LIKE_A_UNET = "By its file's name and its workflow, it is a U-Net, which cannot be shared out by token."
 PICKLED = "It is a pickled file, which the workers never open."
 DETECTOR = "It is a detector or a depth estimator, and is left on the stock loader."
 PICKLES = (".ckpt", ".pt", ".pt2", ".pth", ".bin", ".pkl")
 _DETECTORS = r"^(sam3|lotus|sdpose|rt_detr)"
-_UNETS = (
-    r"(?<!lt)xl(?![a-z])|sdx[ls]|^(svd(?!q)|sv3d|v[12]-|sd[-_ ]?[12]|playground|stage_[bc])"
-    r"|cascade|zero123|pony|illustrious"
-)
 _OWN_ENGINES = r"Nunchaku|TensorRT"
-# Transformers by their files' names. The first that matches is used.
+# Models by their files' names. The first that matches is used.
 MODELS = {
     "Anima": r"^anima[-_]",
     "AuraFlow": r"^aura_?flow",
@@ -65,9 +59,9 @@ MODELS = {
     "PixArt": r"^pixart",
     "SD3": r"^sd3",
     "Z-Image": r"^z_image",
+    "SDXL": r"^sd_?xl",
+    "SVD_img2vid": r"^svd(?!q)",
 }
-# Nodes that only a transformer's workflow has.
-_TRANSFORMER_NODES = re.compile(r"Flux|SD3|LTX|Wan|Qwen|Hunyuan|AuraFlow|Chroma|Mochi|Cosmos|Lumina|Audio|Ace|HiDream")
 
 
 @dataclass(frozen=True)
@@ -105,16 +99,7 @@ def by_name(nodes: Mapping[str, Node], loader: str, name: str) -> Forecast:
         return Forecast(DETECTOR)
     if file.endswith(PICKLES) and is_loader(nodes[loader]):
         return Forecast(PICKLED)
-    if model := model_of(file):
-        return Forecast(model=model)
-    if re.search(_UNETS, file):
-        return Forecast(UNET)
-    # Most checkpoints with names of their own are tuned from Stable Diffusion 1.5 or XL.
-    if "checkpoint" in nodes[loader].kind.lower() and not any(
-        _TRANSFORMER_NODES.search(n.kind) for n in nodes.values()
-    ):
-        return Forecast(UNET)
-    return Forecast()
+    return Forecast(model=model_of(file))
 
 
 def acting_on(nodes: Mapping[str, Node], loader: str) -> list[str]:

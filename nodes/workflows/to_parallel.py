@@ -92,9 +92,7 @@ class ToParallel:
                 # Another pack's loader may well read what ours cannot.
                 if is_loader(self._nodes[at]):
                     raise
-        found = found or forecast.by_name(self._nodes, at, name)
-        is_a_guess = found.reason == forecast.UNET and not found.is_from_header
-        return replace(found, reason=forecast.LIKE_A_UNET) if is_a_guess else found
+        return found or forecast.by_name(self._nodes, at, name)
 
     def _reaches_apply(self, at: str) -> bool:
         return any(self._nodes[each].kind == APPLY for each in downstream(self._nodes, at))

@@ -26,7 +26,7 @@ def check(server, name, config):
     found, way = way_of(server, name, config)
     assert "the workers give stock's result" not in server.log()[start:], "only other packs' code is checked"
     assert found < TOLERANCE, way
-    assert (way["engine"] == "stock") == (ARCHITECTURES[name].kind == "unet"), way
+    assert way["engine"] == "comfyui", way
 
 
 @pytest.mark.rotating("architectures on three workers")

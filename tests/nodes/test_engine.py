@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from support.architectures import flow as architecture_flow
 from support.cases import AXES, CASES, PICTURE, POOLED, TOLERANCE, distance
 from support.comfy import PromptError
 from support.loras import flux_control, lora
@@ -148,6 +147,12 @@ def test_the_planner_leaves_to_stock_what_gathers_would_slow_down(check, cpu_ser
     assert distance(*(each.sample(cfg=1.0).run() for each in flows)) < TOLERANCE
     way = cpu_server.status()["way"]
     assert way["engine"] == "stock" and "20 time(s) in each block, for aten::sort" in way["reason"]
+    flows = (
+        Workflow(cpu_server, "wan_t2v", each).patch("ModelSamplingSD3", shift=2.0).patch("TestGatherEverywhere")
+        for each in (STOCK, {"devices": "cpu"})
+    )
+    assert distance(*(each.sample().run() for each in flows)) < TOLERANCE
+    assert cpu_server.status()["way"]["engine"] == "comfyui" and "is shared out by rows" in cpu_server.log()
 
 
 def test_the_workers_give_up_their_memory_for_stock(server, check):
@@ -155,13 +160,6 @@ def test_the_workers_give_up_their_memory_for_stock(server, check):
     assert any(model["weight_bytes"] for model in server.status()["models"])
     status = check(lambda flow: flow.sample().patch("TestHoldsLock").sample(denoise=0.5), engine="stock")
     assert not any(model["weight_bytes"] for model in status["models"])
-
-
-def test_a_u_net_runs_as_stock_with_a_warning(server):
-    start = len(server.log())
-    ours, stock = (architecture_flow(server, "SD15", config).sample().run() for config in (TWO, STOCK))
-    assert distance(ours, stock) == 0
-    assert "runs as stock, on one device. ParallelDiTLoader (node 2) brings a U-Net" in server.log()[start:]
 
 
 @pytest.mark.parametrize("folder", ["diffusion_models", "checkpoints"])
@@ -179,8 +177,6 @@ def test_a_strict_config_makes_the_fallback_an_error(server, check):
     strict = TWO | {"strict": True}
     with pytest.raises(PromptError, match=r"TestHoldsLock \(node 4\) brings .* class lock.*turn off strict"):
         Workflow(server, "wan_t2v", strict).patch("TestHoldsLock").sample().run()
-    with pytest.raises(PromptError, match=r"ParallelDiTLoader \(node 2\) brings a U-Net.*turn off strict"):
-        architecture_flow(server, "SD15", strict).sample().run()
     check(patched, strict)
 
 

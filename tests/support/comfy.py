@@ -1,5 +1,6 @@
 """A real ComfyUI server on loopback, with this pack and the tests' nodes installed."""
 
+import asyncio
 import contextlib
 import itertools
 import json
@@ -8,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 import urllib.error
 import urllib.request
@@ -120,6 +122,28 @@ class Server:
             with contextlib.suppress(AssertionError):
                 return wait_until(is_done, 2)
         raise AssertionError(f"{route} had no effect")
+
+    @contextlib.contextmanager
+    def events(self, client):
+        """A list that grows by the websocket's events for that client."""
+        import aiohttp
+
+        found, has_ended = [], threading.Event()
+
+        async def listen():
+            address = f"http://127.0.0.1:{self.port}/ws?clientId={client}"
+            async with aiohttp.ClientSession() as session, session.ws_connect(address) as socket:
+                while not has_ended.is_set():
+                    with contextlib.suppress(asyncio.TimeoutError):
+                        if (message := await socket.receive(0.1)).type == aiohttp.WSMsgType.TEXT:
+                            found.append(message.json())
+
+        (thread := threading.Thread(target=asyncio.run, args=(listen(),))).start()
+        try:
+            yield wait_until(lambda: found)
+        finally:
+            has_ended.set()
+            thread.join()
 
     def status(self):
         return self.request("/parallel_dit/status")

@@ -29,6 +29,10 @@ class Faults:
     def reached(self):
         return self._reached.exists()
 
+    def counts(self):
+        """For two ranks, how often each has met a fault that only counts."""
+        return [self._cue.with_suffix(".counts").read_text().count(rank) for rank in "01"]
+
     def wait(self):
         wait_until(self.reached)
 

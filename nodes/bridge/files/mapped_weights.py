@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import comfy.model_management as management
 import comfy.model_patcher
 import comfy.sd
 import torch
@@ -37,7 +38,7 @@ def assigning() -> Iterator[None]:
         comfy.model_patcher.CoreModelPatcher = usual
 
 
-def load_mapped(path: str, options: dict[str, Any], is_dynamic: bool) -> Any:
+def load_mapped(path: str, options: dict[str, Any], is_dynamic: bool, is_checkpoint: bool = False) -> Any:
     """The model that the stock loader builds from this file or folder."""
     header = _in_stocks_layout(path)
     # Under dynamic VRAM, stock's own mapping is read-only.
@@ -52,7 +53,8 @@ def load_mapped(path: str, options: dict[str, Any], is_dynamic: bool) -> Any:
         tensors[name] = tensor.dequantize() if weight.packing and not is_kept else tensor
     try:
         with assigning():
-            patcher = comfy.sd.load_diffusion_model_state_dict(tensors, options, metadata=dict(header.metadata) or None)
+            load = _from_checkpoint if is_checkpoint else comfy.sd.load_diffusion_model_state_dict
+            patcher = load(tensors, options, metadata=dict(header.metadata) or None)
     except Exception as error:
         raise header.error(
             f"cannot be loaded by ComfyUI: {error!r:.300}. Check the file, or update ComfyUI."
@@ -62,6 +64,16 @@ def load_mapped(path: str, options: dict[str, Any], is_dynamic: bool) -> Any:
     if header.is_packed:
         unpack_outside_linear_layers(patcher.model)
     return patcher.model
+
+
+def _from_checkpoint(tensors: dict[str, Tensor], options: dict[str, Any], metadata: Any) -> Any:
+    """A checkpoint has keys beside its model's that say how to sample it, such as `v_pred`."""
+    usual, management.unet_inital_load_device = management.unet_inital_load_device, lambda *_: torch.device("cpu")
+    try:
+        found = comfy.sd.load_state_dict_guess_config(tensors, False, False, model_options=options, metadata=metadata)
+    finally:
+        management.unet_inital_load_device = usual
+    return found and found[0]
 
 
 def is_single_safetensors(path: str) -> bool:

@@ -3,20 +3,20 @@
 import functools
 import logging
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import comfy.model_management as management
 import torch
 from comfy.model_patcher import ModelPatcher
 from torch import nn
 
 from ....dist_backend.planning.config import LOSSY_KERNELS
 from ....dist_backend.pool.engine_caller import Job
+from ....dist_backend.pool.scheduler import TeamCall
 from ....dist_backend.weights.header import short_name
 from ...native.calls import Call, Overrides, Randomness, Tree, Weights, autocast_dtype, tree_of, weights_in
-from ...native.client import EngineClient
+from ...native.client import EngineClient, PackCode
 from ...native.fingerprints import tensors_in
 from ...native.shared_weights import share
 from ..jobs import FAST_ATTENTION, STEP_CACHES, shortcuts_for
@@ -64,7 +64,7 @@ class EngineModel:
 
     def share_weights(self, patcher: Any, tree: Tree) -> None:
         """Call this as the clone is loaded, before anything watches its weights."""
-        others = tree_of(*(each.model for each in patcher.stock_class.model_patches_models(patcher)))
+        others = tree_of(*_other_models(patcher))
         patches = tensors_in([patcher.patches, patcher.hook_patches])
         if self.takes_code:
             share((*weights_in(tree + others), *patches), short_name(self.client.spec.path))
@@ -72,7 +72,7 @@ class EngineModel:
     def take(self, patcher: Any, tree: Tree, overrides: Overrides) -> None:
         """Have the next calls use this clone's weights, given its modules and the LoRAs' code as it was loaded."""
         self._take_settings(patcher)
-        others = tuple(each.model for each in patcher.stock_class.model_patches_models(patcher))
+        others = _other_models(patcher)
         tree += tree_of(*others)
         is_dynamic, dtype, wrappers = (
             patcher.is_dynamic(),
@@ -136,19 +136,27 @@ class EngineModel:
     def run_each(self, jobs: Sequence[EngineJob], is_alone: bool) -> list[Any]:
         assert self._weights is not None
         prepare_workers(self.client.plan)
-        activations = max(job.sent.activation_bytes for job in jobs)
-        admit = functools.partial(VERDICTS.admit, type(self._model), activations)
-        results = self.client.call_each(self._weights, [job.sent for job in jobs], admit, is_alone)
+        results = self.client.call_each(self._weights, [job.sent for job in jobs], self._admitting(jobs), is_alone)
         for (call, _, _), options in jobs:
             options.update({name: each for name, each in call.options.items() if name not in _CHANGED_FOR_THE_CALL})
         return results
 
+    def _admitting(self, jobs: Sequence[EngineJob]) -> Callable[[PackCode], None]:
+        return functools.partial(VERDICTS.admit, type(self._model), max(job.sent.activation_bytes for job in jobs))
+
+    def start(self, job: EngineJob, team: int) -> TeamCall | None:
+        """Have one team begin it. None if it has to go through `run_each`."""
+        assert self._weights is not None
+        return self.client.start(self._weights, job.sent, team, self._admitting([job]))
+
+    def wait(self, calls: Sequence[TeamCall]) -> tuple[TeamCall, Any] | None:
+        """One of them with its result. None if all have to go through `run_each`."""
+        return self.client.wait(calls)
+
     def try_out(self, job: Job) -> list[Any]:
         """The workers' exact result, and theirs with other last bits in the latent. Nothing is changed."""
         assert self._weights is not None
-        kernel = self.client.plan.kernel
-        if kernel in LOSSY_KERNELS and not management.sage_attention_enabled():
-            kernel = "auto"
+        kernel = "auto" if self.client.plan.kernel in LOSSY_KERNELS else self.client.plan.kernel
         exact = job._replace(shortcuts=replace(job.shortcuts, conditioning="", approximations=None))
         jobs = [exact, exact._replace(call=with_other_last_bits(job.call))]
         # The call as it was asked for fills the caches, which are then as in any later run.
@@ -161,6 +169,10 @@ class EngineModel:
     def unload(self) -> None:
         self.end_run()
         self.client.unload()
+
+
+def _other_models(patcher: Any) -> tuple[nn.Module, ...]:
+    return tuple(each.model for each in (*patcher.stock_class.model_patches_models(patcher), *patcher.controls))
 
 
 def lora_overrides(patcher: Any) -> Overrides:

@@ -1,9 +1,7 @@
 """Making a parallel MODEL, from a file or from another loader's MODEL."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 import comfy.model_management as management
 import comfy.model_patcher
@@ -35,32 +33,32 @@ from .router import Loaded, Router
 
 _HOST = torch.device("cpu")
 _UNET_MODULES = ("comfy.ldm.modules.diffusionmodules.openaimodel", "comfy.ldm.cascade.")
-_UNET = "a U-Net, whose convolutions cannot be shared out by token"
-
-
-def _plan(config: ParallelConfig) -> Plan:
-    if config.attention_kernel == "auto" and management.sage_attention_enabled():
-        config = replace(config, attention_kernel="sage")
-    return plan_in_comfyui(config)
+_UNET = "the model is a U-Net, whose convolutions cannot be shared out by token"
 
 
 def load_model(
-    path: str, config: ParallelConfig | None, weight_dtype: str = "default", as_stock: Callable[[], Any] | None = None
+    path: str, config: ParallelConfig | None, weight_dtype: str = "default", is_checkpoint: bool = False
 ) -> Any:
-    """`as_stock` loads the MODEL as the node's stock counterpart does, for a model that stays in this process."""
-    options = precision.stock_options(weight_dtype)
-    as_stock = as_stock or (lambda: comfy.sd.load_diffusion_model(path, model_options=options))
-    return _load(path, config or default_config(), weight_dtype, as_stock, comfy.model_patcher.CoreModelPatcher)
+    config = config or default_config()
+    if is_pickled(path):
+        return as_pickled(comfy.sd.load_diffusion_model(path, precision.stock_options(weight_dtype)), config)
+    return _load(path, config, weight_dtype, is_checkpoint, comfy.model_patcher.CoreModelPatcher)
 
 
-def _load(path: str, config: ParallelConfig, weight_dtype: str, as_stock: Callable[[], Any], stock_class: type) -> Any:
-    plan, device = _plan(config), management.get_torch_device()
-    if path.lower().endswith(PICKLES):
-        return always_stock(as_stock(), "a pickled file, which the workers never open", plan, config.strict)
+def is_pickled(path: str) -> bool:
+    return path.lower().endswith(PICKLES)
+
+
+def as_pickled(patcher: Any, config: ParallelConfig | None) -> Any:
+    config, reason = config or default_config(), "a pickled file, which the workers never open"
+    return always_stock(patcher, reason, plan_in_comfyui(config), config.strict)
+
+
+def _load(path: str, config: ParallelConfig, weight_dtype: str, is_checkpoint: bool, stock_class: type) -> Any:
+    plan, device = plan_in_comfyui(config), management.get_torch_device()
     is_dynamic = stock_class(torch.nn.Module(), device, _HOST).is_dynamic()
     options = precision.stock_options(weight_dtype)
-    if _is_unet(model := load_mapped(path, options, is_dynamic)):
-        return always_stock(as_stock(), _UNET, plan, config.strict)
+    model = load_mapped(path, options, is_dynamic, is_checkpoint)
     inner, model.device = model.diffusion_model, _HOST
     code, weights = ModelCode(inner), MappedWeights(inner, is_dynamic)
     spec = ModelSpec(path, file_stamp(path), model.get_dtype(), model.get_dtype_inference())
@@ -74,28 +72,32 @@ def _load(path: str, config: ParallelConfig, weight_dtype: str, as_stock: Callab
         engine = _mirrored(model, code, spec, plan, config)
     patcher = stock_class(model, device, _HOST)
     if is_single_safetensors(path):
-        patcher.cached_patcher_init = comfy.sd.load_diffusion_model, (path, options)
-    # Only the first load can need `as_stock`, which may hold on to a whole checkpoint.
-    load_static = functools.partial(_load, path, config, weight_dtype, _never, ModelPatcher)
-    return make_parallel(patcher, Router(inner, engine, Loaded(plan, config.strict, weights, load_static)))
+        patcher.cached_patcher_init = (
+            (comfy.sd.load_checkpoint_guess_config_model_only, (path,))
+            if is_checkpoint
+            else (comfy.sd.load_diffusion_model, (path, options))
+        )
+    load_static = functools.partial(_load, path, config, weight_dtype, is_checkpoint, ModelPatcher)
+    return _on_workers(patcher, engine, Loaded(plan, config.strict, weights, load_static))
 
 
-def _never() -> NoReturn:
-    raise InputError("The model's file changed on disk after the loader read it. Queue the prompt again.")
+def _on_workers(patcher: Any, engine: EngineModel, loaded: Loaded) -> Any:
+    inner = patcher.model.diffusion_model
+    if any(each.__module__.startswith(_UNET_MODULES) for each in type(inner).__mro__):
+        engine.client.share_rows_instead(_UNET, under_any_patches=True)
+    return make_parallel(patcher, Router(inner, engine, loaded))
 
 
 def apply(patcher: Any, config: ParallelConfig | None) -> Any:
     """Another loader's MODEL, on the workers. A MODEL that is already ours is left as it is."""
     if isinstance(patcher, ParallelPatcher):
-        if config is not None and _plan(config) != patcher.router.loaded.plan:
+        if config is not None and plan_in_comfyui(config) != patcher.router.loaded.plan:
             raise InputError("This MODEL is already parallel, with another config. Give the config to its loader.")
         return patcher
     config = config or default_config()
-    plan, model = _plan(config), patcher.model
+    plan, model = plan_in_comfyui(config), patcher.model
     if not isinstance(getattr(model, "diffusion_model", None), torch.nn.Module):
         return always_stock(patcher, "a MODEL with no diffusion model of the usual kind", plan, config.strict)
-    if _is_unet(model):
-        return always_stock(patcher, _UNET, plan, config.strict)
     if patcher.is_dynamic() and type(patcher).load is not comfy.model_patcher.CoreModelPatcher.load:
         return always_stock(patcher, "a MODEL that pages its weights in by code of its own", plan, config.strict)
     if _takes_only_plain_data(plan):
@@ -109,7 +111,7 @@ def apply(patcher: Any, config: ParallelConfig | None) -> Any:
 
     spec = ModelSpec(type(model).__name__, "", model.get_dtype(), model.get_dtype_inference())
     engine = _mirrored(model, ModelCode(inner), spec, plan, config)
-    return make_parallel(ours, Router(inner, engine, Loaded(plan, config.strict, None, load_static)))
+    return _on_workers(ours, engine, Loaded(plan, config.strict, None, load_static))
 
 
 def _takes_only_plain_data(plan: Plan) -> bool:
@@ -119,7 +121,3 @@ def _takes_only_plain_data(plan: Plan) -> bool:
 def _mirrored(model: Any, code: ModelCode, spec: ModelSpec, plan: Plan, config: ParallelConfig) -> EngineModel:
     client = EngineClient(POOL, spec, type(model).__name__, plan, may_decline=not config.strict)
     return EngineModel(model.diffusion_model, code, client)
-
-
-def _is_unet(model: Any) -> bool:
-    return any(each.__module__.startswith(_UNET_MODULES) for each in type(model.diffusion_model).__mro__)

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ...native.calls import Overrides
+from ...native.known_patches import is_chunked_feed_forward
 from ...native.mirror.baseline import contents, tables_in
 from ...native.mirror.classify import LOAD_STATE
 from ...native.mirror.origins import is_foreign, is_pack_code
-from .known_patches import is_chunked_feed_forward
 from .model_code import ModelCode
 
 _PLAIN = (bool, int, float, str, tuple, type(None))

@@ -17,6 +17,7 @@ from ...native.gguf_weights import packed_keys, with_patches_apart
 from ..files.mapped_weights import stock_dtype
 from ..memory import EVERYTHING
 from ..ways import WAYS, Way, running_node
+from .controls import send_controls
 from .fallback import WRAPPER, page_in_patched_layers, vacate_workers
 from .router import Router
 from .stand_ins import StandIns, integer_weights_to_save
@@ -42,6 +43,8 @@ class ParallelPatcher(ModelPatcher):
     row_bytes = 0
     # The models that this sampling runs in this process, such as a ControlNet.
     companions: Sequence[Any] = ()
+    # The patchers of the ControlNets that this sampling runs on the workers.
+    controls: Sequence[Any] = ()
 
     @property
     def is_weightless(self) -> bool:
@@ -116,7 +119,7 @@ class ParallelPatcher(ModelPatcher):
         """Load it as stock does, for a call of that many rows, which may be under way. `stock_way` must be set."""
         hooks = self.current_hooks
         with self._object_patches_left_alone():
-            management.load_models_gpu([self, *self.companions], memory_required=batch * self.row_bytes)
+            management.load_models_gpu([self, *self.companions, *self.controls], memory_required=batch * self.row_bytes)
         page_in_patched_layers(self)
         # The call may have hook LoRAs, which were only noted.
         self.patch_hooks(hooks)
@@ -124,6 +127,8 @@ class ParallelPatcher(ModelPatcher):
     def unload_here(self) -> None:
         """The inverse of `load_here`."""
         hooks, self.stock_way, self.retries_workers = self.current_hooks, None, False
+        for each in self.controls:
+            management.unload_model_and_clones(each)
         with self._object_patches_left_alone():
             self._put_on_workers()
         self.router.activate(self)
@@ -253,6 +258,7 @@ def _prepare_sampling(executor: Any, patcher: Any, noise_shape: Any, conds: Any,
         return executor(patcher, noise_shape, conds, *args, **kwargs)
     if not patcher.is_sampling:
         WAYS.begin_run()
+        patcher.controls = ()
     if patcher.retries_workers:
         patcher.stock_way, patcher.retries_workers = None, False
     patcher.stock_way = patcher.stock_way or patcher.router.way_of_changed_loras(patcher)
@@ -265,6 +271,8 @@ def _prepare_sampling(executor: Any, patcher: Any, noise_shape: Any, conds: Any,
     if patcher.load_device.type != "cpu":
         # The first estimate is for the prompt and the negative prompt together, and the second for one of them.
         patcher.row_bytes = int(comfy.sampler_helpers.estimate_memory(patcher, noise_shape, conds)[1] / noise_shape[0])
+    if patcher.router.can_take_controls:
+        send_controls(patcher, conds)
     # The activations are on the workers, and the pool makes room for them.
     factor, patcher.model.memory_usage_factor = patcher.model.memory_usage_factor, 0
     patcher.is_preparing = True

@@ -1,6 +1,7 @@
 """A model on other machines, or another kind of device. Each worker builds it from its file, and is sent plain data."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -10,14 +11,16 @@ from torch import nn
 from ....dist_backend.errors import UnsupportedError, name_some
 from ....dist_backend.planning.config import LOSSY_KERNELS
 from ....dist_backend.planning.plan import Plan
+from ....dist_backend.pool.engine_caller import Job
 from ....dist_backend.pool.plain_client import NotSentError, PlainClient
+from ....dist_backend.pool.scheduler import TeamCall
 from ....dist_backend.protocol.plain_calls import PlainCall
 from ...native.calls import Call, Overrides, Tree
+from ...native.known_patches import OVERRIDE, chosen_kernel
 from ...native.plain_data import outline_of
 from ..files.mapped_weights import MappedWeights
 from ..remote import prepare_workers
 from .engine_model import EngineJob, EngineModel
-from .known_patches import OVERRIDE, chosen_kernel
 from .model_code import ModelCode
 from .module_changes import ModuleChanges, describe
 
@@ -67,19 +70,30 @@ class PlainModel(EngineModel):
         return job
 
     def run_each(self, jobs: Sequence[EngineJob], is_alone: bool) -> list[Any]:
+        with self._as_plain(jobs) as sent:
+            prepare_workers(self.client.plan)
+            return self.client.call_each(sent, self._device)
+
+    def start(self, job: EngineJob, team: int) -> TeamCall | None:
+        with self._as_plain([job]) as (sent,):
+            return self.client.start(sent, team, self._device)
+
+    def wait(self, calls: Sequence[TeamCall]) -> tuple[TeamCall, Any] | None:
+        return self.client.wait(calls, self._device)
+
+    @contextmanager
+    def _as_plain(self, jobs: Sequence[EngineJob]) -> Iterator[list[Job]]:
         things = [*self._hindrances, *self._changes.find(), *self._mapped.changed(values_too=False)]
         if things := things + [each for job in jobs for each in self._hindrances_in(job.sent.call)]:
             raise self._unsupported(f"{name_some(things, 2)}, which")
-        prepare_workers(self.client.plan)
         settings = {"total_memory": management.get_total_memory(self._device)}
-        sent = [
-            job._replace(
-                call=PlainCall(job.call.method, job.call.args, dict(job.call.kwargs), job.call.batch, settings)
-            )
-            for job, _ in jobs
-        ]
         try:
-            return self.client.call_each(sent, self._device)
+            yield [
+                job._replace(
+                    call=PlainCall(job.call.method, job.call.args, dict(job.call.kwargs), job.call.batch, settings)
+                )
+                for job, _ in jobs
+            ]
         except NotSentError as error:
             raise self._unsupported(f"a patch or an input that holds {error.what}, which") from None
 

@@ -4,7 +4,8 @@ import functools
 import logging
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,8 +19,11 @@ from torch.utils._pytree import tree_leaves
 from ....dist_backend.errors import InputError, UnsupportedError
 from ....dist_backend.planning.plan import Plan
 from ....dist_backend.pool import ModelSpec
+from ....dist_backend.pool.engine_caller import EngineCaller, StartAgainError
+from ....dist_backend.pool.scheduler import TeamCall
 from ...native.calls import USES_WEIGHTS, Overrides, Tree, arranged_as, tree_of
 from ...native.client import PackCode, SharedStateError
+from ...native.controls import with_controls
 from ...native.fingerprints import tensors_in
 from ...native.mirror.origins import is_foreign
 from ..files.mapped_weights import MappedWeights
@@ -92,6 +96,10 @@ class Router:
     def spec(self) -> ModelSpec:
         return self._engine.client.spec
 
+    @property
+    def can_take_controls(self) -> bool:
+        return self._engine.takes_code and self.loaded.plan.stages == 1
+
     def is_active(self, patcher: Any) -> bool:
         return self._active() is patcher
 
@@ -156,7 +164,8 @@ class Router:
 
     def _as_stock(self, patcher: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            return getattr(self._model, method)(*args, **kwargs)
+            given, named = with_controls(args, kwargs, lambda network, inputs: network(**inputs))
+            return getattr(self._model, method)(*given, **named)
         except BaseException as error:
             # The fault was in the input, then, and the next prompt may well run on the workers.
             patcher.retries_workers = True
@@ -254,6 +263,19 @@ class Router:
             if self.group:
                 raise SharedStateError from None
             raise
+
+    @property
+    def client(self) -> EngineCaller:
+        return self._engine.client
+
+    def start(self, job: EngineJob, team: int) -> TeamCall | None:
+        """As `EngineModel.start`. `run_each` then meets whatever has kept it from starting."""
+        with self._stand_ins.placed(False), suppress(UnsupportedError, UnverifiedError, StartAgainError):
+            return self._engine.start(job, team)
+        return None
+
+    def wait(self, calls: Sequence[TeamCall]) -> tuple[TeamCall, Any] | None:
+        return self._engine.wait(calls)
 
     def _fall_back(self, patcher: Any, reason: str, batch: int = 1) -> None:
         """`batch` is that of the call under way, which ComfyUI can no longer split to fit."""

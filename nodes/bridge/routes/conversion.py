@@ -14,8 +14,6 @@ from ...workflows.convert import Conversion, Host, parallelise, restore
 from ...workflows.forecast import Forecast
 from ..files.listing import find_diffusion_model
 
-_UNET_WEIGHTS = ("input_blocks.", "down_blocks.")
-
 
 def convert(workflow: Mapping[str, Any], to: str, prompt: Mapping[str, Any], config: object = None) -> Conversion:
     if to not in ("parallel", "stock"):
@@ -49,9 +47,8 @@ def _path(loader: str, name: str) -> str | None:
 
 
 def _inspect(loader: str, name: str) -> Forecast | None:
-    """Which way an installed file runs, by its header."""
+    """For an installed file. Raises if our loaders could not read its header."""
     if name.lower().endswith(forecast.PICKLES) or (path := _path(loader, name)) is None:
         return None
-    if any(key.startswith(_UNET_WEIGHTS) for key in read_header(path).entries):
-        return Forecast(forecast.UNET, is_from_header=True)
+    read_header(path)
     return Forecast(is_from_header=True)

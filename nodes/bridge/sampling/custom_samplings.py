@@ -9,7 +9,8 @@ import torch
 from comfy.model_patcher import ModelPatcher
 
 from ....dist_backend.errors import InputError
-from .samplings import has_pack_code, own_controls, streams_of
+from ..model.hooks import has_pack_code
+from .samplings import own_controls, streams_of
 from .variations import SEEDS, Inputs
 
 
@@ -20,6 +21,10 @@ class CustomSampling:
     @property
     def model(self) -> Any:
         return getattr(self.inputs["guider"], "model_patcher", None)
+
+    @property
+    def steps(self) -> tuple[object, bool]:
+        return len(self.inputs["sigmas"]), getattr(self.inputs["guider"], "cfg", 1) == 1
 
     def hindrance(self) -> str | None:
         guider, sampler = self.inputs["guider"], self.inputs["sampler"]

@@ -30,7 +30,8 @@ TWO = Plan(("cpu",) * 2, 2, compile="inductor")
 def test_a_model_compiles_once_and_is_exact(pool, tiny, name, plan):
     graphs = []
     for _ in range(2):
-        assert tiny(name).error(pool, plan) < TOLERANCE
+        # Tensor parallel learns the heads in the first call, so a kind with one block is replayed only in the third.
+        assert distance(tiny(name).run(pool, plan, drift=(0, 0, 0)), [tiny(name).expected] * 3) < TOLERANCE
         graphs.append(pool.status()["workers"][0]["compiled_graphs"])
     assert graphs[0] == graphs[1] > 0
 

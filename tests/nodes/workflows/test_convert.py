@@ -76,9 +76,6 @@ def test_no_node_on_the_models_path_stops_a_conversion(patch):
 @pytest.mark.parametrize(
     ("loader", "file", "reason"),
     [
-        ("CheckpointLoaderSimple", "sd_xl_base_1.0.safetensors", "U-Net"),
-        ("CheckpointLoaderSimple", "myFavouriteMix_v3.safetensors", "U-Net"),
-        ("ImageOnlyCheckpointLoader", "svd_xt.safetensors", "U-Net"),
         ("UNETLoader", "flux1-dev.ckpt", "pickled"),
         ("CheckpointLoaderSimple", "sam3.1_multiplex_fp16.safetensors", "detector"),
         ("NunchakuFluxDiTLoader", "svdq-int4-flux.1-dev.safetensors", "Nunchaku's own engine"),
@@ -186,7 +183,7 @@ def test_each_instance_of_a_subgraph_is_judged_by_its_own_file():
     graph = Graph()
     graph.subgraph("inside").add("UNETLoader", "never used")
     graph.add("inside"), graph.add("inside")
-    prompt = {"2:1": {"inputs": {"unet_name": FLUX}}, "3:1": {"inputs": {"unet_name": "sd_xl.safetensors"}}}
+    prompt = {"2:1": {"inputs": {"unet_name": FLUX}}, "3:1": {"inputs": {"unet_name": "sd_xl.ckpt"}}}
     result = there_and_back(graph.saved, Host(prompt=prompt))
     assert len(result.changed) == 1
     assert [(each.node, each.parallel) for each in result.models] == [("2:1", True), ("3:1", False)]

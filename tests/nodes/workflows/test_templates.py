@@ -55,7 +55,7 @@ def test_links_are_followed_through_subgraphs_and_reroutes():
         ("wan2.1_14B_SCAIL_2.safetensors", ["WAN21_SCAIL2"], "", False),
         ("tomorrows.safetensors", ["tomorrows.safetensors"], "", True),
         ("flux1-dev.ckpt", [], "pickled", False),
-        ("sd_xl_base_1.0.safetensors", [], "U-Net", False),
+        ("sd_xl_base_1.0.safetensors", ["SDXL"], "", False),
     ],
 )
 def test_a_verdict_has_the_models_or_why_they_run_as_stock(file, models, reason, inferred):

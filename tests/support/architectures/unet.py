@@ -1,6 +1,6 @@
-"""One U-Net, which no engine splits."""
+"""U-Nets, which are shared out by rows."""
 
-from .record import SIDES, Architecture
+from .record import SIDES, Architecture, pooled
 
 # ComfyUI knows SD 1.5 by its width and its text's. It reads the rest from the file.
 SD_15 = {
@@ -18,4 +18,18 @@ SD_15 = {
     "transformer_depth_middle": -1,
 }
 
-UNET = {"SD15": Architecture("unet", SD_15, (1, 4, *(side // 2 for side in SIDES)), text=(7, 768), source="shapes")}
+SDXL = SD_15 | {"context_dim": 2048, "num_classes": "sequential", "adm_in_channels": 2816}
+SDXL |= {"use_linear_in_transformer": True, "use_temporal_attention": False}
+# Its batch rows are the frames of one video, which its layers mix.
+SVD = SDXL | {"in_channels": 8, "context_dim": 1024, "adm_in_channels": 768, "merge_strategy": "learned_with_images"}
+SVD |= dict.fromkeys(
+    ("use_temporal_attention", "use_temporal_resblock", "extra_ff_mix_layer", "use_spatial_context"), True
+)
+SVD |= {"merge_factor": 0.0, "video_kernel_size": [3, 1, 1]}
+LATENT = (1, 4, *(side // 2 for side in SIDES))
+
+UNET = {
+    "SD15": Architecture("unet", SD_15, LATENT, text=(7, 768), source="shapes"),
+    "SDXL": Architecture("unet", SDXL, LATENT, pooled(1280), text=(7, 2048)),
+    "SVD_img2vid": Architecture("unet", SVD, (3, *LATENT[1:]), text=(1, 1024)),
+}

@@ -23,7 +23,9 @@ from . import architectures as architectures
 from . import controls as controls
 from . import memory as memory
 from . import patches as patches
+from . import queue as queue
 from . import sampling as sampling
+from . import sparse as sparse
 from . import stand_ins as stand_ins
 from . import text_encoders as text_encoders
 from . import vaes as vaes

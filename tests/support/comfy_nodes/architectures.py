@@ -43,9 +43,12 @@ def with_fewer_blocks(get_model, blocks_kept):
 def detect(weights, prefix, *args, metadata=None, stock=comfy.model_detection.model_config_from_unet, **kwargs):
     """Like the `narrowed` entry of a header, but also for classes that have no `image_model` or that fix sizes."""
     found = stock(weights, prefix, *args, metadata=metadata, **kwargs)
-    if found is None or "architecture" not in (metadata or {}):
+    if "architecture" not in (metadata or {}):
         return found
     narrow = model_config_of(json.loads(metadata["architecture"]))
+    if found is None:
+        # ComfyUI knows these U-Nets only at their full depth.
+        return narrow if f"{prefix}input_blocks.0.0.weight" in weights else None
     assert isinstance(narrow, type(found)) or isinstance(found, type(narrow)), f"detected as {type(found).__name__}"
     narrow.quant_config = found.quant_config
     return narrow

@@ -3,6 +3,7 @@
 import json
 import sys
 
+import comfy.cldm.cldm
 import comfy.controlnet
 import comfy.ldm.flux.controlnet
 import comfy.ldm.lumina.controlnet
@@ -27,6 +28,12 @@ def supir_without_adapters(**parts):
     return torch.nn.ModuleDict({"project_modules": torch.nn.Linear(2, 2)})
 
 
+def for_unet(**settings):
+    sizes = {"image_size": 32, "in_channels": 4, "model_channels": 320, "hint_channels": 3, "context_dim": 768}
+    layers = {"num_heads": 8, "use_spatial_transformer": True, "legacy": False, "transformer_depth_middle": 1}
+    return comfy.cldm.cldm.ControlNet(**sizes, **layers, **settings)
+
+
 def network(kind, config):
     # Each is looked up when it is asked for, because an older ComfyUI lacks some.
     kinds = {
@@ -36,6 +43,7 @@ def network(kind, config):
         "uni3c": lambda: comfy.ldm.wan.uni3c.WanUni3CControlnet,
         "uso": lambda: stock_module().SigLIPMultiFeatProjModel,
         "multitalk": lambda: stock_module().MultiTalkModelPatch,
+        "unet": lambda: for_unet,
         "supir": lambda: supir_without_adapters,
     }
     with with_all_weights():
@@ -55,7 +63,7 @@ def TestControlLoader(kind, config, file):
     )
     model.load_state_dict(stock_module().z_image_convert(weights) if kind == "z_image" else weights)
     device = comfy.model_management.get_torch_device()
-    if kind == "flux":
+    if kind in ("flux", "unet"):
         return None, comfy.controlnet.ControlNet(model, load_device=device, extra_conds=["y", "guidance"])
     return comfy.model_patcher.CoreModelPatcher(model, device, comfy.model_management.unet_offload_device()), None
 

@@ -45,7 +45,7 @@ UNET = resized(
 
 
 def on_unet(inputs=None):
-    return Use(UNET, inputs or {}, is_parallel=False)
+    return Use(UNET, inputs or {})
 
 
 SCHEDULES = {
@@ -118,7 +118,7 @@ WEIGHTS = {
 def merge(model, *parts):
     """Each of these parts takes another share from the second model."""
     ratios = {part: 0.3 + 0.2 * index for index, part in enumerate(parts)}
-    return Use(model, {"model2": other_model} | ratios, is_parallel=model is not UNET)
+    return Use(model, {"model2": other_model} | ratios)
 
 
 DIFFERENCE = linked("ModelMergeSubtract", model1=other_model, model2=lambda flow: flow.model, multiplier=0.3)

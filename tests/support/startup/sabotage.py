@@ -19,6 +19,12 @@ def spin(seconds):
         pass
 
 
+def count(path, rank, seconds):
+    with path.with_suffix(".counts").open("a") as file:
+        file.write(str(rank))
+    time.sleep(seconds)
+
+
 def fail():
     raise ZeroDivisionError("a bug in a block")
 
@@ -44,6 +50,7 @@ def cue(moment, rank):
         "disconnect": disconnect,
         "hang": lambda: time.sleep(3600),
         "spin": lambda: spin(fault["seconds"]),
+        "count": lambda: count(path, rank, fault["seconds"][rank]),
         "corrupt": lambda: "corrupt",
         "skip": lambda: "skip",
         "forbid waits": lambda: sys.modules["torch"].cuda.set_sync_debug_mode("error"),

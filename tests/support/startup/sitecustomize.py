@@ -26,3 +26,8 @@ if "TEST_AS_IF_FULL_SIZE" in os.environ:
     import full_size
 
     full_size.install()
+
+if "TEST_KITCHEN" in os.environ:
+    import kitchen_kernels
+
+    kitchen_kernels.install()

@@ -1,0 +1,1 @@
+"""Running the next prompts' samplings beside the current one's."""

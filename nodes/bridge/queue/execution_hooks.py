@@ -1,0 +1,63 @@
+"""The two places where ComfyUI's executor passes through this pack: each prompt, and each node that it runs."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import execution
+
+from ....dist_backend.protocol.messages import OpenEngine
+from ...native.host import own_settings
+from ..devices import plans_of_models, running_prompts
+from ..remote import POOL
+
+
+def take_over_execution() -> None:
+    hooks = _Hooks()
+    execution.PromptExecutor.execute = hooks.around_prompt(execution.PromptExecutor.execute)
+    execution.get_output_data = hooks.around_node(execution.get_output_data)
+
+
+class _Hooks:
+    def __init__(self) -> None:
+        self._executor: Any = None
+        # A `LookAhead`, once workers have run.
+        self._look_ahead: Any = None
+
+    def around_prompt(self, execute: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(execute)
+        def execute_prompt(executor: Any, *args: Any, **kwargs: Any) -> Any:
+            self._executor = executor
+            try:
+                return execute(executor, *args, **kwargs)
+            finally:
+                if self._look_ahead:
+                    self._look_ahead.end_prompt()
+
+        return execute_prompt
+
+    def around_node(self, run_node: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(run_node)
+        async def get_output_data(prompt_id: str, at: str, node: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            if "clip" in inputs or "CLIP" in getattr(node, "RETURN_TYPES", ()):
+                _start_workers()
+            if not self._look_ahead and _is_parallel(inputs.get("model")):
+                from .look_ahead import LookAhead
+
+                self._look_ahead = LookAhead(run_node)
+            run = functools.partial(run_node, prompt_id, at, node, inputs, *args, **kwargs)
+            if self._look_ahead and self._executor:
+                return await self._look_ahead.outputs(self._executor.caches.outputs, prompt_id, at, inputs, run)
+            return await run()
+
+        return get_output_data
+
+
+def _is_parallel(models: Any) -> bool:
+    return type(models) is list and any(hasattr(each, "router") for each in models)
+
+
+def _start_workers() -> None:
+    """They start, and import ComfyUI, while the text encoder loads and runs."""
+    if not POOL.running_plan() and (plans := plans_of_models(running_prompts())) and not plans[0].machines:
+        POOL.start_ahead(plans[0], OpenEngine("", "comfyui mirror", None, own_settings()))
