@@ -73,11 +73,13 @@ REPORTS = (
 )
 # Each rival's headline: its name, the assumed workload, GPU and link, and its speed-ups by the number of GPUs.
 HEADLINES = (
-    ("buqi-minimax-h3-multigpu", MINIMAX, "rtxpro6000", _PCIE, {2: 1.91, 8: 6.9}),
+    # It was measured on RTX PRO 5000s, for which the simulation has no rates.
+    ("buqi-minimax-h3-multigpu", MINIMAX, "rtxpro6000", _PCIE, {2: 1.91}),
+    ("Raylight", MINIMAX, "rtx3090", _NVLINK, {4: 3.0}),
     ("LightX2V", WAN, "h100", _NVLINK, {8: 6.9}),
     ("LightX2V", WAN, "rtx4090", _PCIE, {8: 4.3}),
     ("xDiT", HUNYUAN, "h20", _NVLINK, {2: 1.95, 4: 3.77, 8: 7.06}),
     ("SGLang diffusion", MINIMAX, "h100", _NVLINK, {2: 1.5, 4: 3.09, 8: 4.59}),
-    ("Raylight", SMALL_WAN, "rtx2000ada", _NARROW, {2: 1.78, 4: 3.0}),
+    ("Raylight", SMALL_WAN, "rtx2000ada", _NARROW, {2: 1.78}),
     ("cache-dit", FLUX, "l20", _PCIE, {2: 1.71, 4: 2.85}),
 )

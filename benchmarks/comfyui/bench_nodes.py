@@ -9,8 +9,11 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
+import comfy.cldm.cldm
+import comfy.controlnet
 import comfy.model_management as management
 import comfy.nested_tensor
+import comfy.ops
 import comfy.sd
 import comfy.supported_models
 import comfy.text_encoders.wan
@@ -134,6 +137,26 @@ def BenchTextEncoder(layers: int, hidden: int) -> tuple[Any]:
     return (clip,)
 
 
+@_node("CONTROL_NET", is_cached=True, config="STRING")
+@_with_all_weights
+def BenchControlNet(config: str) -> tuple[Any]:
+    """For a U-Net with that config."""
+    settings = json.loads(config) | {"hint_channels": 3, "num_heads": 8, "operations": comfy.ops.manual_cast}
+    network = comfy.cldm.cldm.ControlNet(**settings, dtype=management.unet_dtype())
+    torch.manual_seed(0)
+    for key, weight in network.state_dict().items():
+        weight.copy_(_seeded(key, weight.shape))
+    return (comfy.controlnet.ControlNet(network, load_device=management.get_torch_device()),)
+
+
+@_node("MODEL", is_cached=True, model="MODEL")
+def BenchBlockPatch(model: Any) -> tuple[Any]:
+    """A pack's code round the first block, which changes nothing."""
+    model = model.clone()
+    model.set_model_patch_replace(lambda given, more: more["original_block"](given), "dit", "double_block", 0)
+    return (model,)
+
+
 @_node("IMAGE", shape="STRING")
 def BenchPictures(shape: str) -> tuple[Tensor]:
     return (torch.rand(*json.loads(shape), 3, generator=torch.Generator().manual_seed(1)),)
@@ -158,6 +181,11 @@ def BenchInputs(shapes: str) -> tuple[Any, Any]:
     _TIMES.clear()
     _note_time()
     return [[text, extras]], {"samples": comfy.nested_tensor.NestedTensor(latents) if latents[1:] else latents[0]}
+
+
+@_node("CONDITIONING", "LATENT", is_cached=True, shapes="STRING")
+def BenchCachedInputs(shapes: str) -> tuple[Any, Any]:
+    return NODE_CLASS_MAPPINGS["BenchInputs"].run(shapes=shapes)  # type: ignore[attr-defined]
 
 
 @_node("MODEL", model="MODEL", call_path="STRING")

@@ -66,9 +66,18 @@ class Server:
         except urllib.error.HTTPError as error:
             raise ParallelDiTError(f"ComfyUI refused {route}: {error.read().decode(errors='replace'):.600}") from None
 
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
     def run(self, graph: Graph, meanwhile: Callable[[], object] = lambda: None) -> None:
+        self.finish(self.queue(graph), meanwhile)
+
+    def queue(self, graph: Graph) -> str:
         prompt = {name: {"class_type": kind, "inputs": inputs} for name, (kind, inputs) in graph.items()}
-        number = self.ask("/prompt", {"prompt": prompt})["prompt_id"]
+        return self.ask("/prompt", {"prompt": prompt})["prompt_id"]
+
+    def finish(self, number: str, meanwhile: Callable[[], object] = lambda: None) -> None:
         status = self.wait_for(lambda: (meanwhile(), self.ask(f"/history/{number}"))[1])[number]["status"]
         if status["status_str"] != "success":
             details = status["messages"][-1][1]

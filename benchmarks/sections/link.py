@@ -39,7 +39,7 @@ class _Case(NamedTuple):
 
 _CASES = (
     _Case("Wan", False, slow_link.MEGABITS, 5, True, 0.97, 1.25),
-    _Case("Wan, half the rate", False, slow_link.MEGABITS // 2, 2, False, 0.9),
+    _Case("Wan, half the rate", False, slow_link.MEGABITS // 2, 2, False, 0.96),
     _Case("Flux", True, slow_link.MEGABITS, 1, True, 0.97),
 )
 

@@ -1,22 +1,24 @@
 """What people time: a whole prompt from Queue to the saved file, a batch of variations, and an upscale."""
 
 import contextlib
+import functools
 import itertools
 import json
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from .. import slow_link
 from ..checkout import find_comfyui
 from ..comfyui.server import Graph, Server
 from ..comfyui.stock import comfyui_flags
 from ..contenders import Contender, Independent, Step
 from ..figures import Figure, difference, figure, timed
-from ..turns import time_steps
+from ..turns import time_steps, turns
 from ..workloads import TEXT_WIDTH, WORKLOADS, Workload
 
 _PARTS = ("the text encoder", "sampling", "the VAE")
@@ -124,31 +126,50 @@ class _Graphs:
 
 
 def measure_prompt(workload: PromptWorkload, devices: tuple[str, ...], rounds: int, folder: Path) -> dict[str, Any]:
-    if (comfyui := find_comfyui()) is None or len(devices) < 2:
+    if find_comfyui() is None or len(devices) < 2:
         return {"job": str(workload), "figures": [], "absent": ["two devices and a ComfyUI checkout"]}
-    path, two = workload.model.write_model(folder / "prompt.safetensors"), devices[:2]
-
-    def start(stack: contextlib.ExitStack, on: tuple[str, ...]) -> _Graphs:
-        """With no device, stock's nodes run on the first."""
-        own = folder / f"server-{time.monotonic_ns()}"
-        server = Server(comfyui, own, comfyui_flags(workload.model.dtype, two[0]))
-        stack.callback(server.close)
-        (own / "models" / "diffusion_models" / "model.safetensors").hardlink_to(path)
-        width = workload.vae_width
-        shapes = {"decoder.middle.0.residual.0.gamma": [4 * width, 1, 1, 1], "decoder.head.0.gamma": [width, 1, 1, 1]}
-        shapes |= {"decoder.head.2.weight": [3, width, 3, 3, 3], "encoder.conv1.weight": [width, 3, 3, 3, 3]}
-        files = {"vae": ("BenchWriteVae", {"name": "vae.safetensors", "shapes": json.dumps(shapes)})}
-        server.run(files | {"upscaler": ("BenchWriteUpscaler", {"layers": workload.upscaler_layers})})
-        names = "cpu" if two[0] == "cpu" else ",".join(each.removeprefix("cuda:") for each in on)
-        return _Graphs(server, workload, {"devices": names, "ulysses_degree": int(len(on) == 1)} if on else None)
-
+    path, two, absent = workload.model.write_model(folder / "prompt.safetensors"), devices[:2], list[str]()
+    arguments = asdict(workload), two, rounds, str(path)
+    figures = slow_link.on_gpus_or_slow_link(two[0], absent, whole_prompts, *arguments)
     with contextlib.ExitStack() as stack:
-        ours = start(stack, two)
-        with contextlib.ExitStack() as inner:
-            stock = start(inner, ())
-            figures = _whole_prompt(stock, ours, rounds) + _upscale(stock, ours, rounds)
-        figures.append(_variations([start(stack, (device,)) for device in two], ours, rounds))
-    return {"job": str(workload), "figures": figures, "absent": []}
+        start = functools.partial(_start, stack, workload, path, two[0])
+        figures += _upscale(start(()), ours := start(two), rounds)
+        figures.append(_variations([start((device,)) for device in two], ours, rounds))
+    return {"job": str(workload), "figures": figures, "absent": absent}
+
+
+def _start(stack: contextlib.ExitStack, workload: PromptWorkload, path: Path, first: str, on: Sequence[str]) -> _Graphs:
+    """With no device, stock's nodes run on the `first`."""
+    own, comfyui = path.parent / f"server-{time.monotonic_ns()}", find_comfyui()
+    assert comfyui is not None
+    server = Server(comfyui, own, comfyui_flags(workload.model.dtype, first))
+    stack.callback(server.close)
+    (own / "models" / "diffusion_models" / "model.safetensors").hardlink_to(path)
+    width = workload.vae_width
+    shapes = {"decoder.middle.0.residual.0.gamma": [4 * width, 1, 1, 1], "decoder.head.0.gamma": [width, 1, 1, 1]}
+    shapes |= {"decoder.head.2.weight": [3, width, 3, 3, 3], "encoder.conv1.weight": [width, 3, 3, 3, 3]}
+    files = {"vae": ("BenchWriteVae", {"name": "vae.safetensors", "shapes": json.dumps(shapes)})}
+    server.run(files | {"upscaler": ("BenchWriteUpscaler", {"layers": workload.upscaler_layers})})
+    names = "cpu" if first == "cpu" else ",".join(each.removeprefix("cuda:") for each in on)
+    return _Graphs(server, workload, {"devices": names, "ulysses_degree": int(len(on) == 1)} if on else None)
+
+
+def whole_prompts(fields: dict[str, Any], two: Sequence[str], rounds: int, file: str) -> list[Figure]:
+    workload, sides = PromptWorkload(**fields | {"model": Workload(**fields["model"])}), {"stock": (), "ours": two}
+    with contextlib.ExitStack() as stack:
+        stock, ours = (_start(stack, workload, Path(file), two[0], each) for each in sides.values())
+        figures = _whole_prompt(stock, ours, rounds)
+    seconds = {name: list[float]() for name in sides}
+    for name in turns(sides, rounds, "the first prompt"):
+        with contextlib.ExitStack() as stack:
+            graphs = _start(stack, workload, Path(file), two[0], sides[name])
+            graphs.steps, started = ours.steps, time.perf_counter()
+            graphs.contender(graphs.whole)
+            seconds[name].append(time.perf_counter() - started)
+    return [
+        *figures,
+        timed("the first prompt after a start: speed / stock's", seconds["stock"], seconds["ours"], at_least=1.4),
+    ]
 
 
 def _whole_prompt(stock: _Graphs, ours: _Graphs, rounds: int) -> list[Figure]:
@@ -160,7 +181,7 @@ def _whole_prompt(stock: _Graphs, ours: _Graphs, rounds: int) -> list[Figure]:
     stock.steps = ours.steps = min(_MOST_STEPS, max(1, round(_SAMPLING_TO_VAE * vae / (sampling / 2))))
     seconds, last = time_steps(prompts, rounds, "a whole prompt")
     title = f"a prompt of {ours.steps} steps: speed / stock's"
-    figures = [timed(title, seconds["stock"], seconds["ours"], at_least=1.7)]
+    figures = [timed(title, seconds["stock"], seconds["ours"], at_least=1.85)]
     for at, part in enumerate(_PARTS):
         theirs, own = ([each[at] for each in prompt.parts[-rounds:]] for prompt in prompts.values())
         figures.append(timed(f"    {part}: speed / stock's", theirs, own))

@@ -4,8 +4,6 @@ import contextlib
 import itertools
 import os
 import statistics
-import subprocess
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
@@ -16,7 +14,7 @@ from unittest import mock
 from ...dist_backend.planning.config import MEMORY_VARIABLE
 from ...dist_backend.planning.plan import PLACEMENTS, STAGED, Plan
 from ...dist_backend.pool import Pool
-from .. import slow_link
+from .. import half_speed, slow_link
 from ..checkout import find_comfyui
 from ..comfyui.copies import copies_in_ram
 from ..contenders import Contender, Independent, Ours
@@ -106,28 +104,17 @@ def in_stages(fields: dict[str, Any], devices: Sequence[str], rounds: int, file:
 
 def compare(fields: dict[str, Any], devices: Sequence[str], rounds: int, file: str, link: str) -> list[Figure]:
     workload, path, figures = Workload(**fields), Path(file), []
-    can_slow = devices[0] == "cpu" and hasattr(os, "sched_setaffinity") and len(os.sched_getaffinity(0)) > 1
+    can_slow = devices[0] == "cpu" and half_speed.is_available()
     for rooms, is_slowed in itertools.product(_ROOMS, (False, True)[: 1 + can_slow]):
         with contextlib.ExitStack() as stack:
             pool = stack.enter_context(_pool_with(devices, [each * path.stat().st_size for each in rooms]))
             if is_slowed:
-                _slow_the_second(stack, pool, Plan(tuple(devices), 2))
+                pool.examine(Plan(tuple(devices), 2))
+                stack.enter_context(half_speed.busy_second_core())
+                half_speed.pin([each["pid"] for each in pool.status()["workers"]])
             name = f"{link}rooms of {rooms[0]} and {rooms[1]}{', the second at half speed' * is_slowed}"
             figures.append(_choice(pool, Plan(tuple(devices), 2, automatic=True), workload, path, rounds, name))
     return figures
-
-
-def _slow_the_second(stack: contextlib.ExitStack, pool: Pool, plan: Plan) -> None:
-    """It shares its core with a busy process."""
-    assert sys.platform == "linux"
-    pool.examine(plan)
-    busy, cores = (
-        stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"])),
-        sorted(os.sched_getaffinity(0)),
-    )
-    stack.callback(busy.kill)
-    for pid, core in zip([*(each["pid"] for each in pool.status()["workers"]), busy.pid], (0, 1, 1), strict=True):
-        os.sched_setaffinity(pid, {cores[core]})
 
 
 def _choice(pool: Pool, plan: Plan, workload: Workload, path: Path, rounds: int, name: str) -> Figure:

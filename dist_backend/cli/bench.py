@@ -14,6 +14,7 @@ import torch
 from ...benchmarks.sections.baseline import measure_baseline
 from ...benchmarks.sections.engine import measure_engine
 from ...benchmarks.sections.hosts import measure_hosts
+from ...benchmarks.sections.jobs import JOB_WORKLOADS, measure_jobs
 from ...benchmarks.sections.link import LINK_WORKLOADS, measure_link
 from ...benchmarks.sections.loading import measure_loading
 from ...benchmarks.sections.lossy import LOSSY_WORKLOADS, measure_lossy
@@ -39,6 +40,7 @@ _SPEED_JOBS = {size: jobs[0] for size, jobs in WORKLOADS.items()}
 _FIGURES: dict[str, Any] = {
     "link": ("Hiding the link", measure_link, LINK_WORKLOADS, 8),
     "prompt": ("Whole prompts", measure_prompt, PROMPT_WORKLOADS, 5),
+    "jobs": ("Queues, U-Nets and ControlNets", measure_jobs, JOB_WORKLOADS, 5),
     "baseline": ("Against another checkout", measure_baseline, _SPEED_JOBS, 5),
     "engine": ("ComfyUI's models", measure_engine, _SPEED_JOBS, 7),
     "hosts": ("Two hosts", measure_hosts, _SPEED_JOBS, 5),

@@ -20,6 +20,7 @@ SECTIONS = (
     "speed",
     "link",
     "prompt",
+    "jobs",
     "baseline",
     "engine",
     "hosts",

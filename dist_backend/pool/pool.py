@@ -139,6 +139,12 @@ class Pool:
             self._starter = threading.Thread(target=start, name="parallel-dit-start", daemon=True)
             self._starter.start()
 
+    def wait_for_start(self) -> None:
+        """Until what `start_ahead` has begun is over."""
+        while (starter := self._starter) and starter.is_alive() and starter is not threading.current_thread():
+            self._check()
+            starter.join(_POLL_SECONDS)
+
     def running_plan(self) -> Plan | None:
         return self._plan if self._living() else None
 
@@ -247,9 +253,7 @@ class Pool:
 
     @contextmanager
     def _working(self, plan: Plan, activity: str | None = None, is_main: bool = True) -> Iterator[_Workers]:
-        while (starter := self._starter) and starter.is_alive() and starter is not threading.current_thread():
-            self._check()
-            starter.join(_POLL_SECONDS)
+        self.wait_for_start()
         try:
             with self._lock:
                 try:

@@ -68,5 +68,11 @@ def prepare_workers(plan: Plan) -> None:
     _DEVICES.announce(plan.local_devices)
 
 
+def release_if_none_is_open() -> None:
+    """For workers that were started for a prompt which ended before its loader ran. Nothing else would stop them."""
+    if not _OPEN:
+        POOL.release()
+
+
 def release_if_unused() -> None:
     threading.Thread(target=POOL.release_if_unused, daemon=True).start()

@@ -151,7 +151,9 @@ def test_the_planner_leaves_to_stock_what_gathers_would_slow_down(check, cpu_ser
         Workflow(cpu_server, "wan_t2v", each).patch("ModelSamplingSD3", shift=2.0).patch("TestGatherEverywhere")
         for each in (STOCK, {"devices": "cpu"})
     )
+    cpu_server.ask("TestSlowLink")
     assert distance(*(each.sample().run() for each in flows)) < TOLERANCE
+    cpu_server.ask("TestUndoPatches")
     assert cpu_server.status()["way"]["engine"] == "comfyui" and "is shared out by rows" in cpu_server.log()
 
 

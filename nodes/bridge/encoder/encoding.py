@@ -12,9 +12,10 @@ import torch
 from torch import nn
 
 from ....dist_backend.planning.encoder import encoder_bytes_by_gpu
+from ....dist_backend.utils.devices import RESERVED_BYTES
 from ..devices import plans_of_models, running_prompts
 from ..prompt_files import PromptFiles
-from ..remote import MEMORY
+from ..remote import MEMORY, POOL
 from .gpus import gpu_rooms
 
 
@@ -37,6 +38,10 @@ def _where_it_fits(encode: Callable[..., Any]) -> Callable[..., Any]:
     def encode_from_tokens(clip: Any, *args: Any, **kwargs: Any) -> Any:
         if not (plans := plans_of_models(running_prompts())):
             return encode(clip, *args, **kwargs)
+        needed = clip.patcher.model_size() + management.minimum_inference_memory() + RESERVED_BYTES
+        if management.get_free_memory(clip.patcher.load_device) < needed:
+            # Workers that are starting would take memory that ComfyUI has just counted as free.
+            POOL.wait_for_start()
         parts = _parts_of(clip, {device for plan in plans for device in plan.local_devices})
         MEMORY.note_encoder(parts.patchers if parts else [clip.patcher])
         return encode(parts.standing_in_for(clip) if parts else clip, *args, **kwargs)

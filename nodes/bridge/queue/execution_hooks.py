@@ -8,8 +8,10 @@ import execution
 
 from ....dist_backend.protocol.messages import OpenEngine
 from ...native.host import own_settings
+from ...workflows.forecast import PICKLES
 from ..devices import plans_of_models, running_prompts
-from ..remote import POOL
+from ..prompt_files import PromptFiles
+from ..remote import POOL, release_if_none_is_open
 
 
 def take_over_execution() -> None:
@@ -21,18 +23,21 @@ def take_over_execution() -> None:
 class _Hooks:
     def __init__(self) -> None:
         self._executor: Any = None
-        # A `LookAhead`, once workers have run.
+        # A `LookAhead`, once a node has been given one of our models.
         self._look_ahead: Any = None
+        self._has_started_workers = False
 
     def around_prompt(self, execute: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(execute)
         def execute_prompt(executor: Any, *args: Any, **kwargs: Any) -> Any:
-            self._executor = executor
+            self._executor, self._has_started_workers = executor, False
             try:
                 return execute(executor, *args, **kwargs)
             finally:
                 if self._look_ahead:
                     self._look_ahead.end_prompt()
+                if self._has_started_workers:
+                    release_if_none_is_open()
 
         return execute_prompt
 
@@ -40,7 +45,7 @@ class _Hooks:
         @functools.wraps(run_node)
         async def get_output_data(prompt_id: str, at: str, node: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
             if "clip" in inputs or "CLIP" in getattr(node, "RETURN_TYPES", ()):
-                _start_workers()
+                self._has_started_workers |= _start_workers()
             if not self._look_ahead and _is_parallel(inputs.get("model")):
                 from .look_ahead import LookAhead
 
@@ -57,7 +62,11 @@ def _is_parallel(models: Any) -> bool:
     return type(models) is list and any(hasattr(each, "router") for each in models)
 
 
-def _start_workers() -> None:
-    """They start, and import ComfyUI, while the text encoder loads and runs."""
-    if not POOL.running_plan() and (plans := plans_of_models(running_prompts())) and not plans[0].machines:
-        POOL.start_ahead(plans[0], OpenEngine("", "comfyui mirror", None, own_settings()))
+def _start_workers() -> bool:
+    """They start, and import ComfyUI, while the text encoder loads and runs. Returns whether they do."""
+    if POOL.running_plan() or not (plans := plans_of_models(running_prompts())) or plans[0].machines:
+        return False
+    if all(path.lower().endswith(PICKLES) for path, _ in PromptFiles.read().models):
+        return False
+    POOL.start_ahead(plans[0], OpenEngine("", "comfyui mirror", None, own_settings()))
+    return True

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ....dist_backend.protocol import precision
 from ...native.fingerprints import weight_fingerprint
+from ...native.mirror.origins import has_importable_name
 from ..model.hooks import has_pack_code
 
 _PLAIN = bool, int, float, str, bytes, type(None), torch.dtype, torch.device, enum.Enum
@@ -53,6 +54,8 @@ def _key(value: Any) -> Any:
         return weakref.ref(value), getattr(patcher, "patches_uuid", None)
     if has_pack_code(value) or isinstance(value, HookGroup):
         raise NoKeyError
+    if inspect.isfunction(value) and has_importable_name(value):
+        return value
     if inspect.isfunction(value):
         return value.__code__, _key([each.cell_contents for each in value.__closure__ or ()]), _key(value.__defaults__)
     if inspect.isroutine(value) or not hasattr(value, "__dict__") or inspect.isclass(value) or inspect.ismodule(value):

@@ -88,7 +88,20 @@ def test_the_bench_compares_like_with_like(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "section",
-    ["link", "prompt", "engine", "overheads", "lossy", "loading", "weights", "parts", "vae", "planner", "unequal"],
+    [
+        "link",
+        "prompt",
+        "jobs",
+        "engine",
+        "overheads",
+        "lossy",
+        "loading",
+        "weights",
+        "parts",
+        "vae",
+        "planner",
+        "unequal",
+    ],
 )
 def test_the_longer_benchmarks_print_each_figure_that_they_save(tmp_path, section):
     result, saved = bench(tmp_path, section)
