@@ -1,5 +1,6 @@
 """Nodes that write seeded files and inputs, and time each step. This file is copied alone into the server."""
 
+import gc
 import io
 import json
 import math
@@ -164,6 +165,13 @@ def BenchPictures(shape: str) -> tuple[Tensor]:
 
 @_node("STRING", value="STRING", after="*")
 def BenchAfter(value: str, after: Any) -> tuple[str]:
+    return (value,)
+
+
+@_node("*", value="*")
+def BenchCollect(value: Any) -> tuple[Any]:
+    """An earlier prompt's model would otherwise linger until ComfyUI next collects garbage."""
+    gc.collect()
     return (value,)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 
 from ..figures import Figure, sized
-from ..watch import proportional_size, returning_freed_tensors
+from ..watch import returning_freed_tensors
 from ..workloads import Workload
 from .server import Server
 
@@ -51,11 +51,12 @@ def _held(server: Server, name: str, loader: str, dtype: str, workers: int, file
         "fp32": ("ModelComputeDtype", {"model": ["model", 0], "dtype": "fp32"}),
         "inputs": ("BenchInputs", {"shapes": json.dumps({"text": [8, 4096], "latents": [[1, 16, 1, 8, 8]]})}),
         "sampler": ("KSampler", links | settings),
-        "output": ("BenchOutput", {"value": ["sampler", 0], "path": str(server.folder / "output.pt")}),
+        "collected": ("BenchCollect", {"value": ["sampler", 0]}),
+        "output": ("BenchOutput", {"value": ["collected", 0], "path": str(server.folder / "output.pt")}),
     }
     server.run(graph)
     pids = [each["pid"] for each in server.ask("/parallel_dit/status")["workers"]]
     pids.append(psutil.Process(pids[0]).ppid())
     # Once they have been converted, the file's pages are a cache that the system can drop.
-    cached = (each.pss for pid in pids for each in psutil.Process(pid).memory_maps() if each.path == str(file))
-    return sum(map(proportional_size, pids)) - sum(cached) * (dtype != "default")
+    left_out = str(file) if dtype != "default" else None
+    return sum(each.pss for pid in pids for each in psutil.Process(pid).memory_maps() if each.path != left_out)

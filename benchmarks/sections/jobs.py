@@ -110,7 +110,7 @@ def measure_jobs(workload: JobWorkload, devices: tuple[str, ...], rounds: int, f
 
 
 def compare(fields: dict[str, Any], two: Sequence[str], rounds: int, folder: str) -> list[Figure]:
-    workload, comfyui = JobWorkload(**fields | {"picture": Workload(**fields["picture"])}), find_comfyui()
+    workload, comfyui = JobWorkload(Workload(**fields.pop("picture")), **fields), find_comfyui()
     assert comfyui is not None
     with contextlib.ExitStack() as stack:
 
@@ -179,7 +179,9 @@ class _Jobs:
             return []
         name, real, (frames, side) = "minimax.safetensors", MODELS["minimax"], self.workload.minimax_latent
         assert isinstance(real, Model)
-        self._write_seeded(name, replace(real, config={**real.config, "num_layers": 1}, format="bf16"))
+        self._write_seeded(
+            name, replace(real, config={**real.config, "num_layers": 1, "token_refiner_num_layers": 0}, format="bf16")
+        )
         latents = [[*real.latents[0][:2], frames, side, side], [*real.latents[1][:-1], 8]]
         shapes, patch = {"text": [16, real.text[1]], "latents": latents}, ("BenchBlockPatch", {"model": ["model", 0]})
         *stock, ours = (

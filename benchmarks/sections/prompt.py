@@ -155,7 +155,7 @@ def _start(stack: contextlib.ExitStack, workload: PromptWorkload, path: Path, fi
 
 
 def whole_prompts(fields: dict[str, Any], two: Sequence[str], rounds: int, file: str) -> list[Figure]:
-    workload, sides = PromptWorkload(**fields | {"model": Workload(**fields["model"])}), {"stock": (), "ours": two}
+    workload, sides = PromptWorkload(Workload(**fields.pop("model")), **fields), {"stock": (), "ours": two}
     with contextlib.ExitStack() as stack:
         stock, ours = (_start(stack, workload, Path(file), two[0], each) for each in sides.values())
         figures = _whole_prompt(stock, ours, rounds)

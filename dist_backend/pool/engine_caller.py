@@ -129,7 +129,7 @@ class EngineCaller:
                     with self._session() as session:
                         made = session.wait(calls)
         finally:
-            self.teams = made and self.teams
+            self.teams = self.teams if made else None
         return made
 
     def cancel(self) -> None:

@@ -20,6 +20,7 @@ def report(folder, *flags, **variables):
     return result, "".join(path.read_text() for path in folder.iterdir())
 
 
+@pytest.mark.rotating("whole programs")
 def test_it_tests_times_and_writes_one_file_to_paste(tmp_path, tmp_path_factory):
     gpus = VirtualGpus(tmp_path_factory.mktemp("gpus"))
     result, text = report(tmp_path, "--tiny", "--minutes", "14", **gpus.environment)

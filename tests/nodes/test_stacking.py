@@ -50,7 +50,7 @@ def test_sage_a_step_cache_and_a_lora_give_under_any_exact_split_what_one_worker
     assert distance(run(SPLITS[split]), expected) < TOLERANCE
 
 
-@pytest.mark.rotating("stacked under Inductor")
+@pytest.mark.rotating("Inductor")
 @pytest.mark.skipif(not shutil.which("g++"), reason="no C++ compiler")
 @pytest.mark.parametrize("split", [each for each in SPLITS if each not in ("hidden", "recompute")])
 def test_they_give_the_same_when_compiled(stacked, split):

@@ -172,6 +172,7 @@ def encoder(machine):
     return stand_ins.write_deep_encoder(machine, layers=23)
 
 
+@pytest.mark.rotating("encoders on unequal cards")
 @pytest.mark.parametrize(
     ("rooms", "models", "gpus"),
     [((440, 170), 1, [0]), ((150, 500), 1, [1]), ((520, 190), 2, [0]), ((312, 312), 1, [0, 1])],

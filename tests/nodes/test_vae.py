@@ -67,6 +67,7 @@ def run(*arguments, **options):
         ("cogvideox", "VAEEncode", (9, 56, 32, 3)),
     ],
 )
+@pytest.mark.rotating("VAEs")
 def test_the_result_is_stocks(server, vae_file, kind, node, shape):
     skip_unless_host_has(kind)
     options = TILES | ({"tile_size": 128, "temporal_size": 16} if "ltx" in kind else {}) if "Tiled" in node else {}

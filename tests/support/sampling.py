@@ -9,7 +9,6 @@ from pathlib import Path
 CASES_A_RUN = {
     "models under Inductor": 1,
     "Inductor": 1,
-    "stacked under Inductor": 1,
     "commands": 1,
     "more processes": 2,
     "restarts": 5,
@@ -17,7 +16,12 @@ CASES_A_RUN = {
     "formats saved": 3,
     "cases and splits": 12,
     "patches recorded": 8,
+    "architectures under Ulysses": 32,
     "architectures under ring": 4,
+    "stock nodes on a MODEL": 40,
+    "VAEs": 18,
+    "encoders on unequal cards": 1,
+    "whole programs": 1,
     "architectures on three workers": 1,
 }
 

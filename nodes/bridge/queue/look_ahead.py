@@ -4,9 +4,11 @@ Such a prompt gets the stored result only if its sampler's real inputs equal tho
 costs time, and never changes a picture.
 """
 
+import asyncio
 import functools
 import heapq
 import logging
+import time
 import weakref
 from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
@@ -31,6 +33,8 @@ from .stored import Result, StoredResults
 
 # No prompt further down the queue is looked at.
 _DEPTH = 64
+# A client queues a batch one prompt at a time, so the first may reach its sampler before the second has arrived.
+_ARRIVAL_SECONDS = 0.1
 # What ComfyUI's function gives after a node's outputs: nothing to show, no new nodes, and no pending task.
 _NOTHING_ELSE: tuple[Any, ...] = {}, False, False
 
@@ -44,6 +48,8 @@ class _Record:
     # How many look-aheads in a row were wasted, and for how many samplings there is therefore none.
     wasted: int = 0
     pause: int = 0
+    # After a batch, how many samplings wait for a next prompt to arrive: its odd last one, and the next batch's first.
+    waits: int = 0
 
     def note_waste(self) -> None:
         self.wasted, self.pause = self.wasted + 1, 2**self.wasted
@@ -115,6 +121,9 @@ class LookAhead:
     async def _guests(
         self, own: Queued, at: str, sampling: Sampling, record: _Record, running: Running
     ) -> list[_Guest]:
+        deadline, record.waits = time.monotonic() + _ARRIVAL_SECONDS * bool(record.waits), max(0, record.waits - 1)
+        while not _queued() and time.monotonic() < deadline:
+            await asyncio.sleep(_ARRIVAL_SECONDS / 20)
         kind, preview = own.prompt[at]["class_type"], own.extra_data.get("preview_method")
         waiting = [
             each
@@ -156,6 +165,7 @@ class LookAhead:
         model, device = sampling.model, sampling.model.load_device
         logging.info("Parallel DiT: %d queued prompt(s) are sampled beside this one.", len(guests))
         self._hosts.add(own.id)
+        record.waits = 2
 
         def run_own() -> tuple[Any, Randomness]:
             with CurrentNodeContext(own.id, at, 0):
