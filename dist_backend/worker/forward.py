@@ -146,7 +146,11 @@ class Forward:
         return self.block is not None and list_of(self.block) in self._main
 
     def checkpoint(self, activity: str) -> None:
-        self._context.checkpoint(activity, self._block_count)
+        context = self._context
+        context.checkpoint(activity, self._block_count)
+        if not context.stage:
+            # A cancel lets the slowest rank catch up with the fastest, so no group of rows may get far ahead.
+            context.groups.rows.barrier(context.device)
 
     def enter(self, block: str, hidden: Tensor | None) -> None:
         self.checkpoint(f"in the block {block}")
