@@ -144,17 +144,23 @@ def test_the_planner_leaves_to_stock_what_gathers_would_slow_down(check, cpu_ser
     flows = (
         Workflow(cpu_server, "wan_t2v", each).patch("TestGatherEverywhere") for each in (STOCK, {"devices": "cpu"})
     )
+    cpu_server.ask("TestSlowLink")
     assert distance(*(each.sample(cfg=1.0).run() for each in flows)) < TOLERANCE
+    cpu_server.ask("TestUndoPatches")
     way = cpu_server.status()["way"]
     assert way["engine"] == "stock" and "20 time(s) in each block, for aten::sort" in way["reason"]
-    flows = (
-        Workflow(cpu_server, "wan_t2v", each).patch("ModelSamplingSD3", shift=2.0).patch("TestGatherEverywhere")
-        for each in (STOCK, {"devices": "cpu"})
-    )
+
+
+def test_with_several_rows_such_a_model_is_shared_out_by_those(cpu_server):
+    """Three rows do not divide, so the first call shares out the tokens."""
+    case, start = replace(CASES["wan_t2v"], shapes=((3, 16, 3, 10, 14),)), len(cpu_server.log())
+    flows = (Workflow(cpu_server, case, each).patch("TestGatherEverywhere") for each in (STOCK, {"devices": "cpu"}))
     cpu_server.ask("TestSlowLink")
-    assert distance(*(each.sample().run() for each in flows)) < TOLERANCE
+    assert distance(*(each.sample(cfg=1.0).run() for each in flows)) < TOLERANCE
     cpu_server.ask("TestUndoPatches")
-    assert cpu_server.status()["way"]["engine"] == "comfyui" and "is shared out by rows" in cpu_server.log()
+    status = cpu_server.status()
+    assert (status["way"]["engine"], status["split"]["ulysses"], status["split"]["ring"]) == ("comfyui", 1, 1)
+    assert "is shared out by rows" in cpu_server.log()[start:]
 
 
 def test_the_workers_give_up_their_memory_for_stock(server, check):

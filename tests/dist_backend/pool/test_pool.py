@@ -71,11 +71,11 @@ def test_two_models_and_changing_degrees_need_no_restart_or_reload(pool, wan, fl
 @pytest.mark.parametrize(("batch", "shares_tokens"), [(1, True), (2, False)])
 def test_cfg_workers_take_rows_when_they_divide_and_tokens_when_they_do_not(pool, wan, batch, shares_tokens):
     output = wan.run(pool, CFG, wan_inputs(batch), drift=[0, 0])[1]
-    # With its own rows, a worker sends only its half of the result.
+    # With its own rows, a worker sends only its half of the result, and a byte for each of the two blocks.
     assert (
         min(column(pool, "sent_bytes")) > 2 * output.nbytes
         if shares_tokens
-        else column(pool, "sent_bytes") == [output.nbytes // 2] * 2
+        else column(pool, "sent_bytes") == [output.nbytes // 2 + 2] * 2
     )
 
 
