@@ -35,7 +35,6 @@ def test_a_class_matches_stock_on_three_workers(server, name):
     check(server, name, ULYSSES_3)
 
 
-@pytest.mark.rotating("architectures under Ulysses")
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_a_class_matches_stock_under_ulysses(server, name):
     check(server, name, ULYSSES_2)

@@ -21,16 +21,16 @@ TWO = {"ulysses_degree": 2}
 
 @pytest.mark.slow
 def test_random_draws_give_stocks_result(server):
-    outcomes, differences = search(server, random.Random(commit_seed()).sample(range(2000), 12))
+    outcomes, differences = search(server, random.Random(commit_seed()).sample(range(2000), 24))
     assert differences == []
-    assert outcomes["same"] >= 3
+    assert outcomes["same"] >= 12
 
 
 @pytest.mark.slow
 def test_random_patches_give_stocks_result(server):
-    outcomes, differences = search(server, random.Random(commit_seed()).sample(range(2000), 12), of_patches=True)
+    outcomes, differences = search(server, random.Random(commit_seed()).sample(range(2000), 24), of_patches=True)
     assert differences == []
-    assert outcomes["same"] >= 2
+    assert outcomes["same"] >= 8
 
 
 def with_extras(name, **extras):

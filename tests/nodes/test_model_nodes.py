@@ -55,7 +55,6 @@ def test_every_stock_node_that_takes_and_returns_a_model_has_a_case(server):
     assert {name for name in stock if takes_and_returns_a_model(nodes[name])} == {key.split(",")[0] for key in USES}
 
 
-@pytest.mark.rotating("stock nodes on a MODEL")
 @pytest.mark.parametrize("name", [pytest.param(key, marks=COMPILING if "Compile" in key else ()) for key in ALL])
 def test_a_stock_node_matches_stock(request, name):
     use, server = ALL[name], request.getfixturevalue("cpu_server" if "Compile" in name else "server")
