@@ -13,6 +13,7 @@ from comfyui_parallel_dit.dist_backend.planning.config import CACHE_VARIABLE
 from comfyui_parallel_dit.dist_backend.pool import Pool, balance
 from support.comfy import FP32, Server
 from support.editor import CHROMIUM
+from support.faults import Faults
 from support.machine import WINE_HOME
 from support.models import write_model
 from support.sampling import CASES_A_RUN, commit_seed, covering, rotating
@@ -145,3 +146,8 @@ def restart_crashed_servers(request):
     for each in servers:
         if each.process.poll() is not None:
             each.start()
+
+
+@pytest.fixture(scope="module")
+def faults(tmp_path_factory):
+    return Faults(tmp_path_factory.mktemp("faults"))

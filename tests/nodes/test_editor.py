@@ -12,7 +12,6 @@ from comfyui_parallel_dit.nodes.workflows.convert import STOCK
 from support import stand_ins
 from support.comfy import PACK_FOLDER, Server, wait_until
 from support.editor import CHROMIUM, EXAMPLES, FLAGS, PARALLELISE, RESTORE, SMALL, Editor
-from support.faults import Faults
 from support.models import write_model
 from support.templates import every_template, workflows
 
@@ -24,11 +23,6 @@ expect.set_options(timeout=90_000)
 # Its loaders are in a subgraph, and get their files from outside it.
 TEMPLATE = "flux_dev_full_text_to_image"
 MARKUP = "<img src=x onerror=document.title='ran'>"
-
-
-@pytest.fixture(scope="module")
-def faults(tmp_path_factory):
-    return Faults(tmp_path_factory.mktemp("faults"))
 
 
 @pytest.fixture(scope="module")

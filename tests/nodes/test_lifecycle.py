@@ -12,18 +12,13 @@ import pytest
 from support import upscalers, vaes
 from support.cases import TOLERANCE, distance
 from support.comfy import FP32, PACK_FOLDER, PromptError, Server, wait_until
-from support.faults import Faults, is_running, wait_for_exit
+from support.faults import is_running, wait_for_exit
 from support.models import weights, write_deep_wan, write_model
 from support.workflow import STOCK, Workflow
 
 pytestmark = [pytest.mark.comfyui, pytest.mark.deadlines]
 
 TWO = {"ulysses_degree": 2}
-
-
-@pytest.fixture(scope="module")
-def faults(tmp_path_factory):
-    return Faults(tmp_path_factory.mktemp("faults"))
 
 
 @pytest.fixture(scope="module")

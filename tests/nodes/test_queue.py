@@ -10,7 +10,6 @@ from PIL import Image
 from support import stand_ins, vaes
 from support.cases import AXES, TOLERANCE, distance
 from support.comfy import FP32, PromptError, Server, wait_until
-from support.faults import Faults
 from support.models import seeded
 from support.workflow import STOCK, Workflow
 
@@ -18,11 +17,6 @@ pytestmark = [pytest.mark.comfyui, pytest.mark.slow]
 
 DATA = AXES["data"]
 SEEDS = [{"seed": each} for each in range(4)]
-
-
-@pytest.fixture(scope="module")
-def faults(tmp_path_factory):
-    return Faults(tmp_path_factory.mktemp("faults"))
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,6 @@ import pytest
 from support import vaes
 from support.cases import TOLERANCE, distance
 from support.comfy import Server
-from support.faults import Faults
 from support.loras import lora
 from support.virtual_gpu.machine import VirtualGpus
 from support.workflow import STOCK, Workflow
@@ -13,11 +12,6 @@ from support.workflow import STOCK, Workflow
 pytestmark = [pytest.mark.comfyui, pytest.mark.slow]
 
 TWO = {"ulysses_degree": 2}
-
-
-@pytest.fixture(scope="module")
-def faults(tmp_path_factory):
-    return Faults(tmp_path_factory.mktemp("faults"))
 
 
 @pytest.fixture(scope="module")

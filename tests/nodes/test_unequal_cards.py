@@ -7,7 +7,6 @@ import pytest
 from support import stand_ins
 from support.cases import TOLERANCE, distance
 from support.comfy import FP32, PromptError, Server
-from support.faults import Faults
 from support.loras import lora
 from support.models import write_deep_wan
 from support.virtual_gpu.machine import GB
@@ -19,11 +18,6 @@ MB, TWO, AUTOMATIC = 2**20, {"ulysses_degree": 2}, {"ulysses_degree": 0}
 # What a worker leaves alone. With --reserve-vram 0, ComfyUI wants 20 MB more than that free beside a model.
 RESERVED = 800
 MODEL = "deep.safetensors"
-
-
-@pytest.fixture(scope="module")
-def faults(tmp_path_factory):
-    return Faults(tmp_path_factory.mktemp("faults"))
 
 
 @pytest.fixture(scope="module")
