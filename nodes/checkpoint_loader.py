@@ -42,8 +42,9 @@ class ParallelDiTCheckpointLoader(io.ComfyNode):
         compat.require_supported()
         import comfy.sd
 
-        from .bridge.model.loading import as_pickled, is_pickled, load_model
+        from .bridge.model.loading import as_pickled, load_model
         from .bridge.vae.choice import parallel_vae
+        from .workflows.forecast import is_pickled
 
         path = LOADED.add(folder_paths.get_full_path_or_raise(_FOLDER, ckpt_name))
         embeddings = folder_paths.get_folder_paths("embeddings")

@@ -93,11 +93,15 @@ def of_loader(kind: str) -> Forecast | None:
     return None
 
 
+def is_pickled(name: str) -> bool:
+    return name.lower().endswith(PICKLES)
+
+
 def by_name(nodes: Mapping[str, Node], loader: str, name: str) -> Forecast:
     file = file_name(name).lower()
     if is_detector(file):
         return Forecast(DETECTOR)
-    if file.endswith(PICKLES) and is_loader(nodes[loader]):
+    if is_pickled(file) and is_loader(nodes[loader]):
         return Forecast(PICKLED)
     return Forecast(model=model_of(file))
 

@@ -19,7 +19,7 @@ from ....dist_backend.weights.files import file_stamp
 from ...native.client import EngineClient
 from ...native.host import own_settings
 from ...native.plain_data import KINDS
-from ...workflows.forecast import PICKLES
+from ...workflows.forecast import is_pickled
 from ..devices import plan_in_comfyui
 from ..files import precision
 from ..files.mapped_weights import MappedWeights, is_single_safetensors, load_mapped
@@ -43,10 +43,6 @@ def load_model(
     if is_pickled(path):
         return as_pickled(comfy.sd.load_diffusion_model(path, precision.stock_options(weight_dtype)), config)
     return _load(path, config, weight_dtype, is_checkpoint, comfy.model_patcher.CoreModelPatcher)
-
-
-def is_pickled(path: str) -> bool:
-    return path.lower().endswith(PICKLES)
 
 
 def as_pickled(patcher: Any, config: ParallelConfig | None) -> Any:

@@ -8,7 +8,7 @@ import execution
 
 from ....dist_backend.protocol.messages import OpenEngine
 from ...native.host import own_settings
-from ...workflows.forecast import PICKLES
+from ...workflows.forecast import is_pickled
 from ..devices import plans_of_models, running_prompts
 from ..prompt_files import PromptFiles
 from ..remote import POOL, release_if_none_is_open
@@ -66,7 +66,7 @@ def _start_workers() -> bool:
     """They start, and import ComfyUI, while the text encoder loads and runs. Returns whether they do."""
     if POOL.running_plan() or not (plans := plans_of_models(running_prompts())) or plans[0].machines:
         return False
-    if all(path.lower().endswith(PICKLES) for path, _ in PromptFiles.read().models):
+    if all(is_pickled(path) for path, _ in PromptFiles.read().models):
         return False
     POOL.start_ahead(plans[0], OpenEngine("", "comfyui mirror", None, own_settings()))
     return True

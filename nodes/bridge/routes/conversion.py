@@ -48,7 +48,7 @@ def _path(loader: str, name: str) -> str | None:
 
 def _inspect(loader: str, name: str) -> Forecast | None:
     """For an installed file. Raises if our loaders could not read its header."""
-    if name.lower().endswith(forecast.PICKLES) or (path := _path(loader, name)) is None:
+    if forecast.is_pickled(name) or (path := _path(loader, name)) is None:
         return None
     read_header(path)
     return Forecast(is_from_header=True)
