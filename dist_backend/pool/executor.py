@@ -24,7 +24,7 @@ from .remote import RemoteRank, RemoteWorker
 # Called often during a wait. It cancels the request by raising.
 Poll = Callable[[], None]
 
-_POLL_SECONDS = 0.05
+POLL_SECONDS = 0.05
 # A longer gap between two polls means that this process was stopped, and probably the workers too.
 _LONGEST_GAP = 0.5
 # How long the other ranks have to answer once one has failed.
@@ -209,7 +209,7 @@ class Executor:
 
     def _collect(self) -> None:
         try:
-            rank, request, message = self._inbox.get(timeout=_POLL_SECONDS)
+            rank, request, message = self._inbox.get(timeout=POLL_SECONDS)
         except queue.Empty:
             return
         if this := self._open.get(request):

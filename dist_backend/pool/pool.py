@@ -21,7 +21,7 @@ from ..utils.ram import require_ram
 from ..weights.model_spec import ModelSpec
 from .diagnosis import BrokenLinkError, EngineError
 from .engine_session import EngineSession
-from .executor import Executor, Poll
+from .executor import POLL_SECONDS, Executor, Poll
 from .host_memory import HostMemory
 from .link_settings import LinkSettings
 from .logs import log
@@ -34,7 +34,6 @@ from .status import Phase, describe_model, describe_phase, describe_plan, descri
 
 # The least RAM that a worker takes for itself, once it has imported torch and a model's code.
 _WORKER_BYTES = 4 * 10**8
-_POLL_SECONDS = 0.05
 
 
 @dataclass
@@ -143,7 +142,7 @@ class Pool:
         """Until what `start_ahead` has begun is over."""
         while (starter := self._starter) and starter.is_alive() and starter is not threading.current_thread():
             self._check()
-            starter.join(_POLL_SECONDS)
+            starter.join(POLL_SECONDS)
 
     def running_plan(self) -> Plan | None:
         return self._plan if self._living() else None
