@@ -1,7 +1,7 @@
 """What the planner would do with a model on some devices, and what that gains over the best of them alone."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from . import planner
 from .cost import ModelShape, Rates, Split, Work
@@ -72,8 +72,8 @@ def advise(
     def by_itself(rank: int) -> float:
         layout = Placement((1.0,) * len(emptied), alone=rank)
         fitted = with_most_kept(layout, footprint, [each.for_weights(alone) for each in emptied])
-        return call._replace(plan=replace(plan.undivided(), by_speed=True)).shared(fitted, Split(first=rank))
+        return call._replace(plan=plan.undivided()).shared(fitted, Split(first=rank))
 
-    best = min(range(len(emptied)), key=by_itself)
+    seconds, best = min((by_itself(rank), rank) for rank in range(len(emptied)))
     compared = placer.priced(rooms) if plan.automatic and chosen.seconds is not None else []
-    return Advice(chosen, compared, options, best, by_itself(best), kept_beside is not None)
+    return Advice(chosen, compared, options, best, seconds, kept_beside is not None)
