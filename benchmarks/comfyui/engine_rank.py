@@ -16,6 +16,8 @@ from ...dist_backend.worker.device import Device
 from ...dist_backend.worker.engines import EngineRegistry
 from ...dist_backend.worker.progress import Progress
 
+_KEY = "timed"
+
 
 class EngineRank:
     """A step is all that a worker does for a call, with its search for changes."""
@@ -33,7 +35,7 @@ class EngineRank:
         self._mesh = mesh = Mesh(transport, device.torch, CommStats())
         parts = device, KernelSelector(device.torch), mesh, Progress()
         self._registry = EngineRegistry(lambda on, message: ComfyEngine(on), *parts, NotImplementedError)  # type: ignore[arg-type]
-        self._registry.open(m.OpenEngine("", ""))
+        self._registry.open(m.OpenEngine(_KEY, ""))
         options: Any = next((each for each in args if isinstance(each, dict)), None)
         kwargs = kwargs if options is not None else {"transformer_options": {}} | kwargs
         options, randomness = kwargs.get("transformer_options", options), Randomness.read(device.torch)
@@ -48,10 +50,10 @@ class EngineRank:
         ):
             writer.value(value)
         pickled, blobs = writer.finish()
-        update = m.UpdateEngine("", 1, torch.frombuffer(bytearray(pickled), dtype=torch.uint8))
+        update = m.UpdateEngine(_KEY, 1, torch.frombuffer(bytearray(pickled), dtype=torch.uint8))
         self._registry.update(update, blobs)
-        self._registry.place(m.PlaceWeights("", Placement([1] * mesh.world.size)))
-        self._call = m.CallEngine("", Split(ulysses=mesh.world.size), run_cache_bytes=2**20)
+        self._registry.place(m.PlaceWeights(_KEY, Placement([1] * mesh.world.size)))
+        self._call = m.CallEngine(_KEY, Split(ulysses=mesh.world.size), run_cache_bytes=2**20)
 
     def step(self) -> object:
         self._mesh.stats.reset()

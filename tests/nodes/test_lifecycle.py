@@ -143,7 +143,7 @@ def test_a_cancel_keeps_the_workers_of_an_upscale_model(server, faults):
 @pytest.mark.parametrize(
     ("do", "config", "patch", "message"),
     [
-        ("raise", TWO, None, r"rank 1 \(cuda:1\) failed.*a bug in a block.*Traceback"),
+        ("raise", TWO | {"strict": True}, None, r"fails in the workers.*a bug in a block"),
         ("kill", TWO, None, r"rank 1 \(cuda:1\) was killed"),
         ("freeze", TWO | {"watchdog_seconds": 2}, None, r"for 2 s.*rank 1 \(cuda:1\) is frozen"),
         ("raise", TWO | {"strict": True}, "TestAttentionClosures", r"fails in the workers.*a bug in a block"),
@@ -266,7 +266,7 @@ def test_nothing_outlives_comfyui(tmp_path, server, faults, ending, fault):
 @pytest.mark.rotating("restarts")
 def test_moved_internals_are_named_and_comfyui_still_starts(tmp_path):
     with (
-        Server(tmp_path, environment={"TEST_REMOVE_FROM_COMFY": "model_config_from_unet"}) as server,
-        pytest.raises(PromptError, match=r"lacks comfy.model_detection.model_config_from_unet.*Update Parallel DiT"),
+        Server(tmp_path, environment={"TEST_REMOVE_FROM_COMFY": "comfy.lora.calculate_shape"}) as server,
+        pytest.raises(PromptError, match=r"lacks comfy.lora.calculate_shape.*Update Parallel DiT"),
     ):
         Workflow(server, "flux_dev", TWO).sample().run()

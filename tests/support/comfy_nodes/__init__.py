@@ -162,8 +162,8 @@ async def restart_in_place(request):
 
 
 # Stands in for an update of ComfyUI that moves something.
-if os.environ.get("TEST_REMOVE_FROM_COMFY"):
-    delattr(comfy.model_detection, os.environ["TEST_REMOVE_FROM_COMFY"])
+if moved := os.environ.get("TEST_REMOVE_FROM_COMFY"):
+    delattr(sys.modules[moved.rpartition(".")[0]], moved.rpartition(".")[2])
 
 
 @node({"name": "STRING"}, is_output=True)

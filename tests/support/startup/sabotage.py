@@ -29,6 +29,11 @@ def fail():
     raise ZeroDivisionError("a bug in a block")
 
 
+def run_out_of_memory():
+    torch = sys.modules["torch"]
+    torch.empty(2**50, device="cuda" if torch.cuda.is_initialized() else "cpu")
+
+
 def disconnect():
     raise sys.modules["torch"].distributed.DistBackendError("Error while creating shared memory segment")
 
@@ -45,7 +50,7 @@ def cue(moment, rank):
         "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
         "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
         "segfault": lambda: ctypes.string_at(0),
-        "oom": lambda: sys.modules["torch"].empty(2**50),
+        "oom": run_out_of_memory,
         "raise": fail,
         "disconnect": disconnect,
         "hang": lambda: time.sleep(3600),
@@ -79,7 +84,7 @@ def cue_at_checkpoints(progress, rank):
     def checkpoint(self, activity, *args, real=progress.checkpoint):
         if activity.startswith("loading"):
             cue("load", rank)
-        elif activity == "in the upscale model":
+        elif activity in ("in the upscale model", "in the VAE"):
             cue("block", rank)
         return real(self, activity, *args)
 
