@@ -15,6 +15,14 @@ from ..utils.ram import available_ram
 
 # Blocks that the host may queue ahead of the GPU: enough to keep it fed, few enough for a prompt cancel.
 _BLOCKS_AHEAD = 1
+_CUDA_OUT_OF_MEMORY = 2
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    if isinstance(error, torch.AcceleratorError):
+        return getattr(error, "error_code", None) == _CUDA_OUT_OF_MEMORY
+    # torch gives its CPU allocator's failure neither a class nor a code.
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error)
 
 
 class Device:

@@ -1,7 +1,6 @@
 """What a worker does for each request."""
 
 import functools
-import re
 import tempfile
 import time
 import traceback
@@ -29,14 +28,13 @@ from ..utils import system
 from ..utils.devices import as_seen_by
 from .channel import Channel
 from .constants import ConstantCache
-from .device import Device
+from .device import Device, is_out_of_memory
 from .engines import OpenEngine
 from .probes import measure_rates
 from .progress import Progress, Stop
 from .registry import ModelRegistry
 
 _FOR_ENGINES = m.OpenEngine, m.UpdateEngine, m.PlaceWeights, m.CallEngine
-_MEMORY_ERRORS = torch.OutOfMemoryError, MemoryError
 _LINK_ERRORS = (LinkError, torch.distributed.DistError) if torch.distributed.is_available() else (LinkError,)
 
 
@@ -94,10 +92,10 @@ class Worker:
 
     def _failure(self, error: Exception, is_engine: bool) -> m.Failed:
         text = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-        kind: Any = "device" if re.search("(?i)cuda error|hip error|cublas|cudnn", text) else "other"
+        kind: Any = "device" if isinstance(error, torch.AcceleratorError) else "other"
         if isinstance(error, InputError):
             kind = "unsupported" if isinstance(error, UnsupportedError) else "input"
-        elif isinstance(error, _MEMORY_ERRORS) or re.search("(?i)out of memory|allocate memory", text):
+        elif is_out_of_memory(error):
             kind = "memory"
         elif self._stats.is_waiting or isinstance(error, _LINK_ERRORS):
             kind = "link"
