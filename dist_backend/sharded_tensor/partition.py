@@ -17,6 +17,8 @@ from .dispatcher import Role, one_step
 
 # Up to this many runs of positions are copied as slices, and more through an index.
 _MOST_SLICES = 4
+# A shorter dim is more likely to be a batch, or a few tokens that are not worth an exchange.
+FEWEST_TOKENS = 16
 
 
 class Level(enum.IntEnum):

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .dispatcher import Role, one_step
-from .partition import Axis, Partition, Sharding
+from .dispatcher import Role, one_step, refuse_recording
+from .partition import FEWEST_TOKENS, Axis, Partition, Sharding
 
 aten = torch.ops.aten
 
@@ -56,6 +56,8 @@ class Strategy:
     changes: dict[str, Any] = field(default_factory=dict)
     # Takes the local tensors, and runs in place of the operation.
     run: Callable[..., Any] | None = None
+    # Whether the output's sharding depends on values. `run` then returns it after the output.
+    is_found_by_running: bool = False
 
 
 Rule = Callable[[Call], Strategy | None]
@@ -163,6 +165,28 @@ def _index_select(call: Call) -> Strategy | None:
     if not call.sharding(source) and (found := call.sharding(index)):
         return Strategy({id(index): found}, [Sharding(dim, found.partition)])
     return along_others(call, [dim])
+
+
+@rule("index")
+def _index(call: Call) -> Strategy | None:
+    """One list of positions, as sparse attention puts the tokens in tiles with. Each stays with its worker."""
+    found, index = call.sharding(call.first), call.tensors[-1]
+    if not found or len(call.tensors) != 2 or call.sharding(index) or index.ndim != 1 or index.itemsize == 1:
+        return None
+    if (dim := [each is index for each in call["indices"]].index(True)) != found.dim:
+        return along_others(call, [dim])
+    if len(index) < FEWEST_TOKENS:
+        return None
+    axis, owners = call.axis, found.partition.owners
+    places = np.cumsum(owners == axis.group.rank) - 1
+
+    def run(local: Tensor, index: Tensor) -> tuple[Tensor, Sharding]:
+        refuse_recording("picks tokens by an index")
+        positions = index.numpy(force=True)
+        own = torch.from_numpy(places[positions[owners[positions] == axis.group.rank]]).to(local.device)
+        return local.index_select(dim, own), Sharding(dim, Partition.of(axis, owners[positions]))
+
+    return Strategy({id(call.first): found}, [None], run=run, is_found_by_running=True)
 
 
 @rule("comfy_kitchen::adaln comfy_kitchen::rms_adaln")

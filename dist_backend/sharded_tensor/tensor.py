@@ -281,6 +281,8 @@ def _local_runner(call: Call, strategy: Strategy, written: list[int]) -> Runner:
             run(*local)
             return tensors[written[0]] if is_single else tuple(tensors[at] for at in written) if outputs else None
         results, wrapped = run(*local), []
+        if strategy.is_found_by_running:
+            return ShardedTensor(results[0], results[1], outputs[0][1], Memory())
         for result, (sharding, geometry) in zip([results] if is_single else results, outputs, strict=True):
             memory = tensors[0].memory if is_view else Memory()  # type: ignore[attr-defined]
             if may_copy and result.numel() and not _shares_memory(result, local[0]):

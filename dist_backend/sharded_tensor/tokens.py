@@ -6,12 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from .partition import Axis, Level, Partition, Sharding
+from .partition import FEWEST_TOKENS, Axis, Level, Partition, Sharding
 from .rules import whole
 from .tensor import Memory, ShardedTensor, dense, geometry_of, local_part, sharding_of
-
-# A shorter dim is more likely to be a batch, or a few tokens that are not worth an exchange.
-_FEWEST_TOKENS = 16
 
 
 def token_count(tensor: Tensor) -> int:
@@ -20,7 +17,7 @@ def token_count(tensor: Tensor) -> int:
 
 
 def is_long(tensor: Tensor) -> bool:
-    return tensor.ndim > 1 and math.prod(tensor.shape[tensor.ndim > 2 : -1]) >= _FEWEST_TOKENS
+    return tensor.ndim > 1 and math.prod(tensor.shape[tensor.ndim > 2 : -1]) >= FEWEST_TOKENS
 
 
 def shard_tokens(tensor: Tensor, rows: Axis | None, sequence: Axis | None, as_copy: bool) -> Tensor:

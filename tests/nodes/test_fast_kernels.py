@@ -80,9 +80,9 @@ def test_sparse_attention_leaves_cross_attention_to_the_usual_kernel_on_a_worker
     assert server.status()["way"]["gathers_in_a_block"] == 0
 
 
-@pytest.mark.parametrize("is_gated", [False, True])
-def test_minimaxs_chunked_producer_keeps_its_statistics_from_step_to_step(server, is_gated):
-    stock, ours = compared(server, "minimax_t2v", TWO, lambda flow: flow.patch("TestSparseProducer", is_gated=is_gated))
+@pytest.mark.parametrize("is_tiled", [False, True])
+def test_minimaxs_chunked_producer_keeps_its_statistics_from_step_to_step(server, is_tiled):
+    stock, ours = compared(server, "minimax_t2v", TWO, lambda flow: flow.patch("TestSparseProducer", is_tiled=is_tiled))
     assert {each[2:] for each in ours} == {each[2:] for each in stock}
     assert max(each[1] for each in ours) < min(each[1] for each in stock)
-    assert is_gated or server.status()["way"]["gathers_in_a_block"] == 0
+    assert is_tiled or server.status()["way"]["gathers_in_a_block"] == 0

@@ -56,6 +56,7 @@ OPERATIONS = {
     "expand": lambda x, dim, at: x.unsqueeze(dim).expand(*x.shape[:dim], 2, *x.shape[dim:]) if x.ndim < 5 else x,
     "pad": lambda x, dim, at: F.pad(x, (0, 0) * (x.ndim - 1 - dim) + (1, at % 2)),
     "index": lambda x, dim, at: x.index_select(dim, torch.tensor([at % x.shape[dim], 0])),
+    "reorder": lambda x, dim, at: x[(slice(None),) * dim + (torch.arange(at, at + 17) * 5 % x.shape[dim] - 1,)],
     "where": lambda x, dim, at: torch.where(x > 0.123, x, ramp(x.shape[-1])),
 }
 
@@ -103,3 +104,18 @@ def test_a_block_of_the_usual_kind_gathers_nothing(monkeypatch):
 def test_a_view_that_had_to_be_gathered_never_goes_out_of_step_in_silence(write, message):
     with pytest.raises(ShardingError, match=message):
         on_workers(lambda x: write(x, x[:, ::2]), ramp(2, 7, 4), 1)
+
+
+@pytest.mark.parametrize("grid", [(1, 2), (1, 3), (2, 2)])
+def test_tokens_that_are_put_in_another_order_and_back_stay_with_their_workers(monkeypatch, grid):
+    order = torch.arange(40) * 7 % 40
+
+    def block(x):
+        padded = F.linear(x[:, torch.cat([order, order[:5]])], ramp(3, 4))
+        return x[..., :3] + padded[:, order.argsort() - 45]
+
+    gathers = []
+    monkeypatch.setattr(DISPATCHER, "on_gather", lambda reason, size: gathers.append(reason))
+    for result in on_workers(block, ramp(2, 40, 4), 1, *grid):
+        torch.testing.assert_close(result, block(ramp(2, 40, 4)))
+    assert set(gathers) == {"a read"}

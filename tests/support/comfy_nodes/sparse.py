@@ -23,20 +23,21 @@ def TestSparseOverride(model):
     return (model,)
 
 
-@node({"model": "MODEL", "is_gated": "BOOLEAN"}, ("MODEL",))
-def TestSparseProducer(model, is_gated):
-    """For MiniMax H3. Each step uses the statistics of the one before."""
+@node({"model": "MODEL", "is_tiled": "BOOLEAN"}, ("MODEL",))
+def TestSparseProducer(model, is_tiled):
+    """For MiniMax H3. Each step uses the statistics of the one before. Tiles are in another order, and gated."""
     model, kept = model.clone(), {}
 
     def forward(at, attention, x, rope_freqs=None, transformer_options=None):
         key, gate = (at, *transformer_options["uuids"]), {}
         weights = [management.cast_to(each.weight, device=x.device) for each in (attention.q_norm, attention.k_norm)]
-        if is_gated:
+        order = torch.arange(len(x), device=x.device).flip(0).roll(5)
+        if is_tiled:
             gate["coarse_gate"] = x.new_empty(len(x), attention.heads * attention.head_dim)
 
         def chunks():
             for start in range(0, len(x), 16):
-                projected = attention.qkv_proj(x[start : start + 16])
+                projected = attention.qkv_proj(x[order[start : start + 16]] if is_tiled else x[start : start + 16])
                 for each in gate.values():
                     each[start : start + 16] = projected[:, : each.shape[1]] / 4
                 yield projected
@@ -46,7 +47,8 @@ def TestSparseProducer(model, is_gated):
         out, *now = comfy_kitchen.sol_attn_chunked(chunks, len(x), attention.heads, rope_freqs, weights, **given)
         for old, new in zip(kept.setdefault(key, list(map(torch.empty_like, now))), now, strict=True):
             old.copy_(new)
-        return attention.out_proj(out.view(len(x), -1))
+        out = out.view(len(x), -1)
+        return attention.out_proj(out[order.argsort()] if is_tiled else out)
 
     for at, block in enumerate(model.model.diffusion_model.blocks):
         model.add_object_patch(f"diffusion_model.blocks.{at}.attn.forward", functools.partial(forward, at, block.attn))

@@ -34,7 +34,7 @@ def _mend(kitchen):
     def sparse(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         return attend("sparse", *(each.transpose(1, 2) for each in (q, k, v))).transpose(1, 2).contiguous()
 
-    def sol_attn_chunked(qkv_chunks, t, h, rope_freqs, qk_norm_weights, kmean=None, vscale=None, coarse_gate=None):
+    def sol_attn_chunked(qkv_chunks, t, h, rope_freqs, qk_norm_weights, kmean=None, vscale=None, coarse_gate=None, **_):
         chunks = list(qkv_chunks() if callable(qkv_chunks) else qkv_chunks)
         assert all(type(each) is torch.Tensor for each in chunks) and rope_freqs.shape[1] == t
         q, k, v = torch.cat(chunks).view(1, t, 3, h, -1).unbind(2)
@@ -45,7 +45,8 @@ def _mend(kitchen):
         out = attend("chunked", *(each.transpose(1, 2) for each in (q, k, v))).transpose(1, 2).contiguous()
         return out if coarse_gate is None else out + coarse_gate, *statistics
 
-    kitchen.sol_attn = lambda q, k, v: torch.ops.comfy_kitchen.sparse_stand_in(q, k, v)
+    kitchen.sol_attn_is_available = lambda device=None: True
+    kitchen.sol_attn = lambda q, k, v, **_: torch.ops.comfy_kitchen.sparse_stand_in(q, k, v)
     kitchen.sol_attn_chunked = sol_attn_chunked
 
 
