@@ -3,6 +3,7 @@
 import copy
 import json
 
+import psutil
 import pytest
 import torch
 from PIL import Image
@@ -10,7 +11,7 @@ from PIL import Image
 from support import stand_ins, vaes
 from support.cases import AXES, TOLERANCE, distance
 from support.comfy import FP32, PromptError, Server, wait_until
-from support.models import seeded
+from support.models import seeded, write_deep_wan
 from support.workflow import STOCK, Workflow
 
 pytestmark = [pytest.mark.comfyui, pytest.mark.slow]
@@ -253,14 +254,17 @@ def test_running_out_of_memory_in_one_team_is_tried_again(server, faults):
     assert distance(queue.results(), expected) < TOLERANCE
 
 
-def test_the_workers_start_while_the_text_encoder_runs(server):
+def test_the_workers_start_and_the_file_is_read_while_the_text_encoder_runs(server):
     server.request("/parallel_dit/release", {})
-    flow, gate = Workflow(server, "wan_t2v", DATA), server.new_name()
+    file, comfyui = write_deep_wan(server.models / "unread.safetensors"), psutil.Process(server.process.pid)
+    flow, gate = Workflow(server, "wan_t2v", DATA, file.name), server.new_name()
+    read = comfyui.io_counters().read_chars + file.stat().st_size
     clip = flow.add("CLIPLoader", clip_name=stand_ins.write_deep_encoder(server, layers=1), type="wan")
     flow.positive = flow.add("CLIPTextEncode", clip=flow.add("TestHoldClip", clip=clip, name=gate), text="a fox")
-    flow.sample().queue()
+    flow.sample(steps=1).queue()
     try:
         wait_until(lambda: server.status()["state"] == "idle" and len(server.pids()) == 2)
+        wait_until(lambda: comfyui.io_counters().read_chars > read, 10)
     finally:
         pids = server.pids()
         (server.folder / "input" / gate).touch()

@@ -10,6 +10,7 @@ from ....dist_backend.protocol.messages import OpenEngine
 from ...native.host import own_settings
 from ...workflows.forecast import is_pickled
 from ..devices import plans_of_models, running_prompts
+from ..files.reading_ahead import ReadingAhead
 from ..prompt_files import PromptFiles
 from ..remote import POOL, release_if_none_is_open
 
@@ -26,6 +27,7 @@ class _Hooks:
         # A `LookAhead`, once a node has been given one of our models.
         self._look_ahead: Any = None
         self._has_started_workers = False
+        self._reading = ReadingAhead()
 
     def around_prompt(self, execute: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(execute)
@@ -34,6 +36,7 @@ class _Hooks:
             try:
                 return execute(executor, *args, **kwargs)
             finally:
+                self._reading.end_prompt()
                 if self._look_ahead:
                     self._look_ahead.end_prompt()
                 if self._has_started_workers:
@@ -46,6 +49,8 @@ class _Hooks:
         async def get_output_data(prompt_id: str, at: str, node: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
             if "clip" in inputs or "CLIP" in getattr(node, "RETURN_TYPES", ()):
                 self._has_started_workers |= _start_workers()
+            if "clip" in inputs:
+                self._reading.start(PromptFiles.read().models)
             if not self._look_ahead and _is_parallel(inputs.get("model")):
                 from .look_ahead import LookAhead
 
