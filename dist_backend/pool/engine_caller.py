@@ -102,12 +102,12 @@ class EngineCaller:
     def _session(self) -> AbstractContextManager[EngineSession]:
         raise NotImplementedError
 
-    def samplings_at_once(self, trace: m.EngineTrace | None, waiting: int) -> int:
+    def samplings_at_once(self, trace: m.EngineTrace | None, waiting: int, steps: int) -> int:
         """How many of the `waiting` samplings to run together, given the trace of one like them if there is any."""
         if trace is None or self.plan.most_at_once == 1 or not self._pool.holds(self.spec):
             return min(self.plan.data, waiting)
         with self._session() as session:
-            return session.samplings_at_once(trace, waiting)
+            return session.samplings_at_once(trace, waiting, steps)
 
     def _start(self, job: Job, team: int, send: Callable[[EngineSession], object]) -> TeamCall | None:
         """Have one of the `teams` begin this job's call. None if all the workers have to take part in it."""

@@ -30,6 +30,8 @@ _BATCH_BYTES = 256 * 2**20
 _GATHER_CALLS = 20
 # Samplings side by side delay the first of them, so they must be faster by this factor.
 _WORTH_DELAYING = 1.05
+# Unequal teams wait for each other for about a step in each group of samplings, so short ones are taken more at a time.
+_STEPS_FOR_A_TEAM, _MOST_FOR_A_TEAM = 16, 4
 _UNKNOWN = ModelShape((), (), 0, 0, 0, swaps=FROM_HIDDEN_STATE)
 
 
@@ -150,7 +152,7 @@ class EngineSession:
             allowed = planner.fitting(plan, allowed, self._needs, self._model.rooms)
         return sorted(allowed, key=lambda each: (-each.jobs, -each.workers, batch % each.rows, -each.rows, each.ring))
 
-    def samplings_at_once(self, trace: m.EngineTrace, waiting: int) -> int:
+    def samplings_at_once(self, trace: m.EngineTrace, waiting: int, steps: int) -> int:
         """How many of the `waiting` samplings to run together. Each has calls like that of an earlier run."""
         plan, model = self._plan, self._model
         if (placement := model.announced) is None or placement.alone is not None or placement.applied_to(plan) != plan:
@@ -163,7 +165,10 @@ class EngineSession:
         gain = (usual.predicted_seconds or 0) / usual.split.jobs / (best.predicted_seconds or 1) * best.split.jobs
         teams = (best if gain >= _WORTH_DELAYING else usual).split.jobs
         # With some to spare, a faster team takes more of them.
-        return min(waiting, teams * (1 + (teams > 1 and self._scheduler.selector.balance.teams_differ)))
+        differ = teams > 1 and self._scheduler.selector.balance.teams_differ
+        return min(
+            waiting, teams * (min(_MOST_FOR_A_TEAM, max(2, _STEPS_FOR_A_TEAM // max(1, steps))) if differ else 1)
+        )
 
     def _needs(self, split: Split) -> float:
         return self._model.demand.activations * split.jobs / split.workers

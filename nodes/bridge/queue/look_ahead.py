@@ -134,7 +134,8 @@ class LookAhead:
         record.pause, is_paused = max(0, record.pause - 1), record.pause
         if not waiting or is_paused or self._stored.is_full or not _may_share(sampling):
             return []
-        count = sampling.model.router.client.samplings_at_once(record.traces.get(_size_of(sampling)), 1 + len(waiting))
+        trace = record.traces.get(_size_of(sampling))
+        count = sampling.model.router.client.samplings_at_once(trace, 1 + len(waiting), sampling.steps[0])
         guests: list[_Guest] = []
         for queued in waiting:
             if len(guests) + 1 < count and (guest := await self._guest(queued, at, sampling, running)):

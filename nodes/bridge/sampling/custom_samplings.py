@@ -23,8 +23,8 @@ class CustomSampling:
         return getattr(self.inputs["guider"], "model_patcher", None)
 
     @property
-    def steps(self) -> tuple[object, bool]:
-        return len(self.inputs["sigmas"]), getattr(self.inputs["guider"], "cfg", 1) == 1
+    def steps(self) -> tuple[int, bool]:
+        return len(self.inputs["sigmas"]) - 1, getattr(self.inputs["guider"], "cfg", 1) == 1
 
     def hindrance(self) -> str | None:
         guider, sampler = self.inputs["guider"], self.inputs["sampler"]

@@ -142,8 +142,11 @@ class SamplingGroup:
             self._computing = {}
 
     def _call_together(self) -> None:
-        asking, self._asking = sorted(self._asking, key=self._members.index), []
-        keeps_state = any(map(self._keeps_state_on_its_workers, asking))
+        asking = sorted(self._asking, key=self._members.index)
+        if not (keeps_state := any(map(self._keeps_state_on_its_workers, asking))):
+            # One round shows the teams. In a second, a fast one would wait for a slow one.
+            asking = sorted(asking, key=lambda each: each.calls)[: self._model.client.plan.most_at_once]
+        self._asking = [each for each in self._asking if each not in asking]
         for member, result in zip(asking, self._model.run_each([each.value for each in asking]), strict=True):
             self._resume(member, result)
         if keeps_state and 0 < len(self._asking) < len(asking):

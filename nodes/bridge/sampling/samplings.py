@@ -30,7 +30,7 @@ class Sampling(Protocol):
     def model(self) -> Any: ...
 
     @property
-    def steps(self) -> tuple[object, bool]:
+    def steps(self) -> tuple[int, bool]:
         """Its steps, and whether CFG is off. Samplings that are equal in this take about as long."""
 
     def hindrance(self) -> str | None:
@@ -50,8 +50,10 @@ class KSampling:
         return self.inputs["model"]
 
     @property
-    def steps(self) -> tuple[object, bool]:
-        return [self.inputs.get(name) for name in ("steps", "start_at_step", "end_at_step")], self.inputs["cfg"] == 1
+    def steps(self) -> tuple[int, bool]:
+        steps = self.inputs["steps"]
+        end = min(steps, self.inputs.get("end_at_step", steps))
+        return end - self.inputs.get("start_at_step", 0), self.inputs["cfg"] == 1
 
     def hindrance(self) -> None:
         return None
