@@ -17,7 +17,7 @@ from ...dist_backend.planning.config import ParallelConfig
 from ...dist_backend.planning.plan import make_plan
 from ..checkout import find_comfyui
 from ..comfyui.server import Server
-from .children import start_module
+from .children import ROOT, start_module
 from .models import MODELS, TINY, Model
 from .timing import Row, Timing, runs, time_shares
 
@@ -94,6 +94,8 @@ class Report:
         _require_success(code, "The doctor did not finish.")
 
     def _tests(self) -> None:
+        if not (ROOT / "tests").is_dir():
+            return self.say("Skipped: only a clone of the repository has the tests.")
         flags = ["tests/gpu", "-m", "essential", "-v", "--tb=line", "-rf", "-p", "no:cacheprovider", "--timeout=90"]
         output, code = self._output_of("pytest", *flags, *(["-k", "wan"] if self._is_tiny else ["--exhaustive"]))
         results = re.findall(r"^(tests\S+::.*) (PASSED|FAILED|ERROR|SKIPPED)\b", output, re.MULTILINE)
