@@ -94,7 +94,10 @@ def _parser() -> Parser:
         "--port", type=whole_number(1, 65535), default=DEFAULT_PORT, help=f"for clients (default: {DEFAULT_PORT})"
     )
     convert = command("convert", "Make saved workflows parallel, or stock again. It takes both formats.", None)
-    convert.add_argument("paths", type=Path, nargs="+", metavar="PATH", help="a workflow, or a folder of them")
+    convert.add_argument(
+        "paths", type=Path, nargs="+", metavar="PATH", help="a workflow, a picture or video with one, or a folder"
+    )
+    convert.add_argument("--overwrite", action="store_true", help="replace an earlier conversion that differs")
     convert.add_argument("--to", choices=("parallel", "stock"), default="parallel", help="default: %(default)s")
     convert.add_argument("--config", metavar="NODE", help="the id of the config node to connect, if there are several")
     where = convert.add_mutually_exclusive_group()

@@ -1,6 +1,5 @@
 """`parallel-dit plan`."""
 
-import json
 import math
 from argparse import Namespace
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from ...nodes.workflows.files import is_media, read_workflow
 from ...nodes.workflows.needs import Needs, needs_of
 from ..errors import InputError
 from ..planning import planner
@@ -79,7 +79,9 @@ def run(arguments: Namespace) -> int:
 
 def _read_workflow(path: Path) -> Needs:
     try:
-        needs = needs_of(json.loads(path.read_bytes()))
+        needs = needs_of(read_workflow(path))
+    except InputError as error:
+        raise InputError(f"{path} cannot be read as a workflow. {error}") from None
     except (ValueError, RecursionError, LookupError, TypeError, AttributeError) as error:
         raise InputError(f"{path} cannot be read as a workflow ({error}). Save or export it again.") from None
     if not needs.models:
@@ -89,7 +91,8 @@ def _read_workflow(path: Path) -> Needs:
 
 def _read_job(arguments: Namespace, dtype: str) -> _Job:
     path, comfyui = arguments.model, arguments.comfyui
-    needs = _read_workflow(path.expanduser()) if path.suffix.lower() == ".json" else Needs([str(path)], [], [], {})
+    is_workflow = path.suffix.lower() == ".json" or is_media(path)
+    needs = _read_workflow(path.expanduser()) if is_workflow else Needs([str(path)], [], [], {})
     flags = {name: getattr(arguments, name) for name in ("width", "height", "frames", "batch")}
     sizes, models = flags | {name: each for name, each in needs.sizes.items() if type(flags[name]) is Default}, []
     print("{width} x {height}, {frames} frame(s)".format(**sizes))

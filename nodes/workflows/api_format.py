@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ...dist_backend.utils.limits import MAX_WORKFLOW_NODES
 from .graph import MODEL, Node, Saved, is_switch, link_up, too_large
@@ -23,6 +24,8 @@ class ApiWorkflow:
             raise too_large()
         self.prompt, self._outputs = workflow, outputs
         self._last_id = max((int(at) for at in workflow if at.isdecimal()), default=0)
+        # By the id of each node that has been taken out, the link that came into it.
+        self._removed: dict[str, Any] = {}
 
     def read(self) -> dict[str, Node]:
         nodes = link_up({at: self._node(saved) for at, saved in self.prompt.items()})
@@ -60,13 +63,29 @@ class ApiWorkflow:
         return added
 
     def remove_apply(self, at: str, node: Node) -> None:
-        self._redirect(list(self.prompt), (at, 0), self.prompt.pop(at)["inputs"].get("model"))
+        self._removed[at] = self.prompt.pop(at)["inputs"].get("model")
 
     def connect(self, config_at: str, config: Node, target: Node) -> None:
         target.saved["inputs"]["config"] = [config_at, 0]
 
     def tidy(self) -> None:
         """This format has no subgraphs."""
+
+    def finish(self) -> None:
+        """Lead the links past the nodes that have been taken out, all in one pass."""
+        for at, node in self.prompt.items():
+            for source in filter(None, map(self._source, list(node.get("inputs", {}).values()))):
+                if source[0] in self._removed and source[1] == 0:
+                    self._redirect([at], source, self._before(source[0]))
+
+    def _before(self, at: str) -> list[object] | None:
+        passed, link = [], [at, 0]
+        while (source := self._source(link)) and source[0] in self._removed:
+            passed.append(source[0])
+            # Emptied on the way, so that a circle ends.
+            link, self._removed[source[0]] = self._removed[source[0]], None
+        self._removed |= dict.fromkeys(passed, link)
+        return link
 
     def _redirect(self, consumers: list[str], old: tuple[str, int], new: list[object] | None) -> None:
         for inputs in (self.prompt[at].get("inputs", {}) for at in consumers if at in self.prompt):

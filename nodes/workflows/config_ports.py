@@ -43,8 +43,13 @@ def remove_unused_ports(workflow: Saved, wiring: Callable[[Saved], Wiring]) -> N
             return not port.get("linkIds")
         return not any(_named(node.get(side)).get("links") for _, node in instances(subgraph))
 
-    while unused := [each for each in ports if is_unused(*each)]:
-        for subgraph, side in unused:
+    def unused() -> list[tuple[Saved, str]]:
+        for graph in graphs if ports else ():
+            wiring(graph).finish()
+        return [each for each in ports if is_unused(*each)]
+
+    while found := unused():
+        for subgraph, side in found:
             owner, inside, outside = (INPUTS, "origin", "target") if side == "inputs" else (OUTPUTS, "target", "origin")
             for graph, node in instances(subgraph):
                 wiring(graph).remove_slot(node["id"], node.get(side) or [], _PORT, outside)

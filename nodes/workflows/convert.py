@@ -28,7 +28,8 @@ def _on_a_copy(
 ) -> Conversion:
     try:
         result = Conversion(json.loads(json.dumps(workflow)))
-        change(open_workflow(result.workflow, host.outputs), host, result)
+        change(opened := open_workflow(result.workflow, host.outputs), host, result)
+        opened.finish()
     except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
         raise InputError(
             f"This is not a workflow as ComfyUI saves it ({error!r:.200}), so it was left as it is. "

@@ -90,6 +90,10 @@ class EditorWorkflow:
     def tidy(self) -> None:
         remove_unused_ports(self._workflow, self._wiring)
 
+    def finish(self) -> None:
+        for wiring in self._wirings.values():
+            wiring.finish()
+
     def _wiring(self, graph: Saved) -> Wiring:
         if id(graph) not in self._wirings:
             self._wirings[id(graph)] = Wiring(graph, *self._ids)

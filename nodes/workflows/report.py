@@ -46,6 +46,8 @@ class ModelReport:
     file: str
     # False for a loader that is muted or bypassed.
     active: bool
+    # What else the user should know of it.
+    note: str = ""
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
 """Swapping a workflow's loaders for ours, adding Apply Parallel DiT after the others, and connecting a config."""
 
+import re
 from dataclasses import replace
 
 from ...dist_backend.errors import InputError
 from . import forecast
+from .alternatives import template_for
 from .forecast import Forecast
 from .formats import Opened
 from .graph import Node, downstream
@@ -13,6 +15,7 @@ from .report import Choice, Conversion, Host, ModelReport, Remark
 from .sources import apply_point, file_of, is_loader, model_sources, own_models
 
 _NOT_LINKED = "Its MODEL output is not connected. If its model travels in a pipe, unpack it and convert again."
+_PLACEMENT_REPLACED = "Parallel DiT's placement on the GPUs replaces this loader's device, donor and virtual VRAM."
 
 
 def instances_of(nodes: dict[str, Node], chosen: list[str]) -> list[list[str]]:
@@ -38,6 +41,8 @@ class ToParallel:
             self._convert_source(ids)
         for at in wrapped:
             reason = f"{nodes[at].kind} makes a model that only its own pack can run, and not a MODEL."
+            if template := template_for(nodes[at].kind, self._file(at)):
+                reason += f" ComfyUI's own template {template} does the same job, and can be made parallel."
             self._keep([at], reason)
         is_any_parallel = any(each.parallel for each in models)
         for at, *_ in instances_of(nodes, [at for at, node in nodes.items() if node.kind in HELPERS]):
@@ -151,4 +156,5 @@ class ToParallel:
     def _report(self, at: str, reason: str | None, kind: str | None = None) -> None:
         node = self._nodes[at]
         title = self._host.title(node, kind)
-        self._result.models.append(ModelReport(at, title, reason is None, reason, self._file(at), node.is_active))
+        note = _PLACEMENT_REPLACED if reason is None and re.search("DisTorch|MultiGPU", node.kind) else ""
+        self._result.models.append(ModelReport(at, title, reason is None, reason, self._file(at), node.is_active, note))

@@ -46,9 +46,12 @@ class Wiring:
         self._nodes = {str(node["id"]): node for node in graph["nodes"]}
         self._links = {link_of(each)["id"]: each for each in graph.get("links") or [] if each}
         # The links at each input and output, so that an edit does not read all the graph's links.
-        self._by_end = defaultdict[tuple[str, str, Any], list[Any]](list)
+        self._by_end = defaultdict[tuple[str, str, Any], dict[Any, None]](dict)
         for number in self._links:
             self._index(number)
+        # What `finish` takes out of the graph's lists: nodes by their identity, and links by their ids.
+        self._removed_nodes: set[int] = set()
+        self._removed_links: set[Any] = set()
 
     def origin(self, number: Any) -> End | None:
         link = link_of(self._links.get(number, {}))
@@ -106,7 +109,7 @@ class Wiring:
             self.disconnect(number)
         for each in node.get("inputs") or []:
             self.disconnect(each.get("link"))
-        self._graph["nodes"] = [each for each in self._graph["nodes"] if each is not node]
+        self._removed_nodes.add(id(node))
         self._node_ids.free(self._nodes.pop(str(node["id"]))["id"], self._graph)
 
     def remove_slot(self, owner: Any, slots: list[Saved], name: str, side: str) -> None:
@@ -124,20 +127,29 @@ class Wiring:
         if number not in self._links:
             return
         self._unindex(number)
-        saved = self._links.pop(number)
-        self._graph["links"].remove(saved)
+        link = link_of(self._links.pop(number))
+        self._removed_links.add(number)
         self._link_ids.free(number, self._graph)
-        link, extra = link_of(saved), self._graph.get("extra") or {}
         for each in self._nodes.get(str(link["target_id"]), {}).get("inputs") or []:
             if each.get("link") == number:
                 each["link"] = None
-        outputs = self._nodes.get(str(link["origin_id"]), {}).get("outputs") or []
-        reroutes = self._graph.get("reroutes") or extra.get("reroutes") or []
-        for end in (*outputs, *self._graph.get("inputs", []), *self._graph.get("outputs", []), *reroutes):
+
+    def finish(self) -> None:
+        """Drop what has been removed from the lists that still have it. To do that at each edit would be quadratic."""
+        graph, extra, gone = self._graph, self._graph.get("extra") or {}, self._removed_links
+        graph["nodes"] = [each for each in graph["nodes"] if id(each) not in self._removed_nodes]
+        self._removed_nodes = set()
+        if not gone:
+            return
+        graph["links"] = [each for each in graph["links"] if not each or link_of(each)["id"] not in gone]
+        outputs = [each for node in graph["nodes"] for each in node.get("outputs") or []]
+        reroutes = graph.get("reroutes") or extra.get("reroutes") or []
+        for end in (*outputs, *graph.get("inputs", []), *graph.get("outputs", []), *reroutes):
             for numbers in filter(None, (end.get("links"), end.get("linkIds"))):
-                numbers[:] = [each for each in numbers if each != number]
+                numbers[:] = [each for each in numbers if each not in gone]
         if "linkExtensions" in extra:
-            extra["linkExtensions"] = [each for each in extra["linkExtensions"] if each["id"] != number]
+            extra["linkExtensions"] = [each for each in extra["linkExtensions"] if each["id"] not in gone]
+        self._removed_links = set()
 
     def _links_at(self, end: End, side: str) -> list[Any]:
         return list(self._by_end[side, str(end[0]), end[1]])
@@ -148,11 +160,11 @@ class Wiring:
 
     def _index(self, number: Any) -> None:
         for end in self._ends_of(number):
-            self._by_end[end].append(number)
+            self._by_end[end][number] = None
 
     def _unindex(self, number: Any) -> None:
         for end in self._ends_of(number):
-            self._by_end[end].remove(number)
+            del self._by_end[end][number]
 
     def _numbers_at(self, source: End) -> list[Any]:
         """An output's own list of its links."""

@@ -1,9 +1,12 @@
 """`parallel-dit convert`, and how `parallel-dit plan` finds a model."""
 
 import json
+import math
 from pathlib import Path
 
+import av
 import pytest
+from PIL import Image, PngImagePlugin
 
 from comfyui_parallel_dit.dist_backend.cli.main import main
 from comfyui_parallel_dit.dist_backend.cli.model_names import find_model
@@ -83,3 +86,86 @@ def test_plan_takes_a_name_in_an_extra_folder_and_a_gpu_as_people_write_it(comfy
     for gpu, name in (("3090", "rtx3090"), ("RTX 5090", "rtx5090"), ("RTX PRO 6000", "rtxpro6000")):
         assert main(["plan", "mine", "--comfyui", str(comfyui), "--gpu", gpu, "--simulate", "2"]) == 0
         assert f"Simulated {name}" in capsys.readouterr().out
+
+
+def test_a_folder_that_has_been_converted_goes_back_to_stock(folder):
+    before = contents(folder)
+    (folder / "editor.stock.json").write_text(json.dumps(before["editor.json"]))
+    for to in ("parallel", "stock", "parallel"):
+        assert main(["convert", str(folder), "--to", to]) == 0
+    after = contents(folder)
+    assert after["api/flux 1.0.stock.json"] == before["api/flux 1.0.json"] and len(after) == len(before) + 4
+
+
+@pytest.mark.parametrize("where", [[], ["--output", "ours"]])
+def test_a_conversion_that_has_been_edited_is_replaced_only_on_request(folder, capsys, monkeypatch, where):
+    monkeypatch.chdir(folder)
+    command, target = ["convert", "editor.json", *where], Path("ours/editor.json" if where else "editor.parallel.json")
+    assert main(command) == 0
+    converted = target.read_text()
+    target.write_text(edited := converted.replace("Modèle", "Mine"))
+    assert main(command) == 1 and target.read_text() == edited and "--overwrite" in capsys.readouterr().err
+    assert main([*command, "--overwrite"]) == 0 and target.read_text() == converted
+
+
+def write_media(path, tags):
+    """As ComfyUI's nodes and Video Helper Suite do."""
+    texts, picture = {name: json.dumps(each) for name, each in tags.items()}, Image.new("RGB", (16, 16))
+    if path.suffix.lower() in (".png", ".webp"):
+        info, exif = PngImagePlugin.PngInfo(), picture.getexif()
+        for tag, (name, text) in enumerate(texts.items(), 0x010F):
+            exif[tag] = f"{name}:{text}"
+            if path.stem == "animated":
+                info.add(b"comf", f"{name}\0{text}".encode(), after_idat=True)
+            else:
+                info.add_text(name, text)
+        options = {"exif": exif} if path.suffix == ".webp" else {"pnginfo": info}
+        return picture.save(
+            path, save_all=path.stem == "animated", append_images=[picture.point(lambda _: 9)], **options
+        )
+    with av.open(path, "w", options={"movflags": "use_metadata_tags"}) as video:
+        video.metadata.update({"comment": json.dumps(tags)} if path.stem == "suite" else texts)
+        stream = video.add_stream("libvpx-vp9" if path.suffix == ".webm" else "h264", rate=1)
+        stream.width = stream.height = 16
+        video.mux([*stream.encode(av.VideoFrame.from_image(picture)), *stream.encode()])
+
+
+@pytest.mark.parametrize("name", ["a.PNG", "animated.png", "a.webp", "a.mp4", "a.webm", "suite.mp4"])
+def test_a_picture_or_video_gives_what_its_workflow_would(folder, tmp_path, capsys, name):
+    saved, path = contents(folder), tmp_path / name
+    assert main(["convert", str(folder)]) == 0
+    prompt = {at: node | {"is_changed": [math.nan]} for at, node in saved["api/flux 1.0.json"].items()}
+    for tags, like in (
+        ({"prompt": prompt}, "api/flux 1.0"),
+        ({"prompt": prompt, "workflow": saved["editor.json"]}, "editor"),
+    ):
+        write_media(path, tags)
+        assert main(["convert", str(path), "--overwrite"]) == 0
+        assert contents(tmp_path)[f"{path.stem}.parallel.json"] == contents(folder)[f"{like}.parallel.json"]
+    whole = path.read_bytes()
+    assert main(["convert", str(path), "--in-place"]) == 1 and path.read_bytes() == whole
+    path.write_bytes(whole[:30])
+    assert main(["convert", str(path)]) == 1 and "Download or save it again" in capsys.readouterr().err
+    write_media(path, {})
+    assert main(["convert", str(path)]) == 1 and "no workflow in this file" in capsys.readouterr().err
+
+
+def test_a_picture_and_another_workflow_of_its_name_each_get_a_file(folder):
+    write_media(folder / "editor.png", {"prompt": contents(folder)["api/flux 1.0.json"]})
+    write_media(folder / "photo.png", {})
+    for _ in range(2):
+        assert main(["convert", str(folder)]) == 0
+    after = contents(folder)
+    assert (
+        "nodes" in after["editor.parallel.json"]
+        and after["editor.png.parallel.json"] == after["api/flux 1.0.parallel.json"]
+    )
+
+
+def test_plan_reads_a_picture(comfyui, capsys):
+    write_model("wan_t2v", comfyui / "disk" / "two" / "mine.safetensors")
+    write_media(
+        comfyui / "a.png", {"prompt": {"1": {"class_type": "UNETLoader", "inputs": {"unet_name": "mine.safetensors"}}}}
+    )
+    assert main(["plan", str(comfyui / "a.png"), "--comfyui", str(comfyui), "--cards", "4090,3060"]) == 0
+    assert "mine.safetensors: 2 block(s)" in capsys.readouterr().out

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from comfyui_parallel_dit.dist_backend.errors import InputError
+from comfyui_parallel_dit.nodes.workflows.alternatives import TEMPLATES
 from comfyui_parallel_dit.nodes.workflows.convert import PARALLEL, STOCK, Host, parallelise, restore
 from comfyui_parallel_dit.nodes.workflows.forecast import Forecast
 from comfyui_parallel_dit.nodes.workflows.formats import open_workflow
@@ -179,6 +180,33 @@ def test_a_wrapper_packs_model_is_named(to_api):
     assert "WanVideoModelLoader makes a model that only its own pack" in result.kept[0].text == result.models[0].reason
 
 
+@pytest.mark.parametrize(
+    ("kind", "file", "template"),
+    [
+        ("WanVideoModelLoader", "WanVideo/Wan2_1-T2V-1_3B_fp32.safetensors", "text_to_video_wan"),
+        ("WanVideoModelLoader", "Wan2_2-I2V-A14B-HIGH_fp8_e4m3fn_scaled_KJ.safetensors", "video_wan2_2_14B_i2v"),
+        ("WanVideoModelLoader", "wan2.2_ti2v_5B_fp16.safetensors", "video_wan2_2_5B_ti2v"),
+        ("SeedVR2LoadDiTModel", "seedvr2_ema_3b_fp16.safetensors", "utility_seedvr2_3b_int8_upscale_video"),
+    ],
+)
+def test_a_wrapper_packs_model_gets_the_stock_template_for_its_job(kind, file, template):
+    graph = Graph()
+    graph.add("OwnSampler", model=graph.add(kind, file, makes="OWN_DIT"), makes="LATENT")
+    assert f"template {template} does the same job" in parallelise(graph.saved).models[0].reason
+
+
+def test_each_template_that_is_named_exists_and_becomes_parallel():
+    for name in TEMPLATES.values():
+        assert any(each.parallel for each in parallelise(every_template()[name]).models), name
+
+
+def test_a_loader_whose_placement_is_replaced_is_told_so():
+    notes = [
+        parallelise(chain(kind, "KSampler")).models[0].note for kind in ("UNETLoaderDisTorch2MultiGPU", "UNETLoader")
+    ]
+    assert "replaces this loader's device" in notes[0] and not notes[1]
+
+
 def test_each_instance_of_a_subgraph_is_judged_by_its_own_file():
     graph = Graph()
     graph.subgraph("inside").add("UNETLoader", "never used")
@@ -295,6 +323,25 @@ def test_two_thousand_nodes_are_converted_in_a_thousand_lines_of_python_each(mod
     assert lines_run_by(parallelise, graph.saved) < 2000 * 1000
     nodes = flatten(ours)
     assert str(node["id"]) in downstream(nodes, list(nodes)[-1])
+
+
+@pytest.mark.parametrize("to_api", [False, True])
+@pytest.mark.parametrize("shape", ["apart", "from one loader", "in a chain"])
+def test_going_back_to_stock_takes_work_in_proportion_to_the_nodes(to_api, shape):
+    def work(count):
+        graph = Graph()
+        node = loader = graph.add("OtherLoader", FLUX)
+        for _ in range(count):
+            source = graph.add("OtherLoader", FLUX) if shape == "apart" else node if shape == "in a chain" else loader
+            graph.add("KSampler", model=(node := graph.add(APPLY, model=source)))
+        saved = graph.as_api() if to_api else graph.saved
+        nodes = open_workflow(restore(saved).workflow, {}).read()
+        assert [nodes[each.inputs["model"][1][0]].kind for each in nodes.values() if each.inputs] == [
+            "OtherLoader"
+        ] * count
+        return lines_run_by(restore, saved)
+
+    assert work(400) < 4.4 * work(100)
 
 
 @pytest.mark.parametrize("path", sorted((REPOSITORY / "tests/saved").glob("*/*.prompt")), ids=lambda each: each.stem)
