@@ -70,6 +70,9 @@ def test_a_program_finds_each_name_with_its_parameters(path):
 def test_a_script_finds_each_flag(command):
     now = interface.flags()[command]
     for flag, (count, default, choices) in FLAGS[command].items():
+        if now[flag][:2] == ["+", f"[{default}]"]:
+            # It takes several values now.
+            continue
         # With no --gpu, the plan command's simulation is still of an h100.
         assert now[flag][:2] == [count, default] or (command, flag) == ("plan", "--gpu")
         assert set(choices) <= set(now[flag][2])

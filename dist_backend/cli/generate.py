@@ -20,7 +20,7 @@ from ..pool.status import Phase
 from . import generate_request as request
 from . import outputs
 
-_NEEDED = ("transformers", "accelerate", "av")
+_NEEDED = ("transformers", "accelerate")
 
 
 def run(arguments: Namespace) -> int:
@@ -46,6 +46,7 @@ def run(arguments: Namespace) -> int:
     pipeline = loading.load(source, index, kind, dtype, in_memory=[name for name, _ in merges])
     for name, lora in merges:
         loras.merge(getattr(pipeline, name, None), lora)
+    stem = re.sub(r"[^\w.-]", "_", Path(arguments.model).absolute().name)[:80]
     cache = StepCache() if arguments.use_fbcache else None
     with ParallelPipeline(pipeline, plan, arguments.use_parallel_vae, cache, lambda: folder, _Phases()) as parallel:
         _save_memory(pipeline, arguments, plan)
@@ -53,14 +54,12 @@ def run(arguments: Namespace) -> int:
             if arguments.use_fast_attn:
                 parallel.calibrate(fast, captions, arguments.use_cache, **call)
             output_type = "latent" if arguments.output_type == "latent" else "pt"
-            generator = torch.Generator().manual_seed(arguments.seed)
-            results = parallel(**call, generator=generator, output_type=output_type)[0]
+            for seed in dict.fromkeys(arguments.seed):
+                for each in parallel(**call, generator=torch.Generator().manual_seed(seed), output_type=output_type)[0]:
+                    print(outputs.save(each, arguments.output_type, folder, f"{stem}-seed{seed}", arguments.fps))
         except ValueError as error:
             # diffusers' pipelines refuse their arguments with ValueError.
             raise InputError(f"{kind.__name__} refused: {' '.join(str(error).split())}") from None
-    name = re.sub(r"[^\w.-]", "_", Path(arguments.model).absolute().name)[:80]
-    for result in results:
-        print(outputs.save(result, arguments.output_type, folder, f"{name}-seed{arguments.seed}", arguments.fps))
     return 0
 
 

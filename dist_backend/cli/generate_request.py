@@ -101,6 +101,10 @@ def call_of(arguments: Namespace, prompts: dict[str, Any], name: str, known: Col
     # xDiT's scripts give every model a number of frames.
     if "num_frames" not in known and call.pop("num_frames", 1) > 1:
         log.warning("%s makes pictures, so --num_frames has no effect.", name)
+    if arguments.num_images_per_prompt > 1:
+        call[f"num_{'videos' if 'num_videos_per_prompt' in known else 'images'}_per_prompt"] = (
+            arguments.num_images_per_prompt
+        )
     if unknown := [each for each in call if each not in known]:
         raise InputError(f"{name} takes no --{unknown[0]}. Leave it out, or choose another model.")
     if "image" not in call and "ImageToVideo" in name:

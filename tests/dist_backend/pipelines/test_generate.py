@@ -46,6 +46,14 @@ def test_any_config_runs_on_the_workers(pool, folder, tmp_path, caplog, name):
     assert "plain diffusers" not in caplog.text and all(pool.traces.values())
 
 
+@pytest.mark.parametrize(("name", "kind"), [("flux", "images"), ("wan", "videos")])
+def test_each_seed_gives_the_results_that_it_would_alone(generate, folder, name, kind):
+    run = generate(name, **TWO, **LATENT, seed=[3, 7], num_images_per_prompt=2)
+    expected = [plain(name, folder(name), seed=seed, **LATENT, **{f"num_{kind}_per_prompt": 2}) for seed in (3, 7)]
+    assert distance(run.result, torch.cat(expected)) < TOLERANCE
+    assert 2 * len(list(run.output.glob("*-seed7-*"))) == len(run.result)
+
+
 def test_each_of_wans_transformers_gets_its_own_loras(generate, folder, tmp_path):
     pipeline, files = pipelines.load(folder("wan22")), [tmp_path / f"{name}.safetensors" for name in "abc"]
     unchanged = pipelines.call(pipeline, "wan22", output_type="latent")
