@@ -2,6 +2,12 @@
 
 from collections.abc import Sequence
 
+_BY_MODULE = {
+    **dict.fromkeys(("_thread", "threading"), "a thread or a thread's lock"),
+    "_io": "an open file",
+    "socket": "a network connection",
+}
+
 
 class ParallelDiTError(RuntimeError):
     """Base of every error that this package raises on purpose.
@@ -46,3 +52,14 @@ def name_some(names: list[str], most: int = 4) -> str:
     """`a, b, c, d and 7 more`: enough to recognise a list by, short enough to read."""
     shown = ", ".join(names[:most])
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+
+
+def name_size(count: float) -> str:
+    """Bytes, in a unit that never makes them look like none."""
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB" if count >= 1e6 else "under 1 MB"
+
+
+def name_object(value: object) -> str:
+    """An object that cannot be sent to the workers, for someone who does not program."""
+    kind = type(value)
+    return _BY_MODULE.get(kind.__module__) or f"a Python object of the type {kind.__name__}"

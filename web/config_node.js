@@ -1,6 +1,8 @@
 // The config node's picture of which device does what. The server validates the config and supplies the data.
+import { api } from "../../scripts/api.js";
 import { element, fill, muted } from "./dom.js";
-import { keepSizeOutOfHistory } from "./graph.js";
+import { modelFiles } from "./graph.js";
+import { keepSizeOutOfHistory } from "./history.js";
 import { ask } from "./server.js";
 
 const SETTLE_MILLISECONDS = 150;
@@ -37,10 +39,12 @@ function picture(workers) {
   );
 }
 
-function planView({ problem, workers, remarks }) {
+const warningCard = (text) => element("div.pdit-card.pdit-warning", { role: "status" }, text);
+
+function planView({ problem, workers, remarks, warnings }) {
   if (problem) return element("div.pdit-card.pdit-error", { role: "alert" }, problem);
   const rows = workers.flatMap((_, at) => (at % COLUMNS ? [] : [workers.slice(at, at + COLUMNS)]));
-  return [rows.map(picture), remarks.map((text) => muted(text))];
+  return [warnings.map(warningCard), rows.map(picture), remarks.map((text) => muted(text))];
 }
 
 /** The classic canvas takes no notice of an input's `advanced`. It only leaves out what is `hidden`. */
@@ -68,21 +72,23 @@ export function explainConfig(node) {
   const observer = new ResizeObserver(() => {
     if (!content.offsetHeight || !node.graph) return;
     height = content.offsetHeight + PADDING;
-    node.expandToFitContent();
+    fit();
     keepSizeOutOfHistory(node);
     node.setDirtyCanvas(true, true);
   });
 
   let timer;
   let latest = 0;
+  let models = [];
   async function explain() {
     const turn = ++latest;
-    fill(warning, !node.outputs[0].links?.length && element("div.pdit-card.pdit-warning", { role: "status" }, UNCONNECTED));
+    fill(warning, !node.outputs[0].links?.length && warningCard(UNCONNECTED));
     const linked = widgets.find(isLinked);
     const values = Object.fromEntries(widgets.map((widget) => [widget.name, widget.value]));
+    models = modelFiles(node);
     const shown = linked
       ? muted(`${linked.name} comes from a link, so the degrees are checked when the workflow runs.`)
-      : await ask("plan", values).then(planView, (error) => (later(RETRY_MILLISECONDS), muted(error.message)));
+      : await ask("plan", { ...values, models }).then(planView, (error) => (later(RETRY_MILLISECONDS), muted(error.message)));
     if (turn === latest) fill(view, shown);
   }
   function later(milliseconds = SETTLE_MILLISECONDS) {
@@ -100,6 +106,7 @@ export function explainConfig(node) {
   };
   widgets.forEach((widget) => after(widget, "callback", later));
   ["onConfigure", "onConnectionsChange"].forEach((hook) => after(node, hook, later));
-  after(node, "onAdded", () => (observer.observe(content), later()));
-  after(node, "onRemoved", () => (observer.disconnect(), clearTimeout(timer)));
+  const followModels = () => node.graph && `${modelFiles(node)}` !== `${models}` && later();
+  after(node, "onAdded", () => (observer.observe(content), api.addEventListener("graphChanged", followModels), later()));
+  after(node, "onRemoved", () => (observer.disconnect(), api.removeEventListener("graphChanged", followModels), clearTimeout(timer)));
 }

@@ -2,7 +2,8 @@
 import { app } from "../../scripts/app.js";
 import { element, muted, section } from "./dom.js";
 import { errorCard, toast } from "./errors.js";
-import { activeWorkflow, nameOf, nextFrame, nodeLink } from "./graph.js";
+import { nameOf, nodeLink } from "./graph.js";
+import { activeWorkflow, applyAsOneStep } from "./history.js";
 import { ask } from "./server.js";
 
 let isBusy = false;
@@ -37,14 +38,7 @@ async function swap(to, config) {
   if (active !== activeWorkflow() || current() !== before) {
     throw new Error("The workflow changed while it was being converted, so it was left as it is. Try again.");
   }
-  if (report.changed.length) {
-    // Applying the result as a redo makes it one undo step, and keeps the tab, the view and the open subgraph.
-    history.redoQueue = [workflow];
-    await history.redo();
-    // The editor fills in sizes and orders as it loads and draws. The next click would record those as a second step.
-    if (!document.hidden) await nextFrame().then(nextFrame);
-    if (active === activeWorkflow()) history.activeState = JSON.parse(JSON.stringify(app.rootGraph.serialize()));
-  }
+  if (report.changed.length) await applyAsOneStep(workflow);
   return report;
 }
 
@@ -74,6 +68,7 @@ function reportView({ changed, kept, models = [], configs = [] }, connect) {
       each.file && muted(each.file),
       element("strong", {}, each.parallel ? "Will run in parallel" : "Will run as stock, on one GPU"),
       each.reason && element("div", {}, each.reason),
+      each.note && muted(each.note),
     );
   const choice = (each) =>
     element(

@@ -32,6 +32,12 @@ export function part(draw) {
 
 export const section = (title, ...children) => element("section", {}, element("h3", {}, title), children);
 export const muted = (...children) => element("div.pdit-muted", {}, children);
+export const row = (left, right) => element("div.pdit-row", {}, element("span", {}, left), element("span.pdit-muted", {}, right));
 export const percent = (share) => `${Math.round(100 * share)}%`;
 export const seconds = (count) => `${Number(count.toPrecision(3))} s`;
-export const bytes = (count) => (count >= 1e9 ? `${(count / 1e9).toFixed(1)} GB` : `${Math.round(count / 1e6)} MB`);
+export const bytes = (count) => (count >= 1e9 ? `${(count / 1e9).toFixed(1)} GB` : count >= 1e6 ? `${Math.round(count / 1e6)} MB` : "under 1 MB");
+
+export function bar(label, ...pieces) {
+  const spans = pieces.map(([kind, share]) => element(`span.pdit-${kind}`, { style: { width: percent(share) } }));
+  return element("div.pdit-bar", { role: "img", "aria-label": label }, spans);
+}

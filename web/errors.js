@@ -2,11 +2,8 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { element } from "./dom.js";
-import { ask } from "./server.js";
 
 const TOAST_MILLISECONDS = 4000;
-const RELEASED = "The workers were released";
-let lastRun = null;
 let lastToast = null;
 
 function split(text) {
@@ -14,11 +11,12 @@ function split(text) {
   return [summary, rest.join("\n\n")];
 }
 
-export function errorCard(text) {
+export function errorCard(text, heading) {
   const [summary, details] = split(text);
   return element(
     "div.pdit-card.pdit-error",
     { role: "alert" },
+    heading && element("div", {}, heading),
     element("div", {}, summary),
     details && element("details", {}, element("summary", {}, "Details"), element("pre", {}, details)),
   );
@@ -32,24 +30,10 @@ export function toast(severity, summary, detail) {
 
 const removeToast = () => lastToast && app.extensionManager.toast.remove(lastToast);
 
-/** The pool's last error, unless a run has ended since: well, or with an error that never reached the pool. */
-export function lastError(ofThePool) {
-  if (lastRun) lastRun.ofThePool ??= ofThePool ?? "";
-  if (lastRun?.ofThePool !== (ofThePool ?? "")) lastRun = null;
-  return lastRun ? lastRun.error : ofThePool;
-}
-
 /** Calls `reveal` at each of our errors. The editor itself says only that a node failed, and keeps the message in its log. */
 export function watchErrors(reveal) {
-  api.addEventListener("execution_success", async () => {
-    // Asked for at once, so that a worker which dies later is not taken for old news.
-    const ended = (lastRun = { error: null });
-    ended.ofThePool = (await ask("status").catch(() => null))?.last_error ?? "";
-  });
   api.addEventListener("execution_error", ({ detail }) => {
     removeToast();
-    if (!detail.exception_type?.startsWith("parallel_dit.") || detail.exception_message.startsWith(RELEASED)) return;
-    lastRun = { error: detail.exception_message };
-    reveal();
+    if (detail.exception_type?.startsWith("parallel_dit.")) reveal();
   });
 }

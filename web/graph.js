@@ -1,16 +1,8 @@
-// Finding the user's nodes in the editor, and keeping its undo history true to the canvas.
+// Finding the user's nodes in the editor.
 import { app } from "../../scripts/app.js";
 import { element } from "./dom.js";
 
-export const activeWorkflow = () => app.extensionManager.workflow.activeWorkflow;
 export const nextFrame = () => new Promise(requestAnimationFrame);
-
-/** Returns a test of whether this workflow is still the open one, with nothing undone that has been done so far. */
-export function untilUndone() {
-  const workflow = activeWorkflow();
-  const steps = workflow.changeTracker.undoQueue.length;
-  return () => workflow === activeWorkflow() && workflow.changeTracker.undoQueue.length >= steps;
-}
 
 /** `id` is as a prompt has it: "12", or "7:3" for node 3 of the subgraph that node 7 stands for. */
 function findNode(id) {
@@ -47,10 +39,16 @@ export function withNodeLinks(text) {
   });
 }
 
-/** The editor would take a size that a node gave itself for an edit, and spend the next undo on it. */
-export function keepSizeOutOfHistory(node) {
-  const state = activeWorkflow()?.changeTracker?.activeState;
-  const graph = node.graph.isRootGraph ? state : state?.definitions?.subgraphs?.find(({ id }) => id === node.graph.id);
-  const saved = graph?.nodes?.find(({ id, type }) => `${id}` === `${node.id}` && type === node.type);
-  if (saved) saved.size = [...node.size];
+/** The files of the models that a config node is linked to, as far as the nodes' own values show them. */
+export function modelFiles(config) {
+  const fileOf = (node, seen = new Set()) => {
+    if (!node || seen.has(node)) return [];
+    seen.add(node);
+    const own = node.widgets?.find(({ name }) => name === "unet_name" || name === "ckpt_name");
+    if (own) return [own.value];
+    if (node.subgraph) return node.subgraph.nodes.filter(({ type }) => type.startsWith("ParallelDiT")).flatMap((each) => fileOf(each, seen));
+    const slot = node.inputs.findIndex(({ type }) => type === "MODEL" || type === "*");
+    return slot < 0 ? [] : fileOf(node.getInputNode(slot), seen);
+  };
+  return (config.getOutputNodes(0) ?? []).flatMap((node) => fileOf(node));
 }

@@ -4,7 +4,7 @@ import { explainConfig } from "./config_node.js";
 import { convert } from "./convert.js";
 import { element } from "./dom.js";
 import { watchErrors } from "./errors.js";
-import { untilUndone } from "./graph.js";
+import { settleRestoredStates, untilUndone } from "./history.js";
 import { dropMergeLora } from "./migrate.js";
 import { showProgress } from "./progress.js";
 import { Sidebar } from "./sidebar.js";
@@ -36,6 +36,7 @@ app.registerExtension({
     sidebar = new Sidebar(commands);
     app.extensionManager.registerSidebarTab(sidebar.tab);
     showProgress();
+    settleRestoredStates();
     watchErrors(() => sidebar.reveal());
   },
   nodeCreated(node) {

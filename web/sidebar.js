@@ -2,10 +2,11 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { element, fill, muted, part, section } from "./dom.js";
-import { errorCard, lastError } from "./errors.js";
+import { errorCard } from "./errors.js";
+import { promptView } from "./last_prompt.js";
 import { phaseView } from "./progress.js";
 import { ask } from "./server.js";
-import { doctorView, gainView, modelsView, planView, shownIn, stateView, stockView, workersView } from "./status.js";
+import { doctorView, modelsView, planView, shownIn, stateView, workersView } from "./status.js";
 
 const TAB = "parallel-dit";
 const POLL_MILLISECONDS = 1000;
@@ -14,8 +15,7 @@ const PATIENCE_MILLISECONDS = 5000;
 export class Sidebar {
   parts = {
     error: part((text) => section("Last error", errorCard(text))),
-    stock: part(stockView),
-    gain: part(gainView),
+    prompt: part((prompt) => promptView(prompt, this.timer)),
     state: part(stateView),
     phase: part(phaseView),
     plan: part(planView),
@@ -30,6 +30,7 @@ export class Sidebar {
 
   constructor(commands) {
     this.release = this.button("Release the workers", () => this.releaseWorkers());
+    this.timer = this.button("Time one device", () => ask("time", {}));
     this.doctor = this.button("Run the doctor", () => this.runDoctor());
     const converters = commands.map((command) => this.button(command.label, command.function));
     converters[0].classList.add("pdit-primary");
@@ -112,8 +113,7 @@ export class Sidebar {
 
   async refresh() {
     const status = await ask("status", null, { signal: AbortSignal.timeout(PATIENCE_MILLISECONDS) }).catch(() => null);
-    const data = { ...shownIn(status), error: status && lastError(status.last_error) };
-    if (data.error) data.gain = null;
+    const data = shownIn(status);
     Object.entries(this.parts).forEach(([name, each]) => each.update(data[name] || null));
     if (!this.holds()) fill(this.findings);
     const { state } = data.state;

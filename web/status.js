@@ -1,6 +1,6 @@
 // Drawing the pool's status, and the doctor's report.
-import { bytes, element, muted, percent, seconds, section } from "./dom.js";
-import { withNodeLinks } from "./graph.js";
+import { bar, bytes, element, muted, percent, row, seconds, section } from "./dom.js";
+import { leftOut } from "./last_prompt.js";
 
 const STATES = {
   stopped: ["Stopped", "The workers start with the first run that needs them."],
@@ -12,13 +12,6 @@ const STATES = {
   running: ["Running"],
   idle: ["Ready"],
 };
-
-const row = (left, right) => element("div.pdit-row", {}, element("span", {}, left), element("span.pdit-muted", {}, right));
-
-function bar(label, ...pieces) {
-  const spans = pieces.map(([kind, share]) => element(`span.pdit-${kind}`, { style: { width: percent(share) } }));
-  return element("div.pdit-bar", { role: "img", "aria-label": label }, spans);
-}
 
 /** The state to show. The pool reports "idle" between a run's steps too, which is shown as running. */
 function stateOf(status) {
@@ -88,48 +81,25 @@ export function planView({ allowed, split, way }) {
   );
 }
 
-const leftOut = (way) => Object.entries(way?.left_out ?? {}).map(([name, reason]) => muted(`Left out: ${name}, because ${reason}.`));
-
-const cause = ({ node, reason }) => [node ? withNodeLinks(node) : "The workflow", ` brings ${reason}.`];
-
-export function stockView(way) {
-  const heading = element("strong", {}, "The model runs as stock, on one GPU");
-  const body = [element("div", {}, cause(way)), muted("The result is the same, but it is no faster."), leftOut(way)];
-  return section("Last run", element("div.pdit-card.pdit-warning.pdit-stock", { role: "status" }, heading, body));
-}
-
-export function gainView({ model, steps, seconds_a_step: pace, estimated_speedup: speedup, advice, device }) {
-  const gain = speedup == null ? `It ran on one ${device}` : `${speedup.toFixed(1)}× the speed of one ${device} (estimated)`;
-  return section(
-    "Last run",
-    element(
-      "div.pdit-card.pdit-gain",
-      {},
-      element("strong", {}, `${seconds(pace)} a step`),
-      element("div", {}, gain),
-      muted(`${model}, ${steps} step(s)`),
-    ),
-    element("div.pdit-card.pdit-advice", {}, element("strong", {}, "What would help most"), advice),
-  );
-}
-
 /** What each part of the sidebar draws. `status` is null if the server does not answer. */
 export function shownIn(status) {
   const state = { state: stateOf(status), run: status?.run };
   if (!status) return { state };
-  const { way, plan, split, run, phase, models } = status;
-  const isStock = way?.engine === "stock";
-  const last = !run && !isStock && status.last_run;
-  // A worker's own figures are for its last request, which after most runs is the VAE's.
-  const times = split && last?.workers?.length === status.workers.length ? last.workers : [];
+  const { way, plan, split, run, phase, models, last_prompt: prompt, last_error: error } = status;
+  // A worker's own figures are for its last request, which may be the VAE's or an older prompt's.
+  const last = prompt?.models.findLast((model) => model.workers && model.complete);
+  const times = (rank) => (last?.workers.length === status.workers.length ? last.workers[rank] : { compute_seconds: null });
+  const isPlanCurrent = plan && way?.engine !== "stock" && (run || phase || last);
+  const device = prompt?.models.some((model) => model.workers?.[0].device === "cpu") ? "CPU worker" : "GPU";
   return {
     state,
     phase,
     models,
-    stock: isStock && way,
-    gain: last && { ...last, device: last.workers[0].device === "cpu" ? "CPU worker" : "GPU" },
-    plan: plan && !isStock && { allowed: plan.text, split: split && { ...split, speeds: null }, way: split && way },
-    workers: status.workers.map((worker, rank) => ({ ...worker, ...times[rank] })),
+    // One that ended a prompt is in its report.
+    error: status.failed && error?.trim() !== prompt?.error?.message && error,
+    prompt: !run && prompt && { ...prompt, device },
+    plan: isPlanCurrent && { allowed: plan.text, split: split && { ...split, speeds: null }, way: split && way },
+    workers: status.workers.map((worker, rank) => ({ ...worker, ...(run ? {} : times(rank)) })),
   };
 }
 

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 
+from ...benchmarks.checkout import find_comfyui
 from ..planning.config import ParallelConfig
 from ..pool import Pool, plan_for
 from ..pool.doctor import run_doctor, versions
@@ -9,7 +10,7 @@ from .table import megabytes, print_table
 
 
 def run(arguments: Namespace) -> int:
-    print_table(*versions().items())
+    print_table(*versions(find_comfyui()).items())
     plan = plan_for(ParallelConfig(arguments.devices, pool=arguments.pool))
     print(f"\nStarting {len(plan.devices)} worker(s)...", flush=True)
     with Pool() as pool:

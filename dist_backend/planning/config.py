@@ -116,6 +116,11 @@ def memory_limit(device: str, rank: int, gpus: int | None = None) -> float:
     raise InputError(f"{MEMORY_VARIABLE} is {text.strip()!r:.80}. {problem}")
 
 
+def idle_seconds() -> float | None:
+    """The time with no prompt after which ComfyUI's workers exit. None if they stay."""
+    return _number_from("PARALLEL_DIT_IDLE_SECONDS", "seconds")
+
+
 def cache_folder() -> Path:
     """The folder for compiled code, kernel choices and calibrations."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "parallel-dit"

@@ -55,8 +55,9 @@ class Split(Struct):
         return [[value for rank, value in busy if rank // plan.tensor % size == at] for at in range(size)]
 
     def __str__(self) -> str:
-        names = {"samplings": self.jobs, "batch rows": self.rows, "ring": self.ring, "Ulysses": self.ulysses}
-        degrees = " x ".join(f"{name} {degree}" for name, degree in names.items() if degree > 1)
+        names = {"{} results side by side": self.jobs, "batch rows {}": self.rows}
+        names |= {"ring {}": self.ring, "Ulysses {}": self.ulysses}
+        degrees = " x ".join(name.format(degree) for name, degree in names.items() if degree > 1)
         return (degrees or "one worker") + EXCHANGES[self.exchange]
 
 

@@ -3,6 +3,7 @@
 import itertools
 from typing import Any
 
+from ..utils.system import usable_cores
 from .config import LOSSY_KERNELS
 from .cost import Split
 from .plan import Plan
@@ -69,3 +70,11 @@ def remarks(plan: Plan) -> list[str]:
         **{f"{name} changes the picture.": is_on for name, is_on in lossy.items()},
     }
     return [text for text, holds in said.items() if holds]
+
+
+def warnings(plan: Plan) -> list[str]:
+    """Settings that run, and that the user hardly wants."""
+    workers, cores = len(plan.devices), usable_cores()
+    if plan.devices[0] != "cpu" or plan.machines or workers <= cores:
+        return []
+    return [f"{workers} CPU workers on {cores} core(s) are slower than {cores}, and take more RAM. Lower the degrees."]

@@ -1,15 +1,12 @@
-"""What a finished run gained against one device, and the one change that would help it most."""
+"""The one change that would help a finished run most."""
 
-import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from .config import LOSSY_KERNELS
-from .cost import ComputeRates, ModelShape, Rates, Split, Work, seconds
+from .cost import Split
 from .placement import Placement
 from .plan import Plan
 
-# For a machine that has not been measured. Only their proportions count. The key is whether the device is a GPU.
-_TYPICAL = {True: ComputeRates(1.3e-14, 1.5e-14, 1.2e-12, 8e-6), False: ComputeRates(3e-11, 4e-11, 1e-10, 8e-6)}
 _MUCH_WAITING = 0.2
 # Of the speed-up that the number of workers could give.
 _POOR_SHARE = 0.65
@@ -25,29 +22,12 @@ class Sampled:
     model: str
     plan: Plan
     split: Split
-    work: Work
-    shape: ModelShape | None
     placement: Placement
-    # None unless the planner has needed them.
-    rates: Rates | None
     could_cache: bool
 
 
-def useful_share(call: Sampled) -> float:
-    """The share of the workers' computing that one device would do too. The rest is repeated on each, or is packing."""
-    if call.shape is None or not call.shape.terms:
-        return 1.0
-    typical = _TYPICAL[call.plan.devices[0] != "cpu"]
-    rates = call.rates or Rates(typical, typical, 0, 0)
-    rates = replace(rates, link=math.inf, far_link=math.inf, latency=0, far_latency=0)
-    # With so many chunks, no pipeline stage waits.
-    shared = seconds(replace(call.plan, patches=10**6), call.split, call.work, call.shape, rates)
-    alone = seconds(call.plan.undivided(), Split(), call.work, call.shape, rates)
-    return min(1.0, alone * call.split.jobs / (shared * call.split.busy(call.plan)))
-
-
-def best_change(call: Sampled, speedup: float, waiting: float, steps: int) -> str:
-    """`waiting` is the share of their time that the workers spent waiting for each other."""
+def best_change(call: Sampled, speedup: float | None, waiting: float, steps: int) -> str:
+    """`speedup` is None unless measured. `waiting` is the share of their time that the workers waited."""
     plan, busy = call.plan, call.split.busy(call.plan)
     if plan.offload == "sequential":
         return "Every block is fetched again at each step. Set the config's offload to none, which keeps all that fits."
@@ -70,13 +50,15 @@ def best_change(call: Sampled, speedup: float, waiting: float, steps: int) -> st
         )
     if waiting > _MUCH_WAITING:
         return f"The workers waited for {waiting:.0%} of the time. {_for_waiting(call)}"
-    if speedup < _POOR_SHARE * busy:
+    if speedup is not None and speedup < _POOR_SHARE * busy:
         remedy = "Make several results at once, or larger ones." if plan.automatic else _ASK_THE_PLANNER
         return f"At this size, much of a step is repeated on each device. {remedy}"
     if call.could_cache and steps >= _MANY_STEPS:
         return "Add Step Cache (Parallel DiT), which skips most of some steps. It changes the picture."
     if plan.devices[0] != "cpu" and plan.kernel not in LOSSY_KERNELS:
         return "Set the config's attention_kernel to sage, if it is installed. It changes the picture slightly."
+    if speedup is None:
+        return f"The workers computed for {1 - waiting:.0%} of the time. Time one device, to see what they gain."
     return f"The workers computed for {1 - waiting:.0%} of the time, so only more devices or fewer steps would help."
 
 

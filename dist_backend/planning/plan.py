@@ -76,11 +76,14 @@ class Plan:
         if setting := self.rules_out(self.exchange):
             raise InputError(f"exchange is {self.exchange}, which cannot be used with {setting}. Set exchange to auto.")
         if self.replicas % self.fsdp:
-            who = "the other settings make" if parts == 1 else f"hold the same one of the model's {parts} parts"
-            raise InputError(
-                f"fsdp_degree is {self.fsdp}, which does not divide the {self.replicas} worker(s) that {who}. "
-                f"Set it to one of {_listed(divisors(self.replicas))}."
-            )
+            why = f"there are {workers} worker(s), and they must form whole groups of that size"
+            if parts > 1:
+                why = (
+                    f"tensor parallel and PipeFusion already cut the model into {parts} parts, which leaves "
+                    f"{self.replicas} worker(s) to share each part's weights"
+                )
+            choices = " or ".join(map(str, divisors(self.replicas)))
+            raise InputError(f"fsdp_degree is {self.fsdp}, but {why}. Set it to {choices}.")
 
     def rules_out(self, exchange: str) -> str | None:
         """The setting that cannot be used with this exchange, if there is one."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from ..errors import name_size
 from .config import EXCHANGES, FROM_HIDDEN_STATE
 from .cost import ModelShape, Rates, Split, Work, seconds
 from .placement import Placement
@@ -117,7 +118,8 @@ def explain(options: list[Option]) -> str:
     best, *others = options
     choice = f"{best.split}, predicted at {best.seconds:.3g} s a call"
     if faster := [each for each in others if each.seconds < best.seconds]:
-        return f"{choice}: {faster[0].split} would be faster, but needs {faster[0].activation_bytes / 1e9:.1f} GB"
+        size = name_size(faster[0].activation_bytes)
+        return f"{choice}: {faster[0].split} would be faster, but lacks room for its {size} of activations"
     rivals = [each for each in others if each is others[0] or each.split.workers == 1]
     slower = (f"{each.split} would take {each.seconds / best.seconds:.2f} times as long" for each in rivals)
     return f"{choice}: {', and '.join(slower) or 'the settings leave no other way'}"

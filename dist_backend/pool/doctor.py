@@ -1,25 +1,32 @@
 """The doctor: what the workers find on their devices and links, and what to change."""
 
 import platform
+import re
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from ..errors import name_size
 from ..planning.plan import Plan
 from .link_settings import SHM_ADVICE, SMALL_SHM_BYTES
 from .pool import Pool
 
 _PACKAGES = (
-    *("torch", "diffusers", "comfy-kitchen", "safetensors"),
+    *("torch", "transformers", "diffusers", "comfy-kitchen", "safetensors"),
     *("flash-attn", "flash-attn-3", "flash-attn-4", "sageattention", "sageattn3", "yunchang"),
 )
 # About PCIe 3.0 x4. Below it, waiting on the link takes much of what another GPU adds.
 _SLOW_LINK = 3e9
 
 
-def versions() -> dict[str, str]:
+def versions(comfyui: Path | None) -> dict[str, str]:
+    """`comfyui` is its folder."""
     found = {"Python": f"{platform.python_version()} on {platform.system()}", "CUDA": torch.version.cuda or "none"}
+    file = comfyui and comfyui / "comfyui_version.py"
+    version = re.search(r'__version__ = "(.+)"', file.read_text("utf-8")) if file and file.exists() else None
+    found["ComfyUI"] = version[1] if version else "not found"
     for package in _PACKAGES:
         try:
             found[package] = metadata.version(package)
@@ -62,7 +69,7 @@ def advise(devices: tuple[str, ...], workers: list[dict[str, Any]], peer_to_peer
         )
     for rank, (device, worker) in enumerate(zip(devices, workers, strict=True)):
         if worker["free_bytes"] + own < 0.8 * worker["total_bytes"]:
-            advice.append(f"{device} has only {worker['free_bytes'] / 1e9:.1f} GB free. Close what else is using it.")
+            advice.append(f"{device} has only {name_size(worker['free_bytes'])} free. Close what else is using it.")
         for kernel, problem in worker["kernels"].items():
             if problem not in (None, "not installed") and not kernel.startswith("torch"):
                 advice.append(f"{kernel} fails on {device} and will be skipped. Install a build for this torch.")

@@ -351,7 +351,7 @@ class EngineCaller:
         slower = (choice.predicted_seconds or 0) / choice.split.jobs / prediction.one_worker_seconds
         if weighs_gathers and slower > 1:
             raise _NoTokensError(
-                f"a forward that needs all its tokens {trace.gathers_in_a_block} time(s) in each block, for "
+                f"a model that needs all its tokens {trace.gathers_in_a_block} time(s) in each block, for "
                 f"{', '.join(trace.reasons)}, and so would take {slower:.1f} times as long on the workers"
             )
         return choice

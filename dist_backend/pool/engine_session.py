@@ -217,11 +217,8 @@ class EngineSession:
             raise NoStagesError(refusal.reason)
         held = dict(zip(choice.split.ranks(plan), (each.held_bytes for each in answers), strict=True))
         model.held = [held.get(rank, each) for rank, each in enumerate(model.held)]
-        if trace := next((each.trace for each in answers if each.trace), None):
-            # Nothing is measured for the sake of the gain's estimate.
-            rates = self._models.measurements.known_rates.get((model.compute_dtype, plan.kernel))
-            call = plan, choice.split, trace.work, trace.shape, self.placement
-            scheduler.profile.last_call = Sampled(short_name(model.spec.path), *call, rates, not keeps_state)
+        name = short_name(model.spec.path)
+        scheduler.profile.last_call = Sampled(name, plan, choice.split, self.placement, not keeps_state)
         return answers
 
     def _message(self, choice: Choice, shortcuts: Sequence[Shortcuts], keeps_state: bool) -> m.CallEngine:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from ..errors import name_size
 from ..planning.advice import Devices
 from ..planning.cost import Rates
 from ..planning.placement import Footprint, Placement, Room, by_device, requested_placement, require_stages
@@ -187,10 +188,10 @@ class ModelManager:
         if placement not in (asked, model.announced):
             each = model.demand.activations * model.demand.share
             log.info(
-                "Parallel DiT: %s needs %s GB on each device at this size, with room for %s GB%s, so it will be %s.",
+                "Parallel DiT: %s needs %s on each device at this size, and there is room for %s%s, so it will be %s.",
                 short_name(model.spec.path),
-                _gigabytes(asked.bytes_needed(model.footprint, rank) + each for rank in asked.ranks),
-                _gigabytes(room.for_weights(each) + each for room in rooms),
+                _named(asked.bytes_needed(model.footprint, rank) + each for rank in asked.ranks),
+                _named(room.for_weights(each) + each for room in rooms),
                 why,
                 placement,
             )
@@ -254,9 +255,9 @@ class ModelManager:
             log.info("Parallel DiT: %s left the devices", name)
             return
         changes = zip(self._executor.devices, before, model.held, strict=True)
-        left = ", ".join(f"{(was - now) / 1e9:.2f} GB on {device}" for device, was, now in changes if was > now)
+        left = ", ".join(f"{name_size(was - now)} on {device}" for device, was, now in changes if was > now)
         log.info("Parallel DiT: %s gave up %s", name, left)
 
 
-def _gigabytes(sizes: Iterable[float]) -> str:
-    return by_device(f"{max(0, each) / 1e9:.2f}" for each in sizes)
+def _named(sizes: Iterable[float]) -> str:
+    return by_device(name_size(each) for each in sizes)

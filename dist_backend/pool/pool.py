@@ -79,7 +79,8 @@ class Pool:
         self._plan: Plan | None = None
         self._activity: str | None = None
         self._last_error: str | None = None
-        self._last_run: dict[str, Any] | None = None
+        # The latest that made a step.
+        self.last_run: RunProfile | None = None
         self._has_failed = False
         # From `release` until the next start. A request that fails meanwhile is no fault of the workers.
         self._is_released = False
@@ -163,7 +164,7 @@ class Pool:
             for current, plan in idle:
                 profile, current.scheduler.profile = current.scheduler.profile, RunProfile()
                 profile.close(self._trace_folder)
-                self._last_run = profile.summary() or self._last_run
+                self.last_run = profile if profile.summary() else self.last_run
                 current.scheduler.forget()
                 for spec in current.models.loaded:
                     current.models.end_run(spec, plan.patience)
@@ -208,6 +209,11 @@ class Pool:
             current.executor.end()
             current.scheduler.forget()
 
+    def release_when_idle(self) -> None:
+        """Stop the workers once the request under way, if any, has ended."""
+        with self._lock:
+            self.release()
+
     def release_if_unused(self) -> None:
         """Stop the workers unless they hold a model once the request under way, if any, has ended."""
         with self._lock:
@@ -219,7 +225,8 @@ class Pool:
     def status(self) -> dict[str, Any]:
         current, plan = self._living(), self._plan
         status: dict[str, Any] = {"state": "stopped", "failed": self._has_failed and not current}
-        status |= {"phase": describe_phase(self._phase), "last_error": self._last_error, "last_run": self._last_run}
+        status |= {"phase": describe_phase(self._phase), "last_error": self._last_error}
+        status["last_run"] = self.last_run and self.last_run.summary()
         if not current:
             return status | dict.fromkeys(("run", "plan", "transport", "split")) | {"models": [], "workers": []}
         executor, models, scheduler = current.executor, current.models, current.scheduler
@@ -322,7 +329,7 @@ class Pool:
         machines, members = look_up(plan.machines.pool) if plan.machines else (None, [])
         if machines and machines != plan.machines:
             raise InputError(
-                f"The pool {machines.pool} has other devices than when the degrees were fitted to it. "
+                f"The pool {machines.pool} has other devices than when the model was loaded. "
                 "Load the model again: in ComfyUI, use Free model and node cache."
             )
 

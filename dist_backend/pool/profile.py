@@ -7,7 +7,8 @@ from collections.abc import Callable, Collection, Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..planning.gain import Sampled, best_change, useful_share
+from ..planning.describe import degrees, in_words
+from ..planning.gain import Sampled, best_change
 from ..protocol.messages import StepStats
 from .logs import log
 
@@ -35,17 +36,20 @@ class RunProfile:
         steps = len(self._steps)
         return {"steps": steps, "seconds_a_step": self._seconds / steps} if steps else None
 
-    def summary(self) -> dict[str, Any] | None:
-        """The status's `last_run`. None if the run made no step."""
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return self.last_call.plan.devices if self.last_call else ()
+
+    def summary(self, speedup: float | None = None) -> dict[str, Any] | None:
+        """The status's `last_run`, given its measured gain over one device. None if the run made no step."""
         pace, call = self.describe(), self.last_call
         if pace is None or call is None:
             return None
         steps, ranks = len(self._steps), [self._ranks.get(at, (0.0, 0.0)) for at in range(len(call.plan.devices))]
-        # One device would do the workers' useful computing in turn, and never wait.
-        speedup = sum(computing for computing, _ in ranks) * useful_share(call) / self._seconds
         return pace | {
             "model": call.model,
-            "estimated_speedup": speedup if len(self._ranks) > 1 else None,
+            "estimated_speedup": speedup,
+            "split": {"text": degrees(call.plan, call.split), "words": in_words(call.plan, call.split)},
             "advice": best_change(call, speedup, self._waiting / (self._busy + self._waiting), steps),
             "workers": [
                 {"device": device, "compute_seconds": busy / steps, "wait_seconds": idle / steps}
@@ -77,6 +81,7 @@ class RunProfile:
                 log.info("Parallel DiT: wrote %s. Open it in Perfetto or chrome://tracing.", path)
             except OSError as error:
                 log.warning("Parallel DiT: the trace could not be written: %s", error)
+            self._events = []
 
     def _add_trace(self, rank: int, trace: dict[str, Any]) -> None:
         base = trace.get("baseTimeNanoseconds", 0)

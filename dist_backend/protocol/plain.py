@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..errors import name_object
 from .codec import Tagged, Value, dtype_name
 
 _SCALARS = (type(None), bool, int, float, str)
@@ -74,7 +75,7 @@ def pack(value: Any, home: torch.device, kinds: Kinds) -> tuple[Value, list[Tens
         for tag, kind in (*_KINDS.items(), *kinds.items()):
             if kind.holds(value):
                 return Tagged(tag, list(map(packed, kind.parts(value))))
-        raise NotPlainError("a function" if callable(value) else f"an object of the class {type(value).__name__}")
+        raise NotPlainError("a function" if callable(value) else name_object(value))
 
     return packed(value), tensors
 

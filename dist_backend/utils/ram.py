@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from ..errors import InputError
+from ..errors import InputError, name_size
 
 # Where a container sees its own limit and its use, in the two versions of Linux's control groups.
 _CONTAINERS = (
@@ -28,4 +28,4 @@ def available_ram() -> int:
 def require_ram(size: int, purpose: str, remedy: str) -> None:
     """Raise if taking that much would have the system kill a process."""
     if size > (left := available_ram()) and size > (left := left + psutil.swap_memory().free):
-        raise InputError(f"{purpose} takes {size / 1e9:.2f} GB of RAM, and {left / 1e9:.2f} GB is left. {remedy}")
+        raise InputError(f"{purpose} takes {name_size(size)} of RAM, and {name_size(left)} is left. {remedy}")

@@ -31,6 +31,7 @@ _RELIED_ON = {
     "comfy.ops": "cast_bias_weight fp8_ops uncast_bias_weight",
     "comfy.quant_ops": "QuantizedTensor",
     "comfy.sampler_helpers": "estimate_memory",
+    "comfy.samplers": "CFGGuider.outer_sample",
     "comfy.sd": "load_checkpoint_guess_config load_checkpoint_guess_config_model_only "
     "load_diffusion_model_state_dict load_state_dict_guess_config "
     "CLIP.encode_from_tokens VAE.decode_tiled VAE.encode_tiled",

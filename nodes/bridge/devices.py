@@ -12,7 +12,7 @@ from comfy_execution.graph_utils import is_link
 from server import PromptServer
 
 from ...dist_backend.errors import ParallelDiTError
-from ...dist_backend.planning.config import ParallelConfig
+from ...dist_backend.planning.config import ParallelConfig, idle_seconds
 from ...dist_backend.planning.config_json import default_config, from_inputs
 from ...dist_backend.planning.parsing import parse_devices
 from ...dist_backend.planning.plan import Plan
@@ -27,6 +27,8 @@ MODEL_NODES = ("ParallelDiTLoader", "ParallelDiTCheckpointLoader", "ParallelDiTA
 
 def plan_in_comfyui(config: ParallelConfig) -> Plan:
     require_all()
+    # So that a bad value is reported with the other settings.
+    idle_seconds()
     if parse_devices(config.devices) == "auto" and not config.pool_name and not gpu_count():
         if (kind := management.get_torch_device().type) != "cpu":
             raise unusable_accelerator(kind)

@@ -39,7 +39,7 @@ class Weightless(ModelPatcher):
         return 0
 
 
-class WorkersMemory(torch.nn.Module):
+class ParallelDiTWorkers(torch.nn.Module):
     """The empty model inside a patcher that stands for the workers' weights. ComfyUI's log shows this class's name."""
 
 
@@ -90,7 +90,7 @@ class WorkerDevices:
             is_hidden = (device := torch.device(name)) not in management.get_all_torch_devices()
             if name not in self._entries:
                 listed = management.get_torch_device() if is_hidden else device
-                self._entries[name] = made = DeviceMemory(WorkersMemory(), listed, torch.device("cpu"))
+                self._entries[name] = made = DeviceMemory(ParallelDiTWorkers(), listed, torch.device("cpu"))
                 made.pool, made.device, made.memory = self._pool, name, self._memory
             entry = (_OnHiddenDevice if is_hidden else management.LoadedModel)(self._entries[name])
             if entry not in management.current_loaded_models:

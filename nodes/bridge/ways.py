@@ -30,7 +30,8 @@ class Way:
 
 class WayLog:
     def __init__(self) -> None:
-        self._last: Way | None = None
+        self.last: Way | None = None
+        self.reports = 0
         self.begin_run()
 
     def begin_run(self) -> None:
@@ -38,8 +39,8 @@ class WayLog:
         self._left_out: dict[str, str] = {}
 
     def report(self, way: Way) -> None:
-        is_news = not self._is_logged or self._last is None or way.engine != self._last.engine
-        self._last, self._is_logged = way, True
+        is_news = not self._is_logged or self.last is None or way.engine != self.last.engine
+        self.last, self._is_logged, self.reports = way, True, self.reports + 1
         new = {name: reason for name, reason in way.left_out.items() if name not in self._left_out}
         self._left_out = self._left_out | new
         if is_news and way.engine == STOCK:
@@ -50,7 +51,7 @@ class WayLog:
             logging.log(level, "Parallel DiT: %s does not apply, or only in part, because %s.", name, reason)
 
     def describe(self) -> dict[str, Any] | None:
-        return asdict(self._last) if self._last else None
+        return asdict(self.last) if self.last else None
 
 
 WAYS = WayLog()
@@ -67,7 +68,7 @@ def as_stock(patcher: Any, reason: str, node: str | None) -> Way:
 
 
 def explain(way: Way) -> str:
-    return f"{way.node or 'The workflow'} brings {way.reason}."
+    return f"The cause is {way.reason}." + f" It comes from {way.node}." * bool(way.node)
 
 
 def running_node() -> str | None:
@@ -75,9 +76,13 @@ def running_node() -> str | None:
     context = get_executing_context()
     for item in list(PromptServer.instance.prompt_queue.currently_running.values()) if context else ():
         if node := item[2].get(context.node_id):
-            title = (node.get("_meta") or {}).get("title") or node.get("class_type")
-            return f"{title!s:.100} (node {context.node_id})"
+            return f"{title_of(node)} (node {context.node_id})"
     return None
+
+
+def title_of(node: Mapping[str, Any]) -> str:
+    meta = node.get("_meta")
+    return str((isinstance(meta, dict) and meta.get("title")) or node.get("class_type") or "A node")[:100]
 
 
 def _changes(patcher: Any) -> tuple[Any, ...]:

@@ -8,6 +8,7 @@ import signal
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from comfyui_parallel_dit.dist_backend.utils.system import usable_cores
 from comfyui_parallel_dit.nodes.workflows.convert import STOCK
 from support import stand_ins
 from support.comfy import PACK_FOLDER, Server, wait_until
@@ -100,6 +101,10 @@ def test_a_stock_template_is_converted_run_cancelled_saved_and_converted_back(ed
     assert graph(editor.saved()) == graph(before)
     editor.menu("Edit", "Redo")
     wait_until(lambda: len(loaders(editor)) == 2, 10)
+    editor.menu("Edit", "Undo")
+    wait_until(lambda: loaders(editor) == [], 10)
+    editor.menu("Edit", "Redo")
+    wait_until(lambda: len(loaders(editor)) == 2, 10)
 
     panel = editor.sidebar()
     expect(panel).to_contain_text("Stopped")
@@ -121,6 +126,8 @@ def test_a_stock_template_is_converted_run_cancelled_saved_and_converted_back(ed
     expect(panel).to_contain_text("Ready")
     *_, run = server.request("/history").values()
     assert run["status"]["messages"][-1][0] == "execution_interrupted"
+    expect(panel).to_contain_text(re.compile("It was cancelled.*unfinished"))
+    expect(panel.locator(".pdit-pace, .pdit-advice")).to_have_count(0)
 
     editor.type_in(**SMALL)
     page.evaluate("void app.extensionManager.command.execute('Comfy.SaveWorkflow')")
@@ -135,11 +142,42 @@ def test_a_stock_template_is_converted_run_cancelled_saved_and_converted_back(ed
     assert editor.prompt() == prompt and graph(editor.saved()) == graph(before)
 
 
+def test_undo_goes_back_past_a_move_and_a_conversion(editor):
+    editor.open(workflows()[TEMPLATE])
+    editor.choose(PARALLELISE)
+    editor.close_toasts()
+    editor.look_at("SaveImage")
+    x, y = editor.title_of("SaveImage")
+    before = graph(editor.saved())
+    editor.page.mouse.move(x, y)
+    editor.page.mouse.down()
+    editor.page.mouse.move(x + 40, y + 40, steps=4)
+    editor.page.mouse.up()
+    wait_until(lambda: graph(editor.saved()) != before, 10)
+    editor.menu("Edit", "Undo")
+    wait_until(lambda: graph(editor.saved())[1] == before[1] and editor.title_of("SaveImage") == [x, y], 10)
+    editor.menu("Edit", "Undo")
+    wait_until(lambda: loaders(editor) == [], 10)
+
+
 def test_the_config_node_draws_its_plan_and_says_at_once_what_does_not_fit(editor):
     editor.open(example("Quantised"))
     editor.look_at("ParallelDiTConfig")
     view = editor.page.locator(".pdit-config")
     expect(view).to_contain_text("Work1/22/2")
+    height = "app.rootGraph.findNodesByType('ParallelDiTConfig')[0].size[1]"
+    usual = editor.page.evaluate(height)
+    editor.type_in(devices="cpu", ulysses_degree=16)
+    expect(view.locator("td")).to_have_count(16)
+    assert ("16 CPU workers on" in view.inner_text()) == (usable_cores() < 16)
+    editor.page.wait_for_function(f"{height} > {usual}")
+    editor.type_in(devices="auto", ulysses_degree=0)
+    editor.page.wait_for_function(f"{height} <= {usual}")
+    editor.type_in(pipefusion_parallel_degree=2, attn_layer_num_for_pp="20,20")
+    expect(view.get_by_role("alert")).to_contain_text(
+        re.compile("adds up to 40 blocks, but wan.* has 2. Set it to 1,1")
+    )
+    editor.type_in(pipefusion_parallel_degree=1, attn_layer_num_for_pp="")
     editor.type_in(devices="cpu", ulysses_degree=4, use_cfg_parallel=True, fsdp_degree=2)
     expect(view.locator("td")).to_have_count(3 * 8)
     assert view.evaluate(
@@ -149,7 +187,7 @@ def test_the_config_node_draws_its_plan_and_says_at_once_what_does_not_fit(edito
     editor.type_in(ulysses_degree=2)
     expect(view).to_contain_text("Promptpos.pos.neg.neg.Tokens1/22/21/22/2Weights1/22/21/22/2")
     editor.type_in(fsdp_degree=3)
-    expect(view.get_by_role("alert")).to_contain_text("fsdp_degree is 3, which does not divide the 4 worker(s)")
+    expect(view.get_by_role("alert")).to_contain_text("fsdp_degree is 3, but there are 4 worker(s)")
     editor.type_in(devices=MARKUP)
     expect(view.get_by_role("alert")).to_contain_text(MARKUP)
 
@@ -208,58 +246,64 @@ def test_a_conversion_says_which_model_will_run_as_stock_and_a_click_selects_it(
     editor.screenshot("forecast")
 
 
-def test_after_a_run_the_sidebar_leads_with_the_models_gain_and_not_the_vaes(editor):
-    panel = editor.sidebar()
-    editor.open(example("Flux"))
-    editor.type_in(**SMALL | {"steps": 5})
+def test_the_sidebar_shows_a_gain_only_once_it_is_measured_and_then_beside_a_stock_run(editor):
+    panel, server = editor.sidebar(), editor.server
+    editor.open(example("Quantised"))
+    editor.type_in(**SMALL | {"steps": 8, "width": 64}, ulysses_degree=2)
     editor.run()
-    expect(panel.locator("section").first).to_contain_text(re.compile(r"s a step.*5 step\(s\)What would help most."))
-    status = editor.server.status()
-    split, first = status["split"], status["last_run"]["workers"][0]
-    is_shared = split["ulysses"] * split["ring"] > 1
-    expect(panel.locator(".pdit-gain")).to_contain_text("(estimated)" if is_shared else "It ran on one")
-    expect(panel.locator(".pdit-plan")).to_contain_text("cut into 2 parts" if is_shared else "One GPU does all")
-    assert "automatic" not in panel.locator(".pdit-plan").text_content()
-    assert not re.search("Ulysses|ring", panel.locator(".pdit-plan").inner_text())
+    card = panel.locator(".pdit-sampling")
+    expect(card).to_contain_text(re.compile(r"s a step.*has not been measured.*2 parts.*8 step\(s\).*would help most"))
+    expect(panel.locator(".pdit-plan")).to_contain_text(re.compile("cut into 2 parts.*Ran as: Ulysses 2"))
+    first = server.status()["last_run"]["workers"][0]
     share = first["compute_seconds"] / (first["compute_seconds"] + first["wait_seconds"])
     expect(panel.locator(".pdit-worker").first).to_contain_text(f"Computing {share:.0%}")
-    assert first["compute_seconds"] != status["workers"][0]["compute_seconds"]
+    panel.get_by_text(re.compile("Where the .* went")).click()
+    expect(panel.locator(".pdit-time")).to_contain_text("KSampler")
 
-    editor.open(example("Quantised"))
-    editor.type_in(**SMALL | {"steps": 3}, ulysses_degree=2)
-    editor.run()
-    expect(panel.locator(".pdit-gain")).to_contain_text(re.compile(r"\d. the speed of one GPU \(estimated\)"))
-    expect(panel.locator(".pdit-plan")).to_contain_text(re.compile("cut into 2 parts.*Ran as: Ulysses 2"))
+    panel.get_by_role("button", name="Time a few steps on one GPU").click()
+    expect(card).to_contain_text(re.compile(r"\d. the speed of one GPU, which took [\d.]+ s a step.*8 step"))
     editor.screenshot("gain")
+    editor.choose(RESTORE)
+    editor.run()
+    expect(card).to_contain_text(re.compile("s a stepThe last parallel run took .*It ran as stock"))
+    expect(panel.locator(".pdit-plan, .pdit-stock, .pdit-waiting")).to_have_count(0)
 
 
 def test_the_sharded_example_runs_on_one_device(editor):
     editor.open(example("Quantised"))
     editor.type_in(**SMALL, devices="0")
     editor.server.finish(editor.server.queue(editor.prompt()))
-    expect(editor.sidebar().locator(".pdit-gain")).to_contain_text("It ran on one GPU")
+    expect(editor.sidebar().locator(".pdit-sampling")).to_contain_text("One GPU does all the work")
 
 
-def test_the_sidebar_warns_of_a_run_as_stock_even_with_no_workers(editor):
+def test_the_sidebar_warns_of_the_first_of_two_models_and_shows_a_later_error_in_its_place(editor):
     panel = editor.sidebar()
-    editor.open(example("Quantised"))
+    editor.open(example("Wan 2.2"))
     editor.type_in(**SMALL, devices="0")
     patch = editor.add("TestHoldsLock", MARKUP)
     connect = """id => {
-        const [before, patch, sampler] = [4, id, 5].map(each => app.rootGraph.getNodeById(each));
-        before.connect(0, patch, 0);
+        const [patch, sampler] = [app.rootGraph.getNodeById(id), app.rootGraph.findNodesByType("KSamplerAdvanced")[0]];
+        sampler.getInputNode(0).connect(0, patch, 0);
         patch.connect(0, sampler, 0);
     }"""
     editor.page.evaluate(connect, patch)
     editor.run()
     editor.server.request("/parallel_dit/release", {})
     expect(panel).to_contain_text("Stopped")
+    expect(panel.locator(".pdit-sampling")).to_contain_text(["high_noise", re.compile("low_noise.*One GPU does all")])
     warning = panel.locator(".pdit-stock")
-    expect(warning).to_contain_text(re.compile(rf"as stock.*{re.escape(MARKUP)} \(node {patch}\) brings .*lock"))
-    expect(panel.locator(".pdit-gain")).to_have_count(0)
-    warning.get_by_role("button").click()
+    expect(warning).to_contain_text(re.compile(rf"as stock.*thread's lock.*{re.escape(MARKUP)} \(node {patch}\).*same"))
+    warning.get_by_role("button").last.click()
     assert editor.selected() == ["TestHoldsLock"]
     editor.screenshot("stock")
+
+    # Stock's Wan fails on a latent of another model.
+    prompt = editor.prompt()
+    empty = next(node for node in prompt.values() if node["class_type"].startswith("Empty"))
+    empty |= {"class_type": "EmptyLatentAudio", "inputs": {"seconds": 1, "batch_size": 1}}
+    editor.server.queue(prompt)
+    expect(panel.get_by_role("alert")).to_contain_text("KSampler")
+    expect(panel).not_to_contain_text("The result is the same")
 
 
 def test_a_help_page_is_not_cut_off(editor):

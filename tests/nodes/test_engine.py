@@ -183,7 +183,7 @@ def test_a_pickled_file_runs_as_stock(server, folder):
 
 def test_a_strict_config_makes_the_fallback_an_error(server, check):
     strict = TWO | {"strict": True}
-    with pytest.raises(PromptError, match=r"TestHoldsLock \(node 4\) brings .* class lock.*turn off strict"):
+    with pytest.raises(PromptError, match=r"thread's lock.* comes from TestHoldsLock \(node 4\).*turn off strict"):
         Workflow(server, "wan_t2v", strict).patch("TestHoldsLock").sample().run()
     check(patched, strict)
 

@@ -42,7 +42,7 @@ ON_THE_WORKERS = [
 IN_BLOCKS = ["TestBlockForward", "TestFeedForwardInParts", "TestForwardHook", "TestSparseAttention", "TestOwnKernel"]
 # And the reason that is given.
 AS_STOCK = {
-    "TestUpdatesCacheThenLocks": "class lock",
+    "TestUpdatesCacheThenLocks": "a thread's lock",
     "TestUnderMode": "a mode that takes over",
     "TestDiffersByWorker": "does not do the same in every worker",
 }

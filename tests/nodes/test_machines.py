@@ -120,7 +120,7 @@ def test_a_patch_never_crosses_to_other_machines(lab):
         for config in (STOCK, RING)
     )
     assert distance(ours, stock) < TOLERANCE
-    assert "never crosses to other machines" in lab.server.status()["way"]["reason"]
+    assert "cannot be sent to other machines" in lab.server.status()["way"]["reason"]
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ def test_too_little_ram_is_said_before_it_is_taken(static_server):
     flow = flow_of(server, "converted", write_deep_wan(server.models / "large.safetensors").name, TWO)
     server.ask("TestLittleRam", gigabytes=0.01)
     try:
-        with pytest.raises(PromptError, match=r"copy of large.safetensors takes 0.03 GB of RAM, and 0.01 GB is left"):
+        with pytest.raises(PromptError, match=r"copy of large.safetensors takes \d\d MB of RAM, and \d+ MB is left"):
             flow.run()
     finally:
         server.ask("TestUndoPatches")

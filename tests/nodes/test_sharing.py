@@ -62,7 +62,7 @@ def test_a_little_room_for_comfyui_costs_a_part_of_the_model_which_comes_back(se
     server.request("/parallel_dit/release", {})
     assert distance(run(TWO), run(STOCK)) < TOLERANCE
     assert server.download("left")[1] == ["wan_t2v.safetensors"]
-    assert "wan_t2v.safetensors gave up 0.00 GB on cuda:0" in server.log()[start:]
+    assert re.search(r"wan_t2v.safetensors gave up (under )?\d MB on cuda:0", server.log()[start:])
 
 
 def test_the_text_encoder_goes_to_a_gpu_that_has_no_worker(server):
@@ -146,8 +146,8 @@ def test_on_cards_that_are_too_small_a_model_still_runs_and_the_log_says_how(ser
         assert all(distance(each, expected) < TOLERANCE for each in flow(TWO).twice())
         model = server.status()["models"][-1]
         assert model["fsdp"] > 1 or model["offloaded"] > 0
-        assert not re.search(r"-\d\.\d\d GB", server.log()[start:])
-    assert patch or "with room for 0.00 GB, so it will be 100% offloaded" in server.log()[start:]
+        assert not re.search(r"-[\d.]+ [GM]B", server.log()[start:])
+    assert patch or "room for under 1 MB, so it will be 100% offloaded" in server.log()[start:]
 
 
 def test_a_sharded_model_that_fits_on_no_card_is_not_left_to_stock(server, resized):
@@ -155,7 +155,7 @@ def test_a_sharded_model_that_fits_on_no_card_is_not_left_to_stock(server, resiz
     flow = Workflow(
         server, "wan_t2v", TWO | {"fsdp_degree": 2}, write_deep_wan(server.models / "deep.safetensors").name
     )
-    with pytest.raises(PromptError, match=r"TestGuideByGradient .* Nor can it as stock: it takes 0.1\d GB"):
+    with pytest.raises(PromptError, match=r"TestGuideByGradient .* Nor can it run as stock: it takes 1\d\d MB"):
         flow.patch("TestGuideByGradient").sample().run()
 
 
@@ -165,5 +165,5 @@ def test_a_limit_on_memory_holds_with_no_config(tmp_path):
         ours = Workflow(server, "flux_schnell", {}).sample().run()
         (model,) = server.status()["models"]
         assert model["fsdp"] > 1 or model["offloaded"] > 0
-        assert re.search(r"flux_schnell.safetensors needs 0.0\d GB on each device", server.log())
+        assert re.search(r"flux_schnell.safetensors needs \d\d? MB on each device", server.log())
         assert distance(ours, Workflow(server, "flux_schnell", STOCK).sample().run()) < TOLERANCE

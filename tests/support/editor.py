@@ -77,6 +77,14 @@ class Editor:
         script = "kind => { app.canvas.setZoom(1); app.canvas.centerOnNode(app.rootGraph.findNodesByType(kind)[0]); }"
         self.page.evaluate(script, kind)
 
+    def title_of(self, kind):
+        """The point of the window at which to drag such a node."""
+        script = """kind => {
+            const { pos, size } = app.rootGraph.findNodesByType(kind)[0];
+            return [...app.canvasPosToClientPos([pos[0] + size[0] / 2, pos[1] - 15])].map(Math.round);
+        }"""
+        return self.page.evaluate(script, kind)
+
     def choose(self, label):
         """One of our commands, from the main menu. Returns the text of its toast."""
         self.close_toasts()

@@ -11,6 +11,7 @@ import comfy.sd
 import torch
 from torch import nn
 
+from ....dist_backend.errors import name_size
 from ....dist_backend.planning.encoder import encoder_bytes_by_gpu
 from ....dist_backend.utils.devices import RESERVED_BYTES
 from ..devices import plans_of_models, running_prompts
@@ -67,7 +68,7 @@ def _parts_of(clip: Any, devices: set[str]) -> Any:
     sizes = {torch.device("cuda", number): size for number, size in by_size if size}
     parts = EncoderParts(patcher, sizes) if [*sizes] != [main] and (len(sizes) == 1 or can_spread(model)) else None
     if parts:
-        where = (f"{each.model_size() / 1e9:.2f} GB on GPU {each.load_device.index}" for each in parts.patchers)
+        where = (f"{name_size(each.model_size())} on GPU {each.load_device.index}" for each in parts.patchers)
         logging.info("Parallel DiT: to stay loaded beside the model, the text encoder has %s.", " and ".join(where))
     _PLACED[model] = _Placed(case, parts)
     return parts

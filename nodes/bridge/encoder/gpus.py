@@ -7,6 +7,7 @@ import comfy.model_management as management
 import nodes as comfy_nodes
 import torch
 
+from ....dist_backend.errors import name_size
 from ....dist_backend.planning.encoder import GpuRoom, freest_gpu
 from ....dist_backend.utils.devices import free_gpu_bytes, gpu_count
 from ..devices import plans_of_models, running_prompts
@@ -22,7 +23,7 @@ def on_freest_gpu(clip: Any) -> Any:
         return clip
     rooms = gpu_rooms()
     chosen = freest_gpu(rooms, clip.patcher.model_size(), management.get_torch_device().index or 0)
-    logging.info("Parallel DiT: the text encoder goes on GPU %d, which has %.1f GB.", chosen, rooms[chosen].size / 1e9)
+    logging.info("Parallel DiT: the text encoder goes on GPU %d, which has %s.", chosen, name_size(rooms[chosen].size))
     return select.execute(clip, f"gpu:{chosen}")[0]
 
 

@@ -8,7 +8,7 @@ import comfy.model_management as management
 import comfy.ops
 import torch
 
-from ....dist_backend.errors import InputError, name_some
+from ....dist_backend.errors import InputError, name_size, name_some
 from ....dist_backend.planning.config import memory_limit
 from ....dist_backend.planning.plan import Plan
 from ....dist_backend.weights.header import file_error
@@ -27,7 +27,7 @@ def require_stock_allowed(way: Way, plan: Plan, is_strict: bool, model_bytes: in
         remedy = "Remove that, or turn off strict on the config to run the model as stock, on one device."
     elif plan.fsdp * plan.tensor * plan.stages > 1 and model_bytes > room:
         remedy = (
-            f"Nor can it as stock: it takes {model_bytes / 1e9:.2f} GB and one device has {room / 1e9:.2f} GB. "
+            f"Nor can it run as stock: it takes {name_size(model_bytes)} and one device has {name_size(room)}. "
             "Remove that, or use the stock loader, which offloads the model."
         )
     else:

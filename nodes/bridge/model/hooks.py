@@ -23,8 +23,8 @@ def hooks_of(model: Any) -> list[str]:
             found += [f"a {name} hook" for key, each in keyed.items() if each and key not in _OUR_KEYS]
     found += [f"a patch under {name}" for name, each in inner.items() if has_pack_code(each)]
     inside = (name for name, each in model.object_patches.items() if not is_chunked_feed_forward(each))
-    found += [f"an object patch on {name}" for name in inside if name.startswith("diffusion_model")]
-    found += [f"an object patch on {name}" for name, each in model.object_patches.items() if _is_pack_function(each)]
+    found += [f"a patch that replaces {name}" for name in inside if name.startswith("diffusion_model")]
+    found += [f"a patch that replaces {name}" for name, each in model.object_patches.items() if _is_pack_function(each)]
     # What these two have runs in this process, where no worker sees that it keeps state.
     for module in (model.model, model.model.diffusion_model):
         found += ["a forward hook"] * bool(module._forward_hooks or module._forward_pre_hooks)

@@ -28,7 +28,7 @@ from .engine_model import EngineModel
 from .fallback import always_stock
 from .model_code import ModelCode
 from .patcher import ParallelPatcher, make_parallel
-from .plain_model import PlainModel, never_crosses
+from .plain_model import PlainModel, cannot_be_sent
 from .router import Loaded, Router
 
 _HOST = torch.device("cpu")
@@ -97,7 +97,7 @@ def apply(patcher: Any, config: ParallelConfig | None) -> Any:
     if patcher.is_dynamic() and type(patcher).load is not comfy.model_patcher.CoreModelPatcher.load:
         return always_stock(patcher, "a MODEL that pages its weights in by code of its own", plan, config.strict)
     if _takes_only_plain_data(plan):
-        return always_stock(patcher, f"a model from another loader, which {never_crosses(plan)}", plan, config.strict)
+        return always_stock(patcher, f"a model from another loader, which {cannot_be_sent(plan)}", plan, config.strict)
     inner, ours = model.diffusion_model, patcher.clone()
     # Under --highvram, the weights would otherwise stay on ComfyUI's GPU beside the worker's.
     ours.offload_device = _HOST

@@ -25,8 +25,8 @@ from .model_code import ModelCode
 from .module_changes import ModuleChanges, describe
 
 
-def never_crosses(plan: Plan) -> str:
-    return f"never crosses to {'other machines' if plan.machines else 'another kind of device than ComfyUI has'}"
+def cannot_be_sent(plan: Plan) -> str:
+    return f"cannot be sent to {'other machines' if plan.machines else 'another kind of device than ComfyUI has'}"
 
 
 class PlainModel(EngineModel):
@@ -106,4 +106,4 @@ class PlainModel(EngineModel):
         return [name for name, applies in found.items() if applies]
 
     def _unsupported(self, subject: str) -> UnsupportedError:
-        return UnsupportedError(f"{subject} {never_crosses(self.client.plan)}")
+        return UnsupportedError(f"{subject} {cannot_be_sent(self.client.plan)}")

@@ -180,7 +180,7 @@ class Router:
         if self._weight_use.is_written_through_a_view():
             raise _NeedsStockError(USES_WEIGHTS)
         if _has_pack_mode():
-            raise _NeedsStockError("a mode that takes over torch's operations")
+            raise _NeedsStockError("a patch that takes over all of torch's operations")
         if not self._is_taken:
             self._engine.take(patcher, self._tree, self._lora_overrides)
             self._is_taken = True

@@ -1,9 +1,10 @@
-"""The two places where ComfyUI's executor passes through this pack: each prompt, and each node that it runs."""
+"""Where ComfyUI's executor passes through this pack: each prompt, each node that it runs, and each sampling."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
+import comfy.samplers
 import execution
 
 from ....dist_backend.protocol.messages import OpenEngine
@@ -13,12 +14,15 @@ from ..devices import plans_of_models, running_prompts
 from ..files.reading_ahead import ReadingAhead
 from ..prompt_files import PromptFiles
 from ..remote import POOL, release_if_none_is_open
+from ..reporting.reports import REPORTS
+from .idle_exit import IdleExit
 
 
 def take_over_execution() -> None:
     hooks = _Hooks()
     execution.PromptExecutor.execute = hooks.around_prompt(execution.PromptExecutor.execute)
     execution.get_output_data = hooks.around_node(execution.get_output_data)
+    comfy.samplers.CFGGuider.outer_sample = REPORTS.around_sampling(comfy.samplers.CFGGuider.outer_sample)
 
 
 class _Hooks:
@@ -27,14 +31,16 @@ class _Hooks:
         # A `LookAhead`, once a node has been given one of our models.
         self._look_ahead: Any = None
         self._has_started_workers = False
-        self._reading = ReadingAhead()
+        self._reading, self._idle_exit = ReadingAhead(), IdleExit()
 
     def around_prompt(self, execute: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(execute)
-        def execute_prompt(executor: Any, *args: Any, **kwargs: Any) -> Any:
+        def execute_prompt(executor: Any, prompt: Any, prompt_id: str, *args: Any, **kwargs: Any) -> Any:
             self._executor, self._has_started_workers = executor, False
+            extra_data = args[0] if args else kwargs.get("extra_data", {})
             try:
-                return execute(executor, *args, **kwargs)
+                with self._idle_exit.prompt(), REPORTS.prompt(executor, prompt, prompt_id, extra_data):
+                    return execute(executor, prompt, prompt_id, *args, **kwargs)
             finally:
                 self._reading.end_prompt()
                 if self._look_ahead:
@@ -56,9 +62,10 @@ class _Hooks:
 
                 self._look_ahead = LookAhead(run_node)
             run = functools.partial(run_node, prompt_id, at, node, inputs, *args, **kwargs)
-            if self._look_ahead and self._executor:
-                return await self._look_ahead.outputs(self._executor.caches.outputs, prompt_id, at, inputs, run)
-            return await run()
+            with REPORTS.node(at):
+                if self._look_ahead and self._executor:
+                    return await self._look_ahead.outputs(self._executor.caches.outputs, prompt_id, at, inputs, run)
+                return await run()
 
         return get_output_data
 

@@ -1,30 +1,38 @@
-"""The routes on ComfyUI's own server. docs/nodes.md describes them."""
+"""The routes on ComfyUI's own server. docs/reference.md describes them."""
 
 import asyncio
 import functools
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import comfy.model_management as management
+import folder_paths
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from server import PromptServer
 
 from ....dist_backend.errors import InputError, ParallelDiTError
 from ....dist_backend.planning.config_json import default_config, from_inputs
-from ....dist_backend.planning.describe import remarks, roles
+from ....dist_backend.planning.describe import remarks, roles, warnings
+from ....dist_backend.planning.placement import require_stages
 from ....dist_backend.pool.doctor import run_doctor, versions
+from ....dist_backend.weights import estimate
+from ....dist_backend.weights.files import read_header
 from ..devices import plan_in_comfyui
+from ..files.listing import find_diffusion_model
 from ..remote import POOL, release_if_unused
+from ..reporting.reports import REPORTS
 from ..ways import WAYS
 from . import help_pages
 
 Json = dict[str, Any]
+_MOST_MODELS = 16
 
 
 def _described() -> Json:
-    return POOL.status() | {"way": WAYS.describe()}
+    return POOL.status() | {"way": WAYS.describe()} | REPORTS.describe()
 
 
 def _release(body: Json) -> Json:
@@ -35,10 +43,27 @@ def _release(body: Json) -> Json:
 def _plan(body: Json) -> Json:
     """Describe a config's plan. A bad config is no HTTP error, because the editor asks while it is being typed."""
     try:
+        models = body.pop("models", [])
         plan = plan_in_comfyui(from_inputs(body))
+        for name in models[:_MOST_MODELS] if plan.stages > 1 and isinstance(models, list) else ():
+            if blocks := _blocks_of(str(name)):
+                require_stages(plan, blocks, str(name))
     except ParallelDiTError as error:
         return {"problem": str(error)}
-    return {"problem": None, "workers": roles(plan), "remarks": remarks(plan)}
+    return {"problem": None, "workers": roles(plan), "remarks": remarks(plan), "warnings": warnings(plan)}
+
+
+def _blocks_of(name: str) -> int:
+    """By its header, or 0 if that does not tell. The loader reports what is wrong with a file."""
+    try:
+        header = read_header(folder_paths.get_full_path("checkpoints", name) or find_diffusion_model(name))
+        return len(estimate.footprint_of(header, estimate.shape_of(header, 2)).blocks)
+    except InputError:
+        return 0
+
+
+def _time(body: Json) -> Json:
+    return {"prompt_id": REPORTS.time_one_device()}
 
 
 def _doctor(body: Json) -> Json:
@@ -48,7 +73,9 @@ def _doctor(body: Json) -> Json:
     management.interrupt_current_processing(False)
     running = POOL.running_plan()
     try:
-        return {"versions": versions()} | run_doctor(POOL, running or plan_in_comfyui(default_config()))
+        return {"versions": versions(Path(folder_paths.__file__).parent)} | run_doctor(
+            POOL, running or plan_in_comfyui(default_config())
+        )
     except management.InterruptProcessingException:
         # Noticing a cancel clears it, and it may be meant for a prompt that has started since.
         if PromptServer.instance.prompt_queue.currently_running:
@@ -117,6 +144,6 @@ def register() -> None:
     help_pages.register(routes)
     routes.get("/parallel_dit/status")(_status)
     routes.post("/parallel_dit/doctor")(functools.partial(_answer, _SharedCall(_doctor)))
-    for name, action in {"release": _release, "plan": _plan, "convert": _convert}.items():
+    for name, action in {"release": _release, "plan": _plan, "convert": _convert, "time": _time}.items():
         in_thread: Any = functools.partial(asyncio.to_thread, action)  # type: ignore[call-arg]
         routes.post(f"/parallel_dit/{name}")(functools.partial(_answer, in_thread))

@@ -22,7 +22,7 @@ _SAMPLED_VALUES = 1024
 def _clone(model: Any, node: str) -> Any:
     if not isinstance(model, ParallelPatcher):
         raise InputError(
-            f"{node} works on the workers. Load its model with a Parallel DiT loader, or add ParallelDiTApply."
+            f"{node} needs a parallel model. Load its model with a Parallel DiT loader, or add ParallelDiTApply."
         )
     return model.clone()
 

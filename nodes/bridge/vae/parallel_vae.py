@@ -19,7 +19,7 @@ from ....dist_backend.weights.header import short_name
 from ...native.host import own_settings
 from ...native.plain_data import KINDS, vae_recipe
 from ..devices import plan_in_comfyui
-from ..memory import Weightless, WorkersMemory
+from ..memory import ParallelDiTWorkers, Weightless
 from ..remote import POOL, RemoteHelper, prepare_workers
 from .changes import VaeChanges
 from .tiles import in_waves
@@ -52,7 +52,7 @@ class _Remote:
         self.decode_output_shape = getattr(inner, "decode_output_shape", None)
         # By a method's name: what is called in the place of the workers.
         self.overrides: dict[str, Callable[..., Tensor]] = {}
-        self.patcher = _OneAtATime(WorkersMemory(), stock.patcher.load_device, stock.patcher.offload_device)
+        self.patcher = _OneAtATime(ParallelDiTWorkers(), stock.patcher.load_device, stock.patcher.offload_device)
 
     def __deepcopy__(self, memo: Any) -> "_Remote":
         return self

@@ -17,7 +17,7 @@ from ....dist_backend.planning.config import ParallelConfig
 from ....dist_backend.pool import ModelSpec
 from ....dist_backend.protocol.precision import without_tf32
 from ....dist_backend.weights.reader import as_bytes
-from ..memory import Weightless, WorkersMemory
+from ..memory import ParallelDiTWorkers, Weightless
 from ..model.module_changes import has_hooks_or_patches
 from ..remote import POOL, RemoteHelper, prepare_workers
 from .tiles import in_waves
@@ -33,7 +33,7 @@ class _StandIn:
     """What stock's node takes for the model. It has nothing for ComfyUI to move."""
 
     def __init__(self, scale: int, function: Callable[[Tensor], Tensor]) -> None:
-        self.scale, self._function, self.model = scale, function, WorkersMemory()
+        self.scale, self._function, self.model = scale, function, ParallelDiTWorkers()
         self.patcher = Weightless(self.model, _CPU, _CPU)
 
     def __call__(self, tile: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from comfy.model_patcher import ModelPatcher
 
+from ....dist_backend.errors import name_object
 from ..weights import FETCH
 from . import code, kinds, remote, tensors
 from .kinds import Kind, Recipe
@@ -123,7 +124,7 @@ REMOTE, MEMORIES = remote.RemoteTensors(), remote.RemoteMemories()
 # A module, or a function or class of a library that ComfyUI does not bring. The other side imports it.
 IMPORTED = MadeFrom(_import_recipe)
 _TRITON = MadeFrom(_triton_recipe)
-STAYS = MadeFrom(lambda value: (Unavailable, (f"an object of the class {type(value).__name__}",)))
+STAYS = MadeFrom(lambda value: (Unavailable, (name_object(value),)))
 _DICT, _ITEMS, _INSTANCE, _PATCHER = kinds.Dict(), kinds.Items(), kinds.Instance(), Patcher()
 LAYERS, _SLOTTED, _SUBCLASSED = kinds.Instance(LOAD_STATE.__contains__), kinds.Slotted(), kinds.Subclassed()
 _BY_TYPE: dict[type, Kind] = {

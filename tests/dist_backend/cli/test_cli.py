@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from comfyui_parallel_dit.benchmarks.checkout import find_comfyui
 from comfyui_parallel_dit.dist_backend.demo.sample import WEIGHTS
 from comfyui_parallel_dit.dist_backend.pool.doctor import advise
 from support.comfy import REPOSITORY
@@ -132,7 +133,8 @@ def test_plan_prints_the_alternatives_for_a_saved_config(tmp_path, model_file):
 def test_the_doctor_reports_versions_kernels_links_and_advice(tmp_path):
     result = run(tmp_path, "doctor", "--devices", "cpu")
     assert result.returncode == 0, result.stderr
-    for pattern in (r"diffusers +\d", r"Rank 1 \(cpu\)", "torch_cpu: works", r"from 0 +- +\d+\.\d\d", "run on the CPU"):
+    versions = r"diffusers +\d", r"transformers +\d", r"ComfyUI +0\.\d" if find_comfyui() else "ComfyUI +not found"
+    for pattern in (*versions, r"Rank 1 \(cpu\)", "torch_cpu: works", r"from 0 +- +\d+\.\d\d", "run on the CPU"):
         assert re.search(pattern, result.stdout)
 
 

@@ -22,9 +22,7 @@ def plan_for(*axes, **more):
 @pytest.mark.parametrize("pair", list(itertools.combinations(AXES, 2)), ids="_".join)
 def test_every_pair_of_axes_is_exact(pool, tiny, pair, fsdp, name):
     if pair == ("tensor", "pipefusion") and fsdp > 1:
-        with pytest.raises(
-            InputError, match=r"the 1 worker.* hold the same one of the model's 4 parts. Set it to one of 1"
-        ):
+        with pytest.raises(InputError, match=r"into 4 parts, which leaves 1 worker.* Set it to 1"):
             plan_for(*pair, fsdp_degree=fsdp)
     else:
         assert tiny(name).error(pool, plan_for(*pair, fsdp_degree=fsdp, num_pipeline_patch=3)) < TOLERANCE

@@ -87,7 +87,7 @@ def test_a_call_that_is_not_plain_data_runs_here_with_the_weights_read_again(poo
     stock = pipelines.call(pipeline := pipelines.load(folder("flux")), "flux", **options)
     with parallelise(pipeline, CONFIG) as parallel:
         assert distance([pipelines.call(parallel, "flux", **options) for _ in range(2)], [stock] * 2) == 0
-    assert caplog.text.count("an object of the class object, which is not plain data") == 1
+    assert caplog.text.count("a Python object of the type object, which is not plain data") == 1
 
 
 def test_a_pipeline_may_call_one_layer_itself(pool, folder):

@@ -1,41 +1,18 @@
-"""The estimate of a run's gain, the advice that follows it, and the split in plain words."""
+"""The advice that follows a run, and the split in plain words."""
 
 from dataclasses import replace
 
 import pytest
 
-from comfyui_parallel_dit.dist_backend.planning.cost import LayerShape, ModelShape, Split, Work
+from comfyui_parallel_dit.dist_backend.planning.cost import Split
 from comfyui_parallel_dit.dist_backend.planning.describe import degrees, in_words
-from comfyui_parallel_dit.dist_backend.planning.gain import Sampled, best_change, useful_share
+from comfyui_parallel_dit.dist_backend.planning.gain import Sampled, best_change
 from comfyui_parallel_dit.dist_backend.planning.placement import Placement
 from comfyui_parallel_dit.dist_backend.planning.plan import Plan
 
-WIDTH = 5120
-ATTENTION = LayerShape(40, ["video"], ["video"], 40, WIDTH, 2 * WIDTH**2, 2 * WIDTH**2)
 GPUS = ("cuda:0", "cuda:1")
 PLAN = Plan(GPUS, 2, automatic=True)
-SHAPE = ModelShape([ATTENTION], ["video"], 40, WIDTH, 2)
-CALL = Sampled(
-    "wan", PLAN, Split(ulysses=2), Work(1, {"video": 30_000}), SHAPE, Placement((1, 1)), None, could_cache=True
-)
-
-
-@pytest.mark.parametrize(
-    ("plan", "split"),
-    [
-        (PLAN, Split(ulysses=2)),
-        (PLAN, Split(ring=2)),
-        (PLAN, Split(jobs=2)),
-        (Plan(GPUS, tensor=2), Split()),
-        (Plan(GPUS, stages=2), Split()),
-    ],
-)
-def test_nearly_all_of_a_large_calls_computing_is_useful(plan, split):
-    assert 0.9 < useful_share(replace(CALL, plan=plan, split=split)) <= 1
-
-
-def test_a_tiny_call_is_repeated_on_each_worker():
-    assert useful_share(replace(CALL, work=Work(1, {"video": 4}))) == pytest.approx(0.5, abs=0.02)
+CALL = Sampled("wan", PLAN, Split(ulysses=2), Placement((1, 1)), could_cache=True)
 
 
 @pytest.mark.parametrize(
@@ -52,6 +29,7 @@ def test_a_tiny_call_is_repeated_on_each_worker():
         ({}, 1.9, 0.05, 30, "Step Cache"),
         ({"could_cache": False}, 1.9, 0.05, 30, "sage"),
         ({"plan": replace(PLAN, kernel="sage")}, 1.9, 0.05, 4, "computed for 95%"),
+        ({"plan": replace(PLAN, kernel="sage")}, None, 0.05, 4, "Time one device"),
     ],
 )
 def test_the_advice_is_for_the_largest_loss(changes, speedup, waiting, steps, advice):

@@ -152,7 +152,7 @@ def test_a_second_card_is_never_predicted_to_be_slower_than_the_best_alone(one, 
 def test_a_split_that_does_not_fit_loses_and_the_reason_says_so():
     advice = advised([("rtx3090", 6)] * 2, 1, 60000, link=1e6)
     assert advice.options[0].split.workers == 2
-    assert "one worker would be faster, but needs 6.0 GB" in planner.explain(advice.options)
+    assert "one worker would be faster, but lacks room for its 6.0 GB" in planner.explain(advice.options)
 
 
 def test_other_models_stay_loaded_only_while_all_fit_and_that_is_no_slower():

@@ -47,7 +47,7 @@ def test_a_tensor_keeps_its_values_its_layout_and_its_identity(tensor):
     assert not tensor.numel() or first.stride() == tensor.stride()
 
 
-@pytest.mark.parametrize(("value", "name"), [(print, "a function"), (threading.Lock(), "an object of the class lock")])
+@pytest.mark.parametrize(("value", "name"), [(print, "a function"), (threading.Lock(), "a thread's lock")])
 def test_anything_else_is_refused_by_its_kind(value, name):
     with pytest.raises(plain.NotPlainError, match=name):
         plain.pack({"options": [value]}, CPU, {})

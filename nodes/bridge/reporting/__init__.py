@@ -1,0 +1,1 @@
+"""What each prompt did, for the sidebar and the history."""
