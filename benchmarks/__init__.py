@@ -1,1 +1,1 @@
-"""The measurements of `parallel-dit bench`. See docs/benchmarks.md."""
+"""The measurements of `parallel-dit bench`. See docs/maintainers/benchmarks.md."""

@@ -114,7 +114,7 @@ class ParallelDiTConfig(io.ComfyNode):
                 _whole_number(
                     "num_pipeline_patch",
                     "PipeFusion: how many chunks the picture is cut into for the stages. 0 means one for each stage. "
-                    "Stock samplers are faster with more.",
+                    "More keep the stages busier, and 1 is exact.",
                     advanced=True,
                 ),
                 io.String.Input(

@@ -1,4 +1,4 @@
-"""Runs every model class of ComfyUI in parallel beside stock, and writes docs/classes.md: `python tests/sweep.py`."""
+"""Runs every model class of ComfyUI in parallel beside stock, and writes docs/maintainers/classes.md."""
 
 import collections
 import os
@@ -47,7 +47,9 @@ def main():
     pictures = [name for name, each in ARCHITECTURES.items() if each.kind in ("image", "video")]
     parallel = sum(all(way["engine"] != "stock" for _, way in results[name]) for name in pictures)
     rows = "".join(row(name, results[name]) for name in sorted(results, key=str.lower))
-    (REPOSITORY / "docs" / "classes.md").write_text(INTRODUCTION.format(parallel=parallel, count=len(pictures)) + rows)
+    (REPOSITORY / "docs/maintainers/classes.md").write_text(
+        INTRODUCTION.format(parallel=parallel, count=len(pictures)) + rows
+    )
     return sorted(name for name, found in results.items() if not all(each < TOLERANCE for each, _ in found)) or 0
 
 

@@ -1,4 +1,4 @@
-"""Windows' Python and torch, under Wine. docs/install.md says what cannot run there."""
+"""Windows' Python and torch, under Wine. docs/maintainers/coverage.md says what cannot run there."""
 
 import re
 import subprocess

@@ -1,6 +1,6 @@
 """Every attention kernel that a worker may use, with how it is called and where it can run.
 
-docs/nodes.md lists them for users. test_kernel_signatures.py holds each call against its library's source.
+docs/reference.md lists them for users. test_kernel_signatures.py holds each call against its library's source.
 """
 
 import functools

@@ -110,7 +110,7 @@ def _print_speed(speed: dict[str, Any], devices: tuple[str, ...]) -> None:
         verdict = "met" if target["ratio"] >= target["at_least"] else "MISSED"
         print(f"  {target['of']} / {target['against']}: {target['ratio']:.3f} (target {target['at_least']}, {verdict})")
     for name in speed["absent"]:
-        print(f"  {name} was not found, so it was left out. See docs/benchmarks.md.")
+        print(f"  {name} was not found, so it was left out. See docs/maintainers/benchmarks.md.")
     print()
 
 
@@ -124,7 +124,7 @@ def _print_figures(title: str, section: dict[str, Any]) -> None:
     print(f"{title}\n{section['job']}\n")
     print_table(*((each["name"], f"{each['value']:.3f}", verdict(each), each["detail"]) for each in section["figures"]))
     for name in section["absent"]:
-        print(f"  What needs {name} was left out. See docs/benchmarks.md.")
+        print(f"  What needs {name} was left out. See docs/maintainers/benchmarks.md.")
     print()
 
 

@@ -112,7 +112,7 @@ def _read_job(arguments: Namespace, dtype: str) -> _Job:
 
 def _simulate(arguments: Namespace, config: ParallelConfig) -> None:
     gpu, (_, _, shape, work) = arguments.gpu or "h100", _read_job(arguments, arguments.dtype or "bfloat16").models[0]
-    print("SIMULATED from assumed rates, and with memory enough. Nothing was measured. See docs/machines.md.")
+    print("SIMULATED from assumed rates, with memory enough. Nothing was measured. See docs/maintainers/simulation.md.")
     for name, fabric in FABRICS.items():
         if name == "nvlink" and gpu not in WITH_NVLINK:
             continue
@@ -134,7 +134,7 @@ def _on_cards(arguments: Namespace, config: ParallelConfig) -> None:
         raise InputError("--cards names GPUs, but devices is cpu. Leave out one of them.")
     job, cards = _read_job(arguments, arguments.dtype or "bfloat16"), [cards[int(each[5:])] for each in plan.devices]
     link = "with" if arguments.peer_to_peer else "without"
-    print(f"SIMULATED from assumed rates, on PCIe 4 {link} peer-to-peer. Nothing was measured. See docs/memory.md.")
+    print(f"SIMULATED from assumed rates, on PCIe 4 {link} peer-to-peer. Nothing was measured. See docs/recipes.md.")
     names = [f"{device} ({card.name}, {card.gigabytes:g} GB)" for device, card in zip(plan.devices, cards, strict=True)]
     _report(plan, job, devices_of(cards, arguments.peer_to_peer), names)
 

@@ -35,7 +35,7 @@ class TorchrunEnv:
         except (KeyError, ValueError):
             raise InputError(
                 "Start this command through torchrun, on each machine. "
-                "docs/machines.md has the command line and the settings that it needs."
+                "docs/recipes.md has the command line and the settings that it needs."
             ) from None
 
 

@@ -43,7 +43,7 @@ class Approximations(Struct):
 
 @dataclass(frozen=True)
 class StepCache:
-    """The inputs of the `ParallelDiTStepCache` node. See docs/speed.md."""
+    """The inputs of the `ParallelDiTStepCache` node. See docs/reference.md."""
 
     threshold: float = 0.08
     method: str = "first_block"
@@ -72,7 +72,7 @@ class StepCache:
 
 @dataclass(frozen=True)
 class FastAttention:
-    """The inputs of the `ParallelDiTFastAttention` node. See docs/speed.md."""
+    """The inputs of the `ParallelDiTFastAttention` node. See docs/reference.md."""
 
     n_calib: int = 8
     threshold: float = 0.5

@@ -43,7 +43,7 @@ RANGES = {
 
 @dataclass(frozen=True)
 class ParallelConfig:
-    """The inputs of the `ParallelDiTConfig` node. See docs/nodes.md."""
+    """The inputs of the `ParallelDiTConfig` node. See docs/reference.md."""
 
     devices: str = "auto"
     ulysses_degree: int = 0

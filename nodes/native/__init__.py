@@ -1,1 +1,1 @@
-"""ComfyUI's own model classes, run in the workers. docs/engines.md describes it."""
+"""ComfyUI's own model classes, run in the workers. docs/maintainers/engines.md describes it."""

@@ -47,5 +47,5 @@ def test_a_class_matches_stock_under_ring(server, name):
 
 
 def test_the_manual_lists_every_class():
-    listed = re.findall(r"^\| `(\w+)` ", (REPOSITORY / "docs" / "classes.md").read_text(), re.MULTILINE)
+    listed = re.findall(r"^\| `(\w+)` ", (REPOSITORY / "docs/maintainers/classes.md").read_text(), re.MULTILINE)
     assert sorted(listed) == sorted(ARCHITECTURES), "run tests/sweep.py"

@@ -1,1 +1,1 @@
-"""Keeping a graph of Python objects alike in ComfyUI's process and in a worker. See docs/engines.md."""
+"""Keeping Python objects alike in ComfyUI's process and in a worker. See docs/maintainers/foreign-code.md."""

@@ -1,4 +1,4 @@
-"""CUDA devices that compute real values on a machine with no GPU. docs/virtual-gpus.md says what they can show.
+"""CUDA devices that compute real values on a machine with no GPU. See docs/maintainers/virtual-gpus.md.
 
 Every process imports this before torch, so it imports nothing heavy.
 """
