@@ -158,7 +158,17 @@ class _Jobs:
         apart = figure(
             "    difference, in millionths", 1e6 * difference(last["ours"].output, last["stock"].output), 100
         )
-        return [timed(f"{title}: speed / stock's", seconds["stock"], seconds["ours"], at_least=at_least), apart]
+        return [
+            timed(f"{title}: speed / stock's", seconds["stock"], seconds["ours"], at_least=at_least),
+            apart,
+            self._waiting(),
+        ]
+
+    def _waiting(self) -> Figure:
+        run = self.ours.ask("/parallel_dit/status")["last_run"]
+        busy, idle = (sum(each[name] for each in run["workers"]) for name in ("compute_seconds", "wait_seconds"))
+        detail = f"{run['split']['text']}, {run['seconds_a_step']:.2f} s a step"
+        return figure("    share of the last prompt's steps spent waiting", idle / (busy + idle), None, detail)
 
     def unet(self) -> list[Figure]:
         name, side = "unet.safetensors", self.workload.unet_side
@@ -191,7 +201,8 @@ class _Jobs:
         return [
             timed(
                 "MiniMax H3 with a patch: speed / two stock servers'", seconds["limit"], seconds["ours"], at_least=0.97
-            )
+            ),
+            self._waiting(),
         ]
 
     def queue(self) -> list[Figure]:

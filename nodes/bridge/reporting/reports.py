@@ -74,7 +74,8 @@ class Reports:
 
     @contextmanager
     def prompt(self, executor: Any, prompt: Prompt, prompt_id: str, extra_data: dict[str, Any]) -> Iterator[None]:
-        shown = {name: extra_data[name] for name in ("client_id", "extra_pnginfo") if name in extra_data}
+        # The rest may hold the user's keys.
+        shown = {name: each for name, each in extra_data.items() if name in ("client_id", "extra_pnginfo")}
         report, started = _Report(prompt_id, prompt, shown), time.perf_counter()
         self._running = report
         try:
@@ -88,7 +89,7 @@ class Reports:
             report.error = report.name(str(details.get("node_id"))) | {"message": message}
         executor.history_result["parallel_dit"] = report.describe(self._times)
         if self._last and self._last.timing == prompt_id:
-            self._last.timing, self._last.timing_error = None, report.error and report.error["message"]
+            self._last.timing, self._last.timing_error = None, (report.error or {}).get("message")
         else:
             self._last = report
 
@@ -174,7 +175,7 @@ class Reports:
             record.profile, self._on_workers = POOL.last_run, record
         if record.place and record.pace:
             self._times.note(record.key, record.place, record.pace)
-        guest = replace(record, beside=self._running and self._running.id)
+        guest = replace(record, beside=self._running.id if self._running else None)
         self._ahead = {key: guest if each is record else each for key, each in [*self._ahead.items()][-_MOST_AHEAD:]}
 
     def describe(self) -> dict[str, Any]:

@@ -51,7 +51,7 @@ class KSampling:
 
     @property
     def steps(self) -> tuple[int, bool]:
-        steps = self.inputs["steps"]
+        steps: int = self.inputs["steps"]
         end = min(steps, self.inputs.get("end_at_step", steps))
         return end - self.inputs.get("start_at_step", 0), self.inputs["cfg"] == 1
 
