@@ -126,9 +126,9 @@ class Reports:
                 return sample(*given, sigmas, denoise_mask, callback, *args, **kwargs)
             record, clock = self._begin(report, context, guider, noise, sampler), self._clock
 
-            def on_step(*step: Any) -> Any:
+            def on_step(*step: Any, **named: Any) -> Any:
                 clock.marks.append(time.perf_counter())
-                return callback and callback(*step)
+                return callback and callback(*step, **named)
 
             try:
                 sigmas = sigmas_to_time(report.prompt, context.node_id, sigmas)
@@ -148,7 +148,9 @@ class Reports:
             self._settle()
             at, patcher = context.node_id, guider.model_patcher
             function = getattr(sampler, "sampler_function", type(sampler))
-            size = tuple(noise.shape), getattr(guider, "cfg", 1) == 1, getattr(function, "__name__", "")
+            # Another pack's guider may keep anything there.
+            is_unguided = isinstance(cfg := getattr(guider, "cfg", 1), int | float) and cfg == 1
+            size = tuple(noise.shape), is_unguided, getattr(function, "__name__", "")
             name = _file_of(patcher) or type(patcher.model).__name__
             key, router = (name, size, graph_key(report.prompt, at)), getattr(patcher, "router", None)
             new = SamplingRecord(at, short_name(_file_of(patcher) or (router.spec.path if router else name)), key)

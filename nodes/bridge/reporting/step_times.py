@@ -41,10 +41,11 @@ class StepTimes:
 
 def upstream(prompt: Prompt, at: str) -> Iterator[Mapping[str, Any]]:
     """The node, and all that it follows from."""
-    found = [at]
+    found, seen = [at], {at}
     for each in found:
         node = prompt.get(each, {})
-        found += {value[0] for value in node.get("inputs", {}).values() if is_link(value)}.difference(found)
+        found += (new := {value[0] for value in node.get("inputs", {}).values() if is_link(value)} - seen)
+        seen |= new
         yield node
 
 
