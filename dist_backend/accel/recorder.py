@@ -187,7 +187,8 @@ class Recorder:
             return "copies between devices"
         if any(hasattr(each, "__tensor_flatten__") for each in tensors):
             return "computes with a quantised weight outside its layer"
-        if tensors and op.namespace == "aten" and not op.is_view and (rule_for(op) is None or op is aten.where.default):
+        may_vary = rule_for(op) is None or op is aten.where.default or torch.Tag.dynamic_output_shape in op.tags
+        if tensors and op.namespace == "aten" and not op.is_view and may_vary:
             return None if _runs_on_meta(op, args, kwargs) else f"makes a size that depends on values, through {name}"
         return None
 
