@@ -43,7 +43,7 @@ IN_BLOCKS = ["TestBlockForward", "TestFeedForwardInParts", "TestForwardHook", "T
 # And the reason that is given.
 AS_STOCK = {
     "TestUpdatesCacheThenLocks": "a thread's lock",
-    "TestUnderMode": "a mode that takes over",
+    "TestUnderMode": "a patch that takes over",
     "TestDiffersByWorker": "does not do the same in every worker",
 }
 

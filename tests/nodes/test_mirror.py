@@ -182,5 +182,5 @@ def test_an_object_that_cannot_cross_is_refused_only_when_it_is_used():
 
     there = Pair({"event": threading.Event(), "scale": 2}).there
     assert there["scale"] == 2
-    with pytest.raises(UnavailableError, match="class Event"):
+    with pytest.raises(UnavailableError, match="a thread"):
         there["event"].set()

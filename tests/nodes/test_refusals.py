@@ -47,7 +47,7 @@ def refused(server, right):
         ({"devices": "63"}, "GPU 63 does not exist.*Set devices to"),
         ({"devices": "first two"}, "'first' is not a GPU number.*such as 0,1"),
         ({"devices": "cpu", "ulysses_degree": 8, "ring_degree": 8}, "makes 64 worker.*limit on the CPU is 16"),
-        ({"ulysses_degree": 2, "fsdp_degree": 3}, "fsdp_degree is 3, .* the 2 worker.*one of 1,2"),
+        ({"ulysses_degree": 2, "fsdp_degree": 3}, "fsdp_degree is 3, .* are 2 worker.*to 1 or 2"),
         ({"attn_layer_num_for_pp": "1,1"}, "lists 2 stage.*Set pipefusion_parallel_degree to 2"),
         ({"ulysses": 2}, "has no setting ulysses. Its settings are devices, ulysses_degree"),
     ],

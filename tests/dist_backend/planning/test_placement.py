@@ -225,7 +225,7 @@ def test_a_bad_limit_is_refused_with_the_remedy(monkeypatch, text, gpus, message
 
 
 def test_bad_settings_are_refused_with_ones_that_work():
-    with pytest.raises(InputError, match=r"fsdp_degree is 4.* the 6 worker.*one of 1,2,3,6"):
+    with pytest.raises(InputError, match=r"fsdp_degree is 4.* are 6 worker.*to 1 or 2 or 3 or 6"):
         make_plan(ParallelConfig(fsdp_degree=4), gpus=6)
     with pytest.raises(InputError, match=r"offload is 'disk'. Choose one of none, model, sequential"):
         ParallelConfig(offload="disk")
