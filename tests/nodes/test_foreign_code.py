@@ -192,7 +192,7 @@ def test_code_that_disagrees_runs_as_stock_from_then_on(server):
     Workflow(server, WAN, TWO).patch("TestKnowsItsProcess", gain=1.0).sample().run()
     assert server.status()["way"]["engine"] == "stock"
     server.ask("TestForgetVerdicts", trusts=False)
-    with pytest.raises(PromptError, match=r"TestKnowsItsProcess .* gave another result .*turn off strict"):
+    with pytest.raises(PromptError, match=r"gave another result .* TestKnowsItsProcess .*turn off strict"):
         Workflow(server, WAN, TWO | {"strict": True}).patch("TestKnowsItsProcess", gain=1.5).sample().run()
     assert distance(Workflow(server, WAN, TWO | {"strict": True}).sample().run(), unpatched(server)) < TOLERANCE
 

@@ -4,6 +4,7 @@ import pytest
 
 from support.cases import TOLERANCE, distance
 from support.comfy import PromptError, Server, wait_until
+from support.models import write_model
 from support.workflow import STOCK, Workflow
 
 pytestmark = [pytest.mark.comfyui, pytest.mark.slow]
@@ -14,6 +15,11 @@ def report_of(flow):
     return wait_until(lambda: flow.server.request(f"/history/{flow.prompt}"))[flow.prompt]["parallel_dit"]
 
 
+def own_file(server, model):
+    """The server remembers the times of other tests' files."""
+    return write_model(model, server.models / f"{server.new_name()}.safetensors").name
+
+
 def model_of(flow):
     flow.again()
     (model,) = report_of(flow)["models"]
@@ -21,12 +27,14 @@ def model_of(flow):
 
 
 def test_a_gain_is_the_ratio_of_two_measured_times_of_the_same_job(server):
+    file = own_file(server, "flux_dev")
+
     def flow(config, **changes):
-        return Workflow(server, "flux_dev", config).sample(**{"steps": 5, "sampler_name": "ddim"} | changes)
+        return Workflow(server, "flux_dev", config, file).sample(**{"steps": 5, "sampler_name": "ddim"} | changes)
 
     ours = flow(ULYSSES)
     first = model_of(ours)
-    assert (first["model"], first["steps"], first["speedup"]) == ("flux_dev.safetensors", 5, None)
+    assert (first["model"], first["steps"], first["speedup"]) == (file, 5, None)
     assert server.status()["last_run"]["estimated_speedup"] is None
     assert first["seconds_a_step"] * 3 < first["seconds"] < report_of(ours)["nodes"][0]["seconds"]
     assert model_of(flow(STOCK, cfg=1.0))["speedup"] is None
@@ -45,7 +53,7 @@ def test_a_gain_is_the_ratio_of_two_measured_times_of_the_same_job(server):
 @pytest.mark.parametrize("stays_ours", [False, True])
 def test_timing_one_device_saves_nothing_and_leaves_no_unfinished_result(server, stays_ours):
     def flow(config):
-        made = Workflow(server, "wan_t2v", config)
+        made = Workflow(server, "wan_t2v", config, own_file(server, "wan_t2v"))
         made = made.patch("ParallelDiTStepCache", threshold=0.0) if stays_ours and config else made
         return made.sample(steps=8, sampler_name="dpmpp_2m")
 
