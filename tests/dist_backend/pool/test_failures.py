@@ -172,7 +172,8 @@ def test_a_cancel_during_a_compile_ends_the_wait(rig):
     rig.works()
     rig.cancel = lambda: any(worker["place"] == "compiling" for worker in rig.pool.status()["workers"])
     with pytest.raises(Cancelled):
-        rig.call(replace(TWO, compile="inductor"))
+        # The first step only records the blocks.
+        rig.flux.run(rig.pool, replace(TWO, compile="inductor"))
     rig.works()
 
 
