@@ -218,7 +218,7 @@ class EngineSession:
         held = dict(zip(choice.split.ranks(plan), (each.held_bytes for each in answers), strict=True))
         model.held = [held.get(rank, each) for rank, each in enumerate(model.held)]
         name = short_name(model.spec.path)
-        scheduler.profile.last_call = Sampled(name, plan, choice.split, self.placement, not keeps_state)
+        scheduler.profile.note_split(Sampled(name, plan, choice.split, self.placement, not keeps_state))
         return answers
 
     def _message(self, choice: Choice, shortcuts: Sequence[Shortcuts], keeps_state: bool) -> m.CallEngine:

@@ -22,7 +22,8 @@ class RunProfile:
         self._seconds = self._busy = self._waiting = 0.0
         # By rank: the seconds spent computing, and waiting.
         self._ranks: dict[int, tuple[float, float]] = {}
-        self.last_call: Sampled | None = None
+        # The latest of those with the most samplings. The last few samplings of a run are given all the workers.
+        self._call: Sampled | None = None
         self._traced = 0
         self._events: list[dict[str, Any]] = []
         self._origin: int | None = None
@@ -38,11 +39,11 @@ class RunProfile:
 
     @property
     def devices(self) -> tuple[str, ...]:
-        return self.last_call.plan.devices if self.last_call else ()
+        return self._call.plan.devices if self._call else ()
 
     def summary(self, speedup: float | None = None) -> dict[str, Any] | None:
         """The status's `last_run`, given its measured gain over one device. None if the run made no step."""
-        pace, call = self.describe(), self.last_call
+        pace, call = self.describe(), self._call
         if pace is None or call is None:
             return None
         steps, ranks = len(self._steps), [self._ranks.get(at, (0.0, 0.0)) for at in range(len(call.plan.devices))]
@@ -56,6 +57,10 @@ class RunProfile:
                 for device, (busy, idle) in zip(call.plan.devices, ranks, strict=True)
             ],
         }
+
+    def note_split(self, call: Sampled) -> None:
+        if self._call is None or call.split.jobs >= self._call.split.jobs:
+            self._call = call
 
     def add(self, steps: Collection[int] | None, seconds: float, ranks: Mapping[int, StepStats]) -> None:
         """Record a call. `ranks` has the stats of the workers that took part. With no `steps`, it counts as one."""

@@ -99,8 +99,9 @@ def test_a_cancel_and_an_error_are_reported_as_that(server):
 
 def test_samplings_side_by_side_are_one_entry_and_a_queued_prompt_has_it_too(server):
     data = {"data_parallel_degree": 2}
-    model = model_of(Workflow(server, "wan_t2v", data).sample("ParallelDiTSampler", variations=4))
-    assert (model["samplings"], model["steps"]) == (4, 12) and "side by side" in model["split"]["text"]
+    # Of nine calls, the last has no other beside it.
+    model = model_of(Workflow(server, "wan_t2v", data).sample("ParallelDiTSampler", variations=3))
+    assert (model["samplings"], model["steps"]) == (3, 9) and "side by side" in model["split"]["text"]
     flows = [Workflow(server, "wan_t2v", data).sample(steps=20, seed=seed) for seed in range(3)]
     for each in flows:
         each.nodes |= {at: node for at, node in flows[0].nodes.items() if node["class_type"] == "TestInputs"}
