@@ -20,8 +20,11 @@ def to_stock(opened: Opened, host: Host, result: Conversion) -> None:
     for ids in instances_of(nodes, [at for at, node in nodes.items() if node.kind in (*STOCK, APPLY)]):
         at, node = ids[0], nodes[ids[0]]
         if node.kind == APPLY:
-            result.changed.append(Remark(at, host.title(node), "", "Removed."))
-            opened.remove_apply(at, node)
+            if reason := next(filter(None, (_needs_ours(nodes, each, None) for each in ids)), None):
+                result.kept.append(Remark(at, host.title(node), "", reason))
+            else:
+                result.changed.append(Remark(at, host.title(node), "", "Removed."))
+                opened.remove_apply(at, node)
             continue
         files = [file_of(node, prompt.get(each, {}).get("inputs", {})) for each in ids]
         former = opened.former_kind(node) or ""
@@ -50,7 +53,8 @@ def _former_values(node: Node, kind: str, file: str | None) -> dict[str, Any] | 
 def _needs_ours(nodes: Mapping[str, Node], at: str, file: str | None) -> str | None:
     after = {nodes[each].kind for each in downstream(nodes, at) if nodes[each].is_active}
     if needing := sorted(after.intersection(_NEED_OUR_LOADER)):
-        return f"{needing[0]} needs this loader. Remove or bypass that node first."
+        this = "node" if nodes[at].kind == APPLY else "loader"
+        return f"{needing[0]} needs this {this}. Remove or bypass that node first."
     if nodes[at].kind == LOADER and file and not file.lower().endswith((".safetensors", ".sft", *PICKLES)):
         return "The stock loader reads neither GGUF files nor folders."
     return None

@@ -50,10 +50,11 @@ def test_a_gain_is_the_ratio_of_two_measured_times_of_the_same_job(server):
         assert report_of(ours).items() < status["last_prompt"].items()
 
 
-@pytest.mark.parametrize("stays_ours", [False, True])
+@pytest.mark.parametrize("stays_ours", [None, "loader", "apply"])
 def test_timing_one_device_saves_nothing_and_leaves_no_unfinished_result(server, stays_ours):
     def flow(config):
-        made = Workflow(server, "wan_t2v", config, own_file(server, "wan_t2v"))
+        made = Workflow(server, "wan_t2v", STOCK if stays_ours == "apply" else config, own_file(server, "wan_t2v"))
+        made = made.apply(config) if stays_ours == "apply" else made
         made = made.patch("ParallelDiTStepCache", threshold=0.0) if stays_ours and config else made
         return made.sample(steps=8, sampler_name="dpmpp_2m")
 

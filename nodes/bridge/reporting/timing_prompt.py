@@ -8,7 +8,7 @@ from typing import Any
 from server import PromptServer
 
 from ...workflows.convert import restore
-from ...workflows.kinds import CONFIG, STOCK
+from ...workflows.kinds import APPLY, CONFIG, STOCK
 from .step_times import Prompt, upstream
 
 # An input that its sampler does not have. It keeps ComfyUI's cache from giving the unfinished latent to a real prompt.
@@ -21,10 +21,10 @@ def queue_timing(prompt: Prompt, extra_data: dict[str, Any], samplers: Collectio
     own = str(uuid.uuid4())
     nodes = {at: {name: each for name, each in node.items() if name != "is_changed"} for at, node in prompt.items()}
     nodes = restore(nodes).workflow
-    # For those of our loaders that no stock one can replace.
+    # For those of our nodes that the workflow cannot do without.
     nodes[own] = {"class_type": CONFIG, "inputs": {"devices": device, "ulysses_degree": 1}}
     for at, node in nodes.items():
-        if node["class_type"] in STOCK:
+        if node["class_type"] in (*STOCK, APPLY):
             node["inputs"]["config"] = [own, 0]
         if at in samplers:
             node["inputs"][_MARK] = own

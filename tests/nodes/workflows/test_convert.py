@@ -222,6 +222,7 @@ def test_each_instance_of_a_subgraph_is_judged_by_its_own_file():
     [
         (chain("ParallelDiTLoader", file="flux.gguf"), "neither GGUF"),
         (chain("ParallelDiTLoader", "ParallelDiTStepCache"), "ParallelDiTStepCache needs this loader"),
+        (chain("UNETLoader", APPLY, "ParallelDiTFastAttention"), "ParallelDiTFastAttention needs this node"),
     ],
 )
 def test_what_cannot_go_back_has_its_reason(workflow, reason):
