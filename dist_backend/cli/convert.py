@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...nodes.workflows.convert import Conversion, parallelise, restore
-from ...nodes.workflows.files import MEDIA, NoWorkflowError, is_media, read_workflow
+from ...nodes.workflows.files import MEDIA, is_media, read_workflow
 from ...nodes.workflows.formats import NotAWorkflowError
 from ..errors import InputError
 
@@ -37,7 +37,7 @@ def run(arguments: Namespace) -> int:
                 if not arguments.dry_run:
                     _write(result, source, target)
         except (InputError, OSError) as error:
-            is_skipped = isinstance(error, NotAWorkflowError | NoWorkflowError) and not is_named
+            is_skipped = isinstance(error, NotAWorkflowError) and not is_named
             print(f"{source}: {'skipped, as it is not a workflow.' if is_skipped else error}", file=sys.stderr)
             failed += not is_skipped
             continue

@@ -18,14 +18,14 @@ class Measurements:
     def __init__(self, ask: Callable[[Any, Plan], list[Any]]) -> None:
         self._ask = ask
         # By dtype and attention kernel.
-        self.known_rates: dict[tuple[torch.dtype, str], Rates] = {}
+        self._rates: dict[tuple[torch.dtype, str], Rates] = {}
         self._speeds: Sequence[TransferSpeeds] = ()
 
     def rates(self, dtype: torch.dtype, plan: Plan) -> Rates:
-        if (key := (dtype, plan.kernel)) not in self.known_rates:
+        if (key := (dtype, plan.kernel)) not in self._rates:
             ranks = self._ask(m.MeasureRates(dtype, plan.kernel, plan.machine_size), plan)
-            self.known_rates[key] = combined(ranks, plan, system.usable_cores())
-        return self.known_rates[key]
+            self._rates[key] = combined(ranks, plan, system.usable_cores())
+        return self._rates[key]
 
     def links(self, plan: Plan) -> Links:
         self._speeds = self._speeds or self._ask(m.MeasureTransfers(), plan)

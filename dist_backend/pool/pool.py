@@ -164,7 +164,7 @@ class Pool:
             for current, plan in idle:
                 profile, current.scheduler.profile = current.scheduler.profile, RunProfile()
                 profile.close(self._trace_folder)
-                self.last_run = profile if profile.summary() else self.last_run
+                self.last_run = profile if profile.devices and profile.describe() else self.last_run
                 current.scheduler.forget()
                 for spec in current.models.loaded:
                     current.models.end_run(spec, plan.patience)

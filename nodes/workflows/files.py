@@ -9,15 +9,12 @@ import av
 from PIL import Image
 
 from ...dist_backend.errors import InputError
+from .formats import NotAWorkflowError
 
 _PICTURES = (".png", ".webp")
 # Naming the container keeps FFmpeg from taking a file for a playlist, and opening what that lists.
 _VIDEOS = {".mp4": "mov", ".mov": "mov", ".m4v": "mov", ".webm": "matroska", ".mkv": "matroska"}
 MEDIA = (*_PICTURES, *_VIDEOS)
-
-
-class NoWorkflowError(InputError):
-    """The file is sound, and is something else."""
 
 
 def is_media(path: Path) -> bool:
@@ -32,7 +29,7 @@ def read_workflow(path: Path) -> Any:
     if tags.get("workflow"):
         return _parsed(tags["workflow"], "The workflow in it is")
     if not tags.get("prompt"):
-        raise NoWorkflowError(
+        raise NotAWorkflowError(
             "There is no workflow in this file. Many sites and editors strip it, so use the file that ComfyUI saved."
         )
     prompt = _parsed(tags["prompt"], "The workflow in it is")

@@ -11,15 +11,13 @@ Opened = EditorWorkflow | ApiWorkflow
 
 
 class NotAWorkflowError(InputError):
-    def __init__(self) -> None:
-        super().__init__("This is not a workflow in the editor's format or the API's. Save or export it again.")
+    """The file is sound, and is something else."""
 
 
 def open_workflow(workflow: Saved, outputs: Mapping[str, Sequence[str]]) -> Opened:
-    if not isinstance(workflow, dict):
-        raise NotAWorkflowError()
-    if isinstance(workflow.get("nodes"), list):
+    fields = workflow if isinstance(workflow, dict) else {}
+    if isinstance(fields.get("nodes"), list):
         return EditorWorkflow(workflow)
-    if workflow and all(isinstance(each, dict) and "class_type" in each for each in workflow.values()):
+    if fields and all(isinstance(each, dict) and "class_type" in each for each in fields.values()):
         return ApiWorkflow(workflow, outputs)
-    raise NotAWorkflowError()
+    raise NotAWorkflowError("This is not a workflow in the editor's format or the API's. Save or export it again.")
