@@ -1,41 +1,57 @@
-"""Moving the start of an attention's exchange up to where each of its queries, keys and values is ready."""
+"""Computing an attention's values, keys and queries first, so that each travels while the block's other layers run."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+
+import torch
 
 from ..sharded_tensor.attention import Exchange
 from ..sharded_tensor.dispatcher import Role
+from ..utils.shares import is_small
+from .fused_layers import Parts
 from .program import Graph, Step
 
 
 def with_early_sends(graph: Graph) -> Graph:
-    steps: list[Step] = []
+    steps, parts = list[Step](), Parts(graph)
     for step in graph.steps:
         if isinstance(exchange := step.function, Exchange):
             first = next((len(steps) - at for at, each in enumerate(steps[::-1]) if each.role is Role.EXCHANGE), 0)
-            for index in exchange.early:
+            steps, others = steps[:first], steps[first:]
+            values = graph.layout(step.args[2])
+            if exchange.early and not is_small(values.shape.numel() * values.kind[0].itemsize):
+                others = [part for each in others for part in parts.of(each)]
+            # The values come first, since they have no norm or rope to wait for.
+            for index in reversed(exchange.early):
                 send = Step(Role.EXCHANGE, exchange.send_early, (index, step.args[index]))
-                steps[first:] = _with_send(graph, steps[first:], send)
+                sources, others = _sources_of(parts.memories, send, others)
+                steps += sources + [send] * any(each.role is Role.LAYER for each in others)
+            steps += others
         steps.append(step)
-    return replace(graph, steps=steps)
+    return replace(parts.graph, steps=steps)
 
 
-def _with_send(graph: Graph, steps: list[Step], send: Step) -> list[Step]:
-    """It goes in only where a layer is computed while the tensor travels."""
-    wanted, memory = {*send.inputs}, graph.memories[send.inputs[0]]
-    views: list[Step] = []
-    others: list[Step] = []
-    while steps:
-        step = steps[-1]
-        is_source = not wanted.isdisjoint(step.results)
-        if (is_source and not step.is_view) or any(graph.memories[each] == memory for each in step.writes):
-            break
-        wanted.update(step.inputs if is_source else ())
-        (views if is_source else others).insert(0, step)
-        steps = steps[:-1]
-    return [*steps, *views, *[send] * any(each.role is Role.LAYER for each in others), *others]
+def _sources_of(memories: Sequence[int], last: Step, steps: list[Step]) -> tuple[list[Step], list[Step]]:
+    """Those of the `steps` that have to run before `last`, and those that may as well run after it."""
+    sources, others = list[Step](), list[Step]()
+    wanted: set[int] = {*last.inputs}
+    used, written, keeps_order = {memories[each] for each in wanted}, set[int](), False
+    for step in reversed(steps):
+        reads, writes = ({memories[each] for each in slots} for slots in (step.inputs, step.writes))
+        if wanted & {*step.results} or writes & used or reads & written or (keeps_order and _has_state(step)):
+            sources.append(step)
+            wanted, used, written = wanted | {*step.inputs}, used | reads, written | writes
+            keeps_order |= _has_state(step)
+        else:
+            others.append(step)
+    return sources[::-1], others[::-1]
+
+
+def _has_state(step: Step) -> bool:
+    return step.role is Role.KERNEL or torch.Tag.nondeterministic_seeded in getattr(step.function, "tags", ())
 
 
 def order_of_exchanges(graph: Graph) -> list[int]:
     """What every worker's graph must agree in: for each exchange, which tensor it sends early, or -1."""
     exchanges = (each for each in graph.steps if each.role is Role.EXCHANGE)
-    return [each.args[0] if type(each.args[0]) is int else -1 for each in exchanges]
+    return [each.args[0] if each.args and type(each.args[0]) is int else -1 for each in exchanges]
