@@ -14,6 +14,10 @@ from .plan import Plan
 _ATTENTION_PASSES = 24
 _HIDDEN_PASSES = 2
 _CALLS = 60
+# Passes over the keys for their norm and rope.
+_KEY_PASSES = 8
+# The share of the other worker's tokens that is computed on while the rest of a swap travels.
+_FIRST_PIECE = 2 / 3
 # The request and the layers outside the blocks, which no split shares out, as a number of torch calls.
 _OUTER_CALLS = 250
 # The short probes are noisy, so smaller differences between workers are not believed.
@@ -93,6 +97,11 @@ class ModelShape(Struct):
     swaps: Sequence[str] = ()
     # The time that its attention kernel takes, where that of the probes takes 1.
     attention_time: float = 1
+    # Whether one layer makes the queries and the keys, and whether an attention joins several streams' tokens.
+    is_fused: bool = False
+    is_joint: bool = False
+    # Whether its blocks run from recordings, which send the keys and values before the queries are computed.
+    is_replayed: bool = True
 
     def tokens(self, work: Work, split: Split, streams: Sequence[str] | None = None) -> int:
         """The most tokens that any worker has, summed over its batch rows."""
@@ -235,30 +244,35 @@ def _split_attention_seconds(
         sent /= packing
         return max(sent / link - beside, least * sent / link, sent * rates.sending)
 
-    if split.exchange in FROM_HIDDEN_STATE and term.queries == term.keys:
-        hidden = queries * shape.width * size
-        # Nothing is computed while it travels.
-        swapping = moving(hidden, 0) + 4 * hidden * compute.byte + 2 * rates.latency
-        if split.exchange == "recompute":
-            return attending + swapping + 2 * for_k + 8 * k * compute.byte
-        more = (for_q + 2 * for_k) * (busiest - 1) + 3 * q * compute.byte + 4 * rates.latency
-        return attending * busiest + swapping + more + moving(q / 2, 0)
-    if split.exchange == "keys":
-        batches = head_batches(row, heads, on_gpu)
-        beside = for_q + for_k + attending * (1 - 1 / batches)
-        copies = (4 * k * split.ulysses + q) * compute.byte + 2 * rates.latency
-        return attending + copies + moving(2 * k * (split.ulysses - 1), beside)
-    total = attending = attending * busiest
+    # Those of the projections that come after the first tensor has left.
+    early = (for_q + for_k) * (shape.is_replayed and not shape.is_fused)
     batches = head_batches(row * split.ulysses, math.ceil(heads / split.ulysses), on_gpu)
     # The share of the attention that overlaps with exchanges of other batches of heads.
     share = (1 - 1 / batches) * rates.overlaps
+    if split.exchange in FROM_HIDDEN_STATE and term.queries == term.keys:
+        hidden, projections = queries * shape.width * size, for_q + 2 * for_k
+        copies = 2 * hidden * compute.byte + 2 * rates.latency
+        if split.exchange == "recompute":
+            more = 2 * for_k + _KEY_PASSES * k * compute.byte + merging
+            beside = projections + attending / 2 + _FIRST_PIECE * (attending / 2 + 2 * for_k)
+            return attending + copies + more + moving(hidden, beside)
+        swapping = moving(hidden, (projections if shape.is_fused else for_q) * (1 + _FIRST_PIECE) / 2)
+        returning = moving(q / 2, 0) if shape.is_joint else moving(q / 2, share * attending, 1 / batches)
+        more = projections * (busiest - 1) + (2 * (q + 2 * k) + 3 * q) * compute.byte + 4 * rates.latency
+        return attending * busiest + copies + more + swapping + returning
+    if split.exchange == "keys":
+        batches = head_batches(row, heads, on_gpu)
+        beside = early + attending * (1 - 1 / batches)
+        copies = (4 * k * split.ulysses + q) * compute.byte + 2 * rates.latency
+        return attending + copies + moving(2 * k * (split.ulysses - 1), beside)
+    total = attending = attending * busiest
     if split.ulysses > 1:
         sent = 2 * (q + k) * busiest * (1 - 1 / split.ulysses)
-        total += moving(sent, for_q + for_k + share * attending, q / (q + k) / batches)
+        total += moving(sent, early + share * attending, q / (q + k) / batches)
         total += 2 * (q + k) * compute.byte + 4 * rates.latency
     ring_link, ring_latency = rates.along_ring(plan, split)
     # A hop overlaps attention to the previous hop's keys, and in a ring of two also to its own first heads.
     beside = attending / split.ring * (1 + share * (split.ring == 2))
-    beside += (for_q + for_k) * (split.ring == 2 and split.ulysses == 1)
+    beside += early * (split.ring == 2 and split.ulysses == 1)
     hop = moving(2 * k * busiest, beside, link=ring_link)
     return total + (split.ring - 1) * (hop + (merging + 2 * ring_latency) * (1 if split.ring == 2 else 2))

@@ -32,7 +32,7 @@ DIVERGES = "a patch that does not do the same in every worker"
 _PIPEFUSION = "PipeFusion"
 _Result = TypeVar("_Result")
 _OWN_LOADING = "the MODEL is of another pack's class, which loads its weights in a way of its own"
-_NO_PROJECTIONS = "a layer that it would give all the tokens also computes something else, so qkv is used"
+_NO_PROJECTIONS = "it does not suit the way in which this model makes its keys and values, so qkv is used"
 
 
 class Job(NamedTuple):

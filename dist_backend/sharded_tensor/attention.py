@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,16 +11,18 @@ import torch
 from torch import Tensor
 
 from ..attention.choice import AttentionSize
-from ..attention.kernels import Kernel, Partial, heads_first
+from ..attention.kernels import Kernel, Partial, heads_first, merge
 from ..parallel.mesh import ParallelGroups
 from ..parallel.sequence import SequenceParallelAttention, Tokens
 from ..parallel.wire import WireFormat
 from ..utils.shares import scatter, select
 from .chunks import StaleKeys
-from .dispatcher import Role, one_step
+from .dispatcher import DISPATCHER, Role, one_step
 from .features import feature_sharding, own_features
+from .own_heads import attend_and_return
 from .partition import Axis, Level, Partition, Sharding
 from .rules import whole
+from .tape import Tape
 from .tensor import Memory, ShardedTensor, dense, local_part, sharding_of
 
 # Takes plain q, k and v as `[batch, heads, tokens, dim]`, and a mask of four dims or None.
@@ -42,6 +44,8 @@ class Method(NamedTuple):
     around: AroundKernel | None = None
     # Whether `local` keeps no state, so that it can be given a few heads at a time while the others travel.
     is_stateless: bool = False
+    # Under the exchange `hidden`: how the result's tokens are to be shared out, if that is known.
+    tokens: Partition | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,6 +117,9 @@ class ShardedAttention:
                 return _run(local, q, k, v, mask)
         is_ordinary = method.is_plain and mask is None and not self.stale
         if is_by_token and is_ordinary and q.shape[::3] == k.shape[::3] == v.shape[::3]:
+            tape = DISPATCHER.tape if queries and not method.around else None
+            if queries and isinstance(tape, Tape) and (theirs := tape.for_the_other_worker((k, v))):
+                return self._with_recomputed(q, k, v, queries, theirs)
             # Queries that are the keys' own tokens go where those are.
             queries = keys if method.around and keys else queries
             exchange = self._exchange(q.shape, queries, k.shape, keys, self._sends == "keys")
@@ -130,22 +137,49 @@ class ShardedAttention:
         if is_ordinary and queries and queries.dim == _HEADS and q.shape[::3] == k.shape[::3] == v.shape[::3]:
             size = AttentionSize(q.shape[_TOKENS], k.shape[_TOKENS], 1, self._axis.group.size)
             local = functools.partial(_in_kernel, self._kernel(size))
+        if queries and queries.dim == _HEADS and mask is None and (method.is_plain or method.is_stateless):
+            return self._by_heads(q, k, v, mask, local, queries, method.tokens)
         return self._by_heads(q, k, v, mask, local, queries)
+
+    def _with_recomputed(
+        self, q: Tensor, k: Tensor, v: Tensor, queries: Sharding, theirs: Iterable[Sequence[Tensor]]
+    ) -> Tensor:
+        """A worker attends to its own keys first, while the other's tokens arrive."""
+        kernel = self._kernel(AttentionSize(q.shape[_TOKENS], k.shape[_TOKENS], ring=2, needs_lse=True))
+        own = [local_part(each, sharding_of(each), _REASON).transpose(1, 2) for each in (q, k, v)]
+        total = one_step(Role.KERNEL, kernel, *own)
+        for piece in theirs:
+            total = merge(total, one_step(Role.KERNEL, kernel, own[0], *(each.transpose(1, 2) for each in piece)))
+        return _sharded(total[0].to(q.dtype).transpose(1, 2), queries, (*q.shape[:3], v.shape[3]))
 
     def _along(self, tensor: Tensor) -> Sharding | None:
         found = sharding_of(tensor)
         return found if found and found.partition.axis is self._axis else None
 
     def _by_heads(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, local: LocalAttention, queries: Sharding | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        local: LocalAttention,
+        queries: Sharding | None,
+        tokens: Partition | None = None,
     ) -> Tensor:
-        """Each worker attends with all the tokens of some heads, as in Ulysses. This works with any mask or kernel."""
+        """Each worker attends with all the tokens of some heads, as in Ulysses. This works with any mask or kernel.
+
+        The result is shared out as those `tokens` are, or else as the queries are.
+        """
         shared = max(k.shape[_HEADS], v.shape[_HEADS])
         shared = q.shape[_HEADS] if shared == 1 else shared
         owners, shape = Partition.shared_out(self._axis, shared).owners, (*q.shape[:3], v.shape[3])
         for_keys = Sharding(_HEADS, Partition.of(self._axis, owners))
         for_queries = Sharding(_HEADS, Partition.of(self._axis, np.repeat(owners, q.shape[_HEADS] // shared)))
-        out = _run(local, _cut(q, for_queries), _cut(k, for_keys), _cut(v, for_keys), _cut(mask, for_queries))
+        parts = _cut(q, for_queries), _cut(k, for_keys), _cut(v, for_keys)
+        if tokens and k.shape[_HEADS] == v.shape[_HEADS] == shared and all(for_keys.partition.counts):
+            attend = functools.partial(attend_and_return, local, for_keys.partition, tokens)
+            return _sharded(one_step(Role.EXCHANGE, attend, *parts), Sharding(_TOKENS, tokens), shape)
+        out = _run(local, *parts, _cut(mask, for_queries))
         out = local_part(_sharded(out, for_queries, shape), queries, _REASON)
         return _sharded(out, queries, shape) if queries else out
 
@@ -159,7 +193,7 @@ class ShardedAttention:
             )
             settings = self._axis.speeds, self._wire, gathers_keys
             attention = SequenceParallelAttention(self._groups, next(tokens), next(tokens), *settings)
-            early = range(q[_HEADS] != k[_HEADS], 3) if queries and keys else ()
+            early = range(q[_HEADS] != k[_HEADS], 3) if queries and keys and self._axis.group.size > 1 else ()
             self._exchanges[key] = Exchange(attention, self._kernel(attention.size), early)
         return self._exchanges[key]
 

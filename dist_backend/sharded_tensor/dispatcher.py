@@ -1,7 +1,7 @@
 """What all the sharded tensors of one process share, and the calls that a recording of a block takes as one step."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
@@ -36,6 +36,12 @@ class Recorder(Protocol):
     def refuse(self, reason: str, is_lasting: bool = True) -> None: ...
 
 
+class Tape(Protocol):
+    def operation(
+        self, op: Any, tensors: list[Tensor], args: Any, kwargs: Any, written: list[int], results: Sequence[Tensor]
+    ) -> None: ...
+
+
 @dataclass
 class Dispatcher:
     # Where the transports take their tensors.
@@ -52,6 +58,8 @@ class Dispatcher:
     history: int = 0
     # Set while a block is being recorded.
     recorder: Recorder | None = None
+    # Set between an attention's first layer and the attention, if its keys may have to be recomputed.
+    tape: Tape | None = None
 
 
 DISPATCHER = Dispatcher()

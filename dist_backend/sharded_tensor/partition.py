@@ -73,6 +73,10 @@ class Partition:
             runs.append([(start, stop - start) for start, stop in edges.tolist()] or [(0, 0)])
         return runs
 
+    @property
+    def own_runs(self) -> list[tuple[int, int]]:
+        return self._runs[self.axis.group.rank]
+
     def in_order(self) -> list[range]:
         """The spans to select, from every rank's part laid end to end, to restore the order of the positions."""
         runs = [run for each in self._runs for run in each]

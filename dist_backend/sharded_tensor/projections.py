@@ -6,23 +6,20 @@ The first block of a list shows which layers those are. A wrong guess would cost
 """
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from ..planning.config import FROM_HIDDEN_STATE
 from .dispatcher import DISPATCHER, Role, one_step
+from .own_heads import CallLayer, project_own_heads
 from .partition import Axis, Level, Partition, Sharding
+from .swap import Swap
+from .tape import Tape
 from .tensor import Memory, ShardedTensor, dense, local_part, sharding_of
-
-# Takes a layer and a plain input.
-CallLayer = Callable[[Any, Tensor], Tensor]
 
 
 class _Called(NamedTuple):
@@ -33,24 +30,41 @@ class _Called(NamedTuple):
     input: int
 
 
+class _Seen(NamedTuple):
+    """A self-attention."""
+
+    exchanges: Sequence[str]
+    # Whether one layer makes its queries and its keys, and whether its tokens come from several inputs.
+    is_fused: bool
+    is_joint: bool
+
+
 class Projections:
     """Those of one model, for as long as its tokens are shared out alike."""
 
     def __init__(self, axis: Axis, exchange: str) -> None:
         self._axis, self._exchange = axis, exchange if axis.group.size == 2 else "qkv"
         self._called: list[_Called] = []
-        # For each self-attention that has been seen, by its last layer: the exchanges that suit it.
-        self._suits: dict[Hashable, Sequence[str]] = {}
-        # The layers that get all the tokens. Under `hidden`, each with the partition of its outputs.
+        # The layers that the earlier blocks have called, and this one.
+        self._known, self._new = set[Hashable](), set[Hashable]()
+        # By each one's last layer.
+        self._seen: dict[Hashable, _Seen] = {}
+        # The layers whose input is swapped. Under `hidden`, each with the partition of its outputs.
         self._layers: dict[Hashable, Partition | None] = {}
-        self._latest: tuple[ShardedTensor, int, Tensor] | None = None
+        self._swaps: dict[Sharding, Swap] = {}
+        # The input that the latest of those layers had, its count of writes at the time, and its swap.
+        self._latest: tuple[ShardedTensor, int, Swap | None] | None = None
         # How the inputs were shared out, by their number of tokens.
         self._tokens: dict[int, Partition] = {}
 
-    @property
-    def exchanges(self) -> list[str]:
-        """Those that suit all the self-attentions."""
-        return [each for each in FROM_HIDDEN_STATE if self._suits and all(each in s for s in self._suits.values())]
+    def describe(self) -> dict[str, Any]:
+        """Fields of a `ModelShape`."""
+        seen = self._seen.values()
+        return {
+            "swaps": [name for name in FROM_HIDDEN_STATE if seen and all(name in each.exchanges for each in seen)],
+            "is_fused": any(each.is_fused for each in seen),
+            "is_joint": any(each.is_joint for each in seen),
+        }
 
     @property
     def version(self) -> int:
@@ -58,14 +72,29 @@ class Projections:
         return len(self._layers)
 
     def begin_block(self) -> None:
-        self._called, self._latest = [], None
+        self._known |= self._new
+        self._called, self._latest, DISPATCHER.tape = [], None, None
+        for each in self._swaps.values():
+            each.wait_for_all()
 
-    def note_attention(self, q: Tensor, k: Tensor, v: Tensor) -> None:
-        """They are `[batch, heads, tokens, dim]`."""
-        called, layers, left = self._called, list[_Called](), q.numel() + k.numel() + v.numel()
-        self.begin_block()
-        if not called or q.shape[2] != k.shape[2] or called[-1].name in self._suits:
-            return
+    @contextmanager
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, is_ordinary: bool) -> Iterator[Partition | None]:
+        """The tensors are `[batch, heads, tokens, dim]`. Under `hidden`, yields where the result's tokens belong."""
+        called, self._called = self._called, []
+        if called and q.shape[2] == k.shape[2] and called[-1].name not in self._seen:
+            self._learn(called, q, k, v, is_ordinary)
+        if self._is_hidden:
+            self._let_go()
+        yield self._tokens.get(q.shape[2])
+        self._let_go()
+
+    def _let_go(self) -> None:
+        if self._latest and (swap := self._latest[2]):
+            swap.finish()
+        self._latest = DISPATCHER.tape = None
+
+    def _learn(self, called: list[_Called], q: Tensor, k: Tensor, v: Tensor, is_ordinary: bool) -> None:
+        layers, left = list[_Called](), q.numel() + k.numel() + v.numel()
         while called and left > 0:
             layers.insert(0, called.pop())
             left -= layers[0].rows * layers[0].features
@@ -74,95 +103,86 @@ class Projections:
         queries = np.repeat(heads.owners, dim * (q.shape[1] // k.shape[1]))
         fused = np.concatenate([queries, keys, keys])
         owners = {len(each): each for each in (np.tile(keys, 2), keys, queries, fused)}
-        suits: list[str] = []
-        # Of an input's layers, the queries' is taken to be the first.
-        firsts = {each.input: each for each in reversed(layers)}.values()
+        is_fused = any(each.features >= len(fused) for each in layers)
+        is_joint, suits = any(each.rows < len(k) * k.shape[2] for each in layers), list[str]()
         if not left and all(each.features in owners for each in layers):
+            is_apart = not is_fused and len({each.input for each in layers}) == 1
             suits += ["hidden"] * (k.shape[1] > 1)
-            suits += ["recompute"] * all(each.features == len(queries) for each in firsts)
-        self._suits[layers[-1].name] = suits
+            suits += ["recompute"] * (is_ordinary and is_apart and self._can_be_recomputed(k, v))
+        self._seen[layers[-1].name] = _Seen(suits, is_fused, is_joint)
         if self._exchange == "hidden" in suits and all(heads.counts):
             self._layers |= {each.name: Partition.of(self._axis, owners[each.features]) for each in layers}
         elif self._exchange == "recompute" in suits:
-            self._layers |= {each.name: None for each in layers if each not in firsts}
+            self._layers |= {each.name: None for each in layers}
 
-    def linear(self, name: Hashable, call: CallLayer, layer: Any, x: Tensor) -> Tensor | None:
-        """The layer's result, if it is to be given all the tokens."""
+    def _can_be_recomputed(self, k: Tensor, v: Tensor) -> bool:
+        """While the workers share out only rows, nothing speaks against it."""
+        k, v, tape = _own_rows(k), _own_rows(v), DISPATCHER.tape
+        return self._tokens_of(k) is None or (isinstance(tape, Tape) and tape.entries_for((k, v)) is not None)
+
+    def _tokens_of(self, x: Tensor) -> Sharding | None:
+        found = sharding_of(x)
+        return found if found and found.partition.axis is self._axis and found.dim < x.ndim - 1 else None
+
+    def linear(self, name: Hashable, call: CallLayer, layer: Any, x: Tensor, by_token: CallLayer) -> Tensor:
+        """The layer's result. `call` takes plain tensors, and `by_token` is the usual way with sharded ones."""
         self._called.append(_Called(name, layer.out_features, x.numel() // x.shape[-1], id(x)))
-        if name not in self._layers or type(x) is not ShardedTensor:
-            return None
-        project = functools.partial(self._project, call, layer, self._layers[name], x)
-        return _for_own_rows(project, x, layer.out_features)
+        self._new.add(name)
+        own: Any = _own_rows(x)
+        if (name in self._known and name not in self._layers) or not (tokens := self._tokens_of(own)):
+            return by_token(layer, x)
+        swap = self._swap_of(tokens) if name in self._layers and all(tokens.partition.counts) else None
+        self._start(own, swap)
+        if swap and (heads := self._layers[name]):
+            self._tokens[own.shape[tokens.dim]] = tokens.partition
+            project = functools.partial(project_own_heads, call, heads, swap)
+            local = one_step(Role.EXCHANGE, project, layer, local_part(own, tokens, "linear"))
+            geometry = dense((*own.shape[:-1], layer.out_features), local.dtype)
+            return _with_rows_of(x, ShardedTensor(local, Sharding(own.ndim - 1, heads), geometry, Memory()))
+        out = by_token(layer, x)
+        if isinstance(tape := DISPATCHER.tape, Tape):
+            tape.layer(call, layer, _own_rows(out))
+        return out
 
-    def _project(
-        self, call: CallLayer, layer: Any, heads: Partition | None, given: ShardedTensor, x: Tensor
-    ) -> Tensor | None:
-        if not (tokens := sharding_of(x)) or tokens.partition.axis is not self._axis or tokens.dim == x.ndim - 1:
-            return None
-        if not (self._latest and self._latest[0] is given and self._latest[1] == given.memory.writes):
-            with _uncounted():
-                self._latest = given, given.memory.writes, local_part(x, None, "linear")
-        self._tokens[x.shape[tokens.dim]], x = tokens.partition, self._latest[2]
-        if heads is None:
-            return one_step(Role.LAYER, call, layer, x)
-        own = one_step(Role.LAYER, functools.partial(_some_outputs, call, heads), layer, x)
-        geometry = dense((*x.shape[:-1], layer.out_features), own.dtype)
-        return ShardedTensor(own, Sharding(x.ndim - 1, heads), geometry, Memory())
+    def _swap_of(self, tokens: Sharding) -> Swap:
+        return self._swaps.get(tokens) or self._swaps.setdefault(tokens, Swap(tokens))
+
+    def _start(self, x: ShardedTensor, swap: Swap | None) -> None:
+        """Begin the input's swap and its tape, unless the last layer has had the same input."""
+        if self._latest and self._latest[0] is x and self._latest[1:] == (x.memory.writes, swap):
+            return
+        self._let_go()
+        if swap:
+            swap.start(local_part(x, swap.tokens, "linear"))
+        self._latest, DISPATCHER.tape = (x, x.memory.writes, swap), None if swap and self._is_hidden else Tape(x, swap)
+
+    @property
+    def _is_hidden(self) -> bool:
+        return self._exchange == "hidden"
 
     def by_token(self, x: Tensor) -> Tensor:
         """The input of a layer. An attention's result, of which each worker has some heads, goes back to its tokens."""
-        if self._exchange != "hidden" or not self._layers:
+        if not (self._is_hidden and self._layers):
             return x
-
-        def exchanged(x: Tensor) -> Tensor | None:
-            held = sharding_of(x)
-            if not (held and held.partition.axis is self._axis and held.dim == x.ndim - 1 and x.ndim > 1):
-                return None
-            dim = max(range(x.ndim - 1), key=x.shape.__getitem__)
-            tokens = Sharding(dim, self._tokens.get(x.shape[dim]) or Partition.shared_out(self._axis, x.shape[dim]))
-            return ShardedTensor(local_part(x, tokens, "linear"), tokens, dense(x.shape, x.dtype), Memory(Memory()))
-
-        found = _for_own_rows(exchanged, x, x.shape[-1])
-        return x if found is None else found
+        held = sharding_of(own := _own_rows(x))
+        if not (held and held.partition.axis is self._axis and held.dim == x.ndim - 1 and x.ndim > 1):
+            return x
+        dim = max(range(x.ndim - 1), key=own.shape.__getitem__)
+        tokens = Sharding(dim, self._tokens.get(own.shape[dim]) or Partition.shared_out(self._axis, own.shape[dim]))
+        local = local_part(own, tokens, "linear")
+        return _with_rows_of(x, ShardedTensor(local, tokens, dense(own.shape, x.dtype), Memory(Memory())))
 
 
-def _for_own_rows(function: Callable[[Tensor], Tensor | None], x: Tensor, features: int) -> Tensor | None:
-    rows = sharding_of(x)
-    if not rows or rows.partition.axis.level is not Level.ROWS or rows.dim:
-        return function(x)
-    out = function(local_part(x, rows, "linear"))
-    return None if out is None else ShardedTensor(out, rows, dense((*x.shape[:-1], features), out.dtype), Memory())
+def _rows_of(x: Tensor) -> Sharding | None:
+    found = sharding_of(x)
+    return found if found and found.partition.axis.level is Level.ROWS and not found.dim else None
 
 
-@contextmanager
-def _uncounted() -> Iterator[None]:
-    """This gather is the exchange, and no fault of the model's."""
-    count, DISPATCHER.on_gather = DISPATCHER.on_gather, lambda name, size: None
-    try:
-        yield
-    finally:
-        DISPATCHER.on_gather = count
+def _own_rows(x: Tensor) -> Tensor:
+    return local_part(x, rows, "linear") if (rows := _rows_of(x)) else x
 
 
-class _WithSomeRows(TorchFunctionMode):
-    """The host's layer still casts its weight and adds its LoRAs. Only the product is cut."""
-
-    def __init__(self, outputs: Partition) -> None:
-        super().__init__()
-        self._outputs = outputs
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_plain = all(type(each) in (Tensor, torch.nn.Parameter, type(None)) for each in args)
-        if func is not F.linear or kwargs or not is_plain or len(args[1]) != len(self._outputs.owners):
-            return func(*args, **kwargs or {})
-        weights: list[Any] = [each if each is None else self._outputs.cut(each, 0) for each in args[1:]]
-        return func(args[0], *weights)
-
-
-def _some_outputs(call: CallLayer, outputs: Partition, layer: Any, x: Tensor) -> Tensor:
-    """A quantised kernel computes them all."""
-    with _WithSomeRows(outputs):
-        # A layer may shape a result of more dims by its whole weight.
-        out = call(layer, x.reshape(-1, x.shape[-1]))
-    out = outputs.cut(out, 1).contiguous() if out.shape[1] == len(outputs.owners) else out
-    return out.unflatten(0, x.shape[:-1])
+def _with_rows_of(x: Tensor, own: Tensor) -> Tensor:
+    """The inverse of `_own_rows`."""
+    rows = _rows_of(x)
+    return ShardedTensor(own, rows, dense((len(x), *own.shape[1:]), own.dtype), Memory()) if rows else own

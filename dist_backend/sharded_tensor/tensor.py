@@ -52,6 +52,8 @@ class ShardedTensor(Tensor):
     sharding: Sharding | None
     memory: Memory
     geometry: Geometry
+    # What stands for it on a `Tape`.
+    taped: Any = None
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
@@ -174,7 +176,8 @@ def _filled(values: Any, take: Callable[[], Any]) -> list[Any]:
     ]
 
 
-def _call(op: Any, args: Any, kwargs: dict[str, Any], tensors: Sequence[Tensor]) -> Any:
+def call_with(op: Any, args: Any, kwargs: dict[str, Any], tensors: Sequence[Tensor]) -> Any:
+    """Call `op` with these tensors in the place of those among the arguments."""
     take = iter(tensors).__next__
     return op(*_filled(args, take), **dict(zip(kwargs, _filled(kwargs.values(), take), strict=True)))
 
@@ -267,11 +270,14 @@ def _local_runner(call: Call, strategy: Strategy, written: list[int]) -> Runner:
     op, name = call.op, call.op.name()
     wanted = [strategy.inputs.get(id(each)) for each in call.tensors]
     given = (call.arguments if strategy.changes else call.given) | strategy.changes
-    run = strategy.run or (lambda *local: _call(op, template, named, local))
+    run = strategy.run or (lambda *local: call_with(op, template, named, local))
     template, named = _positional(op, given), _named(op, given)
     outputs = [(each, geometry_of(meta)) for each, meta in zip(strategy.outputs, call.outputs, strict=True)]
     is_view, is_single = op.is_view, isinstance(call.result, Tensor)
     may_copy, container = is_view and strategy.run is not None, type(call.result)
+    # Any other `run` involves the other workers, or the tokens' positions.
+    is_local = strategy.run is None or is_view or op is aten._unsafe_view.default
+    is_local &= all(call.sharding(each) in (None, at) for each, at in zip(call.tensors, wanted, strict=True))
 
     def runner(tensors: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         local = [local_part(each, sharding, name) for each, sharding in zip(tensors, wanted, strict=True)]
@@ -279,6 +285,8 @@ def _local_runner(call: Call, strategy: Strategy, written: list[int]) -> Runner:
             for at in written:
                 tensors[at].memory.write()  # type: ignore[attr-defined]
             run(*local)
+            if DISPATCHER.tape and is_local:
+                DISPATCHER.tape.operation(op, tensors, args, kwargs, written, [tensors[at] for at in written])
             return tensors[written[0]] if is_single else tuple(tensors[at] for at in written) if outputs else None
         results, wrapped = run(*local), []
         if strategy.is_found_by_running:
@@ -288,6 +296,8 @@ def _local_runner(call: Call, strategy: Strategy, written: list[int]) -> Runner:
             if may_copy and result.numel() and not _shares_memory(result, local[0]):
                 memory = Memory(memory)
             wrapped.append(ShardedTensor(result, sharding, geometry, memory) if sharding else result)
+        if DISPATCHER.tape and is_local:
+            DISPATCHER.tape.operation(op, tensors, args, kwargs, written, wrapped)
         return wrapped[0] if is_single else container(wrapped)
 
     return runner
@@ -309,7 +319,7 @@ def _run_gathered(
             DISPATCHER.on_write_to_whole(target)
         elif target.memory.source:
             target.memory.write()
-    result = _call(op, args, kwargs, plain)
+    result = call_with(op, args, kwargs, plain)
     for at in written:
         if type(target := tensors[at]) is ShardedTensor:
             if target.shape != plain[at].shape:

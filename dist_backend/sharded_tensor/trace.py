@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -78,7 +78,10 @@ class Trace:
             self._reasons[reason] += 1
         self._latest = []
 
-    def finish(self, is_split: bool, replayed: int, swaps: Sequence[str], left_out: Mapping[str, str]) -> EngineTrace:
+    def finish(
+        self, is_split: bool, replayed: int, attentions: Mapping[str, Any], left_out: Mapping[str, str]
+    ) -> EngineTrace:
+        """`attentions` has further fields of the `ModelShape`."""
         lengths: dict[str, int] = {}
 
         def named(stream: tuple[bool, int] | None) -> tuple[str, ...]:
@@ -90,7 +93,9 @@ class Trace:
         counts = Counter(self._layers).items()
         terms = [LayerShape(count, named(queries), named(keys), *sizes) for (queries, keys, *sizes), count in counts]
         split = [name for name in lengths if name.startswith("split")]
-        shape = ModelShape(terms, split, len(self._gathers), self._width, self._itemsize, swaps)
+        shape = ModelShape(
+            terms, split, len(self._gathers), self._width, self._itemsize, **attentions, is_replayed=replayed > 0
+        )
         gathers = statistics.median_low(self._gathers or [0])
         reasons = [name for name, _ in self._reasons.most_common(3)]
         work = Work(self._batch, lengths)

@@ -102,7 +102,8 @@ def shape_of(header: Header, itemsize: int) -> ModelShape:
         terms[tokens, (), 0, rest // (2 * width), rest, 0] += 1
     listed = [LayerShape(count, *term) for term, count in terms.items()]  # type: ignore[arg-type]
     is_fused = any(shape[0] == 3 * width for layers in by_token for shape in layers.values())
-    return ModelShape(listed, tokens, len(blocks), width, itemsize, FROM_HIDDEN_STATE[: 2 - is_fused])
+    swaps = FROM_HIDDEN_STATE[: 1 if is_fused or is_joint else 2]
+    return ModelShape(listed, tokens, len(blocks), width, itemsize, swaps, is_fused=is_fused, is_joint=has_text_layers)
 
 
 def footprint_of(header: Header, shape: ModelShape) -> Footprint:

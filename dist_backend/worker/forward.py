@@ -188,8 +188,12 @@ class Forward:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, method: Method) -> Tensor:
         self.trace.attention(q, k)
-        if self.is_in_main_list:
-            self.projections.note_attention(q, k, v)
+        if not self.is_in_main_list:
+            return self._attend(q, k, v, mask, method)
+        with self.projections.attention(q, k, v, is_ordinary=method.is_plain and mask is None) as tokens:
+            return self._attend(q, k, v, mask, method._replace(tokens=tokens))
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, method: Method) -> Tensor:
         if self._message.is_helper and method.by_row and (found := sharding_of(q)) and found.dim == _TOKENS:
             # A VAE's attention has too few heads to share out.
             k, v, method = whole(k), whole(v), method._replace(is_plain=False)
@@ -228,4 +232,4 @@ class Forward:
             left_out["ParallelDiTFastAttention"] = "each self-attention has a mask, a scale or a kernel of its own"
         self.projections.begin_block()
         replays = self._recorded.replays if self.is_recorded else 0
-        return self.trace.finish(self._is_split, replays, self.projections.exchanges, left_out)
+        return self.trace.finish(self._is_split, replays, self.projections.describe(), left_out)

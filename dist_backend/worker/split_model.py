@@ -94,6 +94,7 @@ class SplitModel:
         self.recorded.end_run()
         DISPATCHER.runners.clear()
         DISPATCHER.handlers.clear()
+        DISPATCHER.tape = None
 
     def call(
         self,
@@ -271,8 +272,10 @@ class SplitModel:
         x = self._enter_linear(layer, block, x)
         if not self._host.is_by_token(layer):
             return layer._call_impl(x)
-        projected = self.forward.projections.linear(self._names[layer], _call, layer, x) if block else None
-        return self._on_own_tokens(_call, layer, x) if projected is None else projected
+        by_token = functools.partial(self._on_own_tokens, _call)
+        if not block or self.forward.features:
+            return by_token(layer, x)
+        return self.forward.projections.linear(self._names[layer], _call, layer, x, by_token)
 
     def fused_linear(self, function: Callable[..., Tensor], layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """For a host's function that may hand a layer's weights to a kernel, and never call the layer."""

@@ -43,6 +43,15 @@ def test_one_run_may_have_latents_of_several_shapes(pool, wan, exchange):
     wan.on(pool).end_run()
 
 
+@pytest.mark.parametrize("exchange", NEW[1:])
+def test_a_long_hidden_state_is_swapped_in_pieces(pool, wan, exchange):
+    inputs, plan = wan_inputs(1, 3, 38, 42), replace(TWO, exchange=exchange)
+    for _ in range(3):
+        assert distance(wan.call(pool, plan, inputs), wan.plain(inputs)) < TOLERANCE
+    assert wan.on(pool).client.trace.replayed_blocks == 2
+    wan.on(pool).end_run()
+
+
 @pytest.mark.parametrize("exchange", NEW)
 def test_each_goes_with_cfg_parallel(pool, wan, exchange):
     assert wan.error(pool, Plan(("cpu",) * 4, 2, cfg=2, exchange=exchange)) < TOLERANCE

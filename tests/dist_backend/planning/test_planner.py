@@ -51,8 +51,8 @@ def test_the_choice_follows_the_size_the_batch_and_the_link(gpus, tokens, batch,
     ("gpus", "tokens", "link", "group", "settings", "chosen"),
     [
         (2, 4096, 300e9, 1, {}, "qkv"),
-        (2, 4096, 8e9, 1, {}, "qkv"),
-        (2, 4096, 3e9, 1, {}, "recompute"),
+        (2, 4096, 16e9, 1, {}, "qkv"),
+        (2, 4096, 8e9, 1, {}, "recompute"),
         (4, 4096, 8e9, 4, {}, "keys"),
         (4, 4096, 8e9, 1, {}, "qkv"),
         # A picture must repeat to the last bit when the degrees are given.
@@ -68,6 +68,21 @@ def test_the_exchange_follows_the_link_and_the_heads(gpus, tokens, link, group, 
     splits = planner.with_exchanges(plan, planner.allowed(plan, 1, 1, everyone=True), shape)
     best = planner.ranked(plan, splits, work, shape, Rates(GPU, GPU, link, 3e-5))[0]
     assert best.split.exchange == chosen
+
+
+@pytest.mark.parametrize(
+    ("fields", "chosen"),
+    [
+        ({}, "qkv"),
+        ({"is_replayed": False, "swaps": ["recompute"]}, "recompute"),
+        ({"is_fused": True, "swaps": ["hidden"]}, "hidden"),
+    ],
+)
+def test_the_exchange_follows_what_can_be_computed_while_it_travels(fields, chosen):
+    shape = replace(WAN_14B, **{"swaps": ("hidden", "recompute")} | fields)
+    plan, work = make_plan(ParallelConfig(), 2), Work(1, {"video": 4096, "text": 512})
+    splits = planner.with_exchanges(plan, planner.allowed(plan, 1, 1, everyone=True), shape)
+    assert planner.ranked(plan, splits, work, shape, Rates(GPU, GPU, 11e9, 3e-5))[0].split.exchange == chosen
 
 
 @given(*(st.integers(1, 4),) * 3, st.booleans(), st.integers(1, 9), st.integers(1, 9), st.booleans(), st.booleans())

@@ -17,4 +17,4 @@ def _with_much_more_work(probed_rates):
 def install():
     AfterImport("*.dist_backend.planning.probed_rates", _with_much_more_work)
     AfterImport("*.dist_backend.utils.shares", lambda module: vars(module).update(_KERNEL_ROWS=(1, 1), _SMALL_BYTES=0))
-    AfterImport("*.dist_backend.parallel.hidden_state", lambda module: vars(module).update(_FEWEST_TO_CHUNK=16))
+    AfterImport("*.dist_backend.sharded_tensor.swap", lambda module: vars(module).update(_FEWEST_TO_CUT=8))
