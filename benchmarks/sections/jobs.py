@@ -1,4 +1,4 @@
-"""Common jobs in real servers, on the slow link: a queue, a U-Net, a ControlNet, and a patched MiniMax H3."""
+"""Common jobs in real servers, on the slow link: a queue, a U-Net, a ControlNet, Flux and a patched MiniMax H3."""
 
 import contextlib
 import functools
@@ -21,7 +21,7 @@ from ..comfyui.stock import comfyui_flags
 from ..contenders import Contender, Independent, Step
 from ..figures import Figure, difference, figure, timed
 from ..report.models import MODELS, Model
-from ..turns import time_steps
+from ..turns import time_steps, turns
 from ..workloads import TEXT_WIDTH, WORKLOADS, Workload
 
 _PICTURES = 8
@@ -46,8 +46,9 @@ _UNET = {
 class JobWorkload:
     picture: Workload
     steps: int
-    # The side of the U-Net's latent, and the frames and the side of MiniMax H3's, which has one block.
+    # The sides of the latents: the U-Net's and Flux's. And the frames and the side of MiniMax H3's.
     unet_side: int
+    flux_side: int | None
     minimax_latent: tuple[int, int] | None
 
     def __str__(self) -> str:
@@ -55,9 +56,9 @@ class JobWorkload:
 
 
 JOB_WORKLOADS = {
-    "reference": JobWorkload(replace(WORKLOADS["reference"][0], grid=(1, 16, 32), text_tokens=64), 4, 32, (2, 32)),
-    "real": JobWorkload(replace(WORKLOADS["real"][0], grid=(1, 64, 64)), 20, 128, (17, 60)),
-    "tiny": JobWorkload(WORKLOADS["tiny"][0], 2, 8, None),
+    "reference": JobWorkload(replace(WORKLOADS["reference"][0], grid=(1, 16, 32), text_tokens=64), 4, 64, 64, (8, 32)),
+    "real": JobWorkload(replace(WORKLOADS["real"][0], grid=(1, 64, 64)), 20, 128, 128, (17, 60)),
+    "tiny": JobWorkload(WORKLOADS["tiny"][0], 2, 8, None, None),
 }
 
 
@@ -120,7 +121,7 @@ def compare(fields: dict[str, Any], two: Sequence[str], rounds: int, folder: str
 
         stock = [start(*["--cuda-device", each[5:]] * (each != "cpu")) for each in two]
         jobs = _Jobs(workload, stock, start(), "cpu" if two[0] == "cpu" else ",".join(each[5:] for each in two), rounds)
-        return [*jobs.unet(), *jobs.minimax(), *jobs.queue()]
+        return [*jobs.unet(), *jobs.flux(), *jobs.minimax(), *jobs.queue()]
 
 
 @dataclass(frozen=True)
@@ -184,26 +185,39 @@ class _Jobs:
         figures = self._against_stock("a U-Net with CFG", functools.partial(make, more={}), 1.85)
         return figures + self._against_stock("the same with a ControlNet", functools.partial(make, more=control), 1.75)
 
+    def flux(self) -> list[Figure]:
+        if not (side := self.workload.flux_side):
+            return []
+        real = MODELS["flux"]
+        assert isinstance(real, Model)
+        model = replace(real, config={**real.config, "depth": 1, "depth_single_blocks": 1}, text=(256, real.text[1]))
+        return self._second_step("Flux", replace(model, latents=[(1, 16, side, side)]), {}, None)
+
     def minimax(self) -> list[Figure]:
         if not self.workload.minimax_latent:
             return []
-        name, real, (frames, side) = "minimax.safetensors", MODELS["minimax"], self.workload.minimax_latent
+        real, (frames, side) = MODELS["minimax"], self.workload.minimax_latent
         assert isinstance(real, Model)
-        self._write_seeded(
-            name, replace(real, config={**real.config, "num_layers": 1, "token_refiner_num_layers": 0}, format="bf16")
-        )
+        config = {**real.config, "num_layers": 1, "token_refiner_num_layers": 0}
         latents = [[*real.latents[0][:2], frames, side, side], [*real.latents[1][:-1], 8]]
-        shapes, patch = {"text": [16, real.text[1]], "latents": latents}, ("BenchBlockPatch", {"model": ["model", 0]})
-        *stock, ours = (
-            self._prompts(each, name, shapes, {"patched": patch}, steps=2) for each in (*self.stock, self.ours)
-        )
-        seconds = time_steps({"limit": Independent(stock), "ours": ours}, self.rounds, "MiniMax H3")[0]
-        return [
-            timed(
-                "MiniMax H3 with a patch: speed / two stock servers'", seconds["limit"], seconds["ours"], at_least=0.97
-            ),
-            self._waiting(),
-        ]
+        model = replace(real, config=config, text=(16, real.text[1]), latents=latents)
+        patch = {"patched": ("BenchBlockPatch", {"model": ["model", 0]})}
+        return self._second_step("MiniMax H3 with a patch", model, patch, 0.97)
+
+    def _second_step(self, title: str, model: Model, more: Graph, at_least: float | None) -> list[Figure]:
+        """The first block of each kind is run in a slower way, and here that is the whole of the first step."""
+        self._write_seeded(name := f"{model.kind}.safetensors", replace(model, format="bf16"))
+        shapes = {"text": model.text, "latents": model.latents, "pooled": model.pooled}
+        with ThreadPoolExecutor() as threads:
+            stock = list(threads.map(lambda each: self._prompts(each, name, shapes, more, steps=2), self.stock))
+        sides = {"limit": stock, "ours": [self._prompts(self.ours, name, shapes, more, steps=2)]}
+        seconds = {side: list[float]() for side in sides}
+        for side in turns(sides, self.rounds, title):
+            Independent(sides[side]).step()
+            reports = [each.server.ask("/parallel_dit/status")["last_prompt"]["models"][0] for each in sides[side]]
+            seconds[side].append(max(each["seconds_a_step"] for each in reports) / len(reports))
+        name = f"{title}: a step's speed / two stock servers'"
+        return [timed(name, seconds["limit"], seconds["ours"], at_least=at_least), self._waiting()]
 
     def queue(self) -> list[Figure]:
         name, model, title = "picture.safetensors", self.workload.picture, f"{_PICTURES} queued pictures"
