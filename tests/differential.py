@@ -34,6 +34,7 @@ CONFIGS = {
         *(AXES[axis] for axis in AXES if axis != "pipefusion"),
         EXACT_STAGES,
         AXES["ulysses"] | {"fsdp_degree": 2},
+        *(AXES["ulysses"] | {"exchange": each} for each in ("hidden", "recompute")),
         ROWS_IN_STAGES,
     ],
     3: [SPLITS["ulysses3"], SPLITS["ring3"]],

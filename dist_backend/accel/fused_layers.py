@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..sharded_tensor.dispatcher import Role
+from ..sharded_tensor.own_heads import is_plain_product
 from ..sharded_tensor.partition import FEWEST_TOKENS
 from .program import Graph, Slot, Step
 
@@ -84,14 +84,15 @@ class _Product(TorchFunctionMode):
         if self._weights or func is Tensor.copy_:
             # A weight from another device may be put in a buffer that the next layer uses again.
             self._weights = self._x = None
-        is_plain = all(type(each) in (Tensor, nn.Parameter, type(None)) for each in args)
-        if func is not F.linear or kwargs or not is_plain or (x := self._x) is None or args[0] is not x:
+        if not is_plain_product(func, args, kwargs) or (x := self._x) is None or args[0] is not x:
             return func(*args, **kwargs or {})
         self._weights, self.out = (*args, None)[1:3], x.new_empty((*x.shape[:-1], len(args[1])))
         return self.out
 
     def compute(self, x: Tensor, start: int, stop: int) -> None:
-        if self._weights:
+        if not self._weights:
+            return
+        with torch._C.DisableTorchFunctionSubclass():
             (weight, bias), rows = self._weights, x.reshape(-1, x.shape[-1])
             out = self.out.view(len(rows), len(weight))[:, start:stop]
             if bias is None:

@@ -100,8 +100,8 @@ class ModelShape(Struct):
     # Whether one layer makes the queries and the keys, and whether an attention joins several streams' tokens.
     is_fused: bool = False
     is_joint: bool = False
-    # Whether its blocks run from recordings, which send the keys and values before the queries are computed.
-    is_replayed: bool = True
+    # Whether its values and keys leave before its queries are computed. That takes a recording of the block.
+    sends_early: bool = True
 
     def tokens(self, work: Work, split: Split, streams: Sequence[str] | None = None) -> int:
         """The most tokens that any worker has, summed over its batch rows."""
@@ -245,7 +245,7 @@ def _split_attention_seconds(
         return max(sent / link - beside, least * sent / link, sent * rates.sending)
 
     # Those of the projections that come after the first tensor has left.
-    early = (for_q + for_k) * (shape.is_replayed and not shape.is_fused)
+    early = (for_q + for_k) * shape.sends_early
     batches = head_batches(row * split.ulysses, math.ceil(heads / split.ulysses), on_gpu)
     # The share of the attention that overlaps with exchanges of other batches of heads.
     share = (1 - 1 / batches) * rates.overlaps

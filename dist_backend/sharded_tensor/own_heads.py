@@ -30,6 +30,24 @@ def project_own_heads(call: CallLayer, outputs: Partition, swap: Swap, layer: An
     return out
 
 
+def is_plain_product(func: Any, args: Any, kwargs: Any) -> bool:
+    """Whether torch's own kernel would multiply. A subclass that only guards a weight does not change that."""
+    kinds = (type(each) for each in args if each is not None)
+    return (
+        func is F.linear and not kwargs and all(each.__torch_dispatch__ is Tensor.__torch_dispatch__ for each in kinds)
+    )
+
+
+class ProductWatch(TorchFunctionMode):
+    """Shows whether a layer can compute some of its outputs alone. A quantised kernel cannot."""
+
+    is_plain = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.is_plain |= is_plain_product(func, args, kwargs)
+        return func(*args, **kwargs or {})
+
+
 class _SomeOutputs(TorchFunctionMode):
     """The host's layer still casts its weight and adds its LoRAs. Only the product is cut."""
 
@@ -50,13 +68,12 @@ class _SomeOutputs(TorchFunctionMode):
             out = self._layer(flat)
         given, weights, result = self._product or (None, None, None)
         self._weights, self._product = weights if given is flat and result is out else None, None
-        # A quantised kernel computes them all.
+        # Another kernel computes them all.
         out = self._outputs.cut(out, 1) if out.shape[1] == len(self._outputs.owners) else out
         return out.unflatten(0, x.shape[:-1])
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_plain = all(type(each) in (Tensor, torch.nn.Parameter, type(None)) for each in args)
-        if func is F.linear and not kwargs and is_plain and len(args[1]) == len(self._outputs.owners):
+        if is_plain_product(func, args, kwargs) and len(args[1]) == len(self._outputs.owners):
             self._product = args[0], args[1:], self._multiply(*args)
             return self._product[2]
         if self._product and any(each is self._product[2] for each in args):
@@ -65,7 +82,8 @@ class _SomeOutputs(TorchFunctionMode):
 
     def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         rows = [slice(start, start + length) for start, length in self._outputs.own_runs]
-        parts = [F.linear(x, weight[each], bias if bias is None else bias[each]) for each in rows]
+        with torch._C.DisableTorchFunctionSubclass():
+            parts = [F.linear(x, weight[each], bias if bias is None else bias[each]) for each in rows]
         return torch.cat(parts, 1) if parts[1:] else parts[0]
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..planning.config import FROM_HIDDEN_STATE
 from .dispatcher import DISPATCHER, Role, one_step
-from .own_heads import CallLayer, project_own_heads
+from .own_heads import CallLayer, ProductWatch, project_own_heads
 from .partition import Axis, Level, Partition, Sharding
 from .swap import Swap
 from .tape import Tape
@@ -37,6 +37,8 @@ class _Seen(NamedTuple):
     # Whether one layer makes its queries and its keys, and whether its tokens come from several inputs.
     is_fused: bool
     is_joint: bool
+    # Whether its values can be computed before its queries.
+    is_separable: bool
 
 
 class Projections:
@@ -47,6 +49,8 @@ class Projections:
         self._called: list[_Called] = []
         # The layers that the earlier blocks have called, and this one.
         self._known, self._new = set[Hashable](), set[Hashable]()
+        # Those that were seen to call another kernel than torch's own.
+        self._uncut: set[Hashable] = set()
         # By each one's last layer.
         self._seen: dict[Hashable, _Seen] = {}
         # The layers whose input is swapped. Under `hidden`, each with the partition of its outputs.
@@ -57,13 +61,14 @@ class Projections:
         # How the inputs were shared out, by their number of tokens.
         self._tokens: dict[int, Partition] = {}
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self, is_replayed: bool) -> dict[str, Any]:
         """Fields of a `ModelShape`."""
         seen = self._seen.values()
         return {
             "swaps": [name for name in FROM_HIDDEN_STATE if seen and all(name in each.exchanges for each in seen)],
             "is_fused": any(each.is_fused for each in seen),
             "is_joint": any(each.is_joint for each in seen),
+            "sends_early": is_replayed and all(each.is_separable for each in seen),
         }
 
     @property
@@ -105,11 +110,12 @@ class Projections:
         owners = {len(each): each for each in (np.tile(keys, 2), keys, queries, fused)}
         is_fused = any(each.features >= len(fused) for each in layers)
         is_joint, suits = any(each.rows < len(k) * k.shape[2] for each in layers), list[str]()
+        can_be_cut = self._uncut.isdisjoint(each.name for each in layers)
         if not left and all(each.features in owners for each in layers):
             is_apart = not is_fused and len({each.input for each in layers}) == 1
-            suits += ["hidden"] * (k.shape[1] > 1)
+            suits += ["hidden"] * (k.shape[1] > 1 and can_be_cut)
             suits += ["recompute"] * (is_ordinary and is_apart and self._can_be_recomputed(k, v))
-        self._seen[layers[-1].name] = _Seen(suits, is_fused, is_joint)
+        self._seen[layers[-1].name] = _Seen(suits, is_fused, is_joint, can_be_cut or not is_fused)
         if self._exchange == "hidden" in suits and all(heads.counts):
             self._layers |= {each.name: Partition.of(self._axis, owners[each.features]) for each in layers}
         elif self._exchange == "recompute" in suits:
@@ -127,9 +133,17 @@ class Projections:
     def linear(self, name: Hashable, call: CallLayer, layer: Any, x: Tensor, by_token: CallLayer) -> Tensor:
         """The layer's result. `call` takes plain tensors, and `by_token` is the usual way with sharded ones."""
         self._called.append(_Called(name, layer.out_features, x.numel() // x.shape[-1], id(x)))
+        if name in self._known:
+            return self._linear(name, call, layer, x, by_token) if name in self._layers else by_token(layer, x)
+        with ProductWatch() as product:
+            out = self._linear(name, call, layer, x, by_token)
         self._new.add(name)
+        self._uncut |= set() if product.is_plain else {name}
+        return out
+
+    def _linear(self, name: Hashable, call: CallLayer, layer: Any, x: Tensor, by_token: CallLayer) -> Tensor:
         own: Any = _own_rows(x)
-        if (name in self._known and name not in self._layers) or not (tokens := self._tokens_of(own)):
+        if not (tokens := self._tokens_of(own)):
             return by_token(layer, x)
         swap = self._swap_of(tokens) if name in self._layers and all(tokens.partition.counts) else None
         self._start(own, swap)

@@ -93,9 +93,7 @@ class Trace:
         counts = Counter(self._layers).items()
         terms = [LayerShape(count, named(queries), named(keys), *sizes) for (queries, keys, *sizes), count in counts]
         split = [name for name in lengths if name.startswith("split")]
-        shape = ModelShape(
-            terms, split, len(self._gathers), self._width, self._itemsize, **attentions, is_replayed=replayed > 0
-        )
+        shape = ModelShape(terms, split, len(self._gathers), self._width, self._itemsize, **attentions)
         gathers = statistics.median_low(self._gathers or [0])
         reasons = [name for name, _ in self._reasons.most_common(3)]
         work = Work(self._batch, lengths)

@@ -232,4 +232,4 @@ class Forward:
             left_out["ParallelDiTFastAttention"] = "each self-attention has a mask, a scale or a kernel of its own"
         self.projections.begin_block()
         replays = self._recorded.replays if self.is_recorded else 0
-        return self.trace.finish(self._is_split, replays, self.projections.describe(), left_out)
+        return self.trace.finish(self._is_split, replays, self.projections.describe(replays > 0), left_out)

@@ -46,6 +46,13 @@ def test_a_class_matches_stock_under_ring(server, name):
     check(server, name, RING_2)
 
 
+@pytest.mark.rotating("architectures that swap the hidden state")
+@pytest.mark.parametrize("exchange", ["hidden", "recompute"])
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_a_class_matches_stock_when_the_hidden_state_is_swapped(server, name, exchange):
+    check(server, name, ULYSSES_2 | {"exchange": exchange})
+
+
 def test_the_manual_lists_every_class():
     listed = re.findall(r"^\| `(\w+)` ", (REPOSITORY / "docs/maintainers/classes.md").read_text(), re.MULTILINE)
     assert sorted(listed) == sorted(ARCHITECTURES), "run tests/sweep.py"

@@ -133,3 +133,9 @@ def test_weight_dtype_on_a_file_that_is_quantised_already(server, files):
     file = files("flux_dev", "fp8").quantised
     flows = (Workflow(server, "flux_dev", each, file, "fp8_e4m3fn") for each in (SHARDED, STOCK))
     assert distance(*(each.in_fp32().sample().run() for each in flows)) < TOLERANCE
+
+
+@pytest.mark.parametrize(("kind", "left_out"), [("plain_e4m3fn", []), ("int8", ["the exchange hidden"])])
+def test_the_hidden_state_is_not_swapped_for_a_kernel_that_computes_all_the_heads(files, kind, left_out):
+    check(each := files("wan21_i2v", kind), kind, WHOLE | {"exchange": "hidden"}, None)
+    assert list(each.server.status()["way"]["left_out"]) == left_out

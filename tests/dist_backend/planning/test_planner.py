@@ -74,8 +74,8 @@ def test_the_exchange_follows_the_link_and_the_heads(gpus, tokens, link, group, 
     ("fields", "chosen"),
     [
         ({}, "qkv"),
-        ({"is_replayed": False, "swaps": ["recompute"]}, "recompute"),
-        ({"is_fused": True, "swaps": ["hidden"]}, "hidden"),
+        ({"sends_early": False, "swaps": ["recompute"]}, "recompute"),
+        ({"is_fused": True, "sends_early": False, "swaps": ["hidden"]}, "hidden"),
     ],
 )
 def test_the_exchange_follows_what_can_be_computed_while_it_travels(fields, chosen):

@@ -123,7 +123,17 @@ class Scaling(nn.Linear):
         return super().forward(x * 2)
 
 
-@pytest.mark.parametrize(("kind", "calls"), [(nn.Linear, 1), (Doubling, 3), (Scaling, 3)])
+class Guarded(nn.Linear):
+    """As under another pack's patch, where a weight is of a subclass that watches how it is used."""
+
+    class Weight(torch.Tensor):
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def forward(self, x):
+        return F.linear(x, self.weight.as_subclass(self.Weight), self.bias)
+
+
+@pytest.mark.parametrize(("kind", "calls"), [(nn.Linear, 1), (Guarded, 1), (Doubling, 3), (Scaling, 3)])
 def test_a_worker_projects_its_own_tokens_before_it_waits_and_casts_the_weights_once(kind, calls):
     def on_a_worker(x):
         swapped, events, axis = swap.Swap(x.sharding), [], x.sharding.partition.axis
