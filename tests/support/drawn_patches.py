@@ -36,7 +36,8 @@ GRAMMAR = {
     "others": (0,) * 7 + (130,),
 }
 _MOMENTS = ("inside", "before", "after", "between samplings")
-_CONFIGS = {2: [AXES["ulysses"]] * 3 + [AXES["ring"], AXES["cfg"]], 3: [SPLITS["ulysses3"]]}
+_SWAPS = [AXES["ulysses"] | {"exchange": each} for each in ("hidden", "recompute")]
+_CONFIGS = {2: [*[AXES["ulysses"]] * 3, *_SWAPS, AXES["ring"], AXES["cfg"]], 3: [SPLITS["ulysses3"]]}
 _BATCH = 50
 _CASE = replace(CASES["wan_t2v"], shapes=((1, 16, 2, 6, 6),))
 
