@@ -34,10 +34,6 @@ class Advice:
     # Whether the job's other models stay loaded too.
     keeps_others: bool
 
-    @property
-    def gain(self) -> float:
-        return self.best_seconds / self.options[0].seconds
-
 
 def advise(
     plan: Plan,

@@ -11,8 +11,8 @@ import comfy.model_management as management
 from ...dist_backend.pool import ModelSpec
 from ...dist_backend.pool.host_memory import HostMemory, Neighbour, Neighbours
 from ...dist_backend.utils.devices import RESERVED_BYTES, gpu_count
-from .devices import running_prompts
 from .prompt_files import PromptFiles
+from .prompt_graph import running_prompts
 
 # ComfyUI asks for this many times the bytes that a model has yet to load.
 _MARGIN = 1.1

@@ -9,7 +9,6 @@ from typing import Any
 import comfy.model_management as management
 from comfy.cli_args import args
 from comfy_execution.graph_utils import is_link
-from server import PromptServer
 
 from ...dist_backend.errors import ParallelDiTError
 from ...dist_backend.planning.config import ParallelConfig, idle_seconds
@@ -20,6 +19,7 @@ from ...dist_backend.pool import plan_for
 from ...dist_backend.utils import system
 from ...dist_backend.utils.devices import ALL_GPUS_VARIABLE, gpu_count, unusable_accelerator
 from ...dist_backend.utils.requirements import require_all
+from .prompt_graph import needed_nodes
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 MODEL_NODES = ("ParallelDiTLoader", "ParallelDiTCheckpointLoader", "ParallelDiTApply")
@@ -37,10 +37,6 @@ def plan_in_comfyui(config: ParallelConfig) -> Plan:
     return plan_for(config)
 
 
-def running_prompts() -> tuple[str, ...]:
-    return tuple(item[1] for item in list(PromptServer.instance.prompt_queue.currently_running.values()))
-
-
 def plans_of_models(prompt_ids: Collection[str]) -> list[Plan]:
     """The plans that these running prompts give their models, whether or not the loaders have run yet.
 
@@ -52,18 +48,6 @@ def plans_of_models(prompt_ids: Collection[str]) -> list[Plan]:
             if node.get("class_type") in MODEL_NODES and (config := _config_of(node, nodes)):
                 plans.append(plan_in_comfyui(config))
     return plans
-
-
-def needed_nodes(prompt_ids: Collection[str]) -> dict[str, Mapping[str, Any]]:
-    """By their ids, those that the outputs of these running prompts follow from."""
-    found: dict[str, Mapping[str, Any]] = {}
-    for _, prompt_id, prompt, _, outputs, *_ in list(PromptServer.instance.prompt_queue.currently_running.values()):
-        waiting = list(outputs) if prompt_id in prompt_ids else []
-        while waiting:
-            if (at := waiting.pop()) in prompt and at not in found:
-                found[at] = prompt[at]
-                waiting += [value[0] for value in prompt[at].get("inputs", {}).values() if is_link(value)]
-    return found
 
 
 def _config_of(loader: Mapping[str, Any], prompt: Mapping[str, Any]) -> ParallelConfig | None:

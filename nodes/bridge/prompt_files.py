@@ -9,7 +9,8 @@ import folder_paths
 from comfy_execution.graph_utils import is_link
 
 from ...dist_backend.weights.copies import size_of
-from .devices import MODEL_NODES, needed_nodes, running_prompts
+from .devices import MODEL_NODES
+from .prompt_graph import needed_nodes, running_prompts
 
 # By the name of a loader's input, the folders that it may be a file of.
 _FOLDERS = {"unet_name": ("diffusion_models", "diffusers"), "ckpt_name": ("checkpoints",), "vae_name": ("vae",)}
@@ -32,7 +33,7 @@ class PromptFiles(NamedTuple):
         found, nodes = cls([], {}, {}, False, []), needed_nodes(running_prompts())
         for node in nodes.values():
             inputs, kind = node.get("inputs", {}), node.get("class_type")
-            source = [*_upstream(node, nodes)] if kind in MODEL_NODES else []
+            source = [*_model_chain(node, nodes)] if kind in MODEL_NODES else []
             # An Apply after one of our loaders makes no further model.
             if source and not any(each.get("class_type") in MODEL_NODES for each in source[1:]):
                 files = (each for node in source for name in ("unet_name", "ckpt_name") for each in _file(node, name))
@@ -51,11 +52,11 @@ class PromptFiles(NamedTuple):
         return self.model_bytes / own - 1 if own else max(0, len(self.models) - 1)
 
 
-def _upstream(node: Mapping[str, Any], nodes: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+def _model_chain(node: Mapping[str, Any], nodes: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
     """The node, and those that its MODEL comes through."""
     yield node
     if is_link(link := node.get("inputs", {}).get("model")) and link[0] in nodes:
-        yield from _upstream(nodes[link[0]], nodes)
+        yield from _model_chain(nodes[link[0]], nodes)
 
 
 def _file(node: Mapping[str, Any], name: str) -> list[tuple[str, int]]:

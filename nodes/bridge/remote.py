@@ -15,8 +15,9 @@ from ...dist_backend.planning.plan import Plan
 from ...dist_backend.pool import ModelSpec, Pool
 from ...dist_backend.pool.status import describe_phase
 from .comfy_memory import ComfyMemory
-from .devices import plan_in_comfyui, plans_of_models, running_prompts
+from .devices import plan_in_comfyui, plans_of_models
 from .memory import WorkerDevices
+from .prompt_graph import running_prompts
 
 MEMORY = ComfyMemory()
 POOL = Pool(

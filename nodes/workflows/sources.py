@@ -7,7 +7,7 @@ from typing import Any
 from .graph import MODEL, Node, is_switch
 from .kinds import APPLY, HELPERS, OUR_HELPERS, PARALLEL, STOCK
 
-_FILE_INPUTS = ("unet_name", "ckpt_name", "vae_name", "model_name", "gguf_name")
+FILE_INPUTS = ("unet_name", "ckpt_name", "vae_name", "model_name", "gguf_name")
 EXTENSIONS = (".safetensors", ".sft", ".gguf", ".ckpt", ".pt", ".pth", ".bin", ".engine")
 # The types of links that hold a MODEL among other things.
 _BUNDLE = re.compile("PIPE|CONTEXT|BUS|TUPLE")
@@ -62,7 +62,7 @@ def apply_point(nodes: Mapping[str, Node], at: str, slot: int) -> tuple[str, int
 
 def file_of(node: Node, inputs: Mapping[str, Any]) -> str | None:
     """The model's file, unless another node chooses it. `inputs` are the node's in the API's format, if known."""
-    for name in _FILE_INPUTS:
+    for name in FILE_INPUTS:
         if name in inputs:
             return inputs[name] if isinstance(inputs[name], str) else None
         if name in node.inputs:

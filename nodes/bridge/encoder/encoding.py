@@ -14,8 +14,9 @@ from torch import nn
 from ....dist_backend.errors import name_size
 from ....dist_backend.planning.encoder import encoder_bytes_by_gpu
 from ....dist_backend.utils.devices import RESERVED_BYTES
-from ..devices import plans_of_models, running_prompts
+from ..devices import plans_of_models
 from ..prompt_files import PromptFiles
+from ..prompt_graph import running_prompts
 from ..remote import MEMORY, POOL
 from .gpus import gpu_rooms
 

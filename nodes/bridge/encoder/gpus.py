@@ -10,7 +10,8 @@ import torch
 from ....dist_backend.errors import name_size
 from ....dist_backend.planning.encoder import GpuRoom, freest_gpu
 from ....dist_backend.utils.devices import free_gpu_bytes, gpu_count
-from ..devices import plans_of_models, running_prompts
+from ..devices import plans_of_models
+from ..prompt_graph import running_prompts
 from ..remote import POOL
 
 

@@ -10,9 +10,10 @@ import execution
 from ....dist_backend.protocol.messages import OpenEngine
 from ...native.host import own_settings
 from ...workflows.forecast import is_pickled
-from ..devices import plans_of_models, running_prompts
+from ..devices import plans_of_models
 from ..files.reading_ahead import ReadingAhead
 from ..prompt_files import PromptFiles
+from ..prompt_graph import running_prompts
 from ..remote import POOL, release_if_none_is_open
 from ..reporting.reports import REPORTS
 from .idle_exit import IdleExit

@@ -13,10 +13,11 @@ from server import PromptServer
 
 from ....dist_backend.errors import InputError
 from ....dist_backend.weights.header import short_name
+from ..prompt_graph import Prompt
 from ..remote import POOL
 from ..ways import WAYS, WORKERS, Way, title_of
 from .sampling_record import Clock, SamplingRecord
-from .step_times import PARALLEL, Prompt, StepTimes, graph_key
+from .step_times import PARALLEL, StepTimes, graph_key
 from .timing_prompt import queue_timing, sigmas_to_time
 
 _OUTCOMES = {"execution_success": "success", "execution_interrupted": "cancelled"}

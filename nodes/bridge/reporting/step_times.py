@@ -1,16 +1,14 @@
 """The time of a step on one device and on several, by model and size, for as long as ComfyUI runs."""
 
-from collections.abc import Hashable, Iterator, Mapping
-from typing import Any, NamedTuple
-
-from comfy_execution.graph_utils import is_link
+from collections.abc import Hashable
+from typing import NamedTuple
 
 from ...workflows.kinds import APPLY, CONFIG, STOCK
+from ...workflows.sources import FILE_INPUTS
+from ..prompt_graph import Prompt, upstream
 
-Prompt = Mapping[str, Mapping[str, Any]]
 # The key of a sampling's times on several devices. Those on one device are under its name, or under "stock".
 PARALLEL = "parallel"
-_FILE_INPUTS = ("unet_name", "ckpt_name", "model_name", "gguf_name")
 _MOST_KEYS = 256
 
 
@@ -39,21 +37,11 @@ class StepTimes:
         return Comparison(min(alone, default=None), times.get(PARALLEL))
 
 
-def upstream(prompt: Prompt, at: str) -> Iterator[Mapping[str, Any]]:
-    """The node, and all that it follows from."""
-    found, seen = [at], {at}
-    for each in found:
-        node = prompt.get(each, {})
-        found += (new := {value[0] for value in node.get("inputs", {}).values() if is_link(value)} - seen)
-        seen |= new
-        yield node
-
-
 def graph_key(prompt: Prompt, at: str) -> frozenset[str]:
     """The models' files and the kinds of node before a sampler. Converting a workflow does not change this."""
     found: set[str] = set()
-    for node in upstream(prompt, at):
+    for node in upstream(prompt, [at]).values():
         kind, inputs = str(node.get("class_type")), node.get("inputs", {})
-        files = {f"{inputs[name]} {inputs.get('weight_dtype', 'default')}" for name in _FILE_INPUTS if name in inputs}
+        files = {f"{inputs[name]} {inputs.get('weight_dtype', 'default')}" for name in FILE_INPUTS if name in inputs}
         found |= files or ({STOCK.get(kind, kind)} if kind not in (APPLY, CONFIG) else set())
     return frozenset(found)

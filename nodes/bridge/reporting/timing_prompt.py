@@ -9,7 +9,7 @@ from server import PromptServer
 
 from ...workflows.convert import restore
 from ...workflows.kinds import APPLY, CONFIG, STOCK
-from .step_times import Prompt, upstream
+from ..prompt_graph import Prompt, upstream
 
 # An input that its sampler does not have. It keeps ComfyUI's cache from giving the unfinished latent to a real prompt.
 _MARK = "parallel_dit_timing"
@@ -38,6 +38,7 @@ def queue_timing(prompt: Prompt, extra_data: dict[str, Any], samplers: Collectio
 def sigmas_to_time(prompt: Prompt, at: str, sigmas: Any) -> Any:
     """All of them under a step cache, whose steps differ in time."""
     is_timed = _MARK in prompt.get(at, {}).get("inputs", {})
-    if not is_timed or any("cache" in str(node.get("class_type")).lower() for node in upstream(prompt, at)):
+    kinds = (str(node.get("class_type")) for node in upstream(prompt, [at]).values())
+    if not is_timed or any("cache" in each.lower() for each in kinds):
         return sigmas
     return sigmas[: _STEPS + 1]

@@ -120,6 +120,10 @@ def advised(cards, size, tokens, batch=1, link=None, host=None, **others):
     return advise(AUTOMATIC, model_of(size), SHAPE, Work(batch, {"video": tokens}), devices, **others)
 
 
+def gain(advice):
+    return advice.best_seconds / advice.options[0].seconds
+
+
 LARGE, SMALL = ("rtx3090", 24), ("rtx3090", 12)
 
 
@@ -135,7 +139,7 @@ LARGE, SMALL = ("rtx3090", 24), ("rtx3090", 12)
 def test_each_kind_of_placement_wins_where_it_should(cards, size, tokens, link, host, kind):
     advice = advised(cards, size, tokens, link=link, host=host)
     assert advice.chosen.placement.kind == kind and advice.chosen.placement.alone in (None, 1)
-    assert advice.gain >= 1 if kind == ALONE else advice.gain > 1.3
+    assert gain(advice) >= 1 if kind == ALONE else gain(advice) > 1.3
 
 
 CARDS = st.tuples(st.sampled_from(sorted(GPUS)), st.sampled_from([8, 12, 16, 24, 48]))
@@ -146,7 +150,7 @@ CARDS = st.tuples(st.sampled_from(sorted(GPUS)), st.sampled_from([8, 12, 16, 24,
 def test_a_second_card_is_never_predicted_to_be_slower_than_the_best_alone(one, other, size, tokens, batch, link):
     advice = advised((one, other), size, tokens, batch, link)
     is_too_large_for_one = tokens * batch * 10**5 + 4 * GB + size * GB / 20 > min(one[1], other[1]) * GB
-    assert advice.gain > 0.999 or is_too_large_for_one
+    assert gain(advice) > 0.999 or is_too_large_for_one
 
 
 def test_a_split_that_does_not_fit_loses_and_the_reason_says_so():
