@@ -74,12 +74,13 @@ class Forward:
         if context.attention.stale:
             context.attention.stale.begin_pass(kept.stale)
         self.features = context.features if context.features.group.size > 1 else None
+        # Stale keys and what a window keeps are for certain heads, so a worker must have the same ones at every call.
+        self._by_head = self.features if settings.window or context.attention.stale else None
         self.skipped, self._approximate = None, None
         if settings.first_block is not None:
             self.skipped = SkippedBlocks(kept.blocks, settings.first_block, main, context.agree)
         if settings.broadcast or settings.window:
-            # What a window keeps is for certain heads, so a worker must have the same ones at every call.
-            exact = functools.partial(context.attention.attend, by_head=self.features if settings.window else None)
+            exact = functools.partial(context.attention.attend, by_head=self._by_head)
             self._approximate = ApproximateAttention(exact, settings, kept.outputs, kept.windows, main)
         # None where there is one worker along that axis. Attention is seen only on sharded tensors.
         self._rows = context.rows if context.rows.group.size > 1 else None
@@ -200,7 +201,8 @@ class Forward:
         # Only some splits show the attention of a minor stream, such as audio, so none approximates it.
         if self._approximate and self.block and 4 * len(q) * max(q.shape[_TOKENS], k.shape[_TOKENS]) >= self.tokens:
             return self._approximate.attend(self.block, q, k, v, mask, method)
-        return self._context.attention.attend(q, k, v, mask, method)
+        attention = self._context.attention
+        return attention.attend(q, k, v, mask, method, self._by_head if attention.stale and self.block else None)
 
     @property
     def measured(self) -> Tensor | None:

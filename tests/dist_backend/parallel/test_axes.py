@@ -8,7 +8,7 @@ from comfyui_parallel_dit.dist_backend.errors import InputError
 from comfyui_parallel_dit.dist_backend.planning.config import ParallelConfig
 from comfyui_parallel_dit.dist_backend.planning.plan import make_plan
 from support.cases import AXES, TOLERANCE, distance
-from support.tiny import TINY, flux_inputs, wan_inputs
+from support.tiny import TINY, Tiny, flux_inputs, wan_inputs
 
 
 def plan_for(*axes, **more):
@@ -59,6 +59,14 @@ def test_separate_jobs_of_different_shapes_run_side_by_side(pool, wan, other):
 @pytest.mark.parametrize("name", TINY)
 def test_tensor_parallel_with_heads_that_do_not_divide_or_are_too_few(pool, tiny, name):
     assert tiny(name).error(pool, plan_for(tensor_parallel_degree=4)) < TOLERANCE
+
+
+@pytest.mark.parametrize(("heads", "width"), [(5, 32), (4, 64)])
+def test_stale_keys_are_for_the_same_heads_from_the_first_call_on(pool, tmp_path, heads, width):
+    """Until an attention has shown the heads' width, tensor parallel shares out the features in another way."""
+    sizes = {"num_attention_heads": heads, "attention_head_dim": width, "caption_projection_dim": heads * width}
+    plan = plan_for("tensor", "pipefusion", num_pipeline_patch=3)
+    assert Tiny("sd3", tmp_path, **sizes).error(pool, plan) < TOLERANCE
 
 
 @pytest.mark.parametrize("size", [(1, 1, 1), (7, 11, 5)])
