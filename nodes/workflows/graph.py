@@ -68,6 +68,17 @@ def downstream(nodes: Mapping[str, Node], start: str) -> list[str]:
     return found[1:]
 
 
+def upstream(nodes: Mapping[str, Node], kind: str) -> set[str]:
+    """The nodes whose MODEL reaches an active one of that kind."""
+    waiting, found = [at for at, node in nodes.items() if node.kind == kind and node.is_active], set[str]()
+    while waiting:
+        for _, (source, slot) in nodes[waiting.pop()].inputs.values():
+            if source not in found and (nodes[source].outputs.get(slot) == MODEL or is_switch(nodes[source])):
+                found.add(source)
+                waiting.append(source)
+    return found
+
+
 def link_up(nodes: dict[str, Node]) -> dict[str, Node]:
     """Record each link at its source too. An output that takes any type gets the type of its links."""
     for at, node in nodes.items():

@@ -1,11 +1,10 @@
 """Taking our loaders and Apply Parallel DiT out of a workflow again."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from .forecast import PICKLES
 from .formats import Opened
-from .graph import Node, downstream
+from .graph import Node, upstream
 from .kinds import APPLY, LOADER, STOCK
 from .other_loaders import former_values
 from .report import Conversion, Host, Remark
@@ -17,10 +16,11 @@ _NEED_OUR_LOADER = ("ParallelDiTStepCache", "ParallelDiTFastAttention")
 
 def to_stock(opened: Opened, host: Host, result: Conversion) -> None:
     nodes, prompt = opened.read(), opened.prompt or host.prompt
+    needed_by = {at: kind for kind in _NEED_OUR_LOADER for at in upstream(nodes, kind)}
     for ids in instances_of(nodes, [at for at, node in nodes.items() if node.kind in (*STOCK, APPLY)]):
         at, node = ids[0], nodes[ids[0]]
         if node.kind == APPLY:
-            if reason := next(filter(None, (_needs_ours(nodes, each, None) for each in ids)), None):
+            if reason := next(filter(None, (_needs_ours(node, needed_by.get(each), None) for each in ids)), None):
                 result.kept.append(Remark(at, host.title(node), "", reason))
             else:
                 result.changed.append(Remark(at, host.title(node), "", "Removed."))
@@ -30,7 +30,10 @@ def to_stock(opened: Opened, host: Host, result: Conversion) -> None:
         former = opened.former_kind(node) or ""
         values = None if set(node.inputs) - {"config"} or node.path else _former_values(node, former, files[0])
         # A subgraph's instances share one saved loader, so none of them may need ours.
-        reasons = (_needs_ours(nodes, each, None if values else file) for each, file in zip(ids, files, strict=True))
+        reasons = (
+            _needs_ours(node, needed_by.get(each), None if values else file)
+            for each, file in zip(ids, files, strict=True)
+        )
         if reason := next(filter(None, reasons), None):
             result.kept.append(Remark(at, host.title(node), files[0] or "", reason))
             continue
@@ -50,11 +53,10 @@ def _former_values(node: Node, kind: str, file: str | None) -> dict[str, Any] | 
     return former_values(kind, file, inputs["weight_dtype"] if isinstance(inputs, dict) else node.widgets[1])
 
 
-def _needs_ours(nodes: Mapping[str, Node], at: str, file: str | None) -> str | None:
-    after = {nodes[each].kind for each in downstream(nodes, at) if nodes[each].is_active}
-    if needing := sorted(after.intersection(_NEED_OUR_LOADER)):
-        this = "node" if nodes[at].kind == APPLY else "loader"
-        return f"{needing[0]} needs this {this}. Remove or bypass that node first."
-    if nodes[at].kind == LOADER and file and not file.lower().endswith((".safetensors", ".sft", *PICKLES)):
+def _needs_ours(node: Node, needed_by: str | None, file: str | None) -> str | None:
+    if needed_by:
+        this = "node" if node.kind == APPLY else "loader"
+        return f"{needed_by} needs this {this}. Remove or bypass that node first."
+    if node.kind == LOADER and file and not file.lower().endswith((".safetensors", ".sft", *PICKLES)):
         return "The stock loader reads neither GGUF files nor folders."
     return None
