@@ -36,10 +36,6 @@ class Approximations(Struct):
     # Which half of the batch has the prompt, if the other has the negative prompt.
     prompt_half: int | None = None
 
-    def kept(self, blocks: int) -> int:
-        """About how many tensors of the model's width are kept for each token, at most."""
-        return 3 * (self.first_block is not None) + 2 * blocks * bool(self.broadcast or self.window)
-
 
 @dataclass(frozen=True)
 class StepCache:

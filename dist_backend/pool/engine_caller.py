@@ -15,6 +15,7 @@ from ..errors import OutOfMemoryError, ParallelDiTError, UnsupportedError
 from ..planning import planner
 from ..planning.config import FROM_HIDDEN_STATE
 from ..planning.cost import Split
+from ..planning.kept_memory import KeptMemory, kept_tensors
 from ..planning.placement_choice import Demand
 from ..planning.plan import ALONE, PLACEMENTS, SHARDED, STAGED, WHOLE, Plan
 from ..planning.traffic import row_chunks
@@ -69,6 +70,7 @@ class EngineCaller:
         # The first trace of the latest run, for which the weights are placed, and how many calls a run has.
         self._basis: m.EngineTrace | None = None
         self._calls, self._usual_calls = 0, Demand.calls
+        self._kept = KeptMemory()
         # The last run's choices, with which the next one starts at the same sizes.
         self._earlier: dict[Hashable, Choice] = {}
         self._latest: dict[Hashable, Choice] = {}
@@ -142,6 +144,7 @@ class EngineCaller:
 
     def _end_run(self) -> None:
         if self._calls:
+            self._kept.end_run()
             self._usual_calls, self._calls, self._earlier, self._latest = self._calls, 0, self._latest, {}
             # Another program may have taken the memory for a moment. After a second time, the ceilings stay.
             self._runs_out, self._has_run_out = self._runs_out + self._has_run_out, False
@@ -156,7 +159,7 @@ class EngineCaller:
         self._choices: dict[Hashable, Choice] = {}
         self._keeps_state = self._has_just_kept_state = False
         self.teams = None
-        # For each conditioning with stale keys: the shapes and the workers that they are for.
+        # For each conditioning with stale keys: the shapes, workers and stages that they are for.
         self._stale: dict[str, object] = {}
 
     def unload(self) -> None:
@@ -235,7 +238,7 @@ class EngineCaller:
         degrees = {"ring": plan.ring * plan.stages} if plan.machines else {"ulysses": plan.ulysses * plan.stages}
         self.plan = replace(plan, **degrees, stages=1, patches=0, stage_blocks=())  # type: ignore[arg-type]
 
-    def _chunks(self, plan: Plan, split: Split, jobs: Sequence[Job]) -> int:
+    def _chunks(self, plan: Plan, stage_blocks: Sequence[int], split: Split, jobs: Sequence[Job]) -> int:
         """Of tokens if every job has stale keys to use, or of rows in exact stages. A model is called once for each."""
         is_ready = not self._has_just_kept_state
         if not plan.has_stale_keys:
@@ -243,7 +246,7 @@ class EngineCaller:
             return row_chunks(min(each.call.batch for each in jobs) // split.rows, plan.stages) if is_ready else 1
         for at, (call, shortcuts, _) in enumerate(jobs):
             shapes = [each.shape for each in tree_leaves((call.args, call.kwargs)) if isinstance(each, Tensor)]
-            is_ready &= self._stale.get(shortcuts.conditioning) == (layout := (split, at, shapes))
+            is_ready &= self._stale.get(shortcuts.conditioning) == (layout := (split, at, shapes, stage_blocks))
             is_ready &= bool(shortcuts.conditioning) and (shortcuts.step or 0) >= plan.warmup
             self._stale[shortcuts.conditioning] = layout
         return plan.patches or plan.stages if is_ready else 1
@@ -279,7 +282,17 @@ class EngineCaller:
         split = max(planner.allowed(self._plan_for_splits, len(jobs), batch, True), key=lambda each: each.jobs)
         shape, work = (self._basis.shape, self._basis.work) if self._basis else (None, None)
         activations, share = max(each.activation_bytes for each in jobs), split.jobs / split.workers
+        activations += self._kept_bytes(jobs) // split.jobs
         return Demand(activations, share, split.jobs, shape, work, frozenset(kinds), self._usual_calls, self._ceilings)
+
+    def _kept_bytes(self, jobs: Sequence[Job]) -> int:
+        for call, shortcuts, _ in jobs:
+            if self._calls and (basis := self._basis):
+                tensors = kept_tensors(self.plan, shortcuts.approximations, basis.shape.blocks)
+                self._kept.note(shortcuts.conditioning, tensors, call.batch, basis.shape, basis.work)
+        return self._kept.expected(
+            (_latent_shape(jobs[0]), kept_tensors(self.plan, jobs[0].shortcuts.approximations, 1))
+        )
 
     def _make_calls(
         self,
@@ -291,7 +304,7 @@ class EngineCaller:
     ) -> list[m.EngineAnswer]:
         shortcuts = [each.shortcuts for each in jobs[: choice.split.jobs]]
         plan = session.placement.applied_to(self.plan)
-        chunks = self._chunks(plan, choice.split, jobs[: choice.split.jobs])
+        chunks = self._chunks(plan, session.placement.stage_blocks, choice.split, jobs[: choice.split.jobs])
         self._chunks_were_rows = chunks > 1 and not plan.has_stale_keys
         answers = session.call(choice, shortcuts, keeps_changes, self._keeps_state, exact_kernel, chunks)
         trace = self._note(session, answers)
@@ -364,9 +377,14 @@ def _key_of(session: EngineSession, jobs: Sequence[Job]) -> Hashable:
 
 
 def _sized_key_of(session: EngineSession, jobs: Sequence[Job]) -> Hashable:
-    """With the latent's shape. A prompt's length matters little."""
-    tensors = (each for each in tree_leaves((jobs[0].call.args, jobs[0].call.kwargs)) if isinstance(each, Tensor))
-    return _key_of(session, jobs), next((each.shape for each in tensors), None)
+    """A prompt's length matters little."""
+    return _key_of(session, jobs), _latent_shape(jobs[0])
+
+
+def _latent_shape(job: Job) -> torch.Size | None:
+    return next(
+        (each.shape for each in tree_leaves((job.call.args, job.call.kwargs)) if isinstance(each, Tensor)), None
+    )
 
 
 def _structure(*values: Any) -> str:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from comfyui_parallel_dit.dist_backend.planning.approximations import Approximations
 from comfyui_parallel_dit.dist_backend.planning.plan import ALONE, SHARDED, STAGED, WHOLE, Plan
 from comfyui_parallel_dit.dist_backend.pool.model_manager import ModelManager
 from support.cases import TOLERANCE, distance
@@ -103,3 +104,45 @@ def test_three_workers_gather_uneven_shards(pool, deep, rooms):
     rooms(deep, 0.8, 0.25, 0.55)
     placement, held = run(pool, deep, Plan(("cpu",) * 3, 3, fsdp=3))
     assert not any(placement["offloaded"]) and held[1] < held[2] < held[0]
+
+
+@pytest.mark.parametrize(
+    ("plan", "lossy", "weights", "kept"),
+    [
+        # In each of 16 blocks, a worker keeps two attentions' results for half the tokens.
+        (replace(TWO, placements=(WHOLE,)), Approximations(broadcast=(2, 2)), 1, 16),
+        # In each of its 8 blocks, it keeps the keys and the values of all the tokens.
+        (replace(STAGES, patches=2, stage_blocks=(8, 8)), None, 0.6, 16),
+    ],
+    ids=["step cache", "stale keys"],
+)
+def test_the_weights_leave_room_for_what_is_kept_between_steps(pool, deep, rooms, plan, lossy, weights, kept):
+    def step(at, name):
+        deep.step(pool, plan, inputs, at, lossy, name)
+        return max(each["weight_bytes"] for each in pool.status()["workers"])
+
+    inputs = wan_inputs(1, 3, 20, 20)
+    one_conditioning, activations = kept * 300 * 256 * 4, deep.job(pool, inputs).activation_bytes / plan.ulysses
+    room = weights * deep.bytes + activations + one_conditioning / 2
+    rooms(deep, *[room / deep.bytes] * 2)
+    pool.vacate(1e12)
+    runs = []
+    for _ in range(2):
+        runs.append([step(at, name) for at in range(2) for name in ("prompt", "negative")])
+        deep.on(pool).end_run()
+    assert runs[0][0] > runs[0][-1] and runs[0][-1] + activations + 2 * one_conditioning <= room
+    assert runs[1] == [runs[0][-1]] * 4
+
+    deep.run(pool, plan, wan_inputs(), drift=[0, 0])
+    assert not any(pool.status()["models"][-1]["placement"]["offloaded"])
+
+
+def test_a_block_that_moves_to_another_stage_gets_its_stale_keys_anew(pool, deep, rooms):
+    inputs, plan, stages = wan_inputs(1, 3, 32, 32), replace(STAGES, patches=2), []
+    rooms(deep, 3, 0.6 + deep.job(pool, inputs).activation_bytes / deep.bytes)
+    pool.vacate(1e12)
+    for at in range(3):
+        assert distance(deep.step(pool, plan, inputs, at), deep.plain(inputs)) < TOLERANCE
+        stages.append(pool.status()["models"][-1]["placement"]["stage_blocks"])
+    deep.on(pool).end_run()
+    assert stages[0] != stages[1] == stages[2]
