@@ -222,11 +222,12 @@ class Pool:
                 self.release()
         self._drop_unwanted()
 
-    def status(self) -> dict[str, Any]:
-        current, plan = self._living(), self._plan
+    def status(self, speedup_of: Callable[[RunProfile], float | None] = lambda run: None) -> dict[str, Any]:
+        """Only the pool's host can know a run's gain over one device."""
+        current, plan, last = self._living(), self._plan, self.last_run
         status: dict[str, Any] = {"state": "stopped", "failed": self._has_failed and not current}
         status |= {"phase": describe_phase(self._phase), "last_error": self._last_error}
-        status["last_run"] = self.last_run and self.last_run.summary()
+        status["last_run"] = last and last.summary(speedup_of(last))
         if not current:
             return status | dict.fromkeys(("run", "plan", "transport", "split")) | {"models": [], "workers": []}
         executor, models, scheduler = current.executor, current.models, current.scheduler

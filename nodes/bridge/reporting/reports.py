@@ -12,6 +12,7 @@ from comfy_execution.utils import get_executing_context
 from server import PromptServer
 
 from ....dist_backend.errors import InputError
+from ....dist_backend.pool.profile import RunProfile
 from ....dist_backend.weights.header import short_name
 from ..prompt_graph import Prompt
 from ..remote import POOL
@@ -60,7 +61,7 @@ class _Report:
 
 
 class Reports:
-    """Only `describe` and `time_one_device` are called on the server's threads, and they read finished reports."""
+    """The server's threads call `describe_last`, `speedup_of` and `time_one_device`, which read finished reports."""
 
     def __init__(self) -> None:
         self._times = StepTimes()
@@ -181,17 +182,17 @@ class Reports:
         guest = replace(record, beside=self._running.id if self._running else None)
         self._ahead = {key: guest if each is record else each for key, each in [*self._ahead.items()][-_MOST_AHEAD:]}
 
-    def describe(self) -> dict[str, Any]:
-        """The status's fields."""
-        found: dict[str, Any] = {"last_prompt": None}
-        if last := self._last:
-            is_queued = last.timing is not None and last.timing in _prompt_ids()
-            timing = {"possible": bool(last.to_time), "queued": is_queued, "error": last.timing_error}
-            found["last_prompt"] = last.describe(self._times) | {"timing": timing}
-        if (record := self._on_workers) and record.profile and record.profile is POOL.last_run:
-            speedup = record.compare(self._times).speedup if record.place == PARALLEL else None
-            found["last_run"] = record.profile.summary(speedup)
-        return found
+    def describe_last(self) -> dict[str, Any] | None:
+        if not (last := self._last):
+            return None
+        is_queued = last.timing is not None and last.timing in _prompt_ids()
+        timing = {"possible": bool(last.to_time), "queued": is_queued, "error": last.timing_error}
+        return last.describe(self._times) | {"timing": timing}
+
+    def speedup_of(self, run: RunProfile) -> float | None:
+        if (record := self._on_workers) and record.profile is run and record.place == PARALLEL:
+            return record.compare(self._times).speedup
+        return None
 
     def time_one_device(self) -> str:
         """Queue the last prompt's parallel samplers on one device, unless that has been done. Returns the id."""

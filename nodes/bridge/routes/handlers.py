@@ -32,7 +32,7 @@ _MOST_MODELS = 16
 
 
 def _described() -> Json:
-    return POOL.status() | {"way": WAYS.describe()} | REPORTS.describe()
+    return POOL.status(REPORTS.speedup_of) | {"way": WAYS.describe(), "last_prompt": REPORTS.describe_last()}
 
 
 def _release(body: Json) -> Json:
