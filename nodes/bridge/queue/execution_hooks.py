@@ -32,12 +32,15 @@ class _Hooks:
         # A `LookAhead`, once a node has been given one of our models.
         self._look_ahead: Any = None
         self._has_started_workers = False
+        # What is left to do in this prompt: as its first text encoder loads, and as the first one runs.
+        self._may_start = self._may_read = False
         self._reading, self._idle_exit = ReadingAhead(), IdleExit()
 
     def around_prompt(self, execute: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(execute)
         def execute_prompt(executor: Any, prompt: Any, prompt_id: str, *args: Any, **kwargs: Any) -> Any:
             self._executor, self._has_started_workers = executor, False
+            self._may_start = self._may_read = True
             extra_data = args[0] if args else kwargs.get("extra_data", {})
             try:
                 with self._idle_exit.prompt(), REPORTS.prompt(executor, prompt, prompt_id, extra_data):
@@ -54,9 +57,10 @@ class _Hooks:
     def around_node(self, run_node: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(run_node)
         async def get_output_data(prompt_id: str, at: str, node: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-            if "clip" in inputs or "CLIP" in getattr(node, "RETURN_TYPES", ()):
-                self._has_started_workers |= _start_workers()
-            if "clip" in inputs:
+            if self._may_start and ("clip" in inputs or "CLIP" in getattr(node, "RETURN_TYPES", ())):
+                self._may_start, self._has_started_workers = False, _start_workers()
+            if self._may_read and "clip" in inputs:
+                self._may_read = False
                 self._reading.start(PromptFiles.read().models)
             if not self._look_ahead and _is_parallel(inputs.get("model")):
                 from .look_ahead import LookAhead
