@@ -37,8 +37,7 @@ def queue_timing(prompt: Prompt, extra_data: dict[str, Any], samplers: Collectio
 
 def sigmas_to_time(prompt: Prompt, at: str, sigmas: Any) -> Any:
     """All of them under a step cache, whose steps differ in time."""
-    is_timed = _MARK in prompt.get(at, {}).get("inputs", {})
-    kinds = (str(node.get("class_type")) for node in upstream(prompt, [at]).values())
-    if not is_timed or any("cache" in each.lower() for each in kinds):
+    if _MARK not in prompt.get(at, {}).get("inputs", {}):
         return sigmas
-    return sigmas[: _STEPS + 1]
+    kinds = (str(node.get("class_type")) for node in upstream(prompt, [at]).values())
+    return sigmas if any("cache" in each.lower() for each in kinds) else sigmas[: _STEPS + 1]
