@@ -43,6 +43,9 @@ class Node:
     def model_slots(self) -> list[int]:
         return [slot for slot, kind in self.outputs.items() if kind == MODEL]
 
+    def may_give_model(self, slot: int) -> bool:
+        return self.outputs.get(slot) == MODEL or is_switch(self)
+
 
 def link_of(saved: Any) -> Saved:
     return saved if isinstance(saved, dict) else dict(zip(LINK_FIELDS, saved, strict=False))
@@ -62,18 +65,18 @@ def downstream(nodes: Mapping[str, Node], start: str) -> list[str]:
     for each in found:
         node = nodes[each]
         for slot, consumers in node.consumers.items():
-            if node.outputs.get(slot) == MODEL or is_switch(node):
+            if node.may_give_model(slot):
                 found += [at for at in consumers if at not in seen]
                 seen.update(consumers)
     return found[1:]
 
 
-def upstream(nodes: Mapping[str, Node], kind: str) -> set[str]:
+def model_sources(nodes: Mapping[str, Node], kind: str) -> set[str]:
     """The nodes whose MODEL reaches an active one of that kind."""
     waiting, found = [at for at, node in nodes.items() if node.kind == kind and node.is_active], set[str]()
     while waiting:
         for _, (source, slot) in nodes[waiting.pop()].inputs.values():
-            if source not in found and (nodes[source].outputs.get(slot) == MODEL or is_switch(nodes[source])):
+            if source not in found and nodes[source].may_give_model(slot):
                 found.add(source)
                 waiting.append(source)
     return found

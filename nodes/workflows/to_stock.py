@@ -4,7 +4,7 @@ from typing import Any
 
 from .forecast import PICKLES
 from .formats import Opened
-from .graph import Node, upstream
+from .graph import Node, model_sources
 from .kinds import APPLY, LOADER, STOCK
 from .other_loaders import former_values
 from .report import Conversion, Host, Remark
@@ -16,7 +16,7 @@ _NEED_OUR_LOADER = ("ParallelDiTStepCache", "ParallelDiTFastAttention")
 
 def to_stock(opened: Opened, host: Host, result: Conversion) -> None:
     nodes, prompt = opened.read(), opened.prompt or host.prompt
-    needed_by = {at: kind for kind in _NEED_OUR_LOADER for at in upstream(nodes, kind)}
+    needed_by = {at: kind for kind in _NEED_OUR_LOADER for at in model_sources(nodes, kind)}
     for ids in instances_of(nodes, [at for at, node in nodes.items() if node.kind in (*STOCK, APPLY)]):
         at, node = ids[0], nodes[ids[0]]
         if node.kind == APPLY:
