@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from support import drawn_patches
-from support.cases import AXES, CASES, SPLITS, TOLERANCE, Case, distance
+from support.cases import AXES, CASES, SPLITS, SWAPS, TOLERANCE, Case, distance
 from support.comfy import FP32, PromptError, Server
 from support.loras import lora
 from support.models import weights, write_model
@@ -34,7 +34,7 @@ CONFIGS = {
         *(AXES[axis] for axis in AXES if axis != "pipefusion"),
         EXACT_STAGES,
         AXES["ulysses"] | {"fsdp_degree": 2},
-        *(AXES["ulysses"] | {"exchange": each} for each in ("hidden", "recompute")),
+        *SWAPS.values(),
         ROWS_IN_STAGES,
     ],
     3: [SPLITS["ulysses3"], SPLITS["ring3"]],

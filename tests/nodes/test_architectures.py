@@ -5,7 +5,7 @@ import re
 import pytest
 
 from support.architectures import ARCHITECTURES
-from support.cases import TOLERANCE
+from support.cases import SWAPS, TOLERANCE
 from support.comfy import REPOSITORY
 from support.sweep import RING_2, ULYSSES_2, ULYSSES_3, way_of
 from support.workflow import host_is_old
@@ -47,10 +47,10 @@ def test_a_class_matches_stock_under_ring(server, name):
 
 
 @pytest.mark.rotating("architectures that swap the hidden state")
-@pytest.mark.parametrize("exchange", ["hidden", "recompute"])
+@pytest.mark.parametrize("exchange", SWAPS)
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_a_class_matches_stock_when_the_hidden_state_is_swapped(server, name, exchange):
-    check(server, name, ULYSSES_2 | {"exchange": exchange})
+    check(server, name, SWAPS[exchange])
 
 
 def test_the_manual_lists_every_class():

@@ -228,6 +228,8 @@ AXES = {
     "tensor": {"tensor_parallel_degree": 2},
     "pipefusion": {"pipefusion_parallel_degree": 2},
 }
+# The exchanges that swap the hidden state.
+SWAPS = {name: AXES["ulysses"] | {"exchange": name} for name in ("hidden", "recompute")}
 MOST_USED = ["wan21_i2v", "flux_kontext", "minimax_keyframes", "ltx23_i2v"]
 # One case of each of the most used models.
 CONFORMANCE = {

@@ -4,7 +4,7 @@ import json
 import random
 from dataclasses import dataclass, replace
 
-from .cases import AXES, CASES, SPLITS, TOLERANCE, distance
+from .cases import AXES, CASES, SPLITS, SWAPS, TOLERANCE, distance
 from .comfy import PromptError
 from .workflow import STOCK, Workflow
 
@@ -36,8 +36,7 @@ GRAMMAR = {
     "others": (0,) * 7 + (130,),
 }
 _MOMENTS = ("inside", "before", "after", "between samplings")
-_SWAPS = [AXES["ulysses"] | {"exchange": each} for each in ("hidden", "recompute")]
-_CONFIGS = {2: [*[AXES["ulysses"]] * 3, *_SWAPS, AXES["ring"], AXES["cfg"]], 3: [SPLITS["ulysses3"]]}
+_CONFIGS = {2: [*[AXES["ulysses"]] * 3, *SWAPS.values(), AXES["ring"], AXES["cfg"]], 3: [SPLITS["ulysses3"]]}
 _BATCH = 50
 _CASE = replace(CASES["wan_t2v"], shapes=((1, 16, 2, 6, 6),))
 
