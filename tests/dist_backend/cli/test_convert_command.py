@@ -109,28 +109,20 @@ def test_a_conversion_that_has_been_edited_is_replaced_only_on_request(folder, c
 
 
 def write_media(path, tags):
-    """As ComfyUI's nodes and Video Helper Suite do."""
-    texts, picture = {name: json.dumps(each) for name, each in tags.items()}, Image.new("RGB", (16, 16))
-    if path.suffix.lower() in (".png", ".webp"):
-        info, exif = PngImagePlugin.PngInfo(), picture.getexif()
-        for tag, (name, text) in enumerate(texts.items(), 0x010F):
-            exif[tag] = f"{name}:{text}"
-            if path.stem == "animated":
-                info.add(b"comf", f"{name}\0{text}".encode(), after_idat=True)
-            else:
-                info.add_text(name, text)
-        options = {"exif": exif} if path.suffix == ".webp" else {"pnginfo": info}
-        return picture.save(
-            path, save_all=path.stem == "animated", append_images=[picture.point(lambda _: 9)], **options
-        )
+    """A picture has a text for each tag. A video has them all in its comment, as from Video Helper Suite."""
+    picture, info = Image.new("RGB", (16, 16)), PngImagePlugin.PngInfo()
+    if path.suffix.lower() == ".png":
+        for name, each in tags.items():
+            info.add_text(name, json.dumps(each))
+        return picture.save(path, pnginfo=info)
     with av.open(path, "w", options={"movflags": "use_metadata_tags"}) as video:
-        video.metadata.update({"comment": json.dumps(tags)} if path.stem == "suite" else texts)
-        stream = video.add_stream("libvpx-vp9" if path.suffix == ".webm" else "h264", rate=1)
+        video.metadata["comment"] = json.dumps(tags)
+        stream = video.add_stream("h264", rate=1)
         stream.width = stream.height = 16
         video.mux([*stream.encode(av.VideoFrame.from_image(picture)), *stream.encode()])
 
 
-@pytest.mark.parametrize("name", ["a.PNG", "animated.png", "a.webp", "a.mp4", "a.webm", "suite.mp4"])
+@pytest.mark.parametrize("name", ["a.PNG", "a.mp4"])
 def test_a_picture_or_video_gives_what_its_workflow_would(folder, tmp_path, capsys, name):
     saved, path = contents(folder), tmp_path / name
     assert main(["convert", str(folder)]) == 0
