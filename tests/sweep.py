@@ -16,7 +16,7 @@ INTRODUCTION = """# Model classes
 How each class of ComfyUI 0.33 runs. `python tests/sweep.py` writes this page: it builds each class tiny, with seeded
 weights, and samples two steps on the CPU with stock and with Ulysses 2, Ulysses 3 and ring 2.
 
-{parallel} of the {count} image and video classes run in parallel. Three U-Nets stand for all of those, which are
+{parallel} of the {count} image and video classes run in parallel. Five U-Nets stand for all of those, which are
 shared out by batch rows.
 
 - **Gathers** is how often the median block needs all the tokens on every worker. On four workers,

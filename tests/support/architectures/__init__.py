@@ -1,4 +1,4 @@
-"""A tiny model and a sampling job for each transformer class in ComfyUI's `supported_models`, and for three U-Nets.
+"""A tiny model and a sampling job for each transformer class in ComfyUI's `supported_models`, and for five U-Nets.
 
 Each has two or more blocks of each kind and, where the class allows, six heads.
 """
