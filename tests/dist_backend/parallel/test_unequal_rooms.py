@@ -8,7 +8,7 @@ from comfyui_parallel_dit.dist_backend.planning.approximations import Approximat
 from comfyui_parallel_dit.dist_backend.planning.plan import ALONE, SHARDED, STAGED, WHOLE, Plan
 from comfyui_parallel_dit.dist_backend.pool.model_manager import ModelManager
 from support.cases import TOLERANCE, distance
-from support.tiny import Tiny, wan_inputs
+from support.tiny import Tiny, drifted, wan_inputs
 
 TWO = Plan(("cpu",) * 2, ulysses=2)
 AUTOMATIC, STAGES = replace(TWO, automatic=True), replace(TWO, ulysses=1, stages=2, patches=1)
@@ -118,7 +118,7 @@ def test_three_workers_gather_uneven_shards(pool, deep, rooms):
 )
 def test_the_weights_leave_room_for_what_is_kept_between_steps(pool, deep, rooms, plan, lossy, weights, kept):
     def step(at, name):
-        deep.step(pool, plan, inputs, at, lossy, name)
+        results.append(deep.step(pool, plan, drifted(inputs, at / 10), at, lossy, name))
         return max(each["weight_bytes"] for each in pool.status()["workers"])
 
     inputs = wan_inputs(1, 3, 20, 20)
@@ -126,12 +126,14 @@ def test_the_weights_leave_room_for_what_is_kept_between_steps(pool, deep, rooms
     room = weights * deep.bytes + activations + one_conditioning / 2
     rooms(deep, *[room / deep.bytes] * 2)
     pool.vacate(1e12)
-    runs = []
+    runs, results = [], []
     for _ in range(2):
         runs.append([step(at, name) for at in range(2) for name in ("prompt", "negative")])
         deep.on(pool).end_run()
     assert runs[0][0] > runs[0][-1] and runs[0][-1] + activations + 2 * one_conditioning <= room
     assert runs[1] == [runs[0][-1]] * 4
+    # Moving the weights in the first run has lost nothing that was kept.
+    assert distance(results[:4], results[4:]) < TOLERANCE < distance(results[2], deep.plain(drifted(inputs, 0.1)))
 
     deep.run(pool, plan, wan_inputs(), drift=[0, 0])
     assert not any(pool.status()["models"][-1]["placement"]["offloaded"])
