@@ -133,8 +133,8 @@ class Executor:
     def post(self, message: m.Request, ranks: Sequence[int] | None = None) -> Pending:
         """Send a request, by default to all, and do not wait. Each worker takes its requests in order."""
         this = Pending(next(self._requests), type(message), range(len(self.devices)) if ranks is None else ranks)
-        self._open[this.request], self._progressed_at = this, time.monotonic()
         self.tell(message, this.request, ranks)
+        self._open[this.request], self._progressed_at = this, time.monotonic()
         return this
 
     def wait(self, awaited: Sequence[Pending], timeout: float, poll: Poll) -> None:
@@ -146,8 +146,11 @@ class Executor:
             try:
                 poll()
                 self._collect()
+            except KeyboardInterrupt:
+                # The pool ends the workers, which is quicker.
+                raise
             except BaseException:
-                # ComfyUI's cancel is not an `Exception`, and nor is Ctrl+C.
+                # ComfyUI's cancel is not an `Exception`.
                 self.cancel()
                 raise
             now = time.monotonic()

@@ -290,6 +290,10 @@ class Pool:
                     if isinstance(error, BrokenLinkError) and self._current:
                         self._launcher.after_lost_link(plan, self._current.executor.link)
                     raise
+                except KeyboardInterrupt:
+                    # It can come between any two lines, so nothing is known of what the workers have been sent.
+                    self._stop()
+                    raise
                 finally:
                     self._activity = None
                     self._announce(None)
@@ -309,6 +313,9 @@ class Pool:
             # The workers are gone, and their memory with them. The caller's own outcome should stand.
             if not self._is_released:
                 self._on_loss(error)
+        except KeyboardInterrupt:
+            self._stop()
+            raise
         finally:
             self._lock.release()
         self._drop_unwanted()

@@ -198,6 +198,20 @@ def test_workers_that_ignore_a_cancel_are_killed(rig):
     rig.works()
 
 
+@pytest.mark.parametrize("during", ["call", "rest"])
+def test_ctrl_c_while_a_request_is_half_sent_ends_the_workers(rig, during):
+    def send(pieces):
+        raise KeyboardInterrupt
+
+    workers = rig.works()
+    rig.pool._current.executor.workers[1].send = send
+    with pytest.raises(KeyboardInterrupt):
+        rig.call() if during == "call" else rig.pool.rest()
+    wait_for_exit(workers)
+    assert not rig.pool.status()["failed"]
+    rig.works()
+
+
 def test_bad_input_keeps_the_workers(rig):
     workers = rig.works()
     inputs = rig.flux.inputs
