@@ -46,6 +46,8 @@ class _Conditioning:
 @dataclass
 class RunState:
     most_tokens: int = 0
+    # By a block's class: the further arguments that it writes sharded values into.
+    written: dict[type, set[int]] = field(default_factory=dict)
     # By their names, each with the shares that it was made under.
     conditionings: dict[str, tuple[Hashable, _Conditioning]] = field(default_factory=dict)
     # By how the work is shared out.

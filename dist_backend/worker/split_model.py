@@ -59,8 +59,6 @@ class SplitModel:
         self._blocks, self._main, self._parts = dict[str, nn.Module](), set[str](), set[int]()
         # A hash of what the last call computed, in which a job's workers must agree.
         self.history = 0
-        # By a block's class: the further arguments that it writes sharded values into.
-        self._written: dict[type, set[int]] = {}
         self._run = RunState()
 
     def attach(self, model: nn.Module) -> bool:
@@ -88,7 +86,7 @@ class SplitModel:
         return id(value) in self._parts
 
     def end_run(self) -> None:
-        # So that each run cuts its first layers alike, and rounds alike.
+        # So that each run shards and cuts its first layers alike, and rounds alike.
         self._run, self._tensor_parallel = RunState(), TensorParallel()
         vars(self).pop("forward", None)
         self.recorded.end_run()
@@ -216,7 +214,7 @@ class SplitModel:
         is_own = not forward.staged or forward.staged.enter(name)
         if is_own and forward.fetches(name):
             self._store.enter(name)
-        written = self._written.setdefault(type(block), set())
+        written = run.written.setdefault(type(block), set())
         if hidden is not None:
             run.most_tokens = max(run.most_tokens, tokens := token_count(hidden))
             # A text refiner's few tokens are not worth an exchange. The first call cannot know that they are few.
