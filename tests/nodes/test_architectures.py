@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from support.architectures import ARCHITECTURES
-from support.cases import SWAPS, TOLERANCE
+from support.architectures import ARCHITECTURES, flow
+from support.cases import SWAPS, TOLERANCE, distance
 from support.comfy import REPOSITORY
 from support.sweep import RING_2, ULYSSES_2, ULYSSES_3, way_of
 from support.workflow import host_is_old
@@ -51,6 +51,16 @@ def test_a_class_matches_stock_under_ring(server, name):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_a_class_matches_stock_when_the_hidden_state_is_swapped(server, name, exchange):
     check(server, name, SWAPS[exchange])
+
+
+# HiDream O1's own code keeps the prompt's keys for its next run, which so computes in another way.
+@pytest.mark.rotating("architectures that repeat")
+@pytest.mark.parametrize("name", [each for each in ARCHITECTURES if each != "HiDreamO1"])
+def test_a_class_repeats_its_first_run_to_the_last_bit(server, name):
+    if host_is_old():
+        pytest.skip("the classes are those of ComfyUI 0.33")
+    first, second = flow(server, name, ULYSSES_2 | {"share_by_speed": False}).sample().twice()
+    assert distance(first, second) == 0
 
 
 def test_the_manual_lists_every_class():

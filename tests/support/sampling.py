@@ -18,6 +18,7 @@ CASES_A_RUN = {
     "patches recorded": 8,
     "architectures under ring": 3,
     "architectures that swap the hidden state": 3,
+    "architectures that repeat": 4,
     "VAEs": 18,
     "encoders on unequal cards": 1,
     "whole programs": 1,
