@@ -245,8 +245,7 @@ class EngineCaller:
             is_ready &= plan.stages > 1 and bool(self._calls) and not self._refuses_row_chunks
             return row_chunks(min(each.call.batch for each in jobs) // split.rows, plan.stages) if is_ready else 1
         for at, (call, shortcuts, _) in enumerate(jobs):
-            shapes = [each.shape for each in tree_leaves((call.args, call.kwargs)) if isinstance(each, Tensor)]
-            is_ready &= self._stale.get(shortcuts.conditioning) == (layout := (split, at, shapes, stage_blocks))
+            is_ready &= self._stale.get(shortcuts.conditioning) == (layout := (split, at, _shapes(call), stage_blocks))
             is_ready &= bool(shortcuts.conditioning) and (shortcuts.step or 0) >= plan.warmup
             self._stale[shortcuts.conditioning] = layout
         return plan.patches or plan.stages if is_ready else 1
@@ -282,17 +281,17 @@ class EngineCaller:
         split = max(planner.allowed(self._plan_for_splits, len(jobs), batch, True), key=lambda each: each.jobs)
         shape, work = (self._basis.shape, self._basis.work) if self._basis else (None, None)
         activations, share = max(each.activation_bytes for each in jobs), split.jobs / split.workers
-        activations += self._kept_bytes(jobs) // split.jobs
+        if is_lossy or self.plan.has_stale_keys:
+            activations += self._kept_bytes(jobs) // split.jobs
         return Demand(activations, share, split.jobs, shape, work, frozenset(kinds), self._usual_calls, self._ceilings)
 
     def _kept_bytes(self, jobs: Sequence[Job]) -> int:
-        for call, shortcuts, _ in jobs:
-            if self._calls and (basis := self._basis):
+        if self._calls and (basis := self._basis):
+            for call, shortcuts, _ in jobs:
                 tensors = kept_tensors(self.plan, shortcuts.approximations, basis.shape.blocks)
                 self._kept.note(shortcuts.conditioning, tensors, call.batch, basis.shape, basis.work)
-        return self._kept.expected(
-            (_latent_shape(jobs[0]), kept_tensors(self.plan, jobs[0].shortcuts.approximations, 1))
-        )
+        case = _shapes(jobs[0].call)[:1], kept_tensors(self.plan, jobs[0].shortcuts.approximations, 1)
+        return self._kept.expected(case)
 
     def _make_calls(
         self,
@@ -377,14 +376,13 @@ def _key_of(session: EngineSession, jobs: Sequence[Job]) -> Hashable:
 
 
 def _sized_key_of(session: EngineSession, jobs: Sequence[Job]) -> Hashable:
-    """A prompt's length matters little."""
-    return _key_of(session, jobs), _latent_shape(jobs[0])
+    """With the latent's shape. A prompt's length matters little."""
+    return _key_of(session, jobs), _shapes(jobs[0].call)[:1]
 
 
-def _latent_shape(job: Job) -> torch.Size | None:
-    return next(
-        (each.shape for each in tree_leaves((job.call.args, job.call.kwargs)) if isinstance(each, Tensor)), None
-    )
+def _shapes(call: Any) -> tuple[torch.Size, ...]:
+    """Of its tensors. The latent's is the first."""
+    return tuple(each.shape for each in tree_leaves((call.args, call.kwargs)) if isinstance(each, Tensor))
 
 
 def _structure(*values: Any) -> str:
